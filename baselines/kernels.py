@@ -1,0 +1,108 @@
+"""Faster forms of three plain formulas, used only for eager float32 on a CPU, where they were measured to win.
+
+Everywhere else the plain formula runs, and on a GPU the compiler fuses it.
+"""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def _prefers_onednn() -> bool:
+    if forced := os.environ.get("YURIIBENCH_ONEDNN"):
+        return forced == "1"
+    # torch's default, MKL, leaves much of an AMD processor idle. Other makers have not been measured.
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return torch.backends.mkldnn.is_available() and "AMD" in str(capabilities.get("cpu_name", ""))
+
+
+ONEDNN = _prefers_onednn()
+
+
+def is_eager_cpu_float32(x: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and x.is_cpu
+        and x.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b for a matrix b, outside autograd."""
+    if ONEDNN and is_eager_cpu_float32(a):
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+        return result
+    return a @ b
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        xs, grads = x.flatten(0, -2), grad.flatten(0, -2).contiguous()
+        # oneDNN copies a transposed left factor, so the narrower one goes there.
+        narrow_input = xs.shape[1] < grads.shape[1]
+        grad_weight = product(xs.T, grads).T if narrow_input else product(grads.T, xs)
+        return product(grads, weight).view_as(x), grad_weight
+
+
+class Linear(nn.Linear):
+    """`nn.Linear` without a bias."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if ONEDNN and is_eager_cpu_float32(x):
+            result: Tensor = _Linear.apply(x, self.weight)
+            return result
+        return F.linear(x, self.weight)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    # One pass and no temporary, where autograd would multiply and then sum.
+    return torch.dot(a.reshape(-1), b.reshape(-1))
+
+
+class _AddScaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, a: Tensor, v: Tensor) -> Tensor:
+        ctx.save_for_backward(a, v)
+        return torch.add(x, v, alpha=a.item())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        a, v = ctx.saved_tensors
+        return grad, _dot(grad, v), grad * a
+
+
+class _Blend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, u: Tensor, b: Tensor, v: Tensor) -> Tensor:
+        ctx.save_for_backward(a, u, b, v)
+        return (u * a).add_(v, alpha=b.item())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        a, u, b, v = ctx.saved_tensors
+        return _dot(grad, u), grad * a, _dot(grad, v), grad * b
+
+
+def add_scaled(x: Tensor, a: Tensor, v: Tensor) -> Tensor:
+    """x + a·v for a scalar a."""
+    return _AddScaled.apply(x, a, v) if is_eager_cpu_float32(x) else x + a * v
+
+
+def blend(a: Tensor, u: Tensor, b: Tensor, v: Tensor) -> Tensor:
+    """a·u + b·v for scalars a and b."""
+    # An oracle answers in bf16 under autocast; scaling it in bf16 would round b too.
+    return _Blend.apply(a, u, b, v) if is_eager_cpu_float32(u) else a * u + b * v.to(u.dtype)

@@ -1,0 +1,132 @@
+"""A GPT whose blocks are steps of an update rule. Under `gd-lie-trotter` it is nanoGPT."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from baselines.loss import summed_cross_entropy
+from baselines.oracles import MLP, Attention
+from baselines.positions import sinusoids
+from baselines.registry import Scheme
+from baselines.seeding import generator
+from baselines.settings import ModelSettings
+from baselines.streams import Scalar, Streams, layer_norm
+
+
+class Block(nn.Module):
+    """Two oracles, and the rule that turns their answers into a step."""
+
+    def __init__(self, settings: ModelSettings, scheme: Scheme, causal: bool = True) -> None:
+        super().__init__()
+        self.attention = Attention(settings, causal)
+        self.mlp = MLP(settings.width)
+        self.rule = scheme.build(settings.width)
+
+    def forward(self, *streams: Tensor) -> Streams:
+        return tuple(self.rule(self.attention, self.mlp, *streams))
+
+
+class Tables(nn.Module):
+    """A token table, with a position table where positions are learned."""
+
+    def __init__(self, settings: ModelSettings, vocabulary: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocabulary, settings.width)
+        learned = settings.positions == "learned"
+        self.positions = nn.Embedding(settings.context, settings.width) if learned else None
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x: Tensor = self.tokens(tokens)
+        return x if self.positions is None else x + self.positions.weight[: tokens.shape[1]]
+
+
+class GPT(nn.Module):
+    def __init__(self, settings: ModelSettings, vocabulary: int, scheme: Scheme, seed: int = 0) -> None:
+        super().__init__()
+        self.settings = settings
+        self.starts = dict(scheme.starts)
+        self.tables = Tables(settings, vocabulary)
+        self.stream_tables = nn.ModuleDict(
+            {name: Tables(settings, vocabulary) for name, start in self.starts.items() if start == "table"}
+        )
+        if settings.positions == "sinusoidal":
+            # Unit waves would drown tokens that start at init_std, so they get the same mean square.
+            waves = math.sqrt(2) * settings.init_std * sinusoids(settings.context, settings.width)
+            self.waves = nn.Buffer(waves, persistent=False)
+        # A plugin's own parameters may draw from torch's global stream.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.set_state(generator(seed, "rule").get_state())
+            self.blocks = nn.ModuleList(Block(settings, scheme) for _ in range(settings.layers))
+        self.norm = layer_norm(settings.width)
+        self.untied_head = None if settings.tied_head else nn.Embedding(vocabulary, settings.width)
+        self._cross_entropy = summed_cross_entropy
+        self._initialise(seed)
+
+    @torch.no_grad()
+    def _initialise(self, seed: int) -> None:
+        """Each matrix draws from a stream of its own name, so all rules start from the same shared weights."""
+        for name, weight in self.named_parameters():
+            if weight.ndim == 2 and ".rule." not in name:
+                std = self.settings.init_std
+                if name.endswith(".out.weight") and self.settings.scaled_projections:
+                    std /= math.sqrt(2 * self.settings.layers)
+                weight.normal_(0, std, generator=generator(seed, "init", name))
+
+    @property
+    def head(self) -> Tensor:
+        return (self.untied_head or self.tables.tokens).weight
+
+    def _initial_streams(self, tokens: Tensor) -> Streams:
+        embedded = self.tables(tokens)
+        x = embedded + self.waves[: tokens.shape[1]] if self.settings.positions == "sinusoidal" else embedded
+        streams = [x]
+        for name, start in self.starts.items():
+            if start == "table":
+                streams.append(self.stream_tables[name](tokens))
+            else:
+                streams.append(embedded if start == "shared" else torch.zeros_like(x))
+        return tuple(streams)
+
+    def trajectory(self, tokens: Tensor) -> Iterator[Tensor]:
+        """x before the first block and after each one, for tokens (batch, time)."""
+        streams = self._initial_streams(tokens)
+        yield streams[0]
+        for block in self.blocks:
+            streams = block(*streams)
+            yield streams[0]
+
+    def states(self, tokens: Tensor) -> Tensor:
+        """What the head reads: x alone, after the final LayerNorm."""
+        streams = self._initial_streams(tokens)
+        for block in self.blocks:
+            streams = block(*streams)
+        normed: Tensor = self.norm(streams[0])
+        return normed
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        return F.linear(self.states(tokens), self.head)
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """The loss in nats, summed over all targets, so that batches of any size add up."""
+        return self._cross_entropy(self.states(tokens).flatten(0, 1), self.head, targets.flatten())
+
+    def compile_parts(self, **options: Any) -> None:
+        """Compiles the loss and each block in place: the blocks share one graph, and no weight is renamed."""
+        self._cross_entropy = torch.compile(summed_cross_entropy, dynamic=False, **options)
+        for block in self.blocks:
+            block.compile(dynamic=False, **options)
+
+    def scalars(self) -> list[dict[str, float]]:
+        """The rule's scalars in each layer, by names such as `attention.mu`."""
+        return [
+            {
+                name.removeprefix("rule."): part().item()
+                for name, part in block.named_modules()
+                if isinstance(part, Scalar)
+            }
+            for block in self.blocks
+        ]

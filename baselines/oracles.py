@@ -1,0 +1,46 @@
+"""The two oracles of a block, each after its own LayerNorm. Both map (batch, time, width) to the same."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from baselines.kernels import Linear
+from baselines.positions import Rotary
+from baselines.settings import Group, ModelSettings, symmetry_of
+from baselines.streams import layer_norm
+
+
+class Attention(nn.Module):
+    """A: a preconditioned gradient of the interaction energy."""
+
+    def __init__(self, settings: ModelSettings, causal: bool = True) -> None:
+        super().__init__()
+        width = settings.width
+        self.heads = settings.heads
+        self.causal = causal
+        self.symmetry: Group = symmetry_of(settings.positions)
+        self.norm: nn.Module = layer_norm(width)
+        self.qkv = Linear(width, 3 * width)
+        self.out = Linear(width, width)
+        rotary = settings.positions == "rotary"
+        self.rotate = Rotary(settings.context, width // self.heads) if rotary else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1))
+        q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))  # (batch, heads, time, head width)
+        mixed = F.scaled_dot_product_attention(self.rotate(q), self.rotate(k), v, is_causal=self.causal)
+        result: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        return result
+
+
+class MLP(nn.Module):
+    """M: a gradient of the potential energy."""
+
+    def __init__(self, width: int, expansion: int = 4) -> None:
+        super().__init__()
+        self.norm: nn.Module = layer_norm(width)
+        self.hidden = Linear(width, expansion * width)
+        self.out = Linear(expansion * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.out(F.gelu(self.hidden(self.norm(x))))
+        return result

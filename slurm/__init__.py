@@ -1,0 +1,1 @@
+"""Runs callables to completion on SLURM or on this machine. It knows nothing of what they compute."""

@@ -1,0 +1,35 @@
+"""The start of each rank of a SLURM job. It leaves notes, from which `supervise.sh` decides what follows."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from slurm.job import Interrupted, Job, NodeFault
+
+
+def run(call: Callable[[Job], object]) -> None:
+    env = os.environ
+    array = env.get("SLURM_ARRAY_JOB_ID")
+    job = Job(
+        name=f"{array}_{env['SLURM_ARRAY_TASK_ID']}" if array else env["SLURM_JOB_ID"],
+        rank=int(env["SLURM_PROCID"]),
+        ranks=int(env["SLURM_NTASKS"]),
+        rank_on_node=int(env["SLURM_LOCALID"]),
+        cpus=int(env.get("SLURM_CPUS_PER_TASK", "1")),
+        notes=Path(env["JOB_NOTES"]),
+    )
+    # These replace submitit's handlers, which ignore SIGTERM and would requeue in the middle of a step.
+    job.catch_signals()
+    job.note("started")
+    try:
+        call(job)
+    except Interrupted:
+        job.note("terminated" if signal.SIGTERM in job.signals else "paused")
+    except Exception as error:
+        traceback.print_exc()
+        job.note(f"{'fault' if isinstance(error, NodeFault) else 'error'}.{job.rank}", str(error))
+        sys.stdout.flush()
+        os._exit(1)  # an orderly exit can hang on a broken process group

@@ -1,0 +1,73 @@
+"""Turns a request into submitit's parameters, and into the sbatch script that they give."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from slurm.profile import Resources
+
+# Shells and launchers between srun and Python inherit this, so a signal ends none of them early.
+_DEAF_TO_SIGNALS = ("bash", "-c", 'trap "" TERM USR2; exec "$@"', "rank")
+_STOP_AT_A_FAILED_LINE = """trap 'echo "error: the set-up line failed: $BASH_COMMAND" >&2; exit 1' ERR"""
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    folder: Path
+    code: Path
+    resources: Resources
+    dependency: str | None = None
+
+    def launch(self) -> str:
+        """The shell words before `-m submitit…`: supervisor, srun, launcher and Python."""
+        asked = self.resources
+        supervisor = self.code / "slurm" / "supervise.sh"
+        supervise = ["bash", supervisor, self.folder, asked.retries, round(asked.stall_minutes * 60)]
+        # srun does not inherit --cpus-per-task, and by default outlives a crashed rank.
+        srun = ["srun", "--unbuffered", "--kill-on-bad-exit=1", f"--cpus-per-task={asked.cpus}"]
+        extra = [word for argument in asked.srun for word in shlex.split(argument)]
+        outside = shlex.join(map(str, [*supervise, *srun, *extra, *_DEAF_TO_SIGNALS]))
+        # Set behind the launcher, to reach into a container. -P keeps the working folder off the path.
+        path = f'PYTHONPATH={shlex.quote(str(self.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+        inside = f'env {path} {shlex.quote(asked.python)} -P'
+        return " ".join(filter(None, ["exec", outside, asked.launcher, inside]))
+
+    def parameters(self) -> dict[str, Any]:
+        asked = self.resources
+        gpus = ":".join(filter(None, ["gpu", asked.gpu_type, str(asked.gpus)]))
+        return {
+            "job_name": self.name,
+            "partition": ",".join(asked.partition) or None,
+            "account": asked.account,
+            "qos": asked.qos,
+            "constraint": asked.constraint,
+            "nodes": asked.nodes,
+            "ntasks_per_node": asked.ranks_per_node,
+            "cpus_per_task": asked.cpus,
+            "gres": gpus if asked.gpus else None,
+            "mem": f"{round(asked.memory_gb * 1024)}M" if asked.memory_gb else None,
+            "time": asked.time_limit,
+            "dependency": self.dependency,
+            "array_parallelism": asked.max_jobs or 10**6,
+            "wckey": None,  # sites that enforce keys refuse submitit's own
+            "stderr_to_stdout": True,
+            "use_srun": False,
+            "setup": ["trap : USR2", _STOP_AT_A_FAILED_LINE, *asked.setup],
+            "additional_parameters": {
+                "requeue": True,
+                "kill-on-invalid-dep": "yes",
+                "signal": f"B:USR2@{asked.warning_seconds}",
+                **asked.sbatch_options,
+            },
+        }
+
+    def text(self, tasks: int = 1) -> str:
+        # submitit has no public way to show a script, and its executor wants srun on the PATH.
+        from submitit.slurm.slurm import _make_sbatch_string
+
+        folder = shlex.quote(str(self.folder))
+        command = f"{self.launch()} -u -m submitit.core._submit {folder}"
+        count = tasks if tasks > 1 else None
+        return _make_sbatch_string(command, self.folder, map_count=count, **self.parameters())
