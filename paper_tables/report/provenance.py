@@ -1,0 +1,129 @@
+"""What was run, what was assumed, and a methods paragraph that says both."""
+
+from collections.abc import Iterable, Iterator
+
+from paper_tables.names import DATASETS, place
+from paper_tables.notes import listed
+from paper_tables.paper import Paper
+from paper_tables.results import Run
+from paper_tables.study import Setting, Study, grouped
+from paper_tables.table import Table, counted
+
+RECORDED = {
+    "status": "Status",
+    "protocol": "Protocol",
+    "deviations": "Departures from the paper",
+    "changed_assumptions": "Changed assumptions",
+    "code": "Code",
+    "data_digest": "Token file",
+    "hardware": "Hardware",
+    "execution": "Execution",
+    "execution_changes": "Changed between attempts",
+    "versions": "Versions",
+}
+# Each phrase is used if the runs recorded its column.
+PHRASES = {
+    "layers": "{} layers",
+    "heads": "{} heads",
+    "width": "width {}",
+    "context": "context {}",
+    "positions": "{} positions",
+    "tokenizer": "the {} tokenizer",
+    "optimiser": "the {} optimiser",
+    "steps": "{} steps",
+    "batch_size": "{} sequences a step",
+}
+
+
+def assumption_tables(paper: Paper) -> Iterator[Table]:
+    marks = " ".join(f"{mark.capitalize()}: {meaning}." for mark, meaning in paper.marks.items())
+    facts = sorted(paper.facts, key=lambda fact: fact.mark != "assumed")
+    rows = [[fact.topic, fact.text, fact.mark, fact.source] for fact in facts]
+    yield Table("The default protocol, and how we know it", ["Topic", "Fact", "Mark", "Source"], rows, marks)
+    yield Table(
+        "Sources", ["Source", "What it is"], [[name, f"{text}."] for name, text in paper.sources.items()]
+    )
+    rows = [[name, f"{band.match:g}", f"{band.close:g}", band.reason] for name, band in paper.bands.items()]
+    caption = f"With one seed at the paper's scale, claims take the seed noise to be {paper.noise.seed}."
+    yield Table("Tolerances", ["Number", "Match within", "Close within", "Why"], rows, caption)
+
+
+def provenance_table(study: Study) -> Table:
+    rows = [
+        [title, value, str(len(runs)), "all" if len(runs) == len(study.runs) else _places(runs)]
+        for column, title in RECORDED.items()
+        for value, runs in grouped(study.runs, lambda run: run.text(column)).items()  # noqa: B023
+        if value
+    ]
+    caption = "results.csv has all of this for each run."
+    if restarted := sum((run.number("attempts") or 1) > 1 for run in study.runs):
+        caption += f" {counted(restarted, 'run')} took more than one attempt."
+    if hours := sum(run.number("gpu_hours") or 0 for run in study.runs):
+        caption += f" The runs used {hours:,.1f} GPU-hours."
+    return Table("Runs", ["What", "Value", "Runs", "Where"], rows, caption)
+
+
+def methods(study: Study, paper: Paper) -> str:
+    """Only what the runs recorded: a foreign table gets a short paragraph."""
+    runs = study.finished
+    if not runs:
+        return "No run has finished, so there is nothing to describe."
+    sentences = [f"We trained {listed(run.rule for run in runs)}, after {paper.citation}."]
+    sentences += [_trained(setting) for setting in study.settings if setting.finished]
+    if any(run.teleport == "on" for run in runs):
+        sentences.append(
+            "Teleportation is our implementation after Tran et al.; it has no published number to meet."
+        )
+    rivals = [
+        (a, b) for setting in study.settings for a in setting.finished for b in setting.finished if a is not b
+    ]
+    if any(a.differs(b, "batch_digest") for a, b in rivals):
+        sentences.append("Some compared runs saw different batches.")
+    elif rivals and all(run.text("batch_digest") for run in runs):
+        sentences.append(
+            "Digests confirm that, for each seed, compared runs saw the same batches in the same order."
+        )
+    if any(len(arm.done) > 1 for arm in study.arms):
+        sentences.append("Differences are paired by seed, with 95% t intervals.")
+    sentences.append("Intervals for a claim are Bonferroni-corrected for its number of comparisons.")
+    if diverged := sum(arm.diverged for arm in study.arms):
+        sentences.append(f"Means leave out {counted(diverged, 'run')} that diverged.")
+    if modified := [run for run in runs if run.text("protocol") != "paper"]:
+        who = "These runs" if len(modified) == len(runs) else f"{len(modified)} of these {len(runs)} runs"
+        sentences.append(
+            f"{who} depart from the paper's protocol, so their losses are not comparable with its numbers."
+        )
+    if changed := listed((run.text("changed_assumptions") for run in runs), "; "):
+        sentences.append(f"Of the settings that had to be assumed, we changed: {changed}.")
+    if hardware := listed((run.text("hardware") for run in runs), "; "):
+        sentences.append(f"Training ran on {hardware}.")
+    sentences.append(published_caveat(paper))
+    return " ".join(sentences)
+
+
+def published_caveat(paper: Paper) -> str:
+    caveat = (
+        "The paper's numbers come from a machine-written summary and from public reproductions, "
+        "and were not checked against its text"
+    )
+    return caveat + (f", except those corrected in {paper.corrections}." if paper.corrections else ".")
+
+
+def _trained(setting: Setting) -> str:
+    runs = [run for arm in setting.finished for run in arm.done.values()]
+    details = [
+        phrase.format(values) for column, phrase in PHRASES.items() if (values := _values(runs, column))
+    ]
+    fewest, most = (pick(len(arm.done) for arm in setting.finished) for pick in (min, max))
+    seeds = counted(most, "seed") if fewest == most else f"{fewest} to {most} seeds"
+    name = f"{DATASETS.get(setting.dataset, setting.dataset)}, {place(None, setting.size, setting.variant)}"
+    return f"On {name}, we used {', '.join(details)}{' and ' * bool(details)}{seeds}."
+
+
+def _values(runs: list[Run], column: str) -> str:
+    cells = (run.cells[column] for run in runs if column in run.cells)
+    return listed((cell if isinstance(cell, str) else f"{cell:,.0f}" for cell in cells), " or ")
+
+
+def _places(runs: Iterable[Run]) -> str:
+    return listed((place(run.dataset, run.size, run.variant) for run in runs), "; ")

@@ -1,0 +1,116 @@
+"""How every figure looks: a colour for each template, a line for each splitting, a column's width."""
+
+import io
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from paper_tables.names import TEMPLATES, split_rule
+from paper_tables.report.page import Picture
+from paper_tables.study import Arm
+
+# Okabe and Ito's colours for the paper's templates; the rest of theirs, then Tol's, for any others.
+COLOURS = dict(zip(TEMPLATES, ("#000000", "#0072B2", "#D55E00"), strict=True))
+MORE_COLOURS = ("#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#999933", "#332288", "#888888")
+LINES = {"lie-trotter": "-", "euler": "--", "strang": "-.", "": ":"}
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
+GUIDE: dict[str, Any] = {"color": "#888888", "linewidth": 0.6, "zorder": 0}
+RC: dict[Any, Any] = {
+    "font.size": 7,
+    "axes.titlesize": 7,
+    "legend.fontsize": 6,
+    "lines.linewidth": 1.0,
+    "lines.markersize": 3,
+    "axes.linewidth": 0.6,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+    "text.parse_math": False,  # A $ in a user's name is text.
+}
+
+# Inches. Margins are fixed because an automatic layout draws each figure several times over.
+WIDTH, LEFT, RIGHT = 3.25, 0.58, 0.14
+TITLE_LINE, PANEL, BETWEEN, AXIS_LABELS, LEGEND_ROW = 0.13, 1.3, 0.26, 0.42, 0.125
+LETTERS_A_LEGEND_ROW = 48
+DPI = 200
+
+
+class Styles:
+    """Chosen once for a report, so that an arm looks the same in all its figures."""
+
+    def __init__(self, arms: Sequence[Arm]) -> None:
+        others = sorted({split_rule(arm.first.rule)[0] for arm in arms} - set(COLOURS))
+        self._colours = COLOURS | dict(zip(others, cycle(MORE_COLOURS)))
+        tags = sorted({(arm.first.control, arm.version) for arm in arms} - {("", "")})
+        self._markers = dict(zip(tags, cycle(MARKERS)))
+
+    def colour(self, rule: str) -> str:
+        return self._colours[split_rule(rule)[0]]
+
+    def line(self, arm: Arm) -> dict[str, Any]:
+        """A control keeps its rule's colour and line, and adds a marker."""
+        run = arm.first
+        marker = self._markers.get((run.control, arm.version), "")
+        return {"color": self.colour(run.rule), "linestyle": LINES[split_rule(run.rule)[1]], "marker": marker}
+
+    def point(self, rule: str) -> dict[str, Any]:
+        """Where there is no line to dash, Euler's points are hollow."""
+        colour = self.colour(rule)
+        fill = "white" if split_rule(rule)[1] == "euler" else colour
+        return {"color": colour, "marker": "o", "markerfacecolor": fill, "markersize": 4, "linestyle": ""}
+
+
+class Canvas:
+    """Panels above one another, under a title and over one legend."""
+
+    def __init__(
+        self,
+        title: str,
+        legend: dict[str, dict[str, Any]],
+        panels: int = 1,
+        height: float = PANEL,
+        left: float = LEFT,
+    ) -> None:
+        columns = 2 if 2 * max(map(len, legend), default=0) <= LETTERS_A_LEGEND_ROW else 1
+        top = 0.12 + TITLE_LINE * len(title.splitlines())
+        bottom = AXIS_LABELS + LEGEND_ROW * -(-len(legend) // columns) + 0.05 * bool(legend)
+        total = top + panels * height + (panels - 1) * BETWEEN + bottom
+        self.figure = Figure(figsize=(WIDTH, total))
+        margins = {
+            "left": left / WIDTH,
+            "right": 1 - RIGHT / WIDTH,
+            "top": 1 - top / total,
+            "bottom": bottom / total,
+        }
+        grid = self.figure.subplots(panels, squeeze=False, gridspec_kw=margins | {"hspace": BETWEEN / height})
+        self.panels: list[Axes] = list(grid[:, 0])
+        for panel in self.panels:
+            panel.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+            panel.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        self.figure.text(0.5, 1 - 0.05 / total, title, ha="center", va="top")
+        if legend:
+            handles = [Line2D([], [], **style) for style in legend.values()]
+            self.figure.legend(
+                handles,
+                list(legend),
+                loc="lower center",
+                ncols=columns,
+                frameon=False,
+                handlelength=2.8,
+                borderpad=0,
+            )
+
+    def picture(self, name: str, caption: str) -> Picture:
+        # Without dates and versions in the files, the same results give the same bytes.
+        png, pdf = io.BytesIO(), io.BytesIO()
+        self.figure.savefig(png, format="png", dpi=DPI, metadata={"Software": None})
+        self.figure.savefig(
+            pdf, format="pdf", metadata=dict.fromkeys(("CreationDate", "Creator", "Producer"))
+        )
+        return Picture(name, caption, png.getvalue(), pdf.getvalue())

@@ -1,0 +1,95 @@
+"""How much sooner a run with teleportation reaches the final loss of its twin without."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from paper_tables.intervals import estimate
+from paper_tables.study import Arm, Setting, Study
+
+CLOCKS = ("step", "seconds")
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """A geometric mean over seeds, with its 95% t interval. Above 1, teleportation is faster."""
+
+    mean: float
+    interval: tuple[float, float] | None
+
+
+@dataclass(frozen=True)
+class Speedup:
+    setting: Setting
+    on: Arm
+    off: Arm
+    seeds: int
+    reached: int  # Seeds on which the teleported run got down to its twin's final loss.
+    ratios: dict[str, Ratio]  # By clock; absent where some seed cannot be timed.
+
+
+def speedups(study: Study) -> Iterator[Speedup]:
+    for setting in study.settings:
+        for on in setting.arms:
+            if on.first.teleport == "on" and (off := twin(setting, on)):
+                found = _speedup(study, setting, on, off)
+                if found.seeds:
+                    yield found
+
+
+def twin(setting: Setting, on: Arm) -> Arm | None:
+    """The same rule without teleportation; under the same control, if that was run too."""
+    return setting.partner(on, on.first.rule, on.first.control) or setting.partner(on, on.first.rule)
+
+
+def _speedup(study: Study, setting: Setting, on: Arm, off: Arm) -> Speedup:
+    fast, slow = _validations(study, on), _validations(study, off)
+    pairs = [(fast[seed], slow[seed]) for seed in fast if seed in slow]
+    reached = sum(_reaches(*pair) for pair in pairs)
+    ratios = {}
+    # A diverged seed has no time, and the others alone would flatter their arm.
+    if pairs and not (on.diverged or off.diverged):
+        for clock in CLOCKS:
+            logs = [_log_ratio(*pair, clock) for pair in pairs]
+            if all(map(math.isfinite, logs)):
+                found = estimate(logs)
+                ratios[clock] = _ratio(found.mean, found.margin)
+    return Speedup(setting, on, off, len(pairs) + on.diverged, reached, ratios)
+
+
+def _validations(study: Study, arm: Arm) -> dict[int, pd.DataFrame]:
+    curves = {seed: study.curves[run.id] for seed, run in arm.done.items() if run.id in study.curves}
+    measured = {seed: curve.dropna(subset="val_loss") for seed, curve in curves.items()}
+    return {seed: curve.reset_index(names="step") for seed, curve in measured.items() if not curve.empty}
+
+
+def _reaches(on: pd.DataFrame, off: pd.DataFrame) -> bool:
+    return bool(on["val_loss"].min() <= off["val_loss"].iloc[-1])
+
+
+def _log_ratio(on: pd.DataFrame, off: pd.DataFrame, clock: str) -> float:
+    """Both runs are timed to their first crossing, so a twin that overfits late gives no gain for free.
+
+    Dropping the seeds that never reach the target would leave only wins. They are timed to their own
+    final loss instead, which the twin did reach.
+    """
+    target = float((off if _reaches(on, off) else on)["val_loss"].iloc[-1])
+    fast, slow = _time_to(on, target, clock), _time_to(off, target, clock)
+    return math.log(slow / fast) if fast > 0 and slow > 0 else math.nan
+
+
+def _time_to(curve: pd.DataFrame, target: float, clock: str) -> float:
+    losses, times = curve["val_loss"].to_numpy(), curve[clock].to_numpy()
+    after = int(np.argmax(losses <= target))
+    if after == 0:
+        return float(times[0])
+    share = (losses[after - 1] - target) / (losses[after - 1] - losses[after])
+    return float(times[after - 1] + share * (times[after] - times[after - 1]))
+
+
+def _ratio(log_mean: float, margin: float | None) -> Ratio:
+    interval = None if margin is None else (math.exp(log_mean - margin), math.exp(log_mean + margin))
+    return Ratio(math.exp(log_mean), interval)
