@@ -45,6 +45,7 @@ class Check:
     teleport: str | None = None
     control: str | None = None
     version: str | None = None
+    swept: str | None = None  # What a tuning run tried.
     seed: int | None = None
     metric: str | None = None
     expected: float | None = None
@@ -97,12 +98,13 @@ class Check:
             self.kind if self.claim is None else f"claim {self.claim}",
             self.setting,
             self.arm,
+            self.swept,
             None if self.seed is None else f"seed {self.seed}",
             METRIC_TITLES.get(self.metric or "", self.metric),
         )
         numbers = {"measured": self.measured, "expected": self.expected}
         numbers["interval ±" if self.kind == "claim" else "tolerance"] = self.tolerance
-        digits = 7 if self.kind == "regression" else 4
+        digits = 7 if self.kind == "regression" else 5
         evidence = ", ".join(
             f"{name} {value:.{digits}g}" for name, value in numbers.items() if value is not None
         )

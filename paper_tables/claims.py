@@ -13,6 +13,7 @@ from paper_tables.levels import obstacle
 from paper_tables.paper import Claim, Paper
 from paper_tables.study import Arm, Setting, Study, grouped
 
+SOME_PAIRS = "pairs of rules"
 WORST_FIRST = ("reversed", "inconclusive", "holds")
 
 
@@ -86,7 +87,7 @@ def _coverage(claim: Claim, found: list[Contrast]) -> str:
     """Say where a verdict rests on less than the whole claim."""
     wanted = set(rule_pairs(claim.beats))
     made = wanted & {tuple(arm.first.rule for arm in contrast.arms) for contrast in found}
-    limits = [f"{len(made)} of {len(wanted)} pairs of rules"] if made != wanted else []
+    limits = [f"{len(made)} of {len(wanted)} {SOME_PAIRS}"] if made != wanted else []
     if claim.throughout and all(contrast.metric != "val_loss" for contrast in found):
         limits.append("end of training only, for want of curves")
     return ", ".join(limits)

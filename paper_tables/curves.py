@@ -26,4 +26,5 @@ def _thin(curve: pd.DataFrame) -> pd.DataFrame:
     stride = max(1, math.ceil(steps[-1] / TRAIN_POINTS))
     kept = (steps % stride == 0) | curve["val_loss"].notna().to_numpy() | (steps == steps[-1])
     train = curve["train_loss"].groupby(np.searchsorted(steps[kept], steps)).mean()
-    return curve[kept][COLUMNS].assign(train_loss=train.to_numpy()).set_index(steps[kept])
+    thinned: pd.DataFrame = curve.loc[kept, COLUMNS].assign(train_loss=train.to_numpy())
+    return thinned.set_index(steps[kept])

@@ -11,6 +11,8 @@ from paper_tables.names import ACCURACIES, BEST, DATASETS, METRIC_TITLES, PAPER_
 from paper_tables.paper import Claim, Pairs, Paper, Throughout
 from paper_tables.study import Arm, Setting, Study
 
+ANOTHER_SPLIT = "against its published loss, on another split"
+
 
 @dataclass(frozen=True)
 class Contrast:
@@ -139,7 +141,7 @@ def _references(setting: Setting, study: Study, paper: Paper) -> Iterator[Contra
         if (loss := study.reference_loss(best, reference.model)) is None:
             if best.first.text("tokenizer") not in ("", "gpt2"):
                 continue  # Losses over different vocabularies have no order.
-            loss, remark = reference.val_loss, "against its published loss, on another split"
+            loss, remark = reference.val_loss, ANOTHER_SPLIT
             sampling = noise.block * math.sqrt(1 / noise.our_blocks + 1 / noise.reference_blocks)
             decidable = not obstacle(best, metric)
         by_seed = {seed: loss - ours for seed, ours in best.values(metric).items()}

@@ -8,9 +8,7 @@ from paper_tables.checks import Check, Kind, Verdict
 from paper_tables.intervals import ROUNDING, binomial_error, estimate
 from paper_tables.names import ACCURACIES, BASELINE, BEST, FINAL, LOSSES, TRAIN
 from paper_tables.paper import Band, Number, Paper
-from paper_tables.study import Arm, Setting
-
-OTHER_PROTOCOL = "not the paper's protocol"
+from paper_tables.study import OTHER_PROTOCOL, Arm, Setting
 
 
 def level_checks(setting: Setting, paper: Paper) -> Iterator[Check]:

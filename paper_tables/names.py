@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable
 
 TEMPLATES = ("gd", "polyak", "nesterov")
@@ -30,7 +31,7 @@ METRIC_TITLES = {
 
 def squash(name: str) -> str:
     """Drop case and punctuation, so that `Nesterov+Lie–Trotter` equals `nesterov-lie-trotter`."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def spellings(names: Iterable[str], **aliases: str) -> dict[str, str]:

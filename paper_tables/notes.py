@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from paper_tables.checks import Check
+from paper_tables.claims import SOME_PAIRS
+from paper_tables.evidence import ANOTHER_SPLIT
 from paper_tables.names import DATASETS, RULES, SIZES
 from paper_tables.pairing import CONFOUNDERS
 from paper_tables.study import Study
@@ -41,10 +43,10 @@ def _about_verdicts(checks: Sequence[Check]) -> Iterator[str]:
     if any(check.seeds == 1 and not check.comparable for check in claims):
         yield "One seed outside the paper's protocol shows a direction only. Run several to decide a claim."
     if partial := listed(
-        str(c.claim) for c in claims if c.verdict == "holds" and "pairs of rules" in (c.note or "")
+        str(c.claim) for c in claims if c.verdict == "holds" and SOME_PAIRS in (c.note or "")
     ):
         yield f"Claims judged on only some of their pairs of rules: {partial}."
-    if any("another split" in (check.note or "") for check in claims):
+    if any(ANOTHER_SPLIT in (check.note or "") for check in claims):
         yield "GPT-2's loss is the published one, measured on another split of OpenWebText."
     if any(check.mark == "corrected" for check in checks):
         yield "Some of the paper's numbers come from your corrected table."

@@ -12,7 +12,7 @@ from paper_tables.names import BASELINE, BEST, FINAL, METRIC_TITLES
 from paper_tables.notes import notes
 from paper_tables.paper import load_paper
 from paper_tables.results import UNFINISHED, Results
-from paper_tables.study import Arm, Setting, Study, grouped
+from paper_tables.study import OTHER_PROTOCOL, Arm, Setting, Study, grouped
 from paper_tables.table import BLANK, Table, counted, shown
 
 SETTINGS_A_TABLE = 2  # More would not fit 100 columns.
@@ -124,15 +124,14 @@ def _unjudged_tables(study: Study, checks: Sequence[Check]) -> Iterator[Table]:
     settings = [s for s in study.settings if any((s.label, arm.label) not in judged for arm in s.finished)]
     for start in range(0, len(settings), SETTINGS_A_TABLE):
         group = settings[start : start + SETTINGS_A_TABLE]
-        cells = [{arm.label: _loss_and_gap(setting, arm) for arm in setting.finished} for setting in group]
-        labels = dict.fromkeys(label for column in cells for label in column)
-        rows = [
-            [label, *(cell for column in cells for cell in column.get(label, [BLANK] * 2))]
-            for label in labels
-        ]
-        header = ["Rule", *(name for setting in group for name in (setting.label, "Gap"))]
+        columns = [{arm.label: _loss_and_gap(setting, arm) for arm in setting.finished} for setting in group]
+        labels = dict.fromkeys(arm.label for setting in group for arm in setting.arms)
+        rows = [[label, *(column.get(label, BLANK) for column in columns)] for label in labels]
         losses = " or ".join(dict.fromkeys(METRIC_TITLES[setting.loss] for setting in group))
-        yield Table(f"Measured {losses} loss, and gap to {BASELINE}", header, rows).without_empty_columns()
+        title = f"Measured {losses} loss (gap to {BASELINE})"
+        if not all(setting.at_paper_scale for setting in group):
+            title += f": {OTHER_PROTOCOL}"
+        yield Table(title, ["Rule", *(setting.label for setting in group)], rows)
 
 
 def paired_gap(arm: Arm, rival: Arm | None, loss: str) -> str:
@@ -144,14 +143,15 @@ def paired_gap(arm: Arm, rival: Arm | None, loss: str) -> str:
     return shown(found.mean, margin=found.margin, signed=True)
 
 
-def _loss_and_gap(setting: Setting, arm: Arm) -> list[str]:
-    return [shown(arm.mean(setting.loss)), paired_gap(arm, setting.partner(arm, BASELINE), setting.loss)]
+def _loss_and_gap(setting: Setting, arm: Arm) -> str:
+    loss, gap = shown(arm.mean(setting.loss)), paired_gap(arm, setting.partner(arm, BASELINE), setting.loss)
+    return loss if gap == BLANK else f"{loss} ({gap})"
 
 
 def _number_row(check: Check) -> list[str]:
     signed = check.kind == "gap"
     ours = shown(check.measured, check.metric, check.margin, signed)
-    theirs = shown(check.expected, check.metric, signed=signed)
+    theirs = shown(check.expected, check.metric, signed=signed, digits=3)
     return [check.setting, check.arm, METRIC_TITLES[check.metric or BEST], ours, theirs, check.verdict]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -81,11 +82,11 @@ def _name(column: str, cell: str, trusted: bool) -> str:
         raise ValueError(f"names no splitting. Write {template}-lie-trotter or {template}-euler.")
     if meant := nearest(cell, known, similarity=0.85 if column == "rule" else 0.8):
         raise ValueError(f"is unknown. Did you mean {meant}? If it is your own, give it a name less alike.")
-    return cell
+    return unicodedata.normalize("NFC", cell)
 
 
 def _number(cell: str) -> float:
-    text = cell.removeprefix("'").replace("−", "-").replace("∞", "inf")
+    text = unicodedata.normalize("NFKC", cell).removeprefix("'").replace("−", "-").replace("∞", "inf")
     try:
         return float(text if "." in text else text.replace(",", "."))
     except ValueError:
@@ -179,8 +180,9 @@ def _check_loss_columns(path: Path, columns: list[str]) -> None:
 
 
 def _numbers_if_all_are(cells: "pd.Series[str]") -> "pd.Series[Any]":
-    """Python's `float` reads back every digit; pandas' own parser can be off in the last."""
+    """A column that we do not know becomes numbers only if they would be written back letter for letter."""
     try:
-        return cells.map(lambda cell: int(cell) if cell.isdecimal() else float(cell or "nan"))
+        numbers = {cell: int(cell) if cell.isdecimal() else float(cell) for cell in cells if cell}
     except ValueError:
         return cells
+    return cells.map(numbers) if all(str(number) == cell for cell, number in numbers.items()) else cells

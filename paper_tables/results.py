@@ -78,11 +78,15 @@ class Run:
         return self.status == "done"
 
     @property
+    def swept(self) -> str:
+        """The setting and value that a tuning run tries. For any other run they are not an axis."""
+        return self.text("tuned") if self.tuning else ""
+
+    @property
     def key(self) -> tuple[Any, ...]:
         """The axes: what identifies a run across tables, in the order in which runs are listed."""
         names = rank(self.dataset, DATASETS), rank(self.size, SIZES), self.variant, rank(self.rule, RULES)
-        swept = self.text("tuned") if self.tuning else ""
-        return (*names, self.teleport, self.control, self.tuning, swept, self.seed)
+        return (*names, self.teleport, self.control, self.tuning, self.swept, self.seed)
 
 
 def parse_runs(runs: pd.DataFrame) -> list[Run]:

@@ -4,7 +4,6 @@ import codecs
 import csv
 import io
 import re
-import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from paper_tables.errors import TableError
 SEPARATORS = (",", ";", "\t", "|", " ")
 # A spreadsheet would run text that starts with one of these as a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+INVISIBLE = "\u200b\u200e\u200f\u202a\u202c\u2060\ufeff"  # These come along when text is pasted.
 Row = tuple[int, list[str]]  # Its line number, and its cells.
 
 
@@ -73,27 +73,28 @@ def _split(path: Path, text: str, separator: str) -> Iterator[Row]:
 
 
 def _clean(cell: str) -> str:
-    # Category Cf holds the invisible marks that come along when text is pasted.
-    if not cell.isascii():
-        cell = "".join(letter for letter in cell if unicodedata.category(letter) != "Cf")
-    cell = cell.strip()
+    cell = cell.strip().strip(INVISIBLE).strip()
     return cell[1:] if cell.startswith("'") and as_text(cell[1:]) == cell else cell
 
 
 def _records(path: Path, header: list[str], rows: list[Row]) -> Iterator[tuple[int, dict[str, str]]]:
-    first_cells = set()
+    width = max(index for index, name in enumerate(header) if name) + 1
+    row_starts = {next(filter(None, cells)) for _, cells in rows if sum(map(bool, cells)) > 1}
     for line, cells in rows:
         filled = [cell for cell in cells if cell]
-        is_ruler = all(re.fullmatch(r"[-=:+ \x1a]+", cell) for cell in filled)
-        # A lone cell is a footnote, unless it starts as other rows do: then the row was cut short.
-        if is_ruler or filled[0].startswith("#") or (len(filled) == 1 and filled[0] not in first_cells):
-            continue
-        last_named = max(index for index, name in enumerate(header) if name)
-        if any(cells[last_named + 1 :]):
+        if all(re.fullmatch(r"[-=:+ \x1a]+", cell) for cell in filled) or filled[0].startswith("#"):
+            continue  # An empty row, a ruled line or a comment.
+        if len(filled) == 1:
+            if filled[0] in row_starts or len(re.split(r"[;\t|]|,(?! )", filled[0])) >= width:
+                raise TableError(
+                    f"{path}, row {line}: {filled[0]!r} fills only one cell. "
+                    "Give every column, with the header's separator."
+                )
+            continue  # A footnote.
+        if any(cells[width:]):
             raise TableError(
-                f"{path}, row {line}: more cells than the header has names. If {cells[last_named]!r} and "
-                "the next cell are one number with a decimal comma, quote it or use a decimal point."
+                f"{path}, row {line}: more cells than the header has names. "
+                "Name every column; if a number has a decimal comma, quote it or use a point."
             )
-        first_cells.add(filled[0])
-        padded = cells + [""] * len(header)
+        padded = cells + [""] * width
         yield line, {name: cell for name, cell in zip(header, padded, strict=False) if name}

@@ -14,6 +14,7 @@ from paper_tables.errors import TableError
 from paper_tables.names import DATASETS, LOSSES, SIZES, place
 from paper_tables.results import Results, Run, parse_runs
 
+OTHER_PROTOCOL = "not the paper's protocol"
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -96,6 +97,15 @@ class Setting:
         return place(self.dataset, self.size, self.variant)
 
     @property
+    def at_paper_scale(self) -> bool:
+        return all(arm.at_paper_scale for arm in self.finished or self.arms)
+
+    @property
+    def title(self) -> str:
+        """`OpenWebText small` alone would pass for the paper's model, so anything else says what it is."""
+        return self.label if self.at_paper_scale else f"{self.label} ({OTHER_PROTOCOL})"
+
+    @property
     def axes(self) -> dict[str, Any]:
         return {"dataset": self.dataset, "size": self.size, "variant": self.variant}
 
@@ -164,9 +174,8 @@ def arm_label(rule: str | None, teleport: str | None, control: str | None, versi
 
 
 def arm_axes(run: Run) -> dict[str, Any]:
-    return {
-        name: getattr(run, name) for name in ("dataset", "size", "variant", "rule", "teleport", "control")
-    }
+    names = ("dataset", "size", "variant", "rule", "teleport", "control", "swept")
+    return {name: getattr(run, name) for name in names}
 
 
 def _arms(runs: list[Run]) -> Iterable[Arm]:

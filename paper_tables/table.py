@@ -26,14 +26,20 @@ class Table:
 
 
 def shown(
-    value: float | None, metric: str | None = None, margin: float | None = None, signed: bool = False
+    value: float | None,
+    metric: str | None = None,
+    margin: float | None = None,
+    signed: bool = False,
+    digits: int = 0,
 ) -> str:
-    """Losses to the paper's three decimals, with a fourth for differences; accuracies in percent."""
+    """Losses to the paper's three decimals, or four for a difference or an interval; accuracies in %."""
     if value is None:
         return BLANK
     if metric == "best_step":
         return f"{value:,.0f}"
-    scale, digits = (100, 1) if metric in ACCURACIES else (1, 4 if signed else 3)
+    scale, digits = (
+        (100, 1) if metric in ACCURACIES else (1, digits or (4 if signed or margin is not None else 3))
+    )
     text = f"{value * scale:{'+' if signed else ''}z.{digits}f}".replace("-", "−")
     return text if margin is None else f"{text} ± {margin * scale:.{digits}f}"
 

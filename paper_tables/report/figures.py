@@ -9,7 +9,6 @@ from matplotlib.transforms import blended_transform_factory
 from paper_tables.checks import Check
 from paper_tables.names import BEST
 from paper_tables.paper import Band
-from paper_tables.report.measured import scale_label
 from paper_tables.report.page import Picture
 from paper_tables.report.setting_figures import SettingFigures
 from paper_tables.report.style import GUIDE, RC, WIDTH, Canvas, Styles
@@ -70,7 +69,7 @@ class Figures:
             for setting, each in grouped(
                 (s for s in found if clock in s.ratios), lambda s: s.setting
             ).items():
-                rows += [scale_label(setting), *(_speedup_row(speedup, clock) for speedup in each)]
+                rows += [setting.title, *(_speedup_row(speedup, clock) for speedup in each)]
             if rows:
                 canvas = self._forest(rows, centre=1, x_label=f"Speed-up in {unit}")
                 caption = (

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from paper_tables.levels import OTHER_PROTOCOL
 from paper_tables.names import BENCHMARKS, BEST, FINAL, METRIC_TITLES, place
 from paper_tables.overview import paired_gap
 from paper_tables.pairing import flags
@@ -12,12 +11,6 @@ from paper_tables.results import Run
 from paper_tables.speedup import CLOCKS, Ratio, Speedup
 from paper_tables.study import Setting, Study, arm_label, grouped
 from paper_tables.table import BLANK, Table, shown
-
-
-def scale_label(setting: Setting) -> str:
-    """`OpenWebText small` alone would pass for the paper's model, so anything less says so."""
-    at_scale = all(arm.at_paper_scale for arm in setting.finished or setting.arms)
-    return setting.label if at_scale else f"{setting.label} ({OTHER_PROTOCOL})"
 
 
 def paired_table(setting: Setting, baseline: str) -> Table:
@@ -47,7 +40,7 @@ def paired_table(setting: Setting, baseline: str) -> Table:
         "oracle calls are a block's, and time is training alone."
     )
     name = file_stem("paired", setting.dataset, setting.size, setting.variant)
-    return Table(scale_label(setting), header, rows, caption, name).without_empty_columns()
+    return Table(f"Against {baseline}: {setting.title}", header, rows, caption, name).without_empty_columns()
 
 
 def accuracy_table(setting: Setting) -> Table:
@@ -65,7 +58,7 @@ def accuracy_table(setting: Setting) -> Table:
                     [METRIC_TITLES[metric], arm.label, *scores, count, "" if whole else "part of the task"]
                 )
     return Table(
-        f"Downstream accuracy, %: {scale_label(setting)}",
+        f"Downstream accuracy, %: {setting.title}",
         ["Task", "Rule", "Plain", "Length-normalised", "Items", "Flags"],
         sorted(rows, key=lambda row: row[0]),
         "Mean over seeds, ± one run's standard error over the items.",
@@ -91,6 +84,8 @@ def speedup_table(found: Sequence[Speedup]) -> Table:
         "faster. A seed that never gets there is not dropped: its pair is timed to the teleported run's "
         "final loss instead. Geometric means over seeds, with 95% t intervals. Controls are in parentheses."
     )
+    if not all(each.setting.at_paper_scale for each in found):
+        caption += " These include runs outside the YuriiFormer paper's protocol."
     header = ["Setting", "Rule", "Final loss, on − off", "Reached", "In steps", "In time", "Flags"]
     return Table("Speed-up from teleportation", header, rows, caption, "speedup").without_empty_columns()
 

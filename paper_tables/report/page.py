@@ -77,7 +77,7 @@ def build_page(study: Study, checks: Sequence[Check], paper: Paper, baseline: st
         ),
         *(
             Section(
-                setting.label,
+                setting.title,
                 tables=_filled(measured.paired_table(setting, baseline), measured.accuracy_table(setting)),
                 pictures=draw.of_setting(setting),
             )

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from paper_tables.checks import Check
-from paper_tables.levels import OTHER_PROTOCOL
 from paper_tables.names import ACCURACIES, BEST, LOSSES, METRIC_TITLES, RULES, SIZES, rank
 from paper_tables.paper import Cell, Paper
 from paper_tables.report.formats import file_stem
-from paper_tables.study import Study, grouped
+from paper_tables.study import OTHER_PROTOCOL, Study, grouped
 from paper_tables.table import BLANK, Table, shown
 
 # Each table's file name, title, data set and metrics.
@@ -23,7 +22,9 @@ def published_tables(checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
     levels = [
         check
         for check in checks
-        if check.kind == "level" and check.teleport == "off" and not check.control and check.size in SIZES
+        if (check.kind, check.teleport) == ("level", "off")
+        and check.size in SIZES
+        and not (check.control or check.swept)
     ]
     for name, title, dataset, metrics in LAYOUTS:
         ours = [check for check in levels if check.dataset == dataset and check.metric in (*metrics, None)]

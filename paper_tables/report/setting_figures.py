@@ -9,11 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from paper_tables.report.formats import file_stem
-from paper_tables.report.measured import scale_label
 from paper_tables.report.page import Picture
-from paper_tables.report.style import GUIDE, Canvas, Styles
+from paper_tables.report.style import GUIDE, PANEL, Canvas, Styles
 from paper_tables.speedup import twin
-from paper_tables.study import Arm, Setting, Study
+from paper_tables.study import Arm, Setting, Study, grouped
 
 Lines = dict[Arm, pd.DataFrame]  # For each arm, a row for each x and a column for each seed.
 ZOOM = 0.3  # The share of training that the lower panel shows.
@@ -91,18 +90,17 @@ class SettingFigures:
         scalars = self.study.results.scalars
         if scalars.empty:
             return
-        # `attention.mu` and `mlp.mu` are one kind, and get neighbouring panels.
         ours = scalars[scalars["id"].isin([run.id for arm in self._main_arms for run in arm.done.values()])]
-        names = sorted(set(ours["name"]), key=lambda name: name.split(".")[::-1])
-        for kind in dict.fromkeys(name.rpartition(".")[2] for name in names):
+        # `attention.mu` and `mlp.mu` are of one kind, and share a figure.
+        for kind, names in grouped(sorted(set(ours["name"])), lambda name: name.rpartition(".")[2]).items():
+            symbol = SYMBOLS.get(kind, kind)
             panels = {
-                name.rpartition(".")[0] + " " + SYMBOLS.get(kind, kind): self._by_seed(rows, "layer", "value")
+                f"{name.rpartition('.')[0]} {symbol}": self._by_seed(
+                    ours[ours["name"] == name], "layer", "value"
+                )
                 for name in names
-                if name.rpartition(".")[2] == kind and not (rows := ours[ours["name"] == name]).empty
             }
-            yield self._along_depth(
-                f"scalars-{kind}", panels, "Layer", f"Learned {SYMBOLS.get(kind, kind)} by layer."
-            )
+            yield self._along_depth(f"scalars-{kind}", panels, "Layer", f"Learned {symbol} by layer.")
 
     def _energies(self) -> Iterator[Picture]:
         energies = self.study.results.energies
@@ -131,9 +129,9 @@ class SettingFigures:
         canvas.panels[-1].set_xlabel(x_label)
         return self._picture(canvas, kind, caption)
 
-    def _canvas(self, arms: Iterable[Arm], panels: int = 1, height: float = 1.3) -> Canvas:
+    def _canvas(self, arms: Iterable[Arm], panels: int = 1, height: float = PANEL) -> Canvas:
         legend = {arm.label: self.styles.line(arm) for arm in arms}
-        return Canvas(fill(scale_label(self.setting), 56), legend, panels, height)
+        return Canvas(fill(self.setting.title, 56), legend, panels, height)
 
     def _draw(self, panel: Axes, lines: Lines, y_label: str) -> None:
         for arm, line in lines.items():
@@ -143,7 +141,7 @@ class SettingFigures:
             panel.plot(x, seeds.mean(axis=1), markevery=max(1, len(x) // 6), **style)
             if seeds.shape[1] > 1:
                 panel.fill_between(
-                    x, seeds.min(axis=1), seeds.max(axis=1), color=style["color"], alpha=0.15, lw=0
+                    x, seeds.min(axis=1), seeds.max(axis=1), color=style["color"], alpha=0.12, lw=0
                 )
         panel.set_ylabel(y_label)
 

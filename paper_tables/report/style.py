@@ -35,7 +35,7 @@ RC: dict[Any, Any] = {
 }
 
 # Inches. Margins are fixed because an automatic layout draws each figure several times over.
-WIDTH, LEFT, RIGHT = 3.25, 0.58, 0.14
+WIDTH, LEFT, RIGHT = 3.25, 0.64, 0.17
 TITLE_LINE, PANEL, BETWEEN, AXIS_LABELS, LEGEND_ROW = 0.13, 1.3, 0.26, 0.42, 0.125
 LETTERS_A_LEGEND_ROW = 48
 DPI = 200
@@ -91,8 +91,10 @@ class Canvas:
         grid = self.figure.subplots(panels, squeeze=False, gridspec_kw=margins | {"hspace": BETWEEN / height})
         self.panels: list[Axes] = list(grid[:, 0])
         for panel in self.panels:
-            panel.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-            panel.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+            panel.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+            panel.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+            # At the figure's edge, so that labels line up and long numbers cannot push them off it.
+            panel.yaxis.set_label_coords((0.16 - left) / (WIDTH - left - RIGHT), 0.5)
         self.figure.text(0.5, 1 - 0.05 / total, title, ha="center", va="top")
         if legend:
             handles = [Line2D([], [], **style) for style in legend.values()]

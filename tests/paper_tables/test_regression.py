@@ -1,0 +1,63 @@
+import math
+
+import pandas as pd
+import pytest
+
+from paper_tables import Results, TableError, compare, exit_code, summary
+from tests.paper_tables.synthetic import run
+
+
+def gate(now, earlier, **options):
+    runs = pd.DataFrame(now)
+    checks = compare(runs, pd.DataFrame(earlier), **options)
+    return [check.verdict for check in checks], exit_code(checks, runs)
+
+
+@pytest.mark.parametrize(
+    ("now", "outcome"),
+    [
+        (run(loss=2.9901, protocol="modified", recipe="new"), (["match"], 0)),
+        (run(loss=2.9902), (["mismatch"], 1)),
+        (run(loss=2.9898), (["mismatch"], 1)),
+        (run(loss=math.nan), (["mismatch"], 1)),
+        (run(status="diverged"), (["mismatch"], 1)),
+        (run(status="running"), (["missing"], 1)),
+        (run(loss=None, final_val_loss=2.99), (["missing"], 1)),
+        (run(seed=1), (["missing", "no-reference"], 1)),
+        (run(control="untied-head"), (["missing", "no-reference"], 1)),
+    ],
+)
+def test_runs_are_joined_on_their_axes(now, outcome):
+    assert gate([now], [run()]) == outcome
+
+
+def test_a_new_run_does_not_fail_the_gate():
+    assert gate([run(), run("verlet")], [run()]) == (["match", "no-reference"], 0)
+
+
+def test_a_sweep_may_diverge_where_it_did_before_and_may_find_another_best():
+    sweep = [run(tuning=True, tuned="lr=1"), run(tuning=True, tuned="lr=9", status="diverged")]
+    assert gate([run(tuned="lr=1"), *sweep], [run(tuned="lr=2"), *sweep]) == (
+        ["match", "match", "no-reference"],
+        0,
+    )
+
+
+def test_the_tolerance_is_the_callers():
+    assert gate([run(loss=3.0)], [run()], tolerance=0.01) == (["match"], 0)
+    assert gate([run(loss=math.nextafter(2.99, 3))], [run()], tolerance=0) == (["mismatch"], 1)
+    with pytest.raises(TableError, match="not a distance"):
+        gate([run()], [run()], tolerance=math.nan)
+
+
+def test_an_ambiguous_join_is_refused():
+    with pytest.raises(TableError, match=r"earlier results have .* twice"):
+        gate([run()], [run(recipe="a"), run(recipe="b")])
+
+
+def test_the_summary_names_the_run_and_what_changed_and_not_the_paper():
+    now = pd.DataFrame([run(loss=3.0, batch_digest="b")])
+    overview = summary(Results(now), compare(now, pd.DataFrame([run(batch_digest="a")])))
+    assert (overview.headline, overview.tables) == ("Against earlier results: 1 mismatch.", [])
+    assert "gd-lie-trotter, seed 0, best val: mismatch" in overview.notes[0]
+    assert "changed: batch_digest" in overview.notes[0]

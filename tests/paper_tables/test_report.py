@@ -1,0 +1,136 @@
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+
+import matplotlib
+import pandas as pd
+import pytest
+
+from paper_tables import Results, TableError, judge, load_paper, read_results, write_report
+from paper_tables.report.formats import file_stem
+from tests.paper_tables.synthetic import grid, published_rows, results, run
+
+HOSTILE = "=<b>[a]_1 & $x^{2}$ 50% | \\input é"
+
+
+def report(found, folder, **options):
+    return write_report(found, judge(found), folder, **options).read_text(encoding="utf-8")
+
+
+def files(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def small():
+    """A miniature of the paper's setting, with a user's rule, a diverged run and a running one."""
+    found = grid(
+        [("openwebtext", "small")], ("gd-lie-trotter", "polyak-euler", "gd-strang", HOSTILE), seeds=2
+    )
+    found.runs.loc[[2, 5], "status"] = ["diverged", "running"]
+    return found
+
+
+@pytest.fixture(scope="module")
+def folder(small, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    report(small, folder)
+    return folder
+
+
+def test_every_figure_comes_as_png_and_as_a_column_wide_pdf_without_type_3_fonts(folder):
+    kinds = ("validation", "train", "gap", "compute", "teleport", "energies")
+    kinds += ("scalars-mu", "scalars-beta", "scalars-gamma")
+    names = {f"{kind}-openwebtext-small" for kind in kinds} | {"speedup-steps", "speedup-time"}
+    assert set(files(folder / "figures")) == {
+        f"{name}.{suffix}" for name in names for suffix in ("png", "pdf")
+    }
+    for name in names:
+        pdf = (folder / "figures" / f"{name}.pdf").read_bytes()
+        assert b"/Type3" not in pdf
+        assert b"/MediaBox [ 0 0 234 " in pdf
+
+
+def test_the_page_needs_no_other_file(folder):
+    targets = re.findall(r'(?:src|href)="(.{5})', (folder / "report.html").read_text(encoding="utf-8"))
+    assert set(targets) == {"data:", "#sect"}
+
+
+def test_a_small_run_never_looks_like_the_papers(folder):
+    assert "**Not comparable with the paper" in (folder / "report.md").read_text(encoding="utf-8")
+    table = (folder / "tables" / "openwebtext.tex").read_text(encoding="utf-8")
+    assert "Ours (other protocol)" in table
+    assert r"2.990 & stated & -- & not-comparable \\" in table
+    assert "not comparable with its numbers" in (folder / "methods.txt").read_text(encoding="utf-8")
+
+
+def test_users_names_stay_text(folder):
+    for name in ("report.html", "report.md"):
+        page = (folder / name).read_text(encoding="utf-8")
+        assert "<b>" not in page
+        assert "=&lt;b&gt;" in page
+    for name in ("results.csv", "verdicts.csv", "curves.csv"):
+        assert f"'{HOSTILE}" in set(pd.read_csv(folder / name)["rule"])
+
+
+def test_results_csv_gives_the_same_verdicts_again(small, folder):
+    again = replace(small, runs=read_results(folder / "results.csv"))
+    assert judge(again) == judge(small)
+
+
+def test_curves_of_unfinished_runs_are_left_out(small, folder):
+    assert set(pd.read_csv(folder / "curves.csv")["id"]) == set(small.runs.query("status == 'done'")["id"])
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_latex_compiles(folder, tmp_path):
+    inputs = "".join(rf"\input{{{path}}}\par" for path in sorted(folder.rglob("*.tex")))
+    source = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{inputs}\end{{document}}"
+    (tmp_path / "main.tex").write_text(source)
+    done = subprocess.run(
+        ["pdflatex", "-interaction=nonstopmode", "main.tex"], cwd=tmp_path, capture_output=True
+    )
+    assert done.returncode == 0, done.stdout.decode(errors="replace")
+
+
+def test_the_same_results_give_the_same_bytes_in_any_order_and_style(tmp_path):
+    found = replace(grid(rules=["gd-lie-trotter"], seeds=2, steps=40), energies=pd.DataFrame())
+    report(found, tmp_path / "a")
+    with matplotlib.rc_context({"axes.grid": True}):
+        report(Results(found.runs[::-1], found.curves[::-1]), tmp_path / "b")
+    assert files(tmp_path / "a") == files(tmp_path / "b")
+
+
+def test_only_our_own_stale_files_are_removed(tmp_path):
+    report(results(*published_rows()), tmp_path)
+    assert (tmp_path / "figures" / "paper-gaps.pdf").exists()
+    (tmp_path / "figures" / "mine.pdf").write_text("the author's")
+    report(results(run(status="queued")), tmp_path)
+    assert set(files(tmp_path / "figures")) == {"mine.pdf"}
+    assert not (tmp_path / "tables" / "gaps.tex").exists()
+
+
+@pytest.mark.parametrize("rows", [(), (run(status="pending"),)])
+def test_without_a_finished_run_the_papers_tables_still_appear(tmp_path, rows):
+    page = report(results(*rows), tmp_path)
+    assert "No run has a result yet" in page
+    assert all(number in page for number in ("1.078", "2.702", "31.8"))
+
+
+def test_the_report_names_a_corrected_table(tmp_path):
+    (tmp_path / "v2.csv").write_text("dataset,size,rule,best_val_loss\nowt,small,gd-euler,3.456\n")
+    page = report(results(), tmp_path, paper=load_paper(tmp_path / "v2.csv"))
+    assert "corrected in v2.csv" in page
+    assert "3.456" in page
+
+
+def test_an_unknown_baseline_is_refused(tmp_path):
+    with pytest.raises(TableError, match="Choose the baseline among: gd-lie-trotter"):
+        report(results(run()), tmp_path, baseline="gd-lie-troter")
+
+
+def test_file_names_are_safe_and_distinct():
+    stems = {file_stem("gap", name) for name in ("../a", "a", "A", "lr=0.1", "lr=0-1")}
+    assert len(stems) == 5
+    assert all(re.fullmatch(r"[a-z0-9-]+", stem) for stem in stems)
