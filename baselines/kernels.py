@@ -4,19 +4,24 @@ Everywhere else the plain formula runs, and on a GPU the compiler fuses it.
 """
 
 import os
-from typing import Any
+import platform
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 
+def cpu_name() -> str:
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return str(capabilities.get("cpu_name") or platform.machine())
+
+
 def _prefers_onednn() -> bool:
     if forced := os.environ.get("YURIIBENCH_ONEDNN"):
         return forced == "1"
     # torch's default, MKL, leaves much of an AMD processor idle. Other makers have not been measured.
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
-    return torch.backends.mkldnn.is_available() and "AMD" in str(capabilities.get("cpu_name", ""))
+    return torch.backends.mkldnn.is_available() and "AMD" in cpu_name()
 
 
 ONEDNN = _prefers_onednn()
@@ -39,7 +44,15 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
-class _Linear(torch.autograd.Function):
+class Kernel(torch.autograd.Function):
+    """Gives `apply` a type."""
+
+    @classmethod
+    def run(cls, *arguments: object) -> Tensor:
+        return cast(Tensor, cls.apply(*arguments))  # type: ignore[no-untyped-call]
+
+
+class _Linear(Kernel):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -63,8 +76,7 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if ONEDNN and is_eager_cpu_float32(x):
-            result: Tensor = _Linear.apply(x, self.weight)
-            return result
+            return _Linear.run(x, self.weight)
         return F.linear(x, self.weight)
 
 
@@ -73,7 +85,7 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     return torch.dot(a.reshape(-1), b.reshape(-1))
 
 
-class _AddScaled(torch.autograd.Function):
+class _AddScaled(Kernel):
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, v: Tensor) -> Tensor:
         ctx.save_for_backward(a, v)
@@ -85,7 +97,7 @@ class _AddScaled(torch.autograd.Function):
         return grad, _dot(grad, v), grad * a
 
 
-class _Blend(torch.autograd.Function):
+class _Blend(Kernel):
     @staticmethod
     def forward(ctx: Any, a: Tensor, u: Tensor, b: Tensor, v: Tensor) -> Tensor:
         ctx.save_for_backward(a, u, b, v)
@@ -99,10 +111,10 @@ class _Blend(torch.autograd.Function):
 
 def add_scaled(x: Tensor, a: Tensor, v: Tensor) -> Tensor:
     """x + a·v for a scalar a."""
-    return _AddScaled.apply(x, a, v) if is_eager_cpu_float32(x) else x + a * v
+    return _AddScaled.run(x, a, v) if is_eager_cpu_float32(x) else x + a * v
 
 
 def blend(a: Tensor, u: Tensor, b: Tensor, v: Tensor) -> Tensor:
     """a·u + b·v for scalars a and b."""
     # An oracle answers in bf16 under autocast; scaling it in bf16 would round b too.
-    return _Blend.apply(a, u, b, v) if is_eager_cpu_float32(u) else a * u + b * v.to(u.dtype)
+    return _Blend.run(a, u, b, v) if is_eager_cpu_float32(u) else a * u + b * v.to(u.dtype)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from baselines.kernels import is_eager_cpu_float32, product
+from baselines.kernels import Kernel, is_eager_cpu_float32, product
 
 # A tile of logits stays in the cache between its product and its exponential.
 TILE_ROWS = 256
@@ -16,13 +16,12 @@ TILE_TOKENS = 2048
 def summed_cross_entropy(states: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     """Σ −log softmax(states · headᵀ)[target], for states (n, width) and a head (vocabulary, width)."""
     if is_eager_cpu_float32(states):
-        tiled: Tensor = _TiledCrossEntropy.apply(states, head, targets, torch.is_grad_enabled())
-        return tiled
+        return _TiledCrossEntropy.run(states, head, targets, torch.is_grad_enabled())
     logits = F.linear(states, head)
     return F.cross_entropy(logits.to(head.dtype), targets, reduction="sum")
 
 
-class _TiledCrossEntropy(torch.autograd.Function):
+class _TiledCrossEntropy(Kernel):
     """Makes the gradient in the same pass as the loss, while the exponentials are at hand."""
 
     @staticmethod

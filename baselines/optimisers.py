@@ -33,7 +33,9 @@ def _role(name: str, weight: Tensor) -> str:
 class Optimisers:
     """The optimisers of a model that keeps its blocks in `blocks`, stepped as one."""
 
-    def __init__(self, model: nn.Module, settings: OptimSettings, muon_dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, settings: OptimSettings, muon_dtype: torch.dtype | None = None
+    ) -> None:
         self.weights = dict(model.named_parameters())
         self.clip = settings.clip
         roles: dict[str, list[Tensor]] = {}

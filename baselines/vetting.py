@@ -20,7 +20,9 @@ class BrokenRule(Exception):
     pass
 
 
-def footprint(core: type[Stateful], splitting: type[Splitting] | None, settings: Any, width: int) -> Footprint:
+def footprint(
+    core: type[Stateful], splitting: type[Splitting] | None, settings: Any, width: int
+) -> Footprint:
     scheme = Scheme(core, splitting, settings)
     rule = scheme.build(width)
     calls: Counter[str] = Counter()
@@ -63,7 +65,9 @@ def _check_streams(model: GPT, count: int) -> None:
 def _check_gradients(model: GPT, tokens: Tensor) -> None:
     loss = model(tokens, tokens + 1)
     loss.backward()
-    if not all(t.isfinite().all() for t in [loss, *(p.grad for p in model.parameters() if p.grad is not None)]):
+    if not all(
+        t.isfinite().all() for t in [loss, *(p.grad for p in model.parameters() if p.grad is not None)]
+    ):
         raise BrokenRule("the loss or a gradient is not finite at the start (the root of a zero, perhaps)")
     for name, weight in model.blocks[0].named_parameters():
         if not name.startswith("rule.") and weight.grad is None:
@@ -84,4 +88,6 @@ def _check_dependence(model: GPT, tokens: Tensor) -> None:
         if not same(model.logits(changed)[:, :position], logits[:, :position]):
             raise BrokenRule("it is not causal: a later token changes the prediction at an earlier one")
     if not same(model.logits(tokens[:1]), logits[:1]):
-        raise BrokenRule("one sequence of a batch changes another, so the loss would depend on the micro-batch")
+        raise BrokenRule(
+            "one sequence of a batch changes another, so the loss would depend on the micro-batch"
+        )

@@ -71,7 +71,9 @@ def jobs_named(names: Iterable[str]) -> list[QueuedJob]:
     wanted = ",".join(names)
     if not wanted:
         return []
-    table = _run("squeue", "-h", "--all", "--array", "--states=all", f"--name={wanted}", "-o", "%i|%j|%K|%T|%r")
+    table = _run(
+        "squeue", "-h", "--all", "--array", "--states=all", f"--name={wanted}", "-o", "%i|%j|%K|%T|%r"
+    )
     rows = (line.split("|", 4) for line in table.splitlines())
     # An array that was cancelled while pending stays one row, without a single index.
     return [QueuedJob(id, name, int(i) if i.isdigit() else 0, state, why) for id, name, i, state, why in rows]

@@ -44,12 +44,12 @@ def _minutes(limit: object) -> object:
     return int(match[1] or 0) * 1440 + math.ceil(seconds / 60)
 
 
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
+def _listed(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 Lines = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-Wanted = Annotated[tuple[str, ...], BeforeValidator(lambda v: [str(x) for x in _listed(v)])]  # type: ignore[attr-defined]
+Wanted = Annotated[tuple[str, ...], BeforeValidator(lambda v: [str(x) for x in _listed(v)])]
 
 
 class Resources(BaseModel):

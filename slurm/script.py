@@ -31,7 +31,7 @@ class Script:
         outside = shlex.join(map(str, [*supervise, *srun, *extra, *_DEAF_TO_SIGNALS]))
         # Set behind the launcher, to reach into a container. -P keeps the working folder off the path.
         path = f'PYTHONPATH={shlex.quote(str(self.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
-        inside = f'env {path} {shlex.quote(asked.python)} -P'
+        inside = f"env {path} {shlex.quote(asked.python)} -P"
         return " ".join(filter(None, ["exec", outside, asked.launcher, inside]))
 
     def parameters(self) -> dict[str, Any]:

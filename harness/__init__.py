@@ -1,0 +1,1 @@
+"""Suites → run specs → token files → training → results, and the command line."""

@@ -1,0 +1,1 @@
+"""Takes the runs of one `reproduce` to completion, on this machine or on a cluster."""

@@ -1,0 +1,74 @@
+"""The token files that a set of runs needs, and the guard against mixing different ones."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from harness import places
+from harness.data.corpus import Corpus
+from harness.errors import InputError
+from harness.protocol import departures
+from harness.runs.folder import RunFolder
+from harness.runs.output import Output
+from harness.spec import DataSettings
+from harness.suites.cell import Cell
+from harness.terminal import notice, say
+
+
+class Inputs:
+    def __init__(self, data: Mapping[str, Path]) -> None:
+        self.data = data
+        self._corpora: dict[tuple[str, DataSettings], Corpus] = {}
+
+    def of(self, cell: Cell) -> Corpus:
+        name, recipe = cell.spec.dataset, cell.spec.data
+        if (name, recipe) not in self._corpora:
+            self._corpora[name, recipe] = Corpus.locate(name, recipe, self.data.get(name))
+        return self._corpora[name, recipe]
+
+    def distinct(self, cells: Iterable[Cell]) -> list[Corpus]:
+        return list({corpus.folder: corpus for corpus in map(self.of, cells)}.values())
+
+    def fetch(self, cells: Iterable[Cell]) -> list[Corpus]:
+        """Downloads and looks at the corpora that have no token files yet, and returns those."""
+        from harness.data.preparation import look_at
+
+        missing = [corpus for corpus in self.distinct(cells) if not corpus.ready]
+        for corpus in missing:
+            look_at(corpus)
+        return [corpus.fetched(self.data.get("gpt2")) for corpus in missing]
+
+    def prepare(self, cells: Iterable[Cell], workers: int | None = None) -> None:
+        from harness.data.preparation import Progress, prepare
+
+        for corpus in self.fetch(cells):
+            say(f"Tokenising {corpus.name} from {corpus.origin}")
+            shown = 0
+
+            def show(progress: Progress) -> None:
+                nonlocal shown
+                if (tokens := sum(progress.tokens.values())) >= shown + 100_000_000:
+                    say(f"  {progress.documents:,} documents, {tokens:,} tokens")
+                    shown = tokens
+
+            prepare(corpus, workers or places.usable_cpus(), show)
+
+    def check(self, cells: Sequence[Cell], output: Output, reused: Iterable[RunFolder] = ()) -> None:
+        """An id names the data set but not its copy, so only the digest can tell that the text is another."""
+        from harness.data.tokens import TokenFiles
+
+        runs = [(cell.spec, output.run(cell)) for cell in [*output.cells(), *cells]]
+        runs += [(run.spec, run) for run in reused]
+        for corpus in (corpus for corpus in self.distinct(cells) if corpus.ready):
+            files = TokenFiles(corpus.folder)
+            own = [cell for cell in cells if self.of(cell).folder == corpus.folder]
+            files.require_length(max(cell.spec.model.context for cell in own))
+            for spec, run in runs:
+                same_recipe = (spec.dataset, spec.data) == (corpus.name, corpus.recipe)
+                if same_recipe and run.data_digest() not in (None, files.digest):
+                    raise InputError(
+                        f"{run.path} was trained on other tokens than those of {corpus.origin}: "
+                        "pass the --data that it began with, or use another --out"
+                    )
+            if not files.complete and any(not departures(cell.spec).deviations for cell in own):
+                shortfall = files.manifest["shortfall"]
+                notice([f"runs on {corpus.origin} will not be comparable with the paper, as {shortfall}"])

@@ -1,0 +1,117 @@
+"""A cluster profile as the harness uses it: what each stage asks for, and whether SLURM can give it."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+import slurm
+from harness.errors import InputError, invalid, unknown
+from harness.runs.output import Output
+from harness.spec import AXES
+from harness.storage import read_toml
+from harness.suites.cell import Cell
+from slurm import commands
+from slurm.profile import Profile, Resources
+
+BUILT_IN = Path(slurm.__file__).parent / "profiles"
+STAGES = ("prepare", "train", "evaluate", "report")
+_SELECTORS = (*AXES, "variant", "control", "stage")
+# Only training beats for the watchdog, and only training has several ranks.
+_SINGLE: Mapping[str, Any] = {"nodes": 1, "ranks": None, "stall_minutes": 0}
+
+
+def labels_for(stage: str, cell: Cell) -> dict[str, str]:
+    """What a stage's job for this cell can be selected by: tokenising serves a data set, the report all."""
+    return {"prepare": {"dataset": cell.spec.dataset}, "report": {}}.get(stage, cell.labels())
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    origin: str
+    profile: Profile
+
+    @classmethod
+    def load(cls, name_or_file: str, max_jobs: int | None = None) -> Self:
+        built_in = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+        path = (
+            BUILT_IN / f"{name_or_file}.toml" if name_or_file in built_in else Path(name_or_file).expanduser()
+        )
+        if not path.is_file():
+            if path.suffix or "/" in name_or_file:
+                raise InputError(
+                    f"the cluster profile {path} does not exist; examples to copy are in {BUILT_IN}"
+                )
+            raise unknown("cluster profile", name_or_file, built_in)
+        limit = {"max_jobs": max_jobs} if max_jobs else {}
+        try:
+            site = cls(path.stem, str(path), Profile.model_validate(read_toml(path) | limit))
+        except ValidationError as error:
+            raise invalid(error, str(path), Profile.model_fields) from None
+        for override in site.profile.override:
+            for axis in override.when:
+                if axis not in _SELECTORS:
+                    raise unknown("axis", axis, _SELECTORS, f"a `when` of {path}")
+            labels = {axis: values[0] for axis, values in override.when.items() if values}
+            for stage in override.when.get("stage", ["train"]):
+                if stage not in STAGES:
+                    raise unknown("stage", stage, STAGES, f"a `when` of {path}")
+                site.resources(stage, labels)
+        return site
+
+    def resources(self, stage: str, labels: Mapping[str, str] | None = None) -> Resources:
+        labels = {**(labels or {}), "stage": stage}
+        needs = {
+            "train": {},
+            "evaluate": {**_SINGLE, "gpus": min(1, self.profile.gpus)},
+            "prepare": {**_SINGLE, "gpus": 0, "cpus": self.profile.cpus * self.profile.ranks_per_node},
+            "report": {**_SINGLE, "gpus": 0},
+        }
+        try:
+            resources = self.profile.resources(labels, needs[stage])
+        except ValidationError as error:
+            raise invalid(error, f"an [[override]] of {self.origin}", Resources.model_fields) from None
+        if stage != "train" and resources.total_ranks > 1:
+            raise InputError(
+                f"{self.origin} gives the {stage} stage {resources.total_ranks} ranks, and it takes one"
+            )
+        return resources
+
+    def check(self, cells: Sequence[Cell]) -> None:
+        """What can be told without SLURM."""
+        for cell in cells:
+            ranks = self.resources("train", cell.labels()).total_ranks
+            if ranks > cell.spec.train.batch_size:
+                raise InputError(
+                    f"{self.origin} asks for {ranks} ranks, more than the {cell.spec.train.batch_size} "
+                    f"sequences in a batch of {cell.title}: lower nodes or gpus"
+                )
+        # One profile serves many suites, so only a near miss of a value in use is taken for a typo.
+        for override in self.profile.override:
+            for axis in {"dataset", "size"} & set(override.when):
+                in_use = {cell.labels()[axis] for cell in cells}
+                for value in set(override.when[axis]) - in_use:
+                    if difflib.get_close_matches(value.lower(), in_use, cutoff=0.8):
+                        raise unknown(axis, value, sorted(in_use), f"a `when` of {self.origin}")
+
+    def rehearse_all(self, output: Output, cells: Sequence[Cell], evaluates: bool) -> None:
+        for stage in (stage for stage in STAGES if stage != "evaluate" or evaluates):
+            requests = (self.resources(stage, labels_for(stage, cell)) for cell in cells)
+            for resources in {request.model_dump_json(): request for request in requests}.values():
+                self.rehearse(output, stage, resources)
+
+    def rehearse(self, output: Output, stage: str, resources: Resources) -> None:
+        """Asks SLURM whether such a job could ever run. Nothing is queued."""
+        script = output.ledger.script(stage, Path(slurm.__file__).parent.parent, resources)
+        try:
+            commands.rehearse(script.text())
+        except commands.SlurmError as error:
+            local = ' Start it with `slurm/local-slurm.sh up` and `eval "$(slurm/local-slurm.sh env)"`.'
+            remedy = local if self.name == "local-slurm" else f" Compare {self.origin} with `sinfo`."
+            raise InputError(
+                f"SLURM cannot run a {stage} job of {resources.describe()}: {error}.{remedy}"
+            ) from None

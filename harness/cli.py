@@ -1,0 +1,314 @@
+"""The command line. It declares options only, and each command imports what it needs once it is called."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from harness.errors import InputError
+
+if TYPE_CHECKING:
+    from harness.suites.grid import Grid
+
+BAD_INPUT = 2
+
+app = typer.Typer(
+    help="Reproduce YuriiFormer and attention teleportation, on this machine or on SLURM.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Suite = Annotated[
+    str, Argument(help="quick, laptop, published, paper, another built-in suite, or a TOML file.")
+]
+Folder = Annotated[Path, Argument(metavar="OUT", help="An output folder.")]
+Run = Annotated[Path, Argument(help="A run's folder: OUT/runs/ID.")]
+Out = Annotated[Path | None, Option(metavar="DIR", help="The output folder.  [default: results/SUITE]")]
+Only = Annotated[
+    list[str] | None, Option(metavar="AXIS=A,B", help="Only these values of an axis. Repeatable.")
+]
+Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
+Seeds = Annotated[int | None, Option(min=1, metavar="N", help="Use the seeds 0 to N-1.")]
+Data = Annotated[list[str] | None, Option(metavar="NAME=PATH", help="A local file or folder. Repeatable.")]
+Plugin = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="A file with rules of your own. Repeatable.")
+]
+Cluster = Annotated[str | None, Option(metavar="PROFILE", help="A SLURM profile's name or TOML file.")]
+Reuse = Annotated[list[Path] | None, Option(metavar="DIR", help="Take finished runs from here. Repeatable.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
+Paper = Annotated[Path | None, Option(metavar="CSV", help="Your corrections to the published numbers.")]
+Weights = Annotated[str, Option(metavar="best|final", help="Which of the run's weights.")]
+
+
+def _grid(suite: str, only: Only, settings: Set, seeds: Seeds, data: Data, plugins: Plugin) -> "Grid":
+    from harness.suites.file import load_suite
+    from harness.suites.grid import Grid
+    from harness.suites.selection import Selection
+
+    return Grid(
+        load_suite(suite), Selection.parse(only or (), settings or (), seeds, data or (), plugins or ())
+    )
+
+
+def _out(out: Path | None, grid: "Grid") -> Path:
+    from harness import places
+
+    return out or places.results() / grid.suite.results
+
+
+@app.command()
+def reproduce(
+    suite: Suite = "quick",
+    out: Out = None,
+    only: Only = None,
+    settings: Set = None,
+    seeds: Seeds = None,
+    data: Data = None,
+    plugin: Plugin = None,
+    cluster: Cluster = None,
+    no_wait: Annotated[bool, Option("--no-wait", help="Return once the jobs are queued.")] = False,
+    jobs: Annotated[int | None, Option(min=1, metavar="N", help="How many runs at once.")] = None,
+    reuse: Reuse = None,
+    max_gpu_hours: Annotated[
+        float | None, Option(min=0, metavar="H", help="Stop, resumably, once the folder has cost this much.")
+    ] = None,
+) -> None:
+    """Prepare, train what is unfinished, evaluate, report and check. Always safe to run again."""
+    from harness.campaign.site import Site
+    from harness.runs.output import Output
+
+    grid = _grid(suite, only, settings, seeds, data, plugin)
+    if no_wait and not cluster:
+        raise InputError("--no-wait goes with --cluster: local runs end when this command does")
+    site = Site.load(cluster, jobs) if cluster else None
+    others = [Output.existing(folder) for folder in reuse or ()]
+
+    from harness.commands.reproduce import Options, Reproduction
+
+    options = Options(site, not no_wait, jobs, others, max_gpu_hours)
+    raise typer.Exit(Reproduction(grid, _out(out, grid), options).run())
+
+
+@app.command()
+def plan(
+    suite: Suite = "quick",
+    out: Out = None,
+    only: Only = None,
+    settings: Set = None,
+    seeds: Seeds = None,
+    data: Data = None,
+    plugin: Plugin = None,
+    cluster: Cluster = None,
+    reuse: Reuse = None,
+    speed: Annotated[Path | None, Option(metavar="FILE", help="Saved output of `bench --json`.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the runs, with their size, hours and disk. Writes and downloads nothing."""
+    from harness.campaign.site import Site
+    from harness.commands.plan import plan
+    from harness.runs.output import Output
+
+    grid = _grid(suite, only, settings, seeds, data, plugin)
+    others = [Output.existing(folder) for folder in reuse or ()]
+    plan(grid, _out(out, grid), Site.load(cluster) if cluster else None, others, speed, as_json)
+
+
+@app.command()
+def prepare(
+    suite: Suite = "quick",
+    out: Out = None,
+    only: Only = None,
+    settings: Set = None,
+    data: Data = None,
+    plugin: Plugin = None,
+    download_only: Annotated[bool, Option("--download-only", help="Leave tokenising to a job.")] = False,
+    jobs: Annotated[int | None, Option(min=1, metavar="N", help="Threads.  [default: all cores]")] = None,
+) -> None:
+    """Download and tokenise only."""
+    from harness.commands.prepare import prepare
+
+    grid = _grid(suite, only, settings, None, data, plugin)
+    prepare(grid, _out(out, grid), download_only, jobs)
+
+
+@app.command()
+def status(out: Folder, as_json: Json = False) -> None:
+    """Show progress, hours, and the cause of each failure."""
+    from harness.commands.status import status
+
+    status(out, as_json)
+
+
+@app.command()
+def cancel(out: Folder) -> None:
+    """Stop this folder's jobs, and no others. `reproduce` resumes them."""
+    from harness.commands.status import cancel
+
+    cancel(out)
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], Argument(metavar="OUT...", help="Output folders to merge.")],
+    only: Only = None,
+    baseline: Annotated[str | None, Option(metavar="RULE", help="Compare with this rule.")] = None,
+    paper: Paper = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="[default: report/ in the first folder]")] = None,
+) -> None:
+    """Rebuild the report from what is finished."""
+    from harness.commands.report import report
+    from harness.suites.selection import parse_only
+
+    report(folders, parse_only(only or ()), baseline, paper, out)
+
+
+@app.command()
+def check(
+    results: Annotated[Path, Argument(metavar="OUT_OR_CSV")],
+    against: Annotated[
+        Path | None, Option(metavar="OUT_OR_CSV", help="Earlier results to compare with.")
+    ] = None,
+    tolerance: Annotated[float | None, Option(min=0, metavar="T", help="For --against, in nats.")] = None,
+    paper: Paper = None,
+    strict: Annotated[bool, Option("--strict", help="Fail on `close` too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Give verdicts against the paper. Exits 1 if one fails, 3 if runs are unfinished or none was judged."""
+    from harness.commands.check import check
+
+    raise typer.Exit(check(results, against, tolerance, paper, strict, as_json))
+
+
+@app.command("eval")
+def evaluate(
+    model: Annotated[str, Argument(help="A run's folder, gpt2 or gpt2-medium.")],
+    task: Annotated[str, Option("--task", metavar="TASK", help="loss, hellaswag or arc_easy.")],
+    shots: Annotated[int, Option(min=0, metavar="N", help="Solved examples before each item.")] = 0,
+    limit: Annotated[int | None, Option(min=1, metavar="N", help="Only the first N items or blocks.")] = None,
+    data: Data = None,
+    weights: Weights = "best",
+    plugin: Plugin = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Score GPT-2 for this folder's report.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a run, or GPT-2, on text or on a downstream task."""
+    from harness.commands import models
+    from harness.suites.selection import parse_data
+
+    sources = parse_data(data or ())
+    models.evaluate(
+        model,
+        task,
+        shots=shots,
+        limit=limit,
+        data=sources,
+        weights=weights,
+        plugins=plugin or (),
+        out=out,
+        as_json=as_json,
+    )
+
+
+@app.command()
+def sample(
+    run: Run,
+    prompt: Annotated[str, Option(help="Text to continue.")] = "",
+    tokens: Annotated[int, Option(min=1, help="How many to generate.")] = 200,
+    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int | None, Option(min=1, help="Draw from the K likeliest only.")] = None,
+    seed: int = 0,
+    weights: Weights = "best",
+    plugin: Plugin = None,
+) -> None:
+    """Print text from a run."""
+    from harness.commands import models
+
+    models.sample(
+        run,
+        prompt=prompt,
+        tokens=tokens,
+        temperature=temperature,
+        top_k=top_k,
+        seed=seed,
+        weights=weights,
+        plugins=plugin or (),
+    )
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Where to write.")] = None,
+    weights: Weights = "best",
+    plugin: Plugin = None,
+) -> None:
+    """Write a run's weights for other tools."""
+    from harness.commands import models
+
+    models.export(run, out=out, weights=weights, plugins=plugin or ())
+
+
+@app.command()
+def doctor(
+    cluster: Annotated[str, Option(metavar="PROFILE", help="The SLURM profile to rehearse.")],
+    suite: Annotated[str | None, Argument(help="[default: published with GPUs, quick without]")] = None,
+    out: Out = None,
+    only: Only = None,
+    settings: Set = None,
+    plugin: Plugin = None,
+) -> None:
+    """Rehearse the suite's largest run in one short job, and name the remedy for each fault."""
+    from harness import places
+    from harness.campaign.site import Site
+    from harness.commands.doctor import doctor
+
+    site = Site.load(cluster)
+    grid = _grid(suite or ("published" if site.profile.gpus else "quick"), only, settings, None, None, plugin)
+    raise typer.Exit(doctor(site, grid, out or places.results() / "doctor"))
+
+
+@app.command()
+def clean(
+    out: Folder,
+    keep_best: Annotated[bool, Option("--keep-best", help="Keep each run's best weights.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
+) -> None:
+    """Free the weights and checkpoints of finished runs. Nothing is retrained because of it."""
+    from harness.commands.clean import clean
+
+    clean(out, keep_best, dry_run, yes)
+
+
+@app.command()
+def bench(
+    only: Annotated[
+        list[str] | None, Option(metavar="PART", help="steps, memory, teleport, tokens or startup.")
+    ] = None,
+    repeats: Annotated[int, Option(min=1, metavar="N", help="Timed steps of the slowest contender.")] = 9,
+    as_json: Json = False,
+) -> None:
+    """Time training steps beside `transformers`' GPT-2, and tokenising beside tiktoken."""
+    from harness.commands.bench import bench
+
+    bench(only or (), repeats, as_json)
+
+
+def _is_explained(error: Exception) -> bool:
+    """Whether its message is all that a user needs. Looked up by name, to keep the imports late."""
+    names = {kind.__name__ for kind in type(error).__mro__}
+    return isinstance(error, InputError | OSError) or bool(names & {"TableError", "SlurmError"})
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:
+        if not _is_explained(error):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

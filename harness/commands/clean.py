@@ -1,0 +1,59 @@
+"""`clean`: frees disk space. Results stay, and so does all that an unfinished run needs to resume."""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.errors import InputError
+from harness.runs.output import Output
+from harness.storage import bytes_under, readable_size
+from harness.terminal import print_table
+
+
+def _removable(output: Output, keep_best: bool) -> Iterator[tuple[Path, list[Path]]]:
+    live = {key.partition("/")[2] for key, job in output.ledger.latest().items() if job.live}
+    runs = output.all_runs()
+    for run in runs:
+        if run.finished and not run.held and run.path.name not in live:
+            files = [
+                file for file in run.checkpoints.glob("*") if not (keep_best and file == run.weights("best"))
+            ]
+            if files:
+                yield run.path, files
+    if not live and not any(run.held for run in runs) and (output.path / "compiler").exists():
+        yield output.path / "compiler", [output.path / "compiler"]
+
+
+def _size(paths: list[Path]) -> int:
+    return sum(bytes_under(path) if path.is_dir() else path.stat().st_size for path in paths)
+
+
+def clean(path: Path, keep_best: bool, dry_run: bool, yes: bool) -> None:
+    output = Output.existing(path)
+    found = dict(_removable(output, keep_best))
+    if not found:
+        print("Nothing to remove: only finished runs that no job is using give up their weights.")
+        return
+    rows = (
+        [owner.name, ", ".join(p.name for p in paths), readable_size(_size(paths))]
+        for owner, paths in found.items()
+    )
+    print_table(["from", "remove", "size"], rows)
+    total = readable_size(sum(map(_size, found.values())))
+    print(
+        f"\nThis frees {total}. Losses, scores and reports stay; `eval`, `sample` and `export` need the weights."
+    )
+    if dry_run:
+        return
+    if not yes:
+        if not sys.stdin.isatty():
+            raise InputError("nothing was removed: add --yes to confirm")
+        if input("Remove them? [y/N] ").strip().lower() not in ("y", "yes"):
+            return
+    for doomed in (one for paths in found.values() for one in paths):
+        if doomed.is_dir():
+            shutil.rmtree(doomed)
+        else:
+            doomed.unlink(missing_ok=True)
+    print(f"Freed {total}.")

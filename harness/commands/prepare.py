@@ -1,0 +1,28 @@
+"""`prepare`: downloads and tokenises, and trains nothing."""
+
+from pathlib import Path
+
+from harness import places
+from harness.campaign.inputs import Inputs
+from harness.data.tokens import TokenFiles
+from harness.evaluation.stage import Stage
+from harness.runs.output import Output
+from harness.suites.grid import Grid
+from harness.terminal import notice
+
+
+def prepare(grid: Grid, out: Path, download_only: bool, workers: int | None) -> None:
+    cells, inputs, output = grid.expand().cells, Inputs(grid.data), Output(out)
+    if download_only:
+        inputs.fetch(cells)
+    else:
+        inputs.prepare(cells, workers)
+        inputs.check(cells, output)
+    notice(Stage.fetch(grid.suite.downstream, grid.data, output, cells).notices)
+    for corpus in (corpus for corpus in inputs.distinct(cells) if corpus.ready):
+        files = TokenFiles(corpus.folder)
+        files.verify()
+        counts = f"{files.count('train'):,} training and {files.count('validation'):,} validation tokens"
+        print(f"{corpus.name}: {counts}, digest {files.digest}, in {corpus.folder}")
+    if download_only:
+        print(f"The downloads are in {places.cache()}")

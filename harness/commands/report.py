@@ -1,0 +1,86 @@
+"""`report`: rebuilds the report from what is finished, in one folder or several."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import paper_tables
+from harness.commands.check import judged, print_summary
+from harness.errors import InputError, unknown
+from harness.runs.output import Output
+from harness.runs.snapshot import source_digest
+from harness.runs.status import FINISHED, Status, statuses
+from harness.storage import digest_of, locked, read_json, write_json
+from harness.suites.file import label
+from slurm.ledger import Submitted
+
+Found = list[tuple[Output, Status]]
+
+
+def refresh_report(output: Output, jobs: Mapping[str, Submitted] | None = None) -> Path:
+    """Of all the folder's runs. Drawing takes seconds, so it is skipped if nothing has changed."""
+    page, stamp = output.report / "report.html", output.report / ".inputs.json"
+    with locked(output.path / "report.lock"):
+        results, checks = judged([(output, status) for status in statuses(output, output.cells(), jobs)])
+        tables = [results.runs.to_csv(), results.references.to_csv(), len(results.curves)]
+        inputs = digest_of([source_digest(), *tables, repr([asdict(check) for check in checks])])
+        intact = stamp.exists() and all((output.report / name).exists() for name in read_json(stamp)["files"])
+        if not intact or read_json(stamp)["inputs"] != inputs:
+            paper_tables.write_report(results, checks, output.report)
+            files = [str(file.relative_to(output.report)) for file in sorted(output.report.rglob("[!.]*"))]
+            write_json(stamp, {"inputs": inputs, "files": files})
+    return page
+
+
+def _merged(outputs: Sequence[Output]) -> Found:
+    """A run that several folders list counts once, and a finished copy wins."""
+    found: dict[tuple[object, ...], tuple[Output, Status]] = {}
+    for output in outputs:
+        for status in statuses(output, output.cells(), {}):
+            key = (*status.cell.place, status.cell.id)
+            if key not in found or found[key][1].state not in FINISHED:
+                found[key] = output, status
+    return list(found.values())
+
+
+def _selected(found: Found, only: Mapping[str, list[str]]) -> Found:
+    def values(status: Status) -> dict[str, str]:
+        return {
+            key: label(value) for key, value in status.cell.spec.settings().items()
+        } | status.cell.labels()
+
+    known = [values(status) for _, status in found]
+    for axis, wanted in only.items():
+        present = list(dict.fromkeys(run[axis] for run in known if axis in run))
+        if not present:
+            raise unknown("axis", axis, found[0][1].cell.labels(), "--only")
+        for value in set(wanted) - set(present):
+            raise unknown(axis, value, present, "these results")
+    chosen = [
+        pair for pair, run in zip(found, known, strict=True) if all(run.get(a) in v for a, v in only.items())
+    ]
+    if not chosen:
+        raise InputError("no run has all the values of --only")
+    return chosen
+
+
+def report(
+    folders: Sequence[Path],
+    only: Mapping[str, list[str]],
+    baseline: str | None,
+    paper: Path | None,
+    out: Path | None,
+) -> None:
+    outputs = [Output.existing(folder) for folder in folders]
+    found = _selected(_merged(outputs), only)
+    rules = list(dict.fromkeys(status.cell.spec.rule for _, status in found))
+    if baseline is not None and baseline not in rules:
+        raise unknown("baseline", baseline, rules, "these results")
+    published = paper_tables.load_paper(paper)
+    results, checks = judged(found, published)
+    folder = out or outputs[0].shown / "report"
+    (folder / ".inputs.json").unlink(missing_ok=True)
+    chosen = {"baseline": baseline} if baseline else {}
+    page = paper_tables.write_report(results, checks, folder, paper=published, **chosen)
+    print_summary(results, checks)
+    print(f"\nReport: {page}")

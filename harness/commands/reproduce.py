@@ -1,0 +1,165 @@
+"""`reproduce`: prepares, trains what is not finished, evaluates, reports and checks."""
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from harness.campaign.cluster import Chain
+from harness.campaign.inputs import Inputs
+from harness.campaign.local import ThisMachine
+from harness.campaign.site import Site
+from harness.campaign.work import Work
+from harness.commands.check import FAILED, UNFINISHED, show_verdicts
+from harness.commands.report import refresh_report
+from harness.commands.status import explain_trouble
+from harness.cost import Speed, kept_bytes, peak_bytes
+from harness.evaluation.stage import Stage
+from harness.runs.output import Output
+from harness.runs.reuse import adopt, reusable
+from harness.runs.snapshot import take_snapshot
+from harness.runs.status import FINISHED, statuses
+from harness.storage import require_space
+from harness.suites.cell import Cell, once_each
+from harness.suites.grid import Expansion, Grid
+from harness.terminal import hours, notice, say
+
+
+@dataclass(frozen=True)
+class Options:
+    site: Site | None = None
+    wait: bool = True
+    jobs: int | None = None
+    reuse: Sequence[Output] = ()
+    budget: float | None = None
+
+
+class Reproduction:
+    def __init__(self, grid: Grid, out: Path, options: Options) -> None:
+        self.grid, self.output, self.options = grid, Output(out), options
+        self.inputs = Inputs(grid.data)
+        self.machine = ThisMachine(options.jobs)
+        self.evaluation: Stage | None = None
+        self.tried: set[str] = set()
+        self.failures: list[str] = []
+
+    def run(self) -> int:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            # More rounds follow a sweep, whose best value the next runs need, or a budget that has some left.
+            while self._round(self._expand()) and self._affordable(self._expand().cells):
+                pass
+        except KeyboardInterrupt:
+            where = self.output.shown
+            if self.options.site:
+                say(
+                    f"\nDetached: queued jobs go on. See `yuriibench status {where}`, or stop them with `cancel`."
+                )
+            say("\nThe same command takes the runs up again.")
+            return UNFINISHED
+        if self.options.site and not self.options.wait:
+            return self._leave()
+        return self._conclude(self._expand())
+
+    @cached_property
+    def snapshot(self) -> Path:
+        return take_snapshot(self.output.path / "code", self.grid.book.sources)
+
+    def _expand(self) -> Expansion:
+        return self.grid.expand(self.output.final_loss)
+
+    def _affordable(self, cells: Sequence[Cell]) -> list[Cell]:
+        """The runs to train next. Under a budget only the first few, so that it ends in some results."""
+        todo = self._unstarted(cells)
+        if self.options.budget is None:
+            return todo
+        speed = Speed.known_for(self.options.site.name if self.options.site else None)
+        left, chosen = self.options.budget - self.output.gpu_hours(), []
+        for status in statuses(self.output, todo, {}):
+            if left > 0:
+                chosen.append(status.cell)
+                left -= speed.gpu_hours(status.cell, status.step)
+        return chosen
+
+    def _round(self, expansion: Expansion) -> bool:
+        """False if no further round may follow."""
+        site, cells = self.options.site, expansion.cells
+        elsewhere = reusable(self.output, cells, self.options.reuse)
+        todo = self._affordable([cell for cell in cells if cell.id not in elsewhere])
+        self._refuse_impossible([*todo, *expansion.awaited])
+        # Finished runs need no data, but text that is named must be what they were trained on.
+        reading = [*todo, *(cell for cell in cells if cell.spec.dataset in self.grid.data)]
+        unprepared = self.inputs.fetch(reading) if site else []
+        if not site:
+            self.inputs.prepare(reading)
+        self.inputs.check(reading, self.output, elsewhere.values())
+        if self.evaluation is None:
+            self.evaluation = Stage.fetch(self.grid.suite.downstream, self.grid.data, self.output, cells)
+            notice(self.evaluation.notices)
+
+        notice(self.output.add(cells))
+        adopted = [
+            c for c in once_each(cells) if c.id in elsewhere and adopt(elsewhere[c.id], self.output.run(c))
+        ]
+        reused = f", {len(adopted)} reused" if adopted else ""
+        say(f"{self.grid.suite.name}: {len(once_each(cells))} runs, {len(todo)} to train{reused}")
+        self.tried |= {cell.id for cell in todo}
+        work = Work(
+            self.output, cells, todo, self.inputs, self.evaluation, self.snapshot, self.options.budget
+        )
+        if site is None:
+            if not self.machine.train(work):
+                return False
+            self.failures = self.machine.evaluate(work)
+            return True
+        chain = Chain(site, work, unprepared)
+        chain.submit()
+        if not self.options.wait:
+            return False
+        self.failures = chain.wait()
+        self.inputs.check(reading, self.output)
+        return all(self.output.run(cell).finished for cell in todo)
+
+    def _refuse_impossible(self, cells: Sequence[Cell]) -> None:
+        if not cells:
+            return
+        if site := self.options.site:
+            site.check(cells)
+            site.rehearse_all(self.output, cells, evaluates=bool(self.grid.suite.downstream.datasets))
+        else:
+            self.machine.refuse_impossible(self.grid.suite.name, cells)
+        needed = sum(map(kept_bytes, cells)) + max(map(peak_bytes, cells))
+        require_space(self.output.path, needed, f"training {len(cells)} runs")
+
+    def _leave(self) -> int:
+        expansion = self._expand()
+        if later := len(expansion.awaited) + len(self._unstarted(expansion.cells)):
+            notice(
+                [f"{later} more run(s) wait for a sweep or the budget: repeat this command once these end"]
+            )
+        print(
+            f"Queued. See `yuriibench status {self.output.shown}`; the report goes to {self.output.shown}/report"
+        )
+        return 0
+
+    def _unstarted(self, cells: Sequence[Cell]) -> list[Cell]:
+        return [c for c in once_each(cells) if c.id not in self.tried and not self.output.run(c).finished]
+
+    def _conclude(self, expansion: Expansion) -> int:
+        found = statuses(self.output, expansion.cells)
+        page = refresh_report(self.output)
+        checks_fail = show_verdicts(self.output, found)
+        explain_trouble(found)
+        for failure in self.failures:
+            say(f"failed: {failure}")
+        print(f"\nReport: {self.output.shown / page.relative_to(self.output.path)}")
+        if checks_fail or self.failures or any(status.state == "failed" for status in found):
+            return FAILED
+        if expansion.awaited or any(status.state not in FINISHED for status in found):
+            if (budget := self.options.budget) is not None and (spent := self.output.gpu_hours()) >= budget:
+                say(
+                    f"Stopped at {hours(spent)} of {hours(budget)} GPU-hours: raise --max-gpu-hours to go on."
+                )
+            return UNFINISHED
+        return 0

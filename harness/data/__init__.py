@@ -1,0 +1,1 @@
+"""From text on a hub or a disk to token files, and from those to batches."""

@@ -1,0 +1,104 @@
+"""GPT-2's BPE, the same cut down to its first ranks, and bytes."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness import places
+from harness.data import hub
+from harness.data.vocabulary import token_count
+from harness.errors import InputError
+from harness.storage import file_digest, replacing
+
+Tokens = NDArray[np.uint16]
+
+GPT2_REPOSITORY = "openai-community/gpt2"
+# The hashes that tiktoken pins for its own copies, whose host many clusters cannot reach.
+GPT2_FILES = {
+    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
+    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+}
+
+
+class Tokenizer(Protocol):
+    end_of_text: int
+
+    def encode(self, text: str) -> Tokens: ...
+
+    def decode(self, tokens: list[int]) -> str: ...
+
+
+class Bytes:
+    end_of_text = 256
+
+    def encode(self, text: str) -> Tokens:
+        return np.frombuffer(text.encode(), np.uint8).astype(np.uint16)
+
+    def decode(self, tokens: list[int]) -> str:
+        return bytes(token for token in tokens if token < self.end_of_text).decode(errors="replace")
+
+
+class BytePairs:
+    """Any prefix of the ranks is a valid BPE, as a merge only ever builds on earlier ones."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        import tiktoken
+        from tiktoken.load import data_gym_to_mergeable_bpe_ranks
+        from tiktoken_ext.openai_public import r50k_pat_str
+
+        _verify(folder)
+        os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")  # or it copies even local files to /tmp
+        ranks = data_gym_to_mergeable_bpe_ranks(*(str(folder / file) for file in GPT2_FILES))  # type: ignore[arg-type]
+        self.end_of_text = token_count(name) - 1
+        kept = {piece: rank for piece, rank in ranks.items() if rank < self.end_of_text}
+        self.encoding = tiktoken.Encoding(name, pat_str=r50k_pat_str, mergeable_ranks=kept, special_tokens={})
+
+    def encode(self, text: str) -> Tokens:
+        # This form builds no Python list, so threads hardly wait for each other.
+        return self.encoding.encode_to_numpy(text, disallowed_special=()).astype(np.uint16)
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.encoding.decode([token for token in tokens if token < self.end_of_text])
+
+
+def _verify(folder: Path) -> None:
+    for name, digest in GPT2_FILES.items():
+        if not (folder / name).is_file():
+            raise InputError(f"{folder} lacks {name}: it needs both files of the hub model {GPT2_REPOSITORY}")
+        if file_digest(folder / name) != digest:
+            raise InputError(f"{folder / name} is not GPT-2's file, as its SHA-256 differs: fetch it again")
+
+
+def gpt2_folder() -> Path:
+    return places.cache() / "gpt2"
+
+
+def fetch_gpt2(local: Path | None = None) -> Path:
+    """Puts the BPE's two files into the cache, from a local folder, the hub's own cache, or the hub."""
+    if local:
+        _verify(local)
+    folder = gpt2_folder()
+    for name in (name for name in GPT2_FILES if not (folder / name).exists()):
+        import huggingface_hub
+
+        source = local / name if local else huggingface_hub.try_to_load_from_cache(GPT2_REPOSITORY, name)
+        if not isinstance(source, str | Path):
+            remedy = (
+                f"Pass a folder with {' and '.join(GPT2_FILES)} of {GPT2_REPOSITORY} as --data gpt2=FOLDER."
+            )
+            with hub.reaching("GPT-2's tokenizer", remedy):
+                source = huggingface_hub.hf_hub_download(
+                    GPT2_REPOSITORY, name, local_dir=places.cache() / "hub" / "gpt2"
+                )
+        with replacing(folder / name) as draft:
+            shutil.copyfile(source, draft)
+    return folder
+
+
+def load_tokenizer(name: str, folder: Path | None = None) -> Tokenizer:
+    """With a `folder` from `fetch_gpt2`, this never touches the network."""
+    return Bytes() if name == "bytes" else BytePairs(name, folder or fetch_gpt2())

@@ -1,0 +1,39 @@
+"""Errors that are shown as one message, and help in wording them."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class InputError(Exception):
+    """Something the user gave, or stored, cannot be used. The message names the cause and the remedy."""
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    names = list(valid)
+    close = difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.6)
+    # `muon_lr` for `optim.muon_lr`, or the right key in the wrong section.
+    close = [other for other in names if other.endswith("." + name.rpartition(".")[2])] or close
+    if close:
+        return f"Did you mean {' or '.join(close)}?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none."
+
+
+def unknown(kind: str, name: str, valid: Iterable[str], where: str = "") -> InputError:
+    return InputError(f"unknown {kind} {name!r}{f' in {where}' if where else ''}. {suggestion(name, valid)}")
+
+
+def invalid(error: "ValidationError", where: str, keys: Iterable[str] = (), prefix: str = "") -> InputError:
+    """pydantic's first complaint, as one line. `keys` are the names to suggest for an unknown one."""
+    first: Mapping[str, Any] = error.errors()[0]
+    key = prefix + ".".join(str(part) for part in first["loc"] if isinstance(part, str))
+    if first["type"] == "extra_forbidden":
+        return unknown("key", key, keys, where)
+    if first["type"] == "value_error":
+        return InputError(f"{where}: {key + ': ' if key else ''}{first['ctx']['error']}")
+    if first["type"] == "missing":
+        return InputError(f"{where}: {key} is missing")
+    return InputError(f"{where}: {key} = {first['input']!r}: {first['msg'][0].lower()}{first['msg'][1:]}")

@@ -1,0 +1,78 @@
+"""What a worker or a SLURM job runs. Each is safe to call again, and imports what is heavy only when called.
+
+A paused run resumes from the snapshot that it began with, so a later release may call `train` in an older
+copy of this file: its arguments are plain values, and must stay as they are.
+"""
+
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from slurm.job import Job
+
+if TYPE_CHECKING:
+    from harness.data.corpus import Corpus
+
+# A requeued job may start while its last attempt is still being killed.
+LOCK_PATIENCE_SECONDS = {"local": 2, "cluster": 60}
+
+
+def prepare(job: Job, *, corpus: "Corpus") -> None:
+    from harness.data import preparation
+
+    def saved(progress: preparation.Progress) -> None:
+        print(f"{progress.documents:,} documents, {sum(progress.tokens.values()):,} tokens")
+        job.saved_progress()
+        job.stop_if_requested()
+
+    preparation.prepare(corpus, job.cpus, saved)
+
+
+def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget: float | None) -> None:
+    from harness.runs.folder import RunFolder
+    from harness.runs.journal import Journal
+    from harness.runs.output import Output
+    from harness.runs.snapshot import own_snapshot, plugins_in
+    from harness.spec import ExecSettings
+    from harness.storage import Busy, locked
+
+    run, asked = RunFolder(Path(folder)), ExecSettings(**options)
+    output = Output(run.path.parent.parent)
+    keep_compiler_caches_in(output.path)
+    with ExitStack() as stack:
+        journal = None
+        if job.rank == 0:
+            with suppress(Busy):  # someone else is training it
+                stack.enter_context(
+                    locked(run.lock, LOCK_PATIENCE_SECONDS["cluster" if job.notes else "local"])
+                )
+                if not run.finished and (budget is None or output.gpu_hours() < budget):
+                    journal = Journal(run, job, own_snapshot().name, budget)
+                    stack.enter_context(journal.recording())
+        if journal is None and job.ranks == 1:
+            return
+
+        from harness.data.tokens import TokenFiles
+        from harness.rules import RuleBook
+        from harness.training.attempt import attempt
+        from harness.training.ranks import joined
+
+        with joined(job, asked.device or "cpu") as ranks:
+            if ranks.from_first(journal is not None):
+                book = RuleBook(plugins_in(own_snapshot()) if run.spec.rule_code else ())
+                attempt(job, ranks, run, journal, TokenFiles(Path(tokens)), asked, book)
+
+
+def report(job: Job, *, out: str) -> None:
+    from harness.commands.report import refresh_report
+    from harness.runs.output import Output
+
+    # A container may have no squeue, and the run folders say all that a report needs.
+    print(refresh_report(Output(Path(out)), jobs={}))
+
+
+def keep_compiler_caches_in(out: Path) -> None:
+    """Their default is the home folder, which compute nodes may not be able to write."""
+    for variable, name in (("TORCHINDUCTOR_CACHE_DIR", "inductor"), ("TRITON_CACHE_DIR", "triton")):
+        os.environ.setdefault(variable, str(out / "compiler" / name))

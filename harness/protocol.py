@@ -1,0 +1,57 @@
+"""How a run departs from the paper's protocol, which decides whether the paper's numbers apply to it."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from baselines.catalogue import is_learned
+from harness.spec import RunSpec
+from harness.suites.file import label, load_suite
+from harness.suites.grid import Grid
+
+# Our choices, where neither the paper nor a reproduction gives a value. Changing one keeps a run comparable.
+ASSUMED = (
+    "data.split_seed",
+    "model.init_std",
+    "model.scaled_projections",
+    "optim.matrix_decay",
+    "optim.muon_nesterov",
+    "optim.newton_schulz_steps",
+    "optim.stream_table_decay",
+    "rule.gamma",
+)
+_WITHOUT_EFFECT = ("seed", "rule", "rule_code", "optim.sgd_lr", "optim.sgd_momentum", "schedule.decay")
+
+
+@dataclass(frozen=True)
+class Departures:
+    deviations: list[str]
+    changed_assumptions: list[str]
+
+
+@cache
+def _paper_specs() -> dict[tuple[str, str, str], RunSpec]:
+    """Nesterov's specs, because they hold every setting that any of the six rules has."""
+    specs = (cell.spec for cell in Grid(load_suite("paper")).expand().cells)
+    return {(s.dataset, s.size, s.teleport): s for s in specs if s.rule == "nesterov-lie-trotter"}
+
+
+def _is_assumed(spec: RunSpec, key: str, value: object) -> bool:
+    if key in ("rule.beta", "rule.mu"):
+        return isinstance(value, float) and is_learned(value)
+    if key == "rule.norm":
+        return value != "none"
+    if key == "optim.adamw_lr":
+        return (spec.dataset, spec.size) == ("openwebtext", "small")
+    return key in ASSUMED or key.startswith("teleportation.")
+
+
+def departures(spec: RunSpec, complete_data: bool = True) -> Departures:
+    paper = _paper_specs().get((spec.dataset, spec.size, spec.teleport))
+    if paper is None:
+        return Departures([f"the paper has no {spec.dataset} {spec.size}"], [])
+    found = Departures([] if complete_data else ["not the full data set"], [])
+    for key, (ours, theirs) in spec.differences(paper).items():
+        if key not in _WITHOUT_EFFECT and not (key.startswith("rule.") and None in (ours, theirs)):
+            listed = found.changed_assumptions if _is_assumed(spec, key, ours) else found.deviations
+            listed.append(f"{key}={label(ours)}")
+    return found

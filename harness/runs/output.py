@@ -1,0 +1,100 @@
+"""An output folder: the runs asked for so far, their folders, code snapshots, SLURM's files and the report."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+from baselines.catalogue import Footprint
+from harness.errors import InputError
+from harness.runs.folder import RunFolder
+from harness.spec import RunSpec
+from harness.storage import locked, read_json, write_json
+from harness.suites.cell import LABELS, Cell
+from harness.suites.file import label
+from slurm.ledger import Ledger
+
+
+class Output:
+    def __init__(self, path: Path) -> None:
+        self.shown = path
+        self.path = path.resolve()
+        self.report = self.path / "report"
+        self.ledger = Ledger(self.path / "slurm")
+        self._list = self.path / "suite.json"
+
+    @classmethod
+    def existing(cls, path: Path) -> Self:
+        output = cls(path)
+        if not output._list.is_file():
+            nearby = [
+                str(found.parent) for found in [*path.glob("*/suite.json"), *path.parent.glob("suite.json")]
+            ]
+            hint = f"Did you mean {' or '.join(nearby)}?" if nearby else "Pass the --out of a `reproduce`."
+            raise InputError(f"{path} is no output folder, as it has no suite.json. {hint}")
+        return output
+
+    def run(self, cell: Cell) -> RunFolder:
+        return RunFolder(self.path / "runs" / cell.id)
+
+    def all_runs(self) -> list[RunFolder]:
+        """Those that other runs have replaced in the list too."""
+        return [RunFolder(spec.parent) for spec in sorted(self.path.glob("runs/*/spec.json"))]
+
+    def gpu_hours(self) -> float:
+        """What training has cost in this folder. A reused run was paid for elsewhere."""
+        own = (run for run in self.all_runs() if not run.reused)
+        return sum(attempt.gpu_hours for run in own for attempt in run.attempts())
+
+    def final_loss(self, cell: Cell) -> float | None:
+        """What a sweep selects by: infinite for a diverged run, None for an unfinished one."""
+        result = self.run(cell).result()
+        return None if result is None else float(result.get("final_val_loss", "inf"))
+
+    def cells(self) -> list[Cell]:
+        entries = read_json(self._list)["runs"] if self._list.exists() else []
+        return [self._cell(entry) for entry in entries]
+
+    def _cell(self, entry: dict[str, Any]) -> Cell:
+        # The list holds each spec too, so that deleting a run's folder simply makes it pending again.
+        labels = {name: entry[name] for name in LABELS}
+        return Cell(RunSpec.model_validate(entry["spec"]), Footprint(**entry["footprint"]), **labels)
+
+    def add(self, cells: Sequence[Cell]) -> list[str]:
+        """Lists the cells, each in the place of any older one with its axes. Returns notices of those."""
+        with locked(self.path / "suite.lock"):
+            listed = {cell.place: cell for cell in self.cells()}
+            notices = replacements(listed.values(), cells)
+            for cell in cells:
+                self.run(cell).create(cell.spec)
+                listed[cell.place] = cell
+            entries = [
+                {
+                    "id": c.id,
+                    **c.axes(),
+                    "footprint": asdict(c.footprint),
+                    "spec": c.spec.model_dump(mode="json"),
+                }
+                for c in listed.values()
+            ]
+            write_json(self._list, {"runs": entries})
+        return notices
+
+
+def why_another_id(old: Cell, new: Cell) -> str:
+    changes = old.spec.differences(new.spec)
+    return ", ".join(f"{key} {label(before)} → {label(after)}" for key, (before, after) in changes.items())
+
+
+def replacements(listed: Iterable[Cell], cells: Iterable[Cell]) -> list[str]:
+    """One line for each way in which the cells differ from listed ones with the same axes."""
+    by_place = {cell.place: cell for cell in listed}
+    reasons = [
+        why_another_id(by_place[cell.place], cell)
+        for cell in cells
+        if cell.place in by_place and by_place[cell.place].id != cell.id
+    ]
+    return [
+        f"{reasons.count(reason)} run(s) replace earlier ones with the same axes, whose folders stay: {reason}"
+        for reason in dict.fromkeys(reasons)
+    ]

@@ -1,0 +1,102 @@
+"""Reads run folders into the tables that `paper_tables` judges and draws."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from harness.evaluation.scores import reference_rows, score_columns
+from harness.protocol import departures
+from harness.runs.folder import Attempt, RunFolder
+from harness.runs.output import Output
+from harness.runs.status import Status
+from harness.suites.file import label
+from paper_tables import Results
+
+_MEASURED = ("best_val_loss", "final_val_loss", "final_train_loss", "batch_digest", "best_step", "seconds")
+
+
+def _distinct(values: Iterable[str]) -> str:
+    return "; ".join(dict.fromkeys(filter(None, values)))
+
+
+def _listed(mapping: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {label(value)}" for key, value in mapping.items())
+
+
+def _provenance(attempts: list[Attempt]) -> dict[str, Any]:
+    # An attempt that saved nothing has left no trace in the result.
+    counted = [a for a in attempts if a.saved_step > a.from_step or a is attempts[-1]]
+    return {
+        "code": _distinct(attempt.code.partition("+")[0] for attempt in counted),
+        "hardware": _distinct(attempt.hardware for attempt in counted),
+        "execution": _distinct(_listed(attempt.execution) for attempt in counted),
+        "execution_changes": _distinct(notice for attempt in attempts for notice in attempt.notices),
+        "versions": _distinct(_listed(attempt.versions) for attempt in counted),
+        "attempts": len(attempts),
+    }
+
+
+def _row(run: RunFolder, status: Status, result: dict[str, Any]) -> dict[str, Any]:
+    cell, spec = status.cell, status.cell.spec
+    changed = departures(spec, result.get("complete_data", True))
+    return {
+        "id": cell.id,
+        **cell.axes(),
+        "status": status.state,
+        "protocol": "modified" if changed.deviations else "paper",
+        "steps": spec.train.steps,
+        **{key: result[key] if status.state == "done" else None for key in _MEASURED},
+        "warmup_steps": spec.schedule.warmup_steps(spec.train.steps),
+        "recipe": spec.recipe,
+        "deviations": ", ".join(changed.deviations),
+        "changed_assumptions": ", ".join(changed.changed_assumptions),
+        **_provenance(status.attempts),
+        "data_digest": result.get("data_digest", ""),
+        **spec.model.model_dump(include={"layers", "heads", "width", "context", "positions"}),
+        "batch_size": spec.train.batch_size,
+        "tokenizer": spec.data.tokenizer,
+        "optimiser": spec.optim.name,
+        "parameters": cell.parameters,
+        "tokens": spec.tokens,
+        "oracle_calls": cell.footprint.attention_calls + cell.footprint.mlp_calls,
+        "flops_per_step": cell.flops_per_step,
+        "gpu_hours": status.gpu_hours,
+        **score_columns(run),
+    }
+
+
+def _curve(run: RunFolder) -> pd.DataFrame:
+    curve = pd.DataFrame(run.metric_lines(), columns=["step", "train_loss", "val_loss", "seconds"])
+    return curve.astype({"step": int, "train_loss": float, "val_loss": float, "seconds": float})
+
+
+def collect(found: Sequence[tuple[Output, Status]]) -> Results:
+    rows, curves, scalars, energies = [], {}, {}, {}
+    for output, status in found:
+        run, run_id = output.run(status.cell), status.cell.id
+        result = (run.result() or {}) if status.state in ("done", "diverged") else {}
+        rows.append(_row(run, status, result))
+        # By id, as two arms can be one run: a tuned baseline whose best rate is the default, say.
+        curves[run_id] = _curve(run).assign(id=run_id)
+        scalars[run_id] = [
+            (run_id, layer, name, value)
+            for layer, values in enumerate(result.get("scalars", ()))
+            for name, value in values.items()
+        ]
+        energies[run_id] = [
+            (run_id, depth, both["log_interaction"], both["potential"])
+            for depth, both in enumerate(result.get("energies", ()))
+        ]
+
+    def table(by_id: dict[str, list[Any]], *columns: str) -> pd.DataFrame:
+        return pd.DataFrame([row for rows in by_id.values() for row in rows], columns=["id", *columns])
+
+    outputs = {output.path: output for output, _ in found}.values()
+    return Results(
+        runs=pd.DataFrame(rows),
+        curves=pd.concat(curves.values(), ignore_index=True),
+        scalars=table(scalars, "layer", "name", "value"),
+        energies=table(energies, "depth", "log_interaction", "potential"),
+        references=pd.DataFrame([row for output in outputs for row in reference_rows(output)]),
+    )

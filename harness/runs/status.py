@@ -1,0 +1,86 @@
+"""Where each run stands, from its own files and from squeue."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from harness.runs.folder import Attempt
+from harness.runs.output import Output
+from harness.suites.cell import Cell
+from slurm.ledger import Submitted
+
+State = Literal["pending", "queued", "running", "interrupted", "done", "diverged", "failed"]
+FINISHED = ("done", "diverged")
+LIVE = ("queued", "running")
+
+
+@dataclass(frozen=True)
+class Status:
+    cell: Cell
+    attempts: list[Attempt]
+    state: State = "pending"
+    step: int = 0
+    cause: str = ""
+    log: Path | None = None
+
+    @property
+    def gpu_hours(self) -> float:
+        return sum(attempt.gpu_hours for attempt in self.attempts)
+
+    @property
+    def lost_gpu_hours(self) -> float:
+        """Spent after an attempt's last checkpoint, on work that has to be done again."""
+        ended = self.attempts[:-1] if self.state in ("running", *FINISHED) else self.attempts
+        return sum(attempt.ranks * (attempt.seconds - attempt.saved_seconds) for attempt in ended) / 3600
+
+    @property
+    def seconds_left(self) -> float | None:
+        """At the pace of the latest attempt that made steps."""
+        if self.state in FINISHED:
+            return 0.0
+        for attempt in reversed(self.attempts):
+            if attempt.step > attempt.from_step:
+                pace = attempt.seconds / (attempt.step - attempt.from_step)
+                return pace * (self.cell.spec.train.steps - self.step)
+        return None
+
+
+def train_key(cell: Cell) -> str:
+    return f"train/{cell.id}"
+
+
+def statuses(
+    output: Output, cells: Iterable[Cell], jobs: Mapping[str, Submitted] | None = None
+) -> list[Status]:
+    """`jobs` must be read before the folders: a job that ends in between then still shows its result."""
+    cells = list(cells)
+    if jobs is None:
+        jobs = {} if all(output.run(cell).finished for cell in cells) else output.ledger.latest()
+    return [_status(output, cell, jobs) for cell in cells]
+
+
+def _status(output: Output, cell: Cell, jobs: Mapping[str, Submitted]) -> Status:
+    run = output.run(cell)
+    held, result, attempts = run.held, run.result(), run.attempts()
+    last = attempts[-1] if attempts else None
+    job = jobs.get(train_key(cell))
+    if job and last and last.job == "local" and last.started > job.time and not job.live:
+        job = None  # the run has since moved to this machine
+    log = job.log if job else run.log if run.log.exists() else None
+    status = Status(cell, attempts, step=max((a.saved_step for a in attempts[-1:]), default=0), log=log)
+    if result:
+        return replace(status, state=result["status"], step=result["step"], cause=result.get("cause", ""))
+    if held or (job and job.job and job.job.state == "RUNNING"):
+        return replace(status, state="running", step=last.step if last and held else status.step)
+    if job and job.job and job.live:
+        return replace(status, state="queued", cause=job.job.reason if job.job.reason != "None" else "")
+    if job and (cause := job.failure()):
+        return replace(status, state="failed", cause=cause)
+    if job and not job.log:  # it never started: see whether the tokenising that it waited for failed
+        for key, earlier in jobs.items():
+            if key.startswith(f"prepare/{cell.spec.dataset}-") and (cause := earlier.failure()):
+                return replace(status, state="failed", cause=f"tokenising failed: {cause}", log=earlier.log)
+    if last is None:
+        return status
+    return replace(status, state="failed" if last.outcome == "failed" else "interrupted", cause=last.cause)

@@ -1,0 +1,159 @@
+"""A run's spec: everything that is meant to change its result, and so its id."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from baselines.settings import (
+    ModelSettings,
+    OptimSettings,
+    ScheduleSettings,
+    Settings,
+    TeleportSettings,
+    symmetry_of,
+)
+from harness.data.vocabulary import padded_vocabulary, token_count
+from harness.storage import digest_of
+
+AXES = ("dataset", "size", "rule", "teleport", "seed")
+
+# Settings that stay out of the id at these values. List each newly added setting here, with the value that
+# gives the behaviour from before it existed, so that stored runs keep their ids.
+NEUTRAL: Mapping[str, object] = {"rule_code": "", "data.documents": None}
+
+
+def _fit_for_a_folder(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}", name):
+        raise ValueError(f"{name!r} names folders, so use at most 48 letters, digits, '.', '-' and '_'")
+    return name
+
+
+def _known_tokenizer(name: str) -> str:
+    token_count(name)
+    return name
+
+
+Name = Annotated[str, AfterValidator(_fit_for_a_folder)]
+
+
+class DataSettings(Settings):
+    tokenizer: Annotated[str, AfterValidator(_known_tokenizer)] = "gpt2"
+    # Use only the first documents of each split.
+    documents: PositiveInt | None = None
+    # For a source with no validation split of its own.
+    validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    split_seed: NonNegativeInt = 0
+
+
+class TrainSettings(Settings):
+    steps: PositiveInt = 10_000
+    batch_size: PositiveInt = 480
+    precision: Literal["bf16", "float32"] = "bf16"
+
+
+class EvalSettings(Settings):
+    every: PositiveInt = 100
+    tokens: PositiveInt = 4_915_200
+
+
+class ExecSettings(Settings):
+    """How a run is carried out. None of it is part of the id. What is None is chosen, stored and reused."""
+
+    device: Literal["cpu", "cuda"] | None = None
+    threads: PositiveInt | None = None
+    micro_batch_size: PositiveInt | None = None
+    compile: bool | None = None
+    deterministic: bool | None = None
+    checkpoint_seconds: PositiveFloat = 600
+    wandb_project: str | None = None
+
+
+class RunSpec(Settings):
+    dataset: Name
+    size: Name
+    rule: Name
+    teleport: Literal["off", "on"] = "off"
+    seed: NonNegativeInt = 0
+    data: DataSettings = Field(default_factory=DataSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    optim: OptimSettings = Field(default_factory=OptimSettings)
+    schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+    teleportation: TeleportSettings = Field(default_factory=TeleportSettings)
+    rule_settings: dict[str, Any] = {}
+    rule_code: str = ""
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        if self.teleport == "on":
+            self.teleportation.group_within(symmetry_of(self.model.positions))
+        if self.eval.tokens < self.model.context:
+            raise ValueError(f"eval.tokens must hold one context of {self.model.context} tokens at least")
+        return self
+
+    def settings(self) -> dict[str, Any]:
+        """The settings that bear on this run, under the keys of `--set`, with the axes."""
+        stored = self.model_dump(mode="json")
+        if self.teleport == "off":
+            del stored["teleportation"]
+        own = {f"rule.{key}": value for key, value in stored.pop("rule_settings").items()}
+        return flatten(stored) | own
+
+    def _hashed(self) -> dict[str, Any]:
+        return {k: v for k, v in self.settings().items() if k not in NEUTRAL or v != NEUTRAL[k]}
+
+    @cached_property
+    def id(self) -> str:
+        axes = f"{self.dataset}_{self.size}_{self.rule}_teleport-{self.teleport}_seed-{self.seed}"
+        return f"{axes}_{digest_of(self._hashed(), 10)}"
+
+    @property
+    def recipe(self) -> str:
+        """Equal for runs that differ in the seed alone."""
+        return digest_of(self._hashed() | {"seed": None}, 10)
+
+    @property
+    def vocabulary(self) -> int:
+        return padded_vocabulary(self.data.tokenizer)
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.train.batch_size * self.model.context
+
+    @property
+    def tokens(self) -> int:
+        return self.train.steps * self.tokens_per_step
+
+    def differences(self, other: "RunSpec") -> dict[str, tuple[Any, Any]]:
+        """By key: this spec's value and the other's."""
+        mine, theirs = self.settings(), other.settings()
+        return {
+            key: (mine.get(key), theirs.get(key)) for key in mine | theirs if mine.get(key) != theirs.get(key)
+        }
+
+
+SECTIONS: Mapping[str, type[Settings]] = {
+    "data": DataSettings,
+    "model": ModelSettings,
+    "optim": OptimSettings,
+    "schedule": ScheduleSettings,
+    "train": TrainSettings,
+    "eval": EvalSettings,
+    "teleportation": TeleportSettings,
+    "exec": ExecSettings,
+}
+SETTING_KEYS = tuple(f"{section}.{key}" for section, kind in SECTIONS.items() for key in kind.model_fields)
+
+
+def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}
+        else:
+            flat[key] = value
+    return flat

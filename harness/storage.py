@@ -1,0 +1,142 @@
+"""Atomic writes, versioned JSON, digests and locks."""
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import time
+import tomllib
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from harness.errors import InputError
+
+FORMAT = 1
+DRAFT_SUFFIX = ".draft"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft's path. The draft replaces `path` only once it is whole and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+    try:
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text())
+        version = int(content.pop("format"))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(
+            f"{path} is damaged, or was not written by yuriibench: restore or delete it"
+        ) from None
+    check_format(version, path)
+    return dict(content)
+
+
+def check_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade yuriibench"
+        )
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """A file that a user wrote, perhaps on Windows. It may name its format, and is format 1 otherwise."""
+    data = path.read_bytes()
+    try:
+        content = tomllib.loads(
+            data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        )
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    version = content.pop("format", FORMAT)
+    if not isinstance(version, int):
+        raise InputError(f"{path}: format must be a whole number, such as {FORMAT}")
+    check_format(version, path)
+    return content
+
+
+def digest_of(content: object, length: int = 12) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def bytes_under(path: Path) -> int:
+    return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+
+
+def readable_size(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count / 1e3:.0f} kB"
+
+
+def require_space(path: Path, needed: float, purpose: str) -> None:
+    free = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+    if free < needed:
+        raise InputError(
+            f"{purpose} needs about {readable_size(needed)} in {path}, and {readable_size(free)} is free: "
+            "free some space, or set YURIIBENCH_ROOT to a larger disk"
+        )
+
+
+class Busy(Exception):
+    """Another process holds the lock."""
+
+
+def _try_lock(descriptor: int, mode: int, path: Path) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return False
+        raise InputError(
+            f"the file system of {path.parent} has no locks ({error.strerror}), so two processes could "
+            "write one run: use another disk (Lustre needs the `flock` mount option)"
+        ) from None
+    return True
+
+
+@contextmanager
+def locked(path: Path, patience: float = float("inf")) -> Iterator[None]:
+    """The kernel holds the lock, on NFS too, and frees it when its holder dies in any way."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + patience
+    with path.open("a") as file:
+        while not _try_lock(file.fileno(), fcntl.LOCK_EX, path):
+            if time.monotonic() > deadline:
+                raise Busy(path)
+            time.sleep(0.05)
+        yield
+
+
+def is_locked(path: Path) -> bool:
+    with suppress(FileNotFoundError, InputError), path.open() as file:
+        return not _try_lock(file.fileno(), fcntl.LOCK_SH, path)
+    return False

@@ -1,0 +1,66 @@
+"""One run as a suite asks for it: its spec, and the labels that place it in the tables."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from baselines.catalogue import Footprint, flops_per_token, non_positional_parameters
+from harness.spec import AXES, ExecSettings, RunSpec
+from harness.suites.file import label
+
+LABELS = ("variant", "control", "tuned", "tuning")
+
+
+@dataclass(frozen=True)
+class Cell:
+    spec: RunSpec
+    footprint: Footprint
+    execution: ExecSettings = field(default_factory=ExecSettings)
+    # Runs are compared within one variant. A control is an extra arm beside the plain ones of its variant.
+    variant: str = ""
+    control: str = ""
+    # The swept values, on a sweep's own runs (`tuning`) and on those that use its best.
+    tuned: str = ""
+    tuning: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.spec.id
+
+    def axes(self) -> dict[str, Any]:
+        return {axis: getattr(self.spec, axis) for axis in AXES} | {
+            name: getattr(self, name) for name in LABELS
+        }
+
+    def labels(self) -> dict[str, str]:
+        """The axes as --only and a profile's overrides spell them."""
+        return {axis: label(value) for axis, value in self.axes().items()} | {
+            "control": self.control or "none"
+        }
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        """An output folder lists one run for each place."""
+        return tuple((self.axes() | {"tuned": self.tuned if self.tuning else ""}).values())
+
+    @property
+    def title(self) -> str:
+        spec = self.spec
+        teleport = "teleport" if spec.teleport == "on" else ""
+        words = [spec.dataset, spec.size, spec.rule, teleport, self.variant, self.control, self.tuned]
+        return " ".join(filter(None, [*words, f"seed {spec.seed}"]))
+
+    @property
+    def parameters(self) -> int:
+        return non_positional_parameters(self.spec.model, self.spec.vocabulary, self.footprint)
+
+    @property
+    def flops_per_step(self) -> int:
+        return self.spec.tokens_per_step * flops_per_token(
+            self.spec.model, self.spec.vocabulary, self.footprint
+        )
+
+
+def once_each(cells: Iterable[Cell]) -> list[Cell]:
+    """Two arms can be one run, as when a tuned rate turns out to be the default."""
+    return list({cell.id: cell for cell in cells}.values())

@@ -1,0 +1,59 @@
+"""The command line's changes to a suite: --only, --set, --seeds, --data and --plugin."""
+
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from harness.errors import InputError
+
+
+def _pairs(option: str, form: str, arguments: Iterable[str]) -> list[tuple[str, str]]:
+    pairs = []
+    for argument in arguments:
+        key, _, value = (part.strip() for part in argument.partition("="))
+        if not key or not value:
+            raise InputError(f"{option} takes {form}, not {argument!r}")
+        pairs.append((key, value))
+    return pairs
+
+
+def parse_value(text: str) -> Any:
+    """A number or a truth value as TOML reads it; any other word is a string."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def parse_only(arguments: Iterable[str]) -> dict[str, list[str]]:
+    only: dict[str, list[str]] = {}
+    for axis, values in _pairs("--only", "AXIS=A,B", arguments):
+        only.setdefault(axis, []).extend(value.strip() for value in values.split(",") if value.strip())
+    return only
+
+
+def parse_data(arguments: Iterable[str]) -> dict[str, Path]:
+    return {name: Path(path).expanduser() for name, path in _pairs("--data", "NAME=PATH", arguments)}
+
+
+@dataclass(frozen=True)
+class Selection:
+    only: Mapping[str, list[str]] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    seeds: int | None = None
+    data: Mapping[str, Path] = field(default_factory=dict)
+    plugins: Sequence[Path] = ()
+
+    @classmethod
+    def parse(
+        cls,
+        only: Iterable[str] = (),
+        settings: Iterable[str] = (),
+        seeds: int | None = None,
+        data: Iterable[str] = (),
+        plugins: Sequence[Path] = (),
+    ) -> Self:
+        values = {key: parse_value(value) for key, value in _pairs("--set", "KEY=VALUE", settings)}
+        return cls(parse_only(only), values, seeds, parse_data(data), plugins)

@@ -1,0 +1,1 @@
+"""Training one run. Everything in here imports torch, so only jobs import it."""

@@ -1,0 +1,93 @@
+"""One attempt at a run: checks what it will rest on, restores the newest checkpoint, and enters the loop."""
+
+from contextlib import closing, nullcontext
+from dataclasses import asdict
+from pathlib import Path
+
+from baselines.catalogue import flops_per_token
+from baselines.model import GPT
+from harness.cost import peak_flops
+from harness.data.tokens import TokenFiles
+from harness.errors import InputError
+from harness.rules import RuleBook
+from harness.runs.folder import RunFolder
+from harness.runs.journal import BUDGET_CAUSE, Journal
+from harness.spec import ExecSettings
+from harness.training import checkpoints, execution, loop
+from harness.training.execution import Execution
+from harness.training.ranks import Ranks
+from harness.training.recorder import Progress, Recorder
+from harness.training.trainer import Trainer, section
+from harness.training.weights import build_model, read_tensors
+from slurm.job import Interrupted, Job
+
+
+def attempt(
+    job: Job,
+    ranks: Ranks,
+    run: RunFolder,
+    journal: Journal | None,
+    files: TokenFiles,
+    asked: ExecSettings,
+    book: RuleBook,
+) -> None:
+    """Only the first rank has a journal. It decides, and tells the others."""
+    spec = run.spec
+    model = build_model(spec, book).to(ranks.device)
+    decided = _decide(journal, files, asked, model, ranks, job.cpus) if journal else None
+    options, checkpoint = ranks.from_first(decided) or (Execution(), None)
+    options.apply()
+    trainer = Trainer(model, spec, options, ranks)
+    tensors, facts = read_tensors(checkpoint) if checkpoint else ({}, {})
+    progress = Progress(**facts)
+    if tensors:
+        trainer.load_state_dict(tensors)
+    recorder = Recorder(journal, trainer, progress, section(tensors, "best"), asked) if journal else None
+    del tensors
+
+    flops = flops_per_token(spec.model, spec.vocabulary, book.footprint(spec))
+    peak = peak_flops(execution.hardware(ranks.device))
+
+    def speed(seconds: float) -> dict[str, float]:
+        rate = spec.tokens_per_step / seconds
+        return {"tokens_per_second": rate} | (
+            {"utilisation": rate * flops / peak / ranks.count} if peak else {}
+        )
+
+    def should_stop() -> bool:
+        return job.stop_requested or (journal is not None and journal.budget_is_spent())
+
+    with closing(recorder) if recorder else nullcontext():
+        finished = loop.train(trainer, files, progress, recorder, should_stop, speed)
+    # No rank leaves before the first has saved: srun would end them all.
+    [signalled] = ranks.sum(job.stop_requested)
+    if not finished and signalled:
+        raise Interrupted(f"asked to stop, and saved at step {progress.step}")
+    if not finished and journal:
+        journal.end("interrupted", BUDGET_CAUSE)
+
+
+def _decide(
+    journal: Journal, files: TokenFiles, asked: ExecSettings, model: GPT, ranks: Ranks, cpus: int
+) -> tuple[Execution, Path | None]:
+    run, now = journal.run, journal.attempt
+    files.verify()
+    files.require_length(run.spec.model.context)
+    if run.data_digest() not in (None, files.digest):
+        raise InputError(
+            f"the run began on other tokens than those of {files.manifest['origin']}: pass the --data that "
+            "it began with, or use another --out"
+        )
+    checkpoint = checkpoints.newest_valid(run, now.saved_step, journal.notice)
+    now.from_step = now.step = now.saved_step = checkpoints.step_of(checkpoint) if checkpoint else 0
+    previous = next((earlier for earlier in reversed(journal.earlier) if earlier.execution), None)
+    options = execution.choose(asked, previous, model, run.spec, ranks, cpus)
+    now.data_digest, now.execution = files.digest, asdict(options)
+    now.hardware, now.versions = execution.hardware(ranks.device), execution.versions()
+    if previous and checkpoint:
+        for change in execution.changes(previous, now):
+            journal.notice(change)
+    elif previous:
+        print("warning: the last attempt ended before its first checkpoint, so this one starts at step 0")
+    journal.write()
+    return options, checkpoint

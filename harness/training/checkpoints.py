@@ -1,0 +1,66 @@
+"""Checkpoints: `step-STEP-CHECKSUM.safetensors`. The checksum is in the name, so one rename publishes both."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from harness.errors import InputError
+from harness.runs.folder import RunFolder
+from harness.storage import DRAFT_SUFFIX, file_digest
+from harness.training.weights import write_tensors
+
+KEPT = 2
+_CHECKSUM_LENGTH = 16
+
+
+def _newest_first(run: RunFolder) -> list[Path]:
+    return sorted(run.checkpoints.glob("step-*.safetensors"), reverse=True)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.split("-")[1])
+
+
+def _checksum(path: Path) -> str:
+    return file_digest(path)[:_CHECKSUM_LENGTH]
+
+
+def save(run: RunFolder, step: int, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+    unnamed = run.checkpoints / f".unnamed{DRAFT_SUFFIX}"
+    write_tensors(unnamed, tensors, facts)
+    unnamed.replace(run.checkpoints / f"step-{step:09}-{_checksum(unnamed)}.safetensors")
+    for old in _newest_first(run)[KEPT:]:
+        old.unlink()
+
+
+def newest_valid(run: RunFolder, expected_step: int, warn: Callable[[str], None]) -> Path | None:
+    """None only for a run that never had a checkpoint: one that lost them must not quietly start again."""
+    for leftover in run.checkpoints.glob(".*"):  # of a process that was killed while it saved
+        leftover.unlink()
+    found = _newest_first(run)
+    valid = next((path for path in found if path.stem.endswith(f"-{_checksum(path)}")), None)
+    if valid is None:
+        if found or expected_step:
+            problem = (
+                "all its checkpoints are damaged"
+                if found
+                else f"its checkpoint of step {expected_step} is gone"
+            )
+            raise InputError(
+                f"the run cannot resume, as {problem}: restore {run.checkpoints} from a copy, or delete "
+                f"{run.path} to train it from the start"
+            )
+        return None
+    for damaged in found[: found.index(valid)]:
+        warn(f"the checkpoint {damaged.name} is damaged: resuming from {valid.name}")
+        damaged.rename(damaged.with_suffix(".damaged"))
+    if valid == found[0] and step_of(valid) < expected_step:
+        warn(f"the checkpoint of step {expected_step} is gone: resuming from {valid.name}")
+    return valid
+
+
+def discard(run: RunFolder) -> None:
+    for path in run.checkpoints.glob("step-*"):
+        path.unlink()

@@ -1,0 +1,87 @@
+"""The training loop, for a CPU, one GPU and many nodes alike."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor
+
+from baselines.optimisers import rate_factor
+from harness.data.batches import TrainingBatches, extend_digest, validation_blocks
+from harness.data.tokenizers import Tokens
+from harness.data.tokens import TokenFiles
+from harness.spec import RunSpec
+from harness.training.recorder import Progress, Recorder
+from harness.training.trainer import Trainer
+
+# A loss this many times that of a uniform guess does not come back.
+HOPELESS = 10
+
+
+def train(
+    trainer: Trainer,
+    files: TokenFiles,
+    progress: Progress,
+    recorder: Recorder | None,
+    should_stop: Callable[[], bool],
+    speed: Callable[[float], dict[str, float]],
+) -> bool:
+    """Trains on from `progress`. True once the run has finished; False if it was stopped, and saved."""
+    spec, ranks = trainer.spec, trainer.ranks
+    blocks = validation_blocks(files.tokens("validation"), spec.model.context, spec.eval.tokens)
+    line: dict[str, Any] = {}
+    if progress.step == 0:
+        line = {"step": 0, "val_loss": trainer.validate(blocks), "seconds": 0.0}
+        if recorder:
+            recorder.append(line)
+
+    for step, batch, staged in _prefetched(trainer, files, progress.step + 1):
+        began = time.perf_counter()
+        loss, norm, teleport = trainer.step(step, staged)
+        # The ranks agree on stopping in the same exchange that adds up the loss.
+        train_loss, grad_norm, stop = ranks.sum(loss, norm / ranks.count, should_stop())
+        elapsed = time.perf_counter() - began
+        progress.step, progress.seconds = step, progress.seconds + elapsed
+        progress.batch_digest = extend_digest(progress.batch_digest, batch)
+
+        factor = rate_factor(spec.schedule, step, spec.train.steps)
+        line = {"step": step, "train_loss": train_loss, "grad_norm": grad_norm, "lr_factor": factor}
+        if teleport:
+            line["teleport"] = asdict(teleport)
+        if step % spec.eval.every == 0 or step == spec.train.steps:
+            line |= {"val_loss": trainer.validate(blocks), "seconds": progress.seconds, **speed(elapsed)}
+        if recorder:
+            recorder.append(line)
+
+        if _divergence(spec, line) or step == spec.train.steps:
+            break
+        if recorder and (stop or recorder.save_is_due):
+            recorder.save()
+        if stop:
+            return False
+
+    if recorder:
+        recorder.finish(line, files, blocks, _divergence(spec, line))
+    return True
+
+
+def _prefetched(trainer: Trainer, files: TokenFiles, first: int) -> Iterator[tuple[int, Tokens, Tensor]]:
+    """Each step with its global batch and this rank's share, read while the step before it computes."""
+    spec = trainer.spec
+    batches = TrainingBatches(files.tokens("train"), spec.model.context, spec.train.batch_size, spec.seed)
+    with ThreadPoolExecutor(1) as reader:
+        upcoming = reader.submit(batches, first)
+        for step in range(first, spec.train.steps + 1):
+            batch, upcoming = upcoming.result(), reader.submit(batches, step + 1)
+            yield step, batch, trainer.stage(batch)
+
+
+def _divergence(spec: RunSpec, line: dict[str, Any]) -> str | None:
+    worst_loss = HOPELESS * math.log(spec.vocabulary)
+    for name, limit in (("train_loss", worst_loss), ("val_loss", worst_loss), ("grad_norm", math.inf)):
+        if not line.get(name, 0) < limit:  # also true of NaN
+            return f"{name} was {line[name]:.4g} at step {line['step']}"
+    return None

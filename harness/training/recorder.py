@@ -1,0 +1,124 @@
+"""Everything that a training run writes. Only the first rank has a recorder."""
+
+import math
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baselines.energies import log_interaction_energy, potential_energy
+from baselines.model import GPT
+from harness.data.tokenizers import Tokens
+from harness.data.tokens import TokenFiles
+from harness.runs.journal import Journal
+from harness.spec import ExecSettings
+from harness.training import checkpoints
+from harness.training.metrics import MetricsFile, finite
+from harness.training.tracking import Tracker
+from harness.training.trainer import Trainer, in_section
+from harness.training.weights import model_weights, write_tensors
+
+ENERGY_SEQUENCES = 4
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds beside its tensors."""
+
+    step: int = 0
+    batch_digest: str = ""
+    seconds: float = 0.0  # in optimiser steps alone
+    best_val_loss: float = math.inf
+    best_step: int = 0
+    metrics_bytes: int = 0
+
+
+class Recorder:
+    def __init__(
+        self,
+        journal: Journal,
+        trainer: Trainer,
+        progress: Progress,
+        best: dict[str, Tensor],
+        asked: ExecSettings,
+    ) -> None:
+        self.journal, self.trainer, self.progress, self.run = journal, trainer, progress, journal.run
+        # In memory and in each checkpoint, so that falling back to an older one takes the best back too.
+        self.best = best
+        self.metrics = MetricsFile(self.run.metrics, progress.metrics_bytes)
+        self.tracker = Tracker(asked.wandb_project, self.run, journal.notice)
+        self.interval = asked.checkpoint_seconds
+        self.last_save = time.monotonic()
+
+    def append(self, line: dict[str, Any]) -> None:
+        progress = self.progress
+        if line["step"] and line.get("val_loss", math.inf) < progress.best_val_loss:
+            progress.best_val_loss, progress.best_step = line["val_loss"], line["step"]
+            self.best = {
+                name: w.to("cpu", copy=True) for name, w in model_weights(self.trainer.model).items()
+            }
+        self.metrics.append(line)
+        self.tracker.append(line)
+        self.journal.reached(line["step"])
+        if "val_loss" in line:
+            print(f"step {line['step']}: validation loss {line['val_loss']:.4f}")
+
+    @property
+    def save_is_due(self) -> bool:
+        return time.monotonic() - self.last_save >= self.interval
+
+    def save(self) -> None:
+        self.progress.metrics_bytes = self.metrics.sync()
+        tensors = self.trainer.state_dict() | in_section("best", self.best)
+        checkpoints.save(self.run, self.progress.step, tensors, asdict(self.progress))
+        self.journal.saved(self.progress.step)
+        self.last_save = time.monotonic()
+
+    def finish(self, last: dict[str, Any], files: TokenFiles, blocks: Tokens, divergence: str | None) -> None:
+        progress, model = self.progress, self.trainer.model
+        self.metrics.sync()
+        result: dict[str, Any] = {
+            "id": self.run.spec.id,
+            "status": "diverged" if divergence else "done",
+            "step": progress.step,
+            "data_digest": files.digest,
+            "complete_data": files.complete,
+        }
+        if divergence:
+            result["cause"] = divergence
+        else:
+            write_tensors(self.run.weights("best"), self.best, {"step": progress.best_step})
+            write_tensors(self.run.weights("final"), model_weights(model), {"step": progress.step})
+            result |= {
+                "best_val_loss": progress.best_val_loss,
+                "best_step": progress.best_step,
+                "final_val_loss": last["val_loss"],
+                "final_train_loss": last["train_loss"],
+                "batch_digest": progress.batch_digest,
+                "seconds": progress.seconds,
+                "scalars": model.scalars(),
+                "energies": _energies(model, blocks[:ENERGY_SEQUENCES, :-1]),
+            }
+        self.journal.end(result["status"], divergence or "")
+        self.run.write_result(finite(result))
+        checkpoints.discard(self.run)
+
+    def close(self) -> None:
+        self.tracker.close()
+        self.metrics.close()
+
+
+@torch.no_grad()
+def _energies(model: GPT, inputs: Tokens) -> list[dict[str, float]]:
+    """Along depth, as means over the sequences."""
+    tokens = torch.from_numpy(inputs.astype("int64")).to(model.head.device)
+    with torch.compiler.set_stance("force_eager"):
+        return [
+            {
+                "log_interaction": log_interaction_energy(x).mean().item(),
+                "potential": potential_energy(x).mean().item(),
+            }
+            for x in model.trajectory(tokens)
+        ]

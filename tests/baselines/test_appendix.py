@@ -1,0 +1,102 @@
+"""The appendix's schemes on linear problems, against what the textbooks say of each."""
+
+import math
+
+import pytest
+import torch
+
+from baselines.appendix import Imex, Strang
+from baselines.catalogue import MomentumSettings
+from baselines.energies import log_interaction_energy, potential_energy
+from baselines.oracles import MLP, Attention
+from baselines.registry import scheme
+from baselines.rules import LieTrotter
+from baselines.settings import ModelSettings
+from baselines.streams import Template
+
+A, M = torch.tensor([[[0.0, 1.0], [-1.0, -0.2]], [[-0.5, 0.0], [0.7, 0.1]]], dtype=torch.float64)
+START = torch.tensor([[1.0, 0.5]], dtype=torch.float64)
+
+
+class ExactFlow(Template):
+    """Solves x′ = O(x) over unit time, so that the only error left is the splitting's."""
+
+    def forward(self, oracle, x):
+        return (x @ torch.matrix_exp(oracle(torch.eye(2, dtype=x.dtype))),)
+
+
+def order(error_at):
+    return math.log2(error_at(40) / error_at(80))
+
+
+@pytest.mark.parametrize(("splitting", "expected"), [(LieTrotter, 1), (Strang, 2)])
+def test_order_of_the_splitting(splitting, expected):
+    def error(steps):
+        block, x = splitting(lambda: ExactFlow(2, None)), START
+        for _ in range(steps):
+            (x,) = block(lambda y: y @ A / steps, lambda y: y @ M / steps, x)
+        return (x - START @ torch.matrix_exp(A + M)).norm()
+
+    assert order(error) == pytest.approx(expected, abs=0.05)
+
+
+def oscillate(h, steps):
+    """x″ = −x from rest at 1. The stream v holds h·x′."""
+    block = scheme("verlet", beta=1, gamma=h * h, norm="none").build(1).double()
+    x, v = torch.ones(1, dtype=torch.float64), torch.zeros(1, dtype=torch.float64)
+    with torch.no_grad():
+        for _ in range(steps):
+            x, v = block(lambda y: -0.25 * y, lambda y: -0.75 * y, x, v)
+    return x.item(), v.item() / h
+
+
+def test_verlet_is_of_second_order_and_keeps_the_energy():
+    assert order(lambda steps: abs(oscillate(2 / steps, steps)[0] - math.cos(2))) == pytest.approx(
+        2, abs=0.05
+    )
+    x, velocity = oscillate(0.1, 2000)
+    assert x**2 + velocity**2 == pytest.approx(1, abs=0.1**2 / 4)
+
+
+def test_imex_iterations_converge_to_the_implicit_step():
+    stiffness, velocity = -0.3, 0.2 * START
+    implicit = (0.5 * velocity + START @ M + stiffness * START) / (1 - stiffness)
+    errors = []
+    for rule in ("imex-1", "imex-2"):
+        block = scheme(rule, gamma=1, norm="none").build(2).double()
+        x, v = block(lambda y: stiffness * y, lambda y: y @ M, START, velocity)
+        torch.testing.assert_close(x, START + v)
+        errors.append((v - implicit).norm().item())
+    assert errors[1] / errors[0] == pytest.approx(0.3, rel=1e-4)
+    block = Imex(2, MomentumSettings(gamma=1, norm="none")).double()
+    block.iterations = 30
+    torch.testing.assert_close(block(lambda y: stiffness * y, lambda y: y @ M, START, velocity)[1], implicit)
+
+
+@pytest.fixture
+def states():
+    return torch.randn(1, 5, 4, generator=torch.Generator().manual_seed(0)).double().requires_grad_()
+
+
+def test_bare_attention_is_the_preconditioned_gradient_of_the_interaction_energy(states):
+    attention = Attention(ModelSettings(heads=1, width=4), causal=False).double()
+    attention.norm = torch.nn.Identity()
+    one = torch.eye(4, dtype=torch.float64)
+    # The factor on the queries undoes attention's scaling by 1/√width.
+    attention.qkv.weight.data, attention.out.weight.data = torch.cat([2 * one, one, one]), one
+    [gradient] = torch.autograd.grad(log_interaction_energy(states).exp().sum(), states)
+    torch.testing.assert_close(
+        attention(states), gradient / (2 * (states @ states.mT).exp().sum(-1, keepdim=True))
+    )
+
+
+def test_a_bare_square_mlp_is_the_gradient_of_the_potential_energy(states):
+    mlp = MLP(4, expansion=1).double()
+    mlp.norm = torch.nn.Identity()
+    mlp.hidden.weight.data = mlp.out.weight.data = torch.eye(4, dtype=torch.float64)
+    torch.testing.assert_close(mlp(states), torch.autograd.grad(potential_energy(states).sum(), states)[0])
+    assert potential_energy(torch.zeros(1, 1)) == 0
+
+
+def test_the_interaction_energy_does_not_overflow():
+    assert log_interaction_energy(torch.ones(4, 768)).item() == pytest.approx(768 + math.log(16))

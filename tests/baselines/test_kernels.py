@@ -1,0 +1,56 @@
+"""The CPU's fast paths against the plain formulas in float64, values and gradients."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from baselines import kernels, loss
+from baselines.catalogue import BUILT_IN_RULES
+from tests.baselines.models import gradients, small_model
+
+BACKENDS = [False, True] if torch.backends.mkldnn.is_available() else [False]
+
+
+@pytest.mark.parametrize("onednn", BACKENDS)
+@pytest.mark.parametrize("rule", BUILT_IN_RULES)
+def test_float32_gradients_are_the_plain_ones(rule, onednn, monkeypatch):
+    monkeypatch.setattr(kernels, "ONEDNN", onednn)
+    exact, fast = small_model(rule), small_model(rule).float()
+    for model in (exact, fast):
+        model(torch.arange(14).view(2, 7), torch.arange(14).view(2, 7) % 5).backward()
+    for (name, ours), plain in zip(fast.named_parameters(), exact.parameters(), strict=True):
+        if plain.grad is not None:
+            torch.testing.assert_close(ours.grad.double(), plain.grad, rtol=1e-3, atol=1e-4, msg=name)
+
+
+@given(rows=st.integers(1, 600), vocabulary=st.integers(1, 5000), scale=st.sampled_from([0.1, 1.0, 30.0]))
+def test_tiled_cross_entropy_is_the_plain_one(rows, vocabulary, scale):
+    random = torch.Generator().manual_seed(rows)
+    states = (scale * torch.randn(rows, 8, generator=random)).requires_grad_()
+    head = torch.randn(vocabulary, 8, generator=random).requires_grad_()
+    targets = torch.randint(vocabulary, (rows,), generator=random)
+    plain = F.cross_entropy(states.double() @ head.double().T, targets, reduction="sum")
+    tiled = loss.summed_cross_entropy(states, head, targets)
+    assert tiled.item() == pytest.approx(plain.item(), rel=1e-5, abs=1e-3)
+    for ours, theirs in zip(
+        *(torch.autograd.grad(0.5 * x, [states, head]) for x in (tiled, plain)), strict=True
+    ):
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3 * scale)
+    with torch.no_grad():
+        assert loss.summed_cross_entropy(states, head, targets) == tiled
+
+
+def test_bf16_autocast_keeps_the_loss_and_gradients_in_float32():
+    model = small_model().float()
+    exact = gradients(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = gradients(model)
+        assert model(torch.ones(1, 4).long(), torch.ones(1, 4).long()).dtype == torch.float32
+        assert all(x.dtype == torch.float32 for x in model.trajectory(torch.ones(1, 4).long()))
+    flat_exact, flat_rounded = (
+        torch.cat([g.flatten() for g in grads.values()]) for grads in (exact, rounded)
+    )
+    assert flat_rounded.dtype == torch.float32
+    assert 1e-4 < (flat_exact - flat_rounded).norm() / flat_exact.norm() < 0.1

@@ -1,0 +1,68 @@
+"""Runs that take a fraction of a second, for tests."""
+
+import sys
+from pathlib import Path
+
+from harness import jobs
+from harness.campaign.inputs import Inputs
+from harness.runs.output import Output
+from harness.suites.file import load_suite
+from harness.suites.grid import Grid
+from harness.suites.selection import Selection
+from slurm.job import Job
+
+ROOT = Path(__file__).parent.parent
+COMMAND = str(Path(sys.executable).with_name("yuriibench"))
+TINY = {
+    "model.layers": 2,
+    "model.heads": 2,
+    "model.width": 16,
+    "model.context": 16,
+    "train.steps": 12,
+    "train.batch_size": 8,
+    "eval.every": 4,
+    "eval.tokens": 256,
+}
+
+
+def as_options(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def tiny_options(rule="nesterov-lie-trotter", teleport="on", **settings):
+    """The command line's spelling of `tiny_cell`. `rule` and `teleport` may list several values."""
+    return ["--only", f"rule={rule}", "--only", f"teleport={teleport}", *as_options(TINY | settings)]
+
+
+def tiny_cell(rule="gd-lie-trotter", teleport="off", seed=0, **settings):
+    only = {"rule": [rule], "teleport": [teleport], "seed": [str(seed)]}
+    [cell] = Grid(load_suite("quick"), Selection(only, TINY | settings)).expand().cells
+    return cell
+
+
+def train_in_process(out, cell, job=None, data=None, budget=None):
+    output, inputs = Output(out), Inputs(data or {})
+    inputs.prepare([cell])
+    output.add([cell])
+    jobs.train(
+        job or Job(),
+        folder=str(output.run(cell).path),
+        tokens=str(inputs.of(cell).folder),
+        options=cell.execution.model_dump(exclude_none=True),
+        budget=budget,
+    )
+    return output.run(cell)
+
+
+def losses(run):
+    """Every logged number that does not depend on the clock."""
+    return [
+        (
+            line["step"],
+            line.get("train_loss"),
+            line.get("val_loss"),
+            line.get("grad_norm"),
+            line.get("teleport"),
+        )
+        for line in run.metric_lines()
+    ]
