@@ -37,6 +37,7 @@ def _contrast_checks(claim: Claim, settings: list[Setting], study: Study, paper:
     # The family that the intervals are corrected for: one claim's comparisons in all settings.
     family = sum(len(each) for _, each in found)
     for axes, each in found:
+        # A statement about curves is tested in many windows, and is as strong as its weakest.
         statements = grouped(each, lambda contrast: contrast.statement).values()
         parts = [
             min((_tested(one, family, paper) for one in windows), key=_strength) for windows in statements
@@ -62,10 +63,13 @@ def _tested(contrast: Contrast, family: int, paper: Paper) -> Check:
         measured=found.mean,
         tolerance=found.margin,
         seeds=found.seeds,
-        comparable=at_scale
-        and all(paper.trained(arm.first.dataset, arm.first.size) for arm in contrast.arms),
+        comparable=at_scale and all(_in_paper(arm, paper) for arm in contrast.arms),
         note=", ".join(remark for remark in remarks if remark),
     )
+
+
+def _in_paper(arm: Arm, paper: Paper) -> bool:
+    return arm.at_paper_scale and paper.trained(arm.first.dataset, arm.first.size)
 
 
 def _strength(part: Check) -> tuple[int, float]:
@@ -99,10 +103,8 @@ def _best_step_checks(
     arms = {setting: [arm for arm in paper_arms(setting) if arm.values("best_step")] for setting in settings}
     family = sum(map(len, arms.values()))
     for setting, each in arms.items():
-        if each:
-            yield _combined(
-                claim, setting.axes, [_best_step(arm, band, family, study, paper) for arm in each]
-            )
+        if parts := [_best_step(arm, band, family, study, paper) for arm in each]:
+            yield _combined(claim, setting.axes, parts)
 
 
 def _best_step(arm: Arm, band: tuple[int, int], family: int, study: Study, paper: Paper) -> Check:
@@ -123,13 +125,12 @@ def _best_step(arm: Arm, band: tuple[int, int], family: int, study: Study, paper
         found = estimate(list(excess), noise=math.sqrt(2) * paper.noise.seed, comparisons=family)
         if found.excludes_zero:
             verdict = "reversed"
-    comparable = arm.at_paper_scale and paper.trained(arm.first.dataset, arm.first.size)
     return Check(
         kind="claim",
         verdict=verdict,
         metric="best_step",
         measured=step,
         seeds=len(arm.done),
-        comparable=comparable,
+        comparable=_in_paper(arm, paper),
         note=note,
     )

@@ -102,12 +102,12 @@ def _windows(rule: Throughout, setting: Setting, study: Study, paper: Paper) -> 
         width = max(1, round(rule.window * scale))
         gaps = gaps[gaps.index > start]
         overall = _beats(better, worse, "val_loss", paper)
-        for window, means in gaps.groupby((gaps.index - start - 1) // width).mean().to_dict("index").items():
-            first = start + int(str(window)) * width
+        means = gaps.groupby((gaps.index - start - 1) // width).mean()
+        for first, by_seed in zip(start + width * means.index, means.to_numpy().tolist(), strict=True):
             yield replace(
                 overall,
                 statement=f"{overall.statement} throughout",
-                by_seed={int(str(seed)): mean for seed, mean in means.items()},
+                by_seed=dict(zip(map(int, means.columns), by_seed, strict=True)),
                 remark=f"weakest in steps {first + 1:,} to {first + width:,}",
             )
 

@@ -6,7 +6,7 @@ from paper_tables.checks import Check
 from paper_tables.claims import SOME_PAIRS
 from paper_tables.evidence import ANOTHER_SPLIT
 from paper_tables.names import DATASETS, RULES, SIZES
-from paper_tables.pairing import CONFOUNDERS
+from paper_tables.pairing import CONFOUNDERS, vary_in
 from paper_tables.study import Study
 from paper_tables.table import counted
 
@@ -67,9 +67,7 @@ def _about_runs(study: Study) -> Iterator[str]:
         if len(setting.finished) > 1
     }
     for what in CONFOUNDERS:
-        if mixed := listed(
-            name for name, runs in compared.items() if len({r.text(what) for r in runs} - {""}) > 1
-        ):
+        if mixed := listed(name for name, runs in compared.items() if vary_in(runs, what)):
             yield f"Compared runs differ in their {what}: {mixed}."
     if blind := listed(
         name for name, runs in compared.items() if not all(r.text("batch_digest") for r in runs)

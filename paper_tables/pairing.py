@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import combinations
+from statistics import mode
 
 from paper_tables.checks import Check, Verdict
 from paper_tables.results import Run
@@ -20,16 +21,8 @@ def pairing_checks(setting: Setting) -> Iterator[Check]:
         if len(digests) < 2:
             continue
         broken = any(one.isdisjoint(other) for one, other in combinations(digests, 2))
-        notes = [
-            f"different {what}" for what in CONFOUNDERS if len({run.text(what) for run in paired} - {""}) > 1
-        ]
-        if broken:
-            _, *odd = sorted(
-                grouped(paired, lambda run: run.text("batch_digest")).values(), key=len, reverse=True
-            )
-            notes.insert(
-                0, f"other batches than the rest: {', '.join(_label(run) for runs in odd for run in runs)}"
-            )
+        notes = [f"other batches than the rest: {_odd_ones_out(paired)}"] if broken else []
+        notes += [f"different {what}" for what in CONFOUNDERS if vary_in(paired, what)]
         verdict: Verdict = "mismatch" if broken else "match"
         yield Check(kind="pairing", verdict=verdict, seed=seed, note="; ".join(notes), **setting.axes)
 
@@ -43,6 +36,15 @@ def flags(arm: Arm, other: Arm | None) -> str:
         if not arm.done.keys() & other.done.keys():
             found.append("no seed in common")
     return ", ".join(found)
+
+
+def vary_in(runs: list[Run], column: str) -> bool:
+    return len({run.text(column) for run in runs} - {""}) > 1
+
+
+def _odd_ones_out(runs: list[Run]) -> str:
+    majority = mode(run.text("batch_digest") for run in runs)
+    return ", ".join(_label(run) for run in runs if run.text("batch_digest") != majority)
 
 
 def _label(run: Run) -> str:

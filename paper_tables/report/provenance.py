@@ -1,8 +1,8 @@
 """What was run, what was assumed, and a methods paragraph that says both."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from paper_tables.names import DATASETS, place
+from paper_tables.names import place
 from paper_tables.notes import listed
 from paper_tables.paper import Paper
 from paper_tables.results import Run
@@ -49,12 +49,7 @@ def assumption_tables(paper: Paper) -> Iterator[Table]:
 
 
 def provenance_table(study: Study) -> Table:
-    rows = [
-        [title, value, str(len(runs)), "all" if len(runs) == len(study.runs) else _places(runs)]
-        for column, title in RECORDED.items()
-        for value, runs in grouped(study.runs, lambda run: run.text(column)).items()  # noqa: B023
-        if value
-    ]
+    rows = [[title, *row] for column, title in RECORDED.items() for row in _distinct(study.runs, column)]
     caption = "results.csv has all of this for each run."
     if restarted := sum((run.number("attempts") or 1) > 1 for run in study.runs):
         caption += f" {counted(restarted, 'run')} took more than one attempt."
@@ -116,8 +111,7 @@ def _trained(setting: Setting) -> str:
     ]
     fewest, most = (pick(len(arm.done) for arm in setting.finished) for pick in (min, max))
     seeds = counted(most, "seed") if fewest == most else f"{fewest} to {most} seeds"
-    name = f"{DATASETS.get(setting.dataset, setting.dataset)}, {place(None, setting.size, setting.variant)}"
-    return f"On {name}, we used {', '.join(details)}{' and ' * bool(details)}{seeds}."
+    return f"For {setting.label} we used {', '.join(details)}{' and ' * bool(details)}{seeds}."
 
 
 def _values(runs: list[Run], column: str) -> str:
@@ -125,5 +119,9 @@ def _values(runs: list[Run], column: str) -> str:
     return listed((cell if isinstance(cell, str) else f"{cell:,.0f}" for cell in cells), " or ")
 
 
-def _places(runs: Iterable[Run]) -> str:
-    return listed((place(run.dataset, run.size, run.variant) for run in runs), "; ")
+def _distinct(runs: list[Run], column: str) -> Iterator[list[str]]:
+    """Each value of a column, with how many runs have it and where."""
+    for value, having in grouped(runs, lambda run: run.text(column)).items():
+        if value:
+            where = listed((place(run.dataset, run.size, run.variant) for run in having), "; ")
+            yield [value, str(len(having)), "all" if len(having) == len(runs) else where]

@@ -1,5 +1,6 @@
 """The figures of one setting. Lines are means over seeds, and bands span the seeds."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from textwrap import fill
@@ -12,12 +13,13 @@ from paper_tables.report.formats import file_stem
 from paper_tables.report.page import Picture
 from paper_tables.report.style import GUIDE, PANEL, Canvas, Styles
 from paper_tables.speedup import twin
-from paper_tables.study import Arm, Setting, Study, grouped
+from paper_tables.study import OTHER_PROTOCOL, Arm, Setting, Study, grouped
 
 Lines = dict[Arm, pd.DataFrame]  # For each arm, a row for each x and a column for each seed.
 ZOOM = 0.3  # The share of training that the lower panel shows.
 SETTLED = 0.1  # Before this share of training, gaps are so large that they would flatten the rest.
 SMOOTHING = 0.03  # The share of a train curve's points that are averaged.
+LETTERS_A_TITLE_LINE = 56
 SYMBOLS = {"mu": "μ", "beta": "β", "gamma": "γ"}
 
 
@@ -57,8 +59,9 @@ class SettingFigures:
         if not lines:
             return
         canvas = self._canvas(lines, panels=2)
-        # Each arm's own end is shown, since against compute they end far apart.
-        ends = {arm: line[line.index >= (1 - ZOOM) * line.index[-1]] for arm, line in lines.items()}
+        # Against compute arms end far apart, and are compared where the cheapest one ends.
+        start = (1 - ZOOM) * min(line.index[-1] for line in lines.values())
+        ends = {arm: line[line.index >= start] for arm, line in lines.items()}
         for panel, shown in zip(canvas.panels, (lines, ends), strict=True):
             self._draw(panel, shown, "Train loss" if kind == "train" else "Validation loss")
         canvas.panels[-1].set_xlabel(x_label)
@@ -79,12 +82,13 @@ class SettingFigures:
     def _compute(self, validation: Lines) -> Iterator[Picture]:
         costs = {arm: cost for arm in validation if (cost := arm.mean("flops_per_step"))}
         # At equal cost this would be the validation figure again.
-        if costs and max(costs.values()) > 1.02 * min(costs.values()):
-            lines = {
-                arm: validation[arm].set_axis(validation[arm].index * cost) for arm, cost in costs.items()
-            }
-            caption = "Validation loss against training compute, with each rule's end enlarged below."
-            yield from self._losses("compute", lines, caption, "Training FLOPs")
+        if not costs or max(costs.values()) <= 1.02 * min(costs.values()):
+            return
+        flops = {arm: validation[arm].index * cost for arm, cost in costs.items()}
+        power = math.floor(math.log10(max(each[-1] for each in flops.values())))
+        lines = {arm: validation[arm].set_axis(each / 10.0**power) for arm, each in flops.items()}
+        caption = "Validation loss against training compute, with the end enlarged below."
+        yield from self._losses("compute", lines, caption, f"Training FLOPs / 1e{power}")
 
     def _scalars(self) -> Iterator[Picture]:
         scalars = self.study.results.scalars
@@ -131,7 +135,9 @@ class SettingFigures:
 
     def _canvas(self, arms: Iterable[Arm], panels: int = 1, height: float = PANEL) -> Canvas:
         legend = {arm.label: self.styles.line(arm) for arm in arms}
-        return Canvas(fill(self.setting.title, 56), legend, panels, height)
+        unbroken = OTHER_PROTOCOL.replace(" ", "\N{NO-BREAK SPACE}")
+        title = fill(self.setting.title.replace(OTHER_PROTOCOL, unbroken), LETTERS_A_TITLE_LINE)
+        return Canvas(title, legend, panels, height)
 
     def _draw(self, panel: Axes, lines: Lines, y_label: str) -> None:
         for arm, line in lines.items():
