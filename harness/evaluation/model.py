@@ -1,0 +1,92 @@
+"""A run or a reference model, in the one form that scoring and sampling need."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from baselines.kernels import product
+from harness.data.tokenizers import Tokenizer, fetch_gpt2, load_tokenizer
+from harness.errors import InputError
+from harness.evaluation.catalogue import REFERENCES
+from harness.evaluation.references import fetch_reference
+from harness.runs.folder import RunFolder
+from harness.training.weights import load_model
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """Always in float32: bf16 moves a log-likelihood by enough to flip a close choice."""
+
+    # Tokens (batch, time) to what the head reads (batch, time, width). Apart from the head, so that
+    # logits are made only where a target is scored.
+    states: Callable[[Tensor], Tensor]
+    head: Tensor  # (vocabulary, width)
+    context: int
+    tokenizer_name: str
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.device
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.tokenizer_name)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text).tolist())
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def open_run(run: Path, which: str, plugins: Iterable[Path], device: torch.device) -> LanguageModel:
+    model, spec = load_model(run, which, plugins).to(device), RunFolder(run).spec
+    return LanguageModel(model.states, model.head.detach(), spec.model.context, spec.data.tokenizer)
+
+
+def _affine(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
+    """GPT-2's linear layer, on the faster CPU product that our own models use."""
+    return product(x, weight).add_(bias)
+
+
+def open_reference(folder: Path, device: torch.device) -> LanguageModel:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    try:
+        model, loading = transformers.GPT2Model.from_pretrained(
+            folder, dtype=torch.float32, local_files_only=True, use_safetensors=True, output_loading_info=True
+        )
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"the model in {folder} cannot be loaded ({error}): fetch it again") from None
+    if missing := sorted(loading["missing_keys"]):  # transformers would go on with random ones
+        raise InputError(f"the model in {folder} lacks the weight {missing[0]}: fetch it again")
+    model.to(device).eval()
+    for layer in model.modules():
+        if isinstance(layer, transformers.Conv1D):
+            layer.forward = partial(_affine, layer.weight, layer.bias)
+
+    def states(tokens: Tensor) -> Tensor:
+        last: Tensor = model(tokens, use_cache=False).last_hidden_state
+        return last
+
+    return LanguageModel(states, model.wte.weight.detach(), model.config.n_positions, "gpt2")
+
+
+def open_named(
+    name: str, which: str, plugins: Iterable[Path], device: torch.device, local_gpt2: Path | None = None
+) -> LanguageModel:
+    """What a user calls MODEL: a reference model's name, or a run's folder."""
+    if local_gpt2:
+        fetch_gpt2(local_gpt2)
+    if name in REFERENCES:
+        return open_reference(fetch_reference(name, local_gpt2), device)
+    if not Path(name).is_dir():
+        raise InputError(f"the model {name} is neither a run's folder nor one of {', '.join(REFERENCES)}")
+    return open_run(Path(name), which, plugins, device)

@@ -1,0 +1,167 @@
+"""The evaluation stage of `reproduce`: what it needs before training, and its tasks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from harness.data import hub
+from harness.data.tokenizers import fetch_gpt2
+from harness.errors import InputError, unknown
+from harness.evaluation import jobs
+from harness.evaluation.catalogue import BENCHMARKS, REFERENCES
+from harness.evaluation.copies import Copy, hub_copy, local_copy
+from harness.evaluation.exam import Exam
+from harness.evaluation.references import fetch_reference, find_reference
+from harness.evaluation.scores import has_reference, has_score, has_taken, reference_groups
+from harness.evaluation.texts import cached_tokens
+from harness.runs.folder import RunFolder
+from harness.runs.output import Output
+from harness.suites.cell import Cell, once_each
+from harness.suites.file import Downstream
+from slurm.job import Task
+
+
+def _wanted_references(downstream: Downstream) -> tuple[str, ...]:
+    for name in downstream.references:
+        if name not in REFERENCES:
+            raise unknown("reference model", name, REFERENCES, "downstream.references")
+    return downstream.references
+
+
+def still_to_download(downstream: Downstream, data: Mapping[str, Path]) -> list[str]:
+    if not downstream.datasets:
+        return []
+    tasks = [task for task, known in BENCHMARKS.items() if task not in data and not hub.downloaded(known.hub)]
+    return tasks + [
+        name for name in _wanted_references(downstream) if not find_reference(name, data.get("gpt2"))
+    ]
+
+
+@dataclass
+class Stage:
+    downstream: Downstream
+    output: Output
+    notices: list[str] = field(default_factory=list)
+    # What could be had.
+    exams: list[tuple[Copy, Exam]] = field(default_factory=list)
+    references: dict[str, Path] = field(default_factory=dict)
+
+    @classmethod
+    def fetch(
+        cls, downstream: Downstream, data: Mapping[str, Path], output: Output, cells: Sequence[Cell]
+    ) -> Self:
+        """Gets all that the missing scores need, so that no job needs the network."""
+        stage = cls(downstream, output)
+        # A sweep's own runs are not scored, but while it lasts they stand for the runs that will follow it.
+        chosen = [cell for cell in cells if cell.spec.dataset in downstream.datasets]
+        scored = [replace(c, tuning=False) for c in chosen if not (c.tuning and output.run(c).finished)]
+        if scored:
+            stage._fetch_tasks(data, once_each(scored))
+            stage._fetch_references(data.get("gpt2"), scored)
+        return stage
+
+    @contextmanager
+    def _or_going_without(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, OSError) as error:
+            self.notices.append(f"going on without {what}: {error}")
+
+    def _fetch_tasks(self, data: Mapping[str, Path], cells: Sequence[Cell]) -> None:
+        runs = [run for run in map(self.output.run, cells) if _awaits_scores(run)]
+        for task, benchmark in BENCHMARKS.items():
+            if task in data:
+                self._add(local_copy(task, data[task]))
+            elif not all(
+                has_score(run, task, n, self.downstream.limit) for run in runs for n in benchmark.shots
+            ):
+                with self._or_going_without(task):
+                    self._add(hub_copy(task))
+        lacking = [cell for cell in cells if self._missing(self.output.run(cell))]
+        if cleaned := [cell for cell in lacking if _was_cleaned(self.output.run(cell))]:
+            self.notices.append(f"{len(cleaned)} run(s) cannot be scored, as their weights were removed")
+        if any(
+            cell.spec.data.tokenizer != "bytes" and _awaits_scores(self.output.run(cell)) for cell in lacking
+        ):
+            self._fetch_tokenizer(data.get("gpt2"))
+
+    def _add(self, copy: Copy) -> None:
+        items, examples = copy.items(), copy.examples()
+        for shots in BENCHMARKS[copy.task].shots:
+            exam = Exam(copy.task, shots, items[: self.downstream.limit], examples if shots else [])
+            if exam.obstacle:
+                self.notices.append(f"going on without {exam.title}: {exam.obstacle}")
+                continue
+            self.exams.append((copy, exam))
+            # A limit is the suite's own choice, and needs no warning.
+            if exam.shortfall and not self.downstream.limit and exam.shortfall not in self.notices:
+                self.notices.append(exam.shortfall)
+
+    def _fetch_tokenizer(self, local: Path | None) -> None:
+        if local:
+            fetch_gpt2(local)
+            return
+        exams, self.exams = self.exams, []
+        with self._or_going_without("downstream scores"):
+            fetch_gpt2()
+            self.exams = exams
+
+    def _fetch_references(self, local: Path | None, cells: Sequence[Cell]) -> None:
+        if local and not local.is_dir():
+            raise InputError(f"--data gpt2={local}: there is no such folder")
+        groups = reference_groups(cells)
+        for name in _wanted_references(self.downstream):
+            if not all(has_reference(self.output, name, group) for group in groups):
+                with self._or_going_without(f"{name}, so the report will use its published loss"):
+                    self.references[name] = fetch_reference(name, local)
+
+    def _missing(self, run: RunFolder) -> list[tuple[Copy, int]]:
+        return [(copy, exam.shots) for copy, exam in self.exams if not has_taken(run, exam)]
+
+    def tasks(
+        self, cells: Sequence[Cell], snapshot: Path, device: str, tokens: Mapping[str, Path]
+    ) -> list[Task]:
+        """For unfinished runs too, since on a cluster they are queued before training."""
+        cells = once_each(c for c in cells if c.spec.dataset in self.downstream.datasets and not c.tuning)
+        tasks = []
+        for cell in cells:
+            run = self.output.run(cell)
+            if _awaits_scores(run) and (missing := self._missing(run)):
+                limit = self.downstream.limit
+                call = partial(
+                    jobs.score_run, folder=str(run.path), tasks=missing, limit=limit, device=device
+                )
+                tasks.append(Task(f"evaluate/{cell.id}", call, snapshot, cell.labels()))
+        for name, weights in self.references.items():
+            for dataset in dict.fromkeys(self.downstream.datasets):
+                groups = reference_groups(cell for cell in cells if cell.spec.dataset == dataset)
+                lacking = (group for group in groups if not has_reference(self.output, name, group))
+                if runs := list(filter(None, (self._with_tokens(group, tokens) for group in lacking))):
+                    out = str(self.output.path)
+                    call = partial(
+                        jobs.score_reference, out=out, name=name, weights=weights, runs=runs, device=device
+                    )
+                    tasks.append(Task(f"evaluate/{name}-{dataset}", call, snapshot, {"dataset": dataset}))
+        return tasks
+
+    def _with_tokens(self, group: Sequence[Cell], tokens: Mapping[str, Path]) -> tuple[str, Path] | None:
+        """One run of the group, and its token folder."""
+        for cell in group:
+            run = self.output.run(cell)
+            if files := cached_tokens(run):
+                return str(run.path), files.folder
+            # A finished run's own files would have been found by their digest.
+            if cell.id in tokens and not run.finished:
+                return str(run.path), tokens[cell.id]
+        return None
+
+
+def _awaits_scores(run: RunFolder) -> bool:
+    return not run.finished or jobs.is_scorable(run)
+
+
+def _was_cleaned(run: RunFolder) -> bool:
+    return (run.result() or {}).get("status") == "done" and not run.weights("best").exists()
