@@ -71,7 +71,7 @@ def _on_device(job: Job, kind: str) -> Iterator["torch.device"]:
     from harness.training.ranks import joined
 
     torch.set_num_threads(job.cpus)
-    # Scoring is one process's work, however many ranks a profile starts.
+    # For its handling of a GPU's faults. Scoring is one process's work, so there is nobody to join.
     with joined(Job(job.name), kind) as ranks:
         yield ranks.device
 
@@ -81,7 +81,7 @@ def score_run(
 ) -> None:
     """`tasks` pairs a task's data with a number of shots."""
     run = RunFolder(Path(folder))
-    if job.rank or not is_scorable(run):
+    if not is_scorable(run):
         return
     with _alone(job, run.path / "scores" / "lock") as alone:
         exams = [Exam.of(copy, shots, limit) for copy, shots in tasks] if alone else []
@@ -114,7 +114,7 @@ def score_reference(
     """`runs` pairs a run's folder, whose spec says which blocks it validates on, with its token folder."""
     output = Output(Path(out))
     for folder, tokens in runs:
-        if job.rank or not (tokens / "manifest.json").exists():  # tokenising failed, and has said so
+        if not (tokens / "manifest.json").exists():  # tokenising failed, and has said so
             continue
         spec, files = RunFolder(Path(folder)).spec, TokenFiles(tokens)
         file = reference_file(output, name, spec)

@@ -1,0 +1,49 @@
+import json
+import shutil
+
+import pytest
+
+from harness.commands import models
+from harness.data import hub
+from harness.runs.folder import RunFolder
+from tests.harness.evaluation.samples import task_folders
+
+
+@pytest.fixture(scope="package")
+def trained_once(trained, tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("out"))
+
+
+@pytest.fixture
+def run(trained_once, tmp_path):
+    """A finished run of `tiny_cell()`, in an output folder that the test may change."""
+    out = shutil.copytree(trained_once.path.parent.parent, tmp_path / "out")
+    return RunFolder(out / "runs" / trained_once.path.name)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return task_folders(tmp_path / "data")
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    """The hub does not answer, and its own cache is empty. The list has an entry for each time it was asked."""
+    asked = []
+    monkeypatch.setattr(hub, "_answers", asked.append)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
+    return asked
+
+
+@pytest.fixture
+def evaluate(capsys):
+    """`eval --json`, in this process."""
+
+    def call(model, task, **options):
+        defaults = {"shots": 0, "limit": None, "data": {}, "weights": "best", "plugins": (), "out": None}
+        capsys.readouterr()
+        models.evaluate(str(model), task, **defaults | options, as_json=True)
+        return json.loads(capsys.readouterr().out)
+
+    return call

@@ -1,0 +1,58 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from baselines.catalogue import BUILT_IN_RULES
+from harness.commands import models
+from harness.data.tokenizers import load_tokenizer
+from harness.errors import InputError
+from harness.training.weights import load_model
+from tests.harness.evaluation.samples import untrained_run
+
+TEXT = "Naïve café\tprices rose 12.5%,\n\n  didn't they? \xad\x7f ✓"
+
+
+def export(run, out):
+    models.export(run.path, out=out, weights="best", plugins=())
+    return out
+
+
+@pytest.mark.parametrize("rule", BUILT_IN_RULES)
+def test_every_rule_exports_its_weights(tmp_path, rule):
+    run = untrained_run(tmp_path / "run", rule=rule)
+    out = export(run, tmp_path / "export")
+    torch.testing.assert_close(
+        load_file(out / "weights.safetensors"), load_file(run.weights("best")), rtol=0, atol=0
+    )
+    assert (out / "config.json").exists() == (rule == "gd-lie-trotter")
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("positions", ["learned", "sinusoidal", "rotary"])
+def test_transformers_gives_equal_logits(tmp_path, positions, tied):
+    transformers = pytest.importorskip("transformers")
+    run = untrained_run(tmp_path / "run", **{"model.positions": positions, "model.tied_head": tied})
+    out = export(run, tmp_path / "export")
+    theirs, loading = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(loading.values())
+    tokens = torch.arange(200, 232).view(2, 16)
+    torch.testing.assert_close(theirs(tokens).logits, load_model(run.path).logits(tokens), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "name", ["bytes", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2-600", "gpt2"))]
+)
+def test_transformers_gives_equal_tokens(tmp_path, name):
+    transformers = pytest.importorskip("transformers")
+    out = export(untrained_run(tmp_path / "run", **{"data.tokenizer": name}), tmp_path / "export")
+    theirs, ours = transformers.AutoTokenizer.from_pretrained(out), load_tokenizer(name)
+    assert theirs.encode(TEXT) == ours.encode(TEXT).tolist()
+    assert theirs.eos_token_id == ours.end_of_text
+
+
+def test_only_an_export_of_the_same_run_is_overwritten(tmp_path):
+    run, other = (untrained_run(tmp_path / rule, rule=rule) for rule in ("gd-lie-trotter", "gd-euler"))
+    out = export(run, export(run, tmp_path / "export"))
+    for taken in (out, other.path, out / "config.json"):
+        with pytest.raises(InputError, match="pass a new folder"):
+            export(other, taken)

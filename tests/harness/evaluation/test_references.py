@@ -1,0 +1,119 @@
+"""A tiny model of `transformers` stands in for GPT-2, and random tokens for a tokenised data set."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from harness.data.batches import validation_blocks
+from harness.data.tokens import SPLITS, TokenFiles, describe_split
+from harness.errors import InputError
+from harness.evaluation import references
+from harness.evaluation.catalogue import REFERENCES, Reference
+from harness.evaluation.model import open_reference
+from harness.evaluation.scores import reference_rows
+from harness.evaluation.stage import Stage
+from harness.runs.folder import Attempt
+from harness.runs.output import Output
+from harness.storage import write_json
+from harness.suites.file import Downstream
+from slurm.job import Job
+from tests.harness.evaluation.samples import CPU
+from tests.tiny import ROOT, tiny_cell
+
+transformers = pytest.importorskip("transformers")
+WANTED = Downstream(datasets=("sotu",), references=("gpt2", "gpt2-medium"))
+GPT2_TOKENS = {"data.tokenizer": "gpt2"}
+
+
+@pytest.fixture(autouse=True)
+def network(tmp_path, monkeypatch, offline):
+    monkeypatch.setenv("YURIIBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setitem(REFERENCES, "gpt2", Reference("nowhere/gpt2", layers=1, width=8, download_bytes=0))
+    torch.manual_seed(0)
+    network = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2)).eval()
+    for weight in network.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    network.save_pretrained(tmp_path / "cache/hub/gpt2")
+    return network
+
+
+def tokenise(folder):
+    folder.mkdir(parents=True)
+    for split in SPLITS:
+        np.random.default_rng(0).integers(50_257, size=1000).astype("<u2").tofile(folder / f"{split}.bin")
+    splits = {split: describe_split(folder / f"{split}.bin") for split in SPLITS}
+    write_json(folder / "manifest.json", {"splits": splits})
+    return TokenFiles(folder)
+
+
+@torch.no_grad()
+def expected_row(network, files):
+    blocks = torch.from_numpy(validation_blocks(files.tokens("validation"), 16, 256).astype(np.int64))
+    loss = pytest.approx(network(blocks, labels=blocks).loss.item(), abs=1e-5)
+    return {"dataset": "sotu", "model": "gpt2", "data_digest": files.digest, "val_loss": loss}
+
+
+def listed(out, *cells):
+    output = Output(out)
+    output.add(cells)
+    return output
+
+
+def test_the_stage_scores_a_reference_on_tokens_that_are_made_later(tmp_path, network):
+    cell, tokens = tiny_cell(**GPT2_TOKENS), tmp_path / "cache/tokens/sotu"
+    output = listed(tmp_path / "out", cell)
+    stage = Stage.fetch(WANTED, {}, output, [cell])
+    assert "going on without gpt2-medium" in stage.notices[-1]
+    [task] = stage.tasks([cell], ROOT, "cpu", {cell.id: tokens})
+    assert task.key == "evaluate/gpt2-sotu"
+
+    task.call(Job())
+    assert reference_rows(output) == []
+    files = tokenise(tokens)
+    task.call(Job())
+    assert reference_rows(output) == [expected_row(network, files)]
+    assert stage.tasks([cell], ROOT, "cpu", {cell.id: tokens}) == []
+
+    # A run that validates on other blocks of the same files must not be set beside that loss.
+    output.add([tiny_cell(seed=1, **GPT2_TOKENS, **{"eval.tokens": 64})])
+    assert reference_rows(output) == []
+
+
+def test_eval_stores_the_reports_rows(tmp_path, network, evaluate):
+    cell, files = tiny_cell(**GPT2_TOKENS), tokenise(tmp_path / "cache/tokens/sotu")
+    output = listed(tmp_path / "out", cell)
+    with pytest.raises(InputError, match="no started run"):
+        evaluate("gpt2", "loss", out=output.path)
+    output.run(cell).write_attempts([Attempt("local", "code", data_digest=files.digest)])
+    expected = expected_row(network, files)
+    assert evaluate("gpt2", "loss", out=output.path)["loss"] == expected["val_loss"]
+    assert reference_rows(output) == [expected]
+
+
+def test_runs_on_another_vocabulary_need_no_reference(tmp_path, data, offline):
+    assert Stage.fetch(WANTED, data, Output(tmp_path / "out"), [tiny_cell()]).references == {}
+    assert not offline
+
+
+def test_without_transformers_the_stage_says_how_to_get_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(references, "find_spec", lambda _: None)
+    stage = Stage.fetch(WANTED, {}, Output(tmp_path / "out"), [tiny_cell(**GPT2_TOKENS)])
+    assert stage.references == {}
+    assert "pip install" in stage.notices[-1]
+
+
+def test_a_local_folder_counts_only_for_the_model_of_its_shape(tmp_path):
+    local = (tmp_path / "cache/hub/gpt2").rename(tmp_path / "mine")
+    assert references.find_reference("gpt2", local) == local
+    assert references.find_reference("gpt2-medium", local) is None
+
+
+def test_damaged_weights_are_refused(tmp_path):
+    file = tmp_path / "cache/hub/gpt2/model.safetensors"
+    save_file({name: w.clone() for name, w in load_file(file).items() if "ln_f" not in name}, file)
+    with pytest.raises(InputError, match="lacks the weight ln_f"):
+        open_reference(file.parent, CPU)
+    file.write_bytes(file.read_bytes()[:1000])
+    with pytest.raises(InputError, match="cannot be loaded"):
+        open_reference(file.parent, CPU)

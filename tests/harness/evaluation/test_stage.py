@@ -1,0 +1,160 @@
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from harness.errors import InputError
+from harness.evaluation import jobs, measures
+from harness.evaluation.scores import score_columns, score_file
+from harness.evaluation.stage import Stage, still_to_download
+from harness.runs.output import Output
+from harness.storage import locked, read_json, write_json
+from harness.suites.file import Downstream
+from slurm.job import Interrupted, Job
+from tests.harness.evaluation.samples import task_folders
+from tests.tiny import ROOT, tiny_cell
+
+pytestmark = pytest.mark.usefixtures("offline")
+SOTU = Downstream(datasets=("sotu",))
+
+
+def planned(run, data, downstream=SOTU, cells=None):
+    cells = cells or [tiny_cell()]
+    stage = Stage.fetch(downstream, data, Output(run.path.parent.parent), cells)
+    return stage.tasks(cells, ROOT, "cpu", {}), stage.notices
+
+
+def score(run, data, downstream=SOTU):
+    [task], _ = planned(run, data, downstream)
+    pickle.loads(pickle.dumps(task.call))(Job())
+    return score_columns(run)
+
+
+def test_a_run_is_scored_once_and_as_eval_scores_it(run, data, evaluate, offline):
+    assert score_columns(run) == {}
+    [task], notices = planned(run, data)
+    assert (task.key, task.labels["rule"]) == (f"evaluate/{run.spec.id}", "gd-lie-trotter")
+    assert [line.split(",")[0] for line in notices] == [
+        "hellaswag uses 20 of the 10",
+        "arc_easy uses 20 of the 2",
+    ]
+
+    columns = score(run, data)
+    assert len(columns) == 4 * 5 + 2
+    assert columns["arc_easy_complete"] is columns["hellaswag_complete"] is False
+    for name, shots in (("hellaswag", 0), ("arc_easy", 25)):
+        alone = evaluate(run.path, name, shots=shots, data=data)
+        for key in ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items"):
+            assert columns[f"{name}_{shots}shot_{key}"] == alone[key]
+    assert planned(run, data)[0] == []
+    assert planned(run, {}) == ([], [])
+    assert not offline
+
+
+def test_an_interrupted_job_repeats_no_item(run, data, tmp_path, monkeypatch):
+    undisturbed = score(run, data)
+    shutil.rmtree(run.path / "scores")
+    [task], _ = planned(run, data)
+    asked, real = [], measures.choice_likelihoods
+
+    def stopped_after_each_piece(model, items):
+        asked.extend(items)
+        job.signals.add(signal.SIGTERM)
+        return real(model, items)
+
+    monkeypatch.setattr(measures, "choice_likelihoods", stopped_after_each_piece)
+    for _ in range(4 * 2):  # four exams of two pieces
+        job = Job(notes=tmp_path)
+        with pytest.raises(Interrupted):
+            task.call(job)
+    task.call(Job())
+    assert score_columns(run) == undisturbed
+    assert len(asked) == 4 * 20
+    assert {"beat", "progress"} <= {note.name for note in tmp_path.iterdir()}
+    assert not list(run.path.glob("scores/*.partial"))
+
+
+def test_partial_scores_give_way_to_other_items_and_whole_ones_do_not(run, data):
+    assert score(run, data, SOTU.model_copy(update={"limit": 3}))["arc_easy_0shot_items"] == 3
+    whole = score_file(run, "hellaswag", 0)
+    write_json(whole, read_json(whole) | {"complete": True})
+    stale = {"subject": "other items", "done": 16, "sums": {"acc": 99, "acc_norm": 99}}
+    write_json(score_file(run, "arc_easy", 0).with_suffix(".partial"), stale)
+
+    columns = score(run, data)
+    assert (columns["arc_easy_0shot_items"], columns["hellaswag_0shot_items"]) == (20, 3)
+    assert columns["arc_easy_0shot_acc"] <= 1
+
+
+def test_what_cannot_be_had_is_announced_and_left_out(run, tmp_path):
+    only_test = {"arc_easy": task_folders(tmp_path, examples=0)["arc_easy"]}
+    notices = "\n".join(planned(run, only_test)[1])
+    assert "going on without hellaswag: cannot download" in notices
+    assert "--data hellaswag=PATH" in notices
+    assert "going on without arc_easy 25-shot" in notices
+    assert {key.rpartition("shot_")[0] for key in score(run, only_test)} == {"arc_easy_0", ""}
+
+
+def test_without_the_tokenizer_no_job_is_sent_to_look_for_it(run, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("YURIIBENCH_CACHE", str(tmp_path / "empty"))
+    tasks, notices = planned(run, data, cells=[tiny_cell(**{"data.tokenizer": "gpt2-512"})])
+    assert tasks == []
+    assert "--data gpt2=FOLDER" in notices[-1]
+
+
+@pytest.mark.parametrize("name", ["hellaswag", "gpt2"])
+def test_a_bad_path_is_an_error(run, data, tmp_path, name):
+    with pytest.raises(InputError, match="no such"):
+        planned(run, data | {name: tmp_path / "typo"})
+
+
+def test_other_data_sets_and_diverged_runs_need_nothing(run, offline):
+    assert planned(run, {}, Downstream(datasets=("openwebtext",))) == ([], [])
+    run.write_result({"status": "diverged"})
+    assert planned(run, {}) == ([], [])
+    assert not offline
+
+
+def test_a_sweep_is_not_scored_but_the_runs_after_it_are(run, data):
+    sweep, after = replace(tiny_cell(seed=1), tuning=True), tiny_cell(seed=2)
+    stage = Stage.fetch(SOTU, data, Output(run.path.parent.parent), [sweep])
+    assert [task.key for task in stage.tasks([sweep, after], ROOT, "cpu", {})] == [f"evaluate/{after.id}"]
+
+
+def test_a_job_leaves_a_run_that_is_unfinished_or_cleaned(run, data):
+    [task], _ = planned(run, data)
+    result = (run.path / "result.json").rename(run.path / "aside")
+    task.call(Job())
+    result.rename(run.path / "result.json")
+    run.weights("best").unlink()
+    task.call(Job())
+    assert score_columns(run) == {}
+    tasks, notices = planned(run, data)
+    assert (tasks, notices[-1]) == ([], "1 run(s) cannot be scored, as their weights were removed")
+
+
+def test_a_second_job_leaves_the_run_to_the_first(run, data, monkeypatch):
+    monkeypatch.setitem(jobs.LOCK_PATIENCE_SECONDS, "local", 0)
+    with locked(run.path / "scores" / "lock"):
+        assert score(run, data) == {}
+
+
+def test_still_to_download_only_looks(data, tmp_path, monkeypatch, offline):
+    monkeypatch.setenv("YURIIBENCH_CACHE", str(tmp_path / "cache"))
+    wanted = Downstream(datasets=("sotu",), references=("gpt2",))
+    assert still_to_download(wanted, {"hellaswag": data["hellaswag"]}) == ["arc_easy", "gpt2"]
+    assert still_to_download(Downstream(), {}) == []
+    assert not offline
+    assert not (tmp_path / "cache").exists()
+    with pytest.raises(InputError, match="Did you mean gpt2-medium"):
+        still_to_download(Downstream(datasets=("sotu",), references=("gpt2_medium",)), {})
+
+
+def test_planning_loads_nothing_heavy():
+    code = "import sys, harness.evaluation.scores, harness.evaluation.stage; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"torch", "pandas", "datasets", "transformers"} & set(loaded.split())
