@@ -9,6 +9,8 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -23,6 +25,16 @@ class Settings(BaseModel):
     """Frozen, and refuses unknown keys: a typo must never train the default instead."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (
+            bool,
+            bool | None,
+        ):
+            raise ValueError(f"{str(value).lower()} does not fit this setting")
+        return value
 
 
 class ModelSettings(Settings):

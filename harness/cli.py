@@ -1,5 +1,6 @@
 """The command line. It declares options only, and each command imports what it needs once it is called."""
 
+import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -305,6 +306,8 @@ def _is_explained(error: Exception) -> bool:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # tables hold − and ±, which an ASCII locale lacks
     try:
         app()
     except Exception as error:

@@ -70,6 +70,7 @@ class RuleBook:
             if digest in self.sources:
                 return
             module = types.ModuleType(f"yuriibench_plugin_{digest}")
+            module.__file__ = str(plugin)
             sys.modules[module.__name__] = module  # pydantic and the compiler look classes up by module
             exec(compile(source, str(plugin), "exec"), vars(module))
             parts = self.registry.add(vars(module))

@@ -1,7 +1,10 @@
 """Runs that take a fraction of a second, for tests."""
 
 import sys
+from dataclasses import dataclass
 from pathlib import Path
+
+import pytest
 
 from harness import jobs
 from harness.campaign.inputs import Inputs
@@ -9,7 +12,7 @@ from harness.runs.output import Output
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
-from slurm.job import Job
+from slurm.job import Interrupted, Job
 
 ROOT = Path(__file__).parent.parent
 COMMAND = str(Path(sys.executable).with_name("yuriibench"))
@@ -34,9 +37,9 @@ def tiny_options(rule="nesterov-lie-trotter", teleport="on", **settings):
     return ["--only", f"rule={rule}", "--only", f"teleport={teleport}", *as_options(TINY | settings)]
 
 
-def tiny_cell(rule="gd-lie-trotter", teleport="off", seed=0, **settings):
+def tiny_cell(rule="gd-lie-trotter", teleport="off", seed=0, plugins=(), **settings):
     only = {"rule": [rule], "teleport": [teleport], "seed": [str(seed)]}
-    [cell] = Grid(load_suite("quick"), Selection(only, TINY | settings)).expand().cells
+    [cell] = Grid(load_suite("quick"), Selection(only, TINY | settings, plugins=plugins)).expand().cells
     return cell
 
 
@@ -48,10 +51,27 @@ def train_in_process(out, cell, job=None, data=None, budget=None):
         job or Job(),
         folder=str(output.run(cell).path),
         tokens=str(inputs.of(cell).folder),
-        options=cell.execution.model_dump(exclude_none=True),
+        options=cell.options(has_gpu=False),
         budget=budget,
     )
     return output.run(cell)
+
+
+@dataclass
+class StopsAfter(Job):
+    steps: int = 1
+
+    @property
+    def stop_requested(self):
+        self.steps -= 1
+        return self.steps <= 0
+
+
+def interrupted(out, cell, *steps):
+    for count in steps:
+        with pytest.raises(Interrupted):
+            train_in_process(out, cell, StopsAfter(steps=count))
+    return Output(out).run(cell)
 
 
 def losses(run):

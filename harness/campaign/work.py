@@ -26,12 +26,11 @@ class Work:
 
     def train_task(self, cell: Cell, has_gpu: bool) -> Task:
         run = self.output.run(cell)
-        options = cell.execution.model_dump(exclude_none=True)
         call = partial(
             jobs.train,
             folder=str(run.path),
             tokens=str(self.inputs.of(cell).folder),
-            options={"device": "cuda" if has_gpu else "cpu", **options},
+            options=cell.options(has_gpu),
             budget=self.budget,
         )
         return Task(train_key(cell), call, self._code_for(cell), cell.labels())

@@ -1,10 +1,13 @@
 """`report`: rebuilds the report from what is finished, in one folder or several."""
 
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 import paper_tables
+from harness import places
 from harness.commands.check import judged, print_summary
 from harness.errors import InputError, unknown
 from harness.runs.output import Output
@@ -17,6 +20,15 @@ from slurm.ledger import Submitted
 Found = list[tuple[Output, Status]]
 
 
+def _keep_font_cache_out_of_home() -> None:
+    """matplotlib's default is the home folder, which compute nodes may not be able to write."""
+    with suppress(OSError):
+        folder = places.cache() / "matplotlib"
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ.setdefault("MPLCONFIGDIR", str(folder))
+
+
 def refresh_report(output: Output, jobs: Mapping[str, Submitted] | None = None) -> Path:
     """Of all the folder's runs. Drawing takes seconds, so it is skipped if nothing has changed."""
     page, stamp = output.report / "report.html", output.report / ".inputs.json"
@@ -26,6 +38,7 @@ def refresh_report(output: Output, jobs: Mapping[str, Submitted] | None = None) 
         inputs = digest_of([source_digest(), *tables, repr([asdict(check) for check in checks])])
         intact = stamp.exists() and all((output.report / name).exists() for name in read_json(stamp)["files"])
         if not intact or read_json(stamp)["inputs"] != inputs:
+            _keep_font_cache_out_of_home()
             paper_tables.write_report(results, checks, output.report)
             files = [str(file.relative_to(output.report)) for file in sorted(output.report.rglob("[!.]*"))]
             write_json(stamp, {"inputs": inputs, "files": files})
@@ -81,6 +94,7 @@ def report(
     folder = out or outputs[0].shown / "report"
     (folder / ".inputs.json").unlink(missing_ok=True)
     chosen = {"baseline": baseline} if baseline else {}
+    _keep_font_cache_out_of_home()
     page = paper_tables.write_report(results, checks, folder, paper=published, **chosen)
     print_summary(results, checks)
     print(f"\nReport: {page}")

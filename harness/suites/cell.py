@@ -38,6 +38,10 @@ class Cell:
             "control": self.control or "none"
         }
 
+    def options(self, has_gpu: bool) -> dict[str, Any]:
+        """The execution options that a job is given."""
+        return {"device": "cuda" if has_gpu else "cpu"} | self.execution.model_dump(exclude_none=True)
+
     @property
     def place(self) -> tuple[object, ...]:
         """An output folder lists one run for each place."""

@@ -1,0 +1,111 @@
+"""Teleportation without the harness: a small vision transformer under SGD, with it off and on.
+
+python examples/vision_teleport.py [digits|mnist|cifar10]
+
+Each arm picks its learning rate on a validation split with one seed, and is then tested on other, paired seeds.
+"""
+
+import argparse
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from baselines.model import Block
+from baselines.optimisers import Optimisers, rate_factor
+from baselines.registry import scheme
+from baselines.settings import ModelSettings, OptimSettings, ScheduleSettings, TeleportSettings
+from baselines.teleport import Teleporter
+
+HUB = {"mnist": ("ylecun/mnist", "image"), "cifar10": ("uoft-cs/cifar10", "img")}
+RATES = (0.03, 0.1, 0.3)
+TUNING_SEED, BATCH, PATCHES_A_SIDE = 1000, 64, 4
+Split = tuple[Tensor, Tensor]  # patches (images, patches, pixels) and labels
+
+
+def load(name: str, source: str | None = None) -> list[Split]:
+    """Train, validation and test: 70, 15 and 15 in a hundred of the data set's training images."""
+    if name == "digits":
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        images, labels = digits.images, digits.target
+    else:
+        from datasets import load_dataset
+
+        rows = load_dataset(source or HUB[name][0], split="train").with_format("numpy")[:]
+        images, labels = rows[HUB[name][1]], rows["label"]
+    pixels = torch.tensor(np.array(images), dtype=torch.float32)
+    pixels = ((pixels - pixels.mean()) / pixels.std()).view(*pixels.shape[:3], -1)
+    side = pixels.shape[1] // PATCHES_A_SIDE
+    patches = pixels.unfold(1, side, side).unfold(2, side, side).flatten(3).flatten(1, 2)
+    order = torch.randperm(len(patches), generator=torch.Generator().manual_seed(0))
+    parts = order.tensor_split([len(order) * 70 // 100, len(order) * 85 // 100])
+    return [(patches[part], torch.tensor(labels)[part]) for part in parts]
+
+
+class VisionTransformer(nn.Module):
+    def __init__(self, pixels: int, width: int = 32, layers: int = 2) -> None:
+        super().__init__()
+        settings = ModelSettings(heads=4, width=width)
+        self.embed = nn.Linear(pixels, width)
+        self.positions = nn.Parameter(torch.randn(PATCHES_A_SIDE**2, width))
+        self.blocks = nn.ModuleList(
+            Block(settings, scheme("gd-lie-trotter"), causal=False) for _ in range(layers)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 10))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        x = self.embed(patches) + self.positions
+        for block in self.blocks:
+            (x,) = block(x)
+        logits: Tensor = self.head(x.mean(1))
+        return logits
+
+
+def run(
+    train: Split, held_out: Split, teleport: bool, rate: float, seed: int, steps: int
+) -> tuple[float, float]:
+    """The held-out loss and accuracy. For one seed, both arms get the same weights and batches."""
+    torch.manual_seed(seed)
+    model = VisionTransformer(train[0].shape[-1])
+    optimisers = Optimisers(model, OptimSettings(name="sgd", sgd_lr=rate))
+    teleporter = Teleporter(model, optimisers.state_of, TeleportSettings(), steps, seed)
+    for step, chosen in enumerate(torch.randint(len(train[0]), (steps, BATCH)), 1):
+        F.cross_entropy(model(train[0][chosen]), train[1][chosen]).backward()
+        if teleport:
+            teleporter(step)
+        optimisers.step(rate_factor(ScheduleSettings(), step, steps))
+    with torch.no_grad():
+        logits = model(held_out[0])
+    return F.cross_entropy(logits, held_out[1]).item(), (
+        logits.argmax(1) == held_out[1]
+    ).float().mean().item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", default="digits", choices=["digits", *HUB])
+    parser.add_argument("--source", help="a local copy for `datasets` to load instead of the hub's")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--seeds", type=int, default=5, choices=range(2, 101), metavar="2..100")
+    args = parser.parse_args()
+    train, validation, test = load(args.data, args.source)
+    losses = []
+    for teleport in (False, True):
+        _, rate = min((run(train, validation, teleport, r, TUNING_SEED, args.steps)[0], r) for r in RATES)
+        loss, accuracy = np.transpose(
+            [run(train, test, teleport, rate, s, args.steps) for s in range(args.seeds)]
+        )
+        print(
+            f"teleport {'on ' if teleport else 'off'}  rate {rate}  test loss {loss.mean():.4f}  accuracy {accuracy.mean():.1%}"
+        )
+        losses.append(loss)
+    low, high = stats.ttest_rel(losses[1], losses[0]).confidence_interval()
+    print(f"loss on − off: {np.mean(losses[1] - losses[0]):+.4f}, 95% interval [{low:+.4f}, {high:+.4f}]")
+
+
+if __name__ == "__main__":
+    main()

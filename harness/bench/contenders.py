@@ -1,0 +1,111 @@
+"""Whole optimiser steps to time: ours through the real `Trainer`, and two peers built on `transformers`."""
+
+from collections.abc import Callable, Iterable
+from itertools import count
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from baselines.catalogue import BUILT_IN_RULES
+from harness.data.tokenizers import Tokens
+from harness.rules import RuleBook
+from harness.spec import ExecSettings, RunSpec
+from harness.training import execution
+from harness.training.ranks import Ranks
+from harness.training.trainer import Trainer
+from harness.training.weights import build_model
+
+Step = Callable[[], object]
+BASELINE, NESTEROV = "gd-lie-trotter", "nesterov-lie-trotter"
+ADAMW_PEER, MUON_PEER = "transformers+AdamW", "transformers+torch.optim.Muon"
+PEER_MICRO_BATCH = 16
+
+_TINY = {"layers": 4, "heads": 4, "width": 128}
+SHAPES = {
+    "wide vocabulary": {
+        "model": _TINY | {"context": 256},
+        "train": {"batch_size": 8, "precision": "float32"},
+    },
+    "narrow vocabulary": {
+        "model": _TINY | {"context": 128},
+        "train": {"batch_size": 16, "precision": "float32"},
+        "data": {"tokenizer": "gpt2-2048"},
+    },
+    "small": {},  # the paper's, which the defaults are
+}
+
+
+def spec_of(shape: str, rule: str = BASELINE) -> RunSpec:
+    own = BUILT_IN_RULES[rule].settings().model_dump()
+    return RunSpec.model_validate(
+        {"dataset": "random", "size": "bench", "rule": rule, "rule_settings": own, **SHAPES[shape]}
+    )
+
+
+def random_batch(spec: RunSpec) -> Tokens:
+    shape = (spec.train.batch_size, spec.model.context + 1)
+    return np.random.default_rng(0).integers(spec.vocabulary, size=shape, dtype=np.uint16)
+
+
+def trainer_for(spec: RunSpec, device: torch.device) -> Trainer:
+    ranks, model = Ranks(device=device), build_model(spec, RuleBook()).to(device)
+    options = execution.choose(ExecSettings(), None, model, spec, ranks, torch.get_num_threads())
+    return Trainer(model, spec, options, ranks)
+
+
+def stepper(trainer: Trainer) -> Step:
+    batch, steps = random_batch(trainer.spec), count(1)
+    return lambda: trainer.ranks.sum(*trainer.step(next(steps), trainer.stage(batch))[:2])
+
+
+def _peer_optimisers(model: torch.nn.Module, muon: bool) -> Iterable[torch.optim.Optimizer]:
+    matrices = {name: w for name, w in model.named_parameters() if muon and ".h." in name and w.ndim == 2}
+    if matrices:
+        yield torch.optim.Muon(matrices.values(), lr=0.02, weight_decay=0)
+    yield torch.optim.AdamW([w for name, w in model.named_parameters() if name not in matrices], fused=True)
+
+
+def _peer(spec: RunSpec, device: torch.device, muon: bool) -> Step:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    shape = spec.model
+    config = GPT2Config(
+        vocab_size=spec.vocabulary,
+        n_positions=shape.context,
+        n_embd=shape.width,
+        n_layer=shape.layers,
+        n_head=shape.heads,
+        activation_function="gelu",
+        use_cache=False,
+        **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
+        **dict.fromkeys(("bos_token_id", "eos_token_id"), 0),
+    )
+    model = GPT2LMHeadModel(config).to(device).train()
+    optimisers = list(_peer_optimisers(model, muon))
+    batch = torch.from_numpy(random_batch(spec).astype(np.int64))
+
+    def step() -> float:
+        for micro in batch.to(device).split(PEER_MICRO_BATCH):
+            with execution.autocast(spec, device):
+                logits = model(micro[:, :-1]).logits.flatten(0, 1)
+                loss = F.cross_entropy(logits, micro[:, 1:].flatten()) * len(micro) / len(batch)
+            loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), spec.optim.clip)
+        for optimiser in optimisers:
+            optimiser.step()
+            optimiser.zero_grad()
+        return norm.item()
+
+    return step
+
+
+def contender(name: str, shape: str, device: torch.device) -> Step:
+    """Each step ends by reading a number, and so waits for the device."""
+    if name in (ADAMW_PEER, MUON_PEER):
+        return _peer(spec_of(shape), device, muon=name == MUON_PEER)
+    return stepper(trainer_for(spec_of(shape, name), device))
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -1,0 +1,39 @@
+"""The benchmark's workings on a toy shape. Its figures are never asserted."""
+
+import json
+
+import pytest
+import torch
+
+from harness.bench import contenders, steps
+from harness.commands.bench import bench
+
+
+def test_a_saved_benchmark_sets_plans_hours(cli, tmp_path, monkeypatch, capsys):
+    toy = {"model": {"layers": 1, "heads": 2, "width": 8, "context": 8}, "data": {"tokenizer": "bytes"}}
+    for shape in list(contenders.SHAPES):
+        monkeypatch.setitem(
+            contenders.SHAPES, shape, toy | {"train": {"batch_size": 2, "precision": "float32"}}
+        )
+    monkeypatch.setattr(steps, "best_product_rate", lambda device: 1e11)
+    bench(["steps"], rounds=1, as_json=True)
+    saved = json.loads(capsys.readouterr().out)
+    times = saved["steps"][0]["median_seconds"]
+    assert saved["steps"][0]["speed_over_adamw_peer"] == times["transformers+AdamW"] / times["gd-lie-trotter"]
+
+    (tmp_path / "speed.json").write_text(json.dumps(saved | {"flops_per_second": 0.5 * 989e12}))
+    assumed, measured = (
+        cli("plan", "published", "--json", *more).json for more in ([], ["--speed", tmp_path / "speed.json"])
+    )
+    assert "assumed 25% utilisation" in assumed["speed"]
+    assert measured["remaining_gpu_hours"] == pytest.approx(assumed["remaining_gpu_hours"] / 2)
+
+
+def test_the_muon_peer_gives_muon_the_blocks_matrices():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_head=1, n_embd=4))
+    muon, adamw = contenders._peer_optimisers(model, muon=True)
+    assert isinstance(muon, torch.optim.Muon)
+    assert len(muon.param_groups[0]["params"]) == 8
+    assert len(adamw.param_groups[0]["params"]) == len(list(model.parameters())) - 8

@@ -1,0 +1,130 @@
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from harness import storage
+from harness.data import preparation, tokens
+from harness.data.corpus import Corpus
+from harness.data.preparation import is_held_out, prepare
+from harness.data.tokenizers import load_tokenizer
+from harness.errors import InputError
+from harness.spec import DataSettings
+
+
+@pytest.fixture
+def corpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(preparation, "BATCH_CHARACTERS", 2000)
+    rows = (json.dumps({"text": f"Document {number}. " * (number % 7)}) for number in range(1000))
+    (tmp_path / "all.jsonl").write_text("\n".join(rows))
+    return Corpus.locate("mine", DataSettings(tokenizer="bytes"), tmp_path / "all.jsonl")
+
+
+def elsewhere(corpus, name):
+    return replace(corpus, folder=corpus.folder.with_name(corpus.folder.name + name))
+
+
+def test_the_bytes_do_not_depend_on_the_workers(corpus):
+    assert prepare(corpus, workers=1).digest == prepare(elsewhere(corpus, "b"), workers=5).digest
+
+
+def test_a_killed_preparation_resumes_to_the_same_bytes(corpus, monkeypatch):
+    monkeypatch.setattr(preparation, "SAVE_SECONDS", 0)
+
+    def die(progress):
+        if progress.documents > 500:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        prepare(corpus, 2, die)
+    assert not corpus.ready
+    with (corpus.folder / "train.bin").open("ab") as file:
+        file.write(b"written after the last save")
+    seen = []
+    resumed = prepare(corpus, 3, lambda progress: seen.append(progress.documents))
+    assert seen[0] > 500
+    assert resumed.digest == prepare(elsewhere(corpus, "b")).digest
+    assert resumed.manifest["rows"] == {"train": 1000}
+
+
+def test_of_concurrent_preparers_only_one_works(corpus):
+    def worked(_):
+        saves = []
+        return prepare(corpus, 1, saves.append).digest, bool(saves)
+
+    digests, did_work = zip(*ThreadPoolExecutor(3).map(worked, range(3)), strict=True)
+    assert len(set(digests)) == 1
+    assert sum(did_work) == 1
+
+
+def test_the_free_disk_is_checked_first(corpus, monkeypatch):
+    monkeypatch.setattr(storage.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(10**9, 10**9, 1000))
+    with pytest.raises(InputError, match=r"tokenising mine needs about .* 1 kB is free"):
+        prepare(corpus)
+    assert not (corpus.folder / "train.bin").exists()
+
+
+def test_a_twentieth_is_held_out_by_a_seeded_hash():
+    held = [{i for i in range(20_000) if is_held_out(i, DataSettings(split_seed=seed))} for seed in (0, 1)]
+    assert len(held[0]) == pytest.approx(1000, abs=100)
+    assert len(held[0] & held[1]) < 100
+
+
+def test_an_edited_source_gets_new_token_files(corpus):
+    [source] = corpus.splits["train"]
+    source.write_text(source.read_text().replace("Document 5", "Document 6"))
+    assert Corpus.locate("mine", corpus.recipe, source).folder != corpus.folder
+
+
+@pytest.mark.parametrize("always_hashed", [0, 10**9])
+def test_a_changed_token_file_is_noticed_and_a_copied_one_accepted(corpus, always_hashed, monkeypatch):
+    monkeypatch.setattr(tokens, "ALWAYS_HASHED_BYTES", always_hashed)
+    files = prepare(corpus)
+    os.utime(files.folder / "train.bin", (1, 1))
+    files.verify()
+    with (files.folder / "train.bin").open("r+b") as file:
+        file.write(b"!\0")
+    with pytest.raises(InputError, match=r"train\.bin has changed"):
+        files.verify()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "counts"), [("tinystories", [502_585, 194_770]), ("openwebtext", [1_054_999])]
+)
+def test_real_excerpts_have_their_known_token_counts(name, counts, shared):
+    files = prepare(Corpus.locate(name, DataSettings(), shared / "data" / name).fetched(), workers=2)
+    found = [files.count("train"), files.count("validation")]
+    assert counts in (found, [sum(found)])
+    assert not files.complete
+
+
+@pytest.mark.slow
+def test_the_cut_down_bpe_keeps_the_first_ranks_and_loses_no_text():
+    whole, cut, text = (
+        load_tokenizer("gpt2"),
+        load_tokenizer("gpt2-1000"),
+        "Hello world, the Zoë <|endoftext|>",
+    )
+    assert whole.encode("Hello world").tolist() == [15496, 995]
+    assert cut.encode(" the").tolist() == whole.encode(" the").tolist() == [262]
+    assert cut.encode(text).max() < cut.end_of_text == 999
+    assert cut.decode(cut.encode(text).tolist()) == text
+
+
+@pytest.mark.slow
+def test_nanogpts_files_keep_their_tokens_or_are_tokenised_anew(tmp_path):
+    stored = np.array([15496, 995, 50256] * 3, "<u2")
+    for name in ("train.bin", "val.bin"):
+        stored.tofile(tmp_path / name)
+    (tmp_path / "input.txt").write_text("the text that they were made of")
+    kept, anew = (
+        prepare(Corpus.locate("mine", DataSettings(tokenizer=t), tmp_path).fetched())
+        for t in ("gpt2", "bytes")
+    )
+    assert kept.tokens("train").tolist() == stored.tolist()
+    assert anew.tokens("validation").tolist() == [*b"Hello world", 256] * 3

@@ -1,0 +1,55 @@
+"""A whole `quick` run against the losses that ship in the wheel."""
+
+import shutil
+
+import pytest
+
+from harness import recorded
+from harness.runs.output import Output
+from harness.runs.status import statuses
+from harness.storage import read_json
+from harness.suites.file import load_suite
+from harness.suites.grid import Grid
+from tests.tiny import train_in_process
+
+CELLS = Grid(load_suite("quick")).expand().cells
+
+
+@pytest.fixture(scope="module")
+def trained_once(tmp_path_factory):
+    out = tmp_path_factory.mktemp("recorded")
+    train_in_process(out, CELLS[0])
+    return out
+
+
+@pytest.fixture
+def output(trained_once, tmp_path):
+    return Output(shutil.copytree(trained_once, tmp_path / "out"))
+
+
+def checks_of(output):
+    return recorded.checks(output.run(CELLS[0]), statuses(output, CELLS[:1])[0])
+
+
+def test_every_quick_run_is_recorded_on_every_platform():
+    platforms = read_json(recorded.RECORD)["losses"].values()
+    assert platforms
+    assert all(set(runs) == {cell.id for cell in CELLS} for runs in platforms)
+
+
+def test_a_loss_that_moved_fails_reproduce(output, cli):
+    assert [check.verdict for check in checks_of(output)] == ["match"] * 3
+    cli("check", output.path)
+    run = output.run(CELLS[0])
+    run.write_result(run.result() | {"final_val_loss": run.result()["final_val_loss"] + 0.05})
+    assert [check.metric for check in checks_of(output) if check.fails()] == ["final_val_loss"]
+    cli("reproduce", "--out", output.path, "--only", "rule=gd-lie-trotter", "--only", "teleport=off", code=1)
+
+
+def test_an_unrecorded_platform_gets_the_wider_band(output):
+    [attempt] = output.run(CELLS[0]).attempts()
+    attempt.versions["platform"] = "Plan9 mips"
+    output.run(CELLS[0]).write_attempts([attempt])
+    record, check = read_json(recorded.RECORD), checks_of(output)[0]
+    assert check.tolerance == record["tolerance_elsewhere"] > record["tolerance"]
+    assert "none are for Plan9 mips" in check.note

@@ -1,0 +1,168 @@
+"""Text as people have it gives the same tokens; what cannot be read gets its file, line and cause."""
+
+import csv
+import gzip
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from harness.data import documents, records
+from harness.data.corpus import Corpus
+from harness.data.preparation import look_at, prepare
+from harness.errors import InputError
+from harness.spec import DataSettings
+
+TEXTS = {
+    "train": ['She said, "no; never".\n\nThen she left.', "Zoë paid 3 €", "text, with a comma"],
+    "validation": ["A last\ttale."],
+}
+BYTES = DataSettings(tokenizer="bytes")
+
+
+def tokens_of(path, recipe=BYTES):
+    corpus = Corpus.locate("mine", recipe, path)
+    look_at(corpus)
+    files = prepare(corpus.fetched())
+    return {split: np.fromfile(files.folder / f"{split}.bin", "<u2").tolist() for split in TEXTS}
+
+
+def jsonl(texts, key="text"):
+    return "".join(json.dumps({"id": 1, key: text}, ensure_ascii=False) + "\n" for text in texts)
+
+
+def table(texts, header=("id", "text"), **dialect):
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n", **dialect).writerows(
+        [header, *([1, text][-len(header) :] for text in texts)]
+    )
+    return buffer.getvalue()
+
+
+def plain(texts):
+    return "".join(f"{text}\n<|endoftext|>\n" for text in texts)
+
+
+def as_windows_saves(text):
+    return b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()
+
+
+FORMS = {
+    "jsonl": (".jsonl", lambda texts: jsonl(texts).encode()),
+    "jsonl from Windows": (".JSONL", lambda texts: as_windows_saves(jsonl(texts, "Text"))),
+    "jsonl with blank lines": (".jsonl", lambda texts: ("\n" + jsonl(texts).replace("\n", "\n \n")).encode()),
+    "jsonl in UTF-16": (".jsonl", lambda texts: jsonl(texts).encode("utf-16")),
+    "gzip": (".jsonl.gz", lambda texts: gzip.compress(jsonl(texts).encode())),
+    "JSON array": (".json", lambda texts: json.dumps([{"text": text} for text in texts], indent=2).encode()),
+    "csv": (".csv", lambda texts: table(texts).encode()),
+    "csv from Excel": (
+        ".csv",
+        lambda t: as_windows_saves(f"Stories;\n;\n{table(t, ('id', 'Text'), delimiter=';')};\n"),
+    ),
+    "csv of one column": (".csv", lambda texts: table(texts, ["text"], delimiter=";").encode()),
+    "tsv": (".tsv", lambda texts: table(texts, delimiter="\t").encode()),
+    "text": (".txt", lambda texts: plain(texts).encode()),
+    "text from Windows": (
+        ".txt",
+        lambda texts: as_windows_saves(plain(texts).replace("\n<|", "\n\n<|") + "\n\n"),
+    ),
+    "parquet": (".parquet", lambda texts: pd.DataFrame({"Text": texts}).to_parquet()),
+}
+EXPECTED = {
+    split: [token for text in texts for token in [*text.encode(), 256]] for split, texts in TEXTS.items()
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_tokens(form, tmp_path):
+    suffix, encode = FORMS[form]
+    folder = tmp_path / "my [own] data"
+    folder.mkdir()
+    (folder / f"stories-train{suffix}").write_bytes(encode(TEXTS["train"]))
+    (folder / f"stories-valid{suffix}").write_bytes(encode(TEXTS["validation"]))
+    (folder / "README.txt").write_text("not data")
+    (folder / f"test{suffix}").write_bytes(encode(["never read"]))
+    assert tokens_of(folder) == EXPECTED
+
+
+def test_a_saved_datasets_folder(tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    DatasetDict({split: Dataset.from_dict({"text": texts}) for split, texts in TEXTS.items()}).save_to_disk(
+        tmp_path
+    )
+    assert tokens_of(tmp_path) == EXPECTED
+
+
+def test_shards_are_read_in_the_order_of_their_numbers(tmp_path):
+    for folder in ("train", "val"):
+        (tmp_path / folder).mkdir()
+    for number, text in zip((2, 9, 10), TEXTS["train"], strict=True):
+        (tmp_path / "train" / f"part-{number}.jsonl").write_text(jsonl([text]))
+    (tmp_path / "val" / "0.jsonl").write_text(jsonl(TEXTS["validation"]))
+    assert tokens_of(tmp_path) == EXPECTED
+
+
+def test_text_without_separators_is_one_text_of_which_passages_are_held_out(tmp_path):
+    text = "".join(f"Line number {number}.\n\n" for number in range(20_000)).strip()
+    (tmp_path / "input.txt").write_bytes(as_windows_saves(f"\n{text}\n"))
+    assert "".join(document.content for document in documents.documents(tmp_path / "input.txt")) == text
+    tokens = tokens_of(tmp_path / "input.txt")
+    assert len(tokens["train"]) + len(tokens["validation"]) == len(text) + 1
+    assert 0.01 < len(tokens["validation"]) / len(text) < 0.12
+
+
+def test_nanogpts_token_files_are_read_as_they_are(tmp_path):
+    stored = np.random.default_rng(0).integers(50_200, 50_257, 200_000).astype("<u2")
+    stored[1000:150_000] = 7  # one long stretch without an end-of-text
+    stored.tofile(tmp_path / "train.bin")
+    read = [[*d.content, *[50_256] * d.closed] for d in documents.documents(tmp_path / "train.bin")]
+    assert [token for document in read for token in document] == stored.tolist()
+
+
+BAD = {
+    "empty": ({"a.jsonl": b"\n\n"}, r"a\.jsonl is empty"),
+    "not JSON": ({"a.jsonl": b'{"text": "a"}\n\n{"text": "b\n'}, r"a\.jsonl, line 3: not JSON"),
+    "Latin-1": ({"a.jsonl": b'{"text": "a"}\n{"text": "caf\xe9"}\n'}, r"a\.jsonl, line 2: this is not UTF-8"),
+    "no column": ({"a.jsonl": b'{"story": "a"}\n'}, r"line 1: no column is named `text`; it has story"),
+    "two columns": ({"a.jsonl": b'{"text": "a", "Text": "b"}\n'}, r"line 1: several columns"),
+    "null": ({"a.jsonl": b'{"text": "a"}\n{"text": null}\n'}, r"line 2: the text is None"),
+    "half a pair": ({"a.jsonl": b'{"text": "a"}\n{"text": "\\ud83d"}\n'}, r"line 2: cannot be tokenised"),
+    "no header": ({"a.csv": b"once,upon\n"}, r"a\.csv, line 1: no header names a column `text`"),
+    "unquoted": ({"a.csv": b"id,text\n1,a\n2,b, c\n"}, r"a\.csv, line 3: 3 cells under 2 names"),
+    "open quote": ({"a.csv": b'text\na\n"b\nc\n'}, r"a\.csv, line 3: .*check its quotes"),
+    "cut gzip": (
+        {"a.jsonl.gz": gzip.compress(jsonl(TEXTS["train"]).encode())[:-20]},
+        r"a\.jsonl\.gz, line \d+: cannot",
+    ),
+    "cut Parquet": ({"a.parquet": b"PAR1 and no more"}, r"a\.parquet cannot be read"),
+    "two formats": ({"train.jsonl": b"", "train.csv": b""}, r"two formats, train\.csv and train\.jsonl"),
+    "unclear split": ({"train.txt": b"", "extra.txt": b""}, r"extra\.txt, whose split is unclear"),
+    "validation only": ({"valid.txt": b"a"}, r"holds no training data"),
+    "other tokens": ({"train.bin": b"\xff\xff"}, r"not GPT-2 tokens"),
+    "characters": ({"train.bin": b"\1\0", "meta.pkl": b""}, r"meta\.pkl"),
+}
+
+
+@pytest.mark.parametrize("case", BAD)
+def test_a_bad_source_is_named(case, tmp_path):
+    files, message = BAD[case]
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        tokens_of(tmp_path)
+
+
+def test_an_overlong_document_is_refused(tmp_path):
+    (tmp_path / "a.jsonl").write_text(jsonl(["a", "b" * records.LONGEST_DOCUMENT]))
+    with pytest.raises(InputError, match=r"line 2: a document may have 16,000,000 characters"):
+        tokens_of(tmp_path)
+
+
+def test_too_little_text_is_refused_before_any_run(cli, tmp_path):
+    (tmp_path / "mine.txt").write_text("Too short.")
+    own = ["--data", f"mine={tmp_path / 'mine.txt'}", "--only", "dataset=mine"]
+    assert "mine.txt is too short" in cli("reproduce", *own, "--out", tmp_path / "out", code=2).err
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,199 @@
+import math
+
+import pytest
+
+from harness.errors import InputError
+from harness.protocol import departures
+from harness.suites.file import built_in_suites, load_suite
+from harness.suites.grid import TUNING_SEED, Grid
+from harness.suites.selection import Selection
+from tests.tiny import tiny_cell
+
+
+def cells(suite, *only, settings=(), seeds=None):
+    return Grid(load_suite(str(suite)), Selection.parse(only, settings, seeds)).expand().cells
+
+
+@pytest.fixture
+def suite_file(tmp_path):
+    def write(text):
+        (tmp_path / "study.toml").write_text(text)
+        return tmp_path / "study.toml"
+
+    return write
+
+
+def test_plan_lists_the_papers_runs_with_their_counts(cli, tmp_path):
+    paper, published = (
+        cli("plan", name, "--json", cwd=tmp_path).json["runs"] for name in ("paper", "published")
+    )
+    assert (len(paper), len(published)) == (48, 18)
+    assert {run["id"] for run in published} < {run["id"] for run in paper}
+    assert {(run["dataset"], run["tokens"]) for run in paper} == {
+        ("tinystories", 4_915_200_000),
+        ("openwebtext", 14_745_600_000),
+    }
+    counts = {(run["size"], run["rule"]): run["non_positional_parameters"] for run in paper}
+    assert counts["small", "gd-euler"] == 123_587_328
+    assert counts["medium", "gd-lie-trotter"] == 353_551_360
+    assert counts["small", "nesterov-lie-trotter"] == 123_587_328 + 38_633_472 + 24 * (768 + 3)
+    assert [(run["dataset"], run["rule"]) for run in published[:2]] == [
+        ("tinystories", "gd-lie-trotter"),
+        ("tinystories", "nesterov-lie-trotter"),
+    ]
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_protocol_is_the_papers():
+    specs = [cell.spec for cell in cells("published", "rule=gd-euler")]
+    assert [(s.schedule.warmup_steps(s.train.steps), s.optim.muon_lr, s.optim.adamw_lr) for s in specs] == [
+        (1000, 0.02, 6e-4),
+        (3000, 0.004, 6e-4),
+        (3000, 0.006, 6e-4),
+    ]
+
+
+@pytest.mark.parametrize("name", built_in_suites())
+def test_each_built_in_suite_has_its_size(name):
+    expected = {"quick": 12, "laptop": 48, "paper": 48, "published": 18, "appendix": 21}
+    expected |= {"teleport": 90, "teleport-small": 90, "controls": 36, "controls-small": 33}
+    assert len(Grid(load_suite(name)).expand(lambda cell: 1.0).cells) == expected[name]
+
+
+@pytest.mark.parametrize("name", ["controls", "controls-small"])
+def test_the_widened_baseline_has_about_nesterovs_parameters(name):
+    by_arm = {(cell.spec.rule, cell.control): cell.parameters for cell in cells(name)}
+    assert by_arm["gd-lie-trotter", "widened"] == pytest.approx(by_arm["nesterov-lie-trotter", ""], rel=0.03)
+
+
+def test_ids_never_change_between_releases():
+    assert cells("published")[1].id == "tinystories_small_nesterov-lie-trotter_teleport-off_seed-0_2f6ee10bb9"
+
+
+def test_an_id_follows_what_changes_the_result_and_nothing_else():
+    plain = tiny_cell().id
+    assert tiny_cell(**{"exec.micro_batch_size": 1, "teleportation.radius": 3, "optim.clip": 1}).id == plain
+    assert tiny_cell(**{"optim.muon_lr": 0.03}).id != plain
+    assert tiny_cell(**{"train.precision": "bf16"}).id != plain
+    assert tiny_cell(teleport="on", **{"teleportation.radius": 3}).id != tiny_cell(teleport="on").id
+    assert tiny_cell(seed=1).spec.recipe == tiny_cell().spec.recipe
+
+
+@pytest.mark.parametrize(
+    ("setting", "deviations", "assumptions"),
+    [
+        ("exec.micro_batch_size=4", [], []),
+        ("train.steps=5000", ["train.steps=5000"], []),
+        ("optim.matrix_decay=0.1", [], ["optim.matrix_decay=0.1"]),
+        ("rule.beta=0.9", [], ["rule.beta=0.9"]),
+        ("rule.beta=0", ["rule.beta=0.0"], []),
+        ("rule.v0=zero", ["rule.v0=zero"], []),
+        ("data.documents=10", ["data.documents=10"], []),
+    ],
+)
+def test_only_a_changed_assumption_keeps_a_run_comparable(setting, deviations, assumptions):
+    spec = cells("published", "rule=polyak-euler", settings=[setting])[0].spec
+    assert (departures(spec).deviations, departures(spec).changed_assumptions) == (deviations, assumptions)
+    assert "not the full data set" in departures(spec, complete_data=False).deviations
+
+
+def test_a_suite_extends_another_and_sweeps_any_setting(suite_file):
+    study = suite_file("""
+        extends = "laptop"
+        [axes]
+        dataset = "tinystories"
+        size = "small"
+        rule = ["gd-euler", "polyak-euler"]
+        teleport = "off"
+        optim.muon_lr = [0.01, 0.02]
+        "rule.beta" = [0.5, 0.9]
+        [settings]
+        schedule.shape = "wsd"
+        model.width = 24
+    """)
+    found = cells(study)
+    assert sorted(
+        (cell.spec.rule, cell.control) for cell in found if cell.variant == "optim.muon_lr=0.01"
+    ) == [
+        ("gd-euler", ""),
+        ("polyak-euler", "rule.beta=0.5"),
+        ("polyak-euler", "rule.beta=0.9"),
+    ]
+    assert {(cell.spec.schedule.shape, cell.spec.model.width, cell.spec.model.layers) for cell in found} == {
+        ("wsd", 24, 2)
+    }
+    assert len(cells(study, "optim.muon_lr=2e-2", seeds=2)) == len(found) == 6
+
+
+def test_a_tuned_arm_waits_for_its_sweep_and_then_takes_the_best_on_other_seeds():
+    grid = Grid(load_suite("teleport"), Selection.parse(["variant=sgd-rotary", "teleport=off"]))
+    first = grid.expand()
+    assert [(cell.spec.seed, cell.tuning) for cell in first.cells] == [(TUNING_SEED, True)] * 3
+    assert len(first.awaited) == 3
+    second = grid.expand(lambda cell: {0.1: 4.0, 0.2: 3.0, 0.4: math.inf}[cell.spec.optim.sgd_lr])
+    assert [(c.spec.seed, c.spec.optim.sgd_lr) for c in second.cells if not c.tuning] == [
+        (0, 0.2),
+        (1, 0.2),
+        (2, 0.2),
+    ]
+    assert not second.awaited
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["lapotp"], "unknown suite 'lapotp'. Did you mean laptop?"),
+        (["--only", "rule=nesterov-lie-troter"], "Did you mean nesterov-lie-trotter"),
+        (["--only", "rules=gd-euler"], "Did you mean rule?"),
+        (["--only", "teleport=yes"], "Choose from: off, on."),
+        (["--only", "rule"], "--only takes AXIS=A,B"),
+        (["--set", "train.stpes=5"], "Did you mean train.steps"),
+        (["--set", "muon_lr=0.1"], "Did you mean optim.muon_lr?"),
+        (["--set", "train.steps=0"], "train.steps = 0: input should be greater than 0"),
+        (["--set", "train.steps=true"], "train.steps"),
+        (["--set", "optim.muon_lr=nan"], "finite"),
+        (["--set", "model.heads=5"], "width 64 is not a multiple of heads 5"),
+        (["--set", "data.tokenizer=gtp2"], "use gpt2, bytes, or gpt2-N"),
+        (["--set", "seed=3"], "--only seed=3"),
+        (
+            ["--set", "model.positions=rotary", "--set", "teleportation.group=general"],
+            "no `general` symmetry",
+        ),
+        (
+            ["--only", "rule=gd-euler", "--set", "rule.mu=0.9"],
+            "none of the selected rules has the setting rule.mu",
+        ),
+        (["--data", "tinystorys=."], "Did you mean tinystories?"),
+        (["--data", "sotu=nowhere"], "nowhere, does not exist"),
+        (["--cluster", "local-slrum"], "Did you mean local-slurm?"),
+        (["--no-wait"], "goes with --cluster"),
+        (["paper"], "GPU-hours"),
+    ],
+)
+def test_bad_input_exits_2_before_any_work(words, message, cli, tmp_path):
+    env = {"YURIIBENCH_CACHE": tmp_path, "CUDA_VISIBLE_DEVICES": ""}
+    failed = cli("reproduce", *words, code=2, cwd=tmp_path, env=env)
+    assert message in failed.err
+    assert len(failed.err.splitlines()) == 1
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('extend = "quick"', "Did you mean extends"),
+        ('extends = "study.toml"', "extends itself"),
+        ("[axes", "not valid TOML"),
+        ("format = 2", "upgrade yuriibench"),
+        ('[axes]\nrule = "gd-euler"', "needs dataset under"),
+        ('extends = "quick"\n[axes]\nrule = []', "one or more"),
+        ('extends = "quick"\n[axes]\nrule = "polyak_euler"', "Did you mean polyak-euler"),
+        ('extends = "paper"\n[axes]\nsize = "meduim"', "Did you mean medium"),
+        ('extends = "quick"\n[settings]\nmodel.widht = 8', "Did you mean model.width"),
+        ('extends = "paper"\n[[override]]\nwhen = { size = "smal" }', "Did you mean small"),
+        ('extends = "quick"\n[[control]]\nrule.v0 = "zero"', "needs a name"),
+    ],
+)
+def test_a_faulty_suite_file_is_explained(text, message, suite_file):
+    with pytest.raises(InputError, match=message):
+        cells(suite_file(text))

@@ -1,0 +1,80 @@
+import json
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness.runs.output import Output
+from tests.conftest import unavailable
+from tests.tiny import tiny_options
+from tests.waiting import PACED_PLUGIN, last_attempt, until
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+@pytest.fixture(scope="session")
+def local_slurm():
+    """Only ever the throw-away cluster: these tests preempt and cancel jobs."""
+    conf = Path(os.environ.get("SLURM_CONF", "unset"))
+    if not (conf.parent / ".local-slurm").exists() or subprocess.run(["scontrol", "ping"]).returncode:
+        unavailable('needs the local SLURM: slurm/local-slurm.sh up; eval "$(slurm/local-slurm.sh env)"')
+
+
+@dataclass
+class Trial:
+    """One paced run, an output folder and a profile."""
+
+    cli: object
+    folder: Path
+
+    def __post_init__(self):
+        self.out, self.pace = self.folder / "the lab's results", self.folder / "pace"
+        self.output = Output(self.out)
+
+    def profile(self, **keys):
+        lines = ["export GLOO_SOCKET_IFNAME=lo", f"export PACE={self.pace}", *keys.pop("setup", [])]
+        keys = {"partition": "debug", "gpus": 0, "cpus": 1, "setup": lines} | keys
+        (self.folder / "site.toml").write_text("\n".join(f"{k} = {json.dumps(v)}" for k, v in keys.items()))
+        return self.folder / "site.toml"
+
+    def command(self, *more, steps=30, **profile):
+        settings = {"train.steps": steps, "exec.checkpoint_seconds": 2, "teleportation.until": 0.5}
+        options = ["--plugin", PACED_PLUGIN, *tiny_options("paced-euler", "on", **settings)]
+        return ["reproduce", *options, "--out", self.out, "--cluster", self.profile(**profile), *more]
+
+    @property
+    def run(self):
+        return self.output.all_runs()[0]
+
+    def stepping(self, attempt=1):
+        return until(lambda: last_attempt(self.run, attempt))
+
+    def statuses(self):
+        return self.cli("status", self.out, "--json").json["runs"]
+
+    def drained(self):
+        until(lambda: not any(job.live for job in self.output.ledger.latest().values()), 300)
+
+    def rank(self, number):
+        """The Python process of one rank of this trial's job."""
+        for process in psutil.process_iter(["environ", "cmdline"]):
+            env, words = process.info["environ"] or {}, process.info["cmdline"] or [""]
+            mine = env.get("JOB_NOTES", "").startswith(str(self.out)) and "python" in words[0]
+            if mine and env.get("SLURM_PROCID") == str(number):
+                return process
+        raise LookupError(number)
+
+    def log(self):
+        return "".join(log.read_text() for log in sorted(self.out.glob("slurm/*train*/*_log.out")))
+
+
+@pytest.fixture
+def trial(local_slurm, cli, tmp_path):
+    started = Trial(cli, tmp_path)
+    yield started
+    started.output.ledger.cancel()

@@ -1,0 +1,70 @@
+import pytest
+
+from harness.campaign.site import BUILT_IN, Site
+from harness.errors import InputError
+from harness.suites.file import load_suite
+from harness.suites.grid import Grid
+from slurm.commands import SlurmError
+from slurm.ledger import Ledger
+from slurm.profile import Resources
+
+
+@pytest.mark.parametrize(
+    ("written", "minutes"),
+    [(20, 20), ("20", 20), ("20:30", 21), ("00:20:00", 20), ("1-12", 2160), ("2-00:30:00", 2910)],
+)
+def test_times_are_read_as_slurm_reads_them(written, minutes):
+    assert Resources(time_limit=written).time_limit == minutes
+
+
+@pytest.mark.parametrize("example", sorted(BUILT_IN.glob("*.toml")), ids=lambda path: path.stem)
+def test_each_example_gives_a_plan_with_its_script(example, cli):
+    layout = cli("plan", "published", "--cluster", example, "--json", env={"PATH": ""}).json["layout"]
+    assert sum(group["jobs"] for group in layout if group["stage"] == "train") == 18
+    assert all("#SBATCH --requeue" in group["script"] and "wckey" not in group["script"] for group in layout)
+    assert not any("gres" in group["script"] for group in layout if group["stage"] in ("prepare", "report"))
+
+
+def test_overrides_go_by_axis_and_by_stage():
+    site, medium = Site.load("multi-node"), {"size": "medium"}
+    assert (
+        site.resources("train", {"size": "small"}).total_ranks,
+        site.resources("train", medium).total_ranks,
+    ) == (8, 16)
+    assert (site.resources("evaluate", medium).total_ranks, site.resources("evaluate", medium).gpus) == (1, 1)
+    assert (site.resources("prepare").partition, site.resources("prepare").gpus) == (("cpu",), 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('partiton = "gpu"', "Did you mean partition"),
+        ('time_limit = "a day"', "is no time"),
+        ("time_limit = 3", "leaves no time to work"),
+        ("gpus = 4\nranks = 2", "gets one rank"),
+        ("nodes = 0", "nodes = 0"),
+        ("nodes = 100\ngpus = 8", "800 ranks, more than the 480 sequences"),
+        ("sbatch = { time = 5 }", "use `time_limit`"),
+        ('[[override]]\nwhen = { size = "medium" }\ngpu = 2', "Did you mean gpus"),
+        ('[[override]]\nwhen = { size = "meduim" }\ngpus = 2', "Did you mean medium"),
+        ('[[override]]\nwhen = { stage = "eval" }\ngpus = 1', "Did you mean evaluate"),
+        ('[[override]]\nwhen = { stage = "evaluate" }\ngpus = 2', "it takes one"),
+        ("[[override]]\ngpus = 1", "when is missing"),
+    ],
+)
+def test_an_impossible_profile_is_refused(text, message, tmp_path):
+    (tmp_path / "site.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        Site.load(str(tmp_path / "site.toml")).check(Grid(load_suite("published")).expand().cells)
+
+
+@pytest.mark.parametrize("name", ["100%x", "back\\slash"])
+def test_a_folder_that_slurm_cannot_log_to_is_refused(name, tmp_path):
+    with pytest.raises(SlurmError, match="choose a path"):
+        Ledger(tmp_path / name).script("train", tmp_path, Resources())
+
+
+def test_without_slurm_nothing_runs_locally_instead(cli, tmp_path):
+    call = cli("reproduce", "--cluster", "one-gpu", "--out", tmp_path / "out", env={"PATH": ""}, code=2)
+    assert "`sbatch` is not on the PATH" in call.err
+    assert not (tmp_path / "out").exists()

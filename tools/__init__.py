@@ -1,0 +1,1 @@
+"""Maintainers' scripts. Run each from the checkout, as `python -m tools.NAME`."""
