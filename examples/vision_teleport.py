@@ -99,8 +99,9 @@ def main() -> None:
         loss, accuracy = np.transpose(
             [run(train, test, teleport, rate, s, args.steps) for s in range(args.seeds)]
         )
+        arm = "on " if teleport else "off"
         print(
-            f"teleport {'on ' if teleport else 'off'}  rate {rate}  test loss {loss.mean():.4f}  accuracy {accuracy.mean():.1%}"
+            f"teleport {arm}  rate {rate}  test loss {loss.mean():.4f}  accuracy {accuracy.mean():.1%}"
         )
         losses.append(loss)
     low, high = stats.ttest_rel(losses[1], losses[0]).confidence_interval()

@@ -12,7 +12,7 @@ from harness.data.tokenizers import Tokens
 from harness.rules import RuleBook
 from harness.spec import ExecSettings, RunSpec
 from harness.training import execution
-from harness.training.ranks import Ranks
+from harness.training.ranks import Ranks, open_device
 from harness.training.trainer import Trainer
 from harness.training.weights import build_model
 
@@ -108,4 +108,4 @@ def contender(name: str, shape: str, device: torch.device) -> Step:
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return open_device("cuda" if torch.cuda.is_available() else "cpu")

@@ -58,17 +58,19 @@ class Inputs:
 
         runs = [(cell.spec, output.run(cell)) for cell in [*output.cells(), *cells]]
         runs += [(run.spec, run) for run in reused]
-        for corpus in (corpus for corpus in self.distinct(cells) if corpus.ready):
-            files = TokenFiles(corpus.folder)
-            own = [cell for cell in cells if self.of(cell).folder == corpus.folder]
-            files.require_length(max(cell.spec.model.context for cell in own))
-            for spec, run in runs:
-                same_recipe = (spec.dataset, spec.data) == (corpus.name, corpus.recipe)
-                if same_recipe and run.data_digest() not in (None, files.digest):
-                    raise InputError(
-                        f"{run.path} was trained on other tokens than those of {corpus.origin}: "
-                        "pass the --data that it began with, or use another --out"
-                    )
-            if not files.complete and any(not departures(cell.spec).deviations for cell in own):
+        for corpus in self.distinct(cells):
+            own = [cell.spec for cell in cells if self.of(cell).folder == corpus.folder]
+            shortfall = "it is far smaller than the full data set" if corpus.plainly_partial else None
+            if corpus.ready:
+                files = TokenFiles(corpus.folder)
+                files.require_length(max(spec.model.context for spec in own))
                 shortfall = files.manifest["shortfall"]
+                for spec, run in runs:
+                    same_recipe = (spec.dataset, spec.data) == (corpus.name, corpus.recipe)
+                    if same_recipe and run.data_digest() not in (None, files.digest):
+                        raise InputError(
+                            f"{run.path} was trained on other tokens than those of {corpus.origin}: "
+                            "pass the --data that it began with, or use another --out"
+                        )
+            if shortfall and any(not departures(spec).deviations for spec in own):
                 notice([f"runs on {corpus.origin} will not be comparable with the paper, as {shortfall}"])

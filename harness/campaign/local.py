@@ -121,7 +121,7 @@ class ThisMachine:
 
 def _record_failure(run: RunFolder, task: Task, cause: str) -> None:
     """For a worker that died, or could not write, before it recorded the cause itself."""
-    with suppress(Busy), locked(run.lock, patience=0):
+    with suppress(Busy), locked(run.lock, patience=1):
         attempts = run.attempts()
         if attempts and attempts[-1].outcome == "failed":
             return

@@ -50,6 +50,9 @@ class Reproduction:
             # More rounds follow a sweep, whose best value the next runs need, or a budget that has some left.
             while self._round(self._expand()) and self._affordable(self._expand().cells):
                 pass
+            if self.options.site and not self.options.wait:
+                return self._leave()
+            return self._conclude(self._expand())
         except KeyboardInterrupt:
             where = self.output.shown
             if self.options.site:
@@ -58,9 +61,6 @@ class Reproduction:
                 )
             say("\nThe same command takes the runs up again.")
             return UNFINISHED
-        if self.options.site and not self.options.wait:
-            return self._leave()
-        return self._conclude(self._expand())
 
     @cached_property
     def snapshot(self) -> Path:
@@ -119,7 +119,8 @@ class Reproduction:
             return False
         self.failures = chain.wait()
         self.inputs.check(reading, self.output)
-        return all(self.output.run(cell).finished for cell in todo)
+        # Anything else was cancelled, or has spent the budget.
+        return all(status.state in (*FINISHED, "failed") for status in statuses(self.output, todo))
 
     def _refuse_impossible(self, cells: Sequence[Cell]) -> None:
         if not cells:

@@ -43,7 +43,7 @@ def permute(indices: Indices, size: int, key: int) -> Indices:
 
 def windows(tokens: Tokens, starts: NDArray[np.int64], context: int) -> Tokens:
     """(len(starts), context + 1): the inputs, and one token further on the targets."""
-    return np.asarray(tokens[starts[:, None] + np.arange(context + 1)])
+    return np.take(tokens, starts[:, None] + np.arange(context + 1))
 
 
 class TrainingBatches:

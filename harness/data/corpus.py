@@ -11,8 +11,9 @@ from harness.data.sources import Splits
 from harness.spec import DataSettings
 from harness.storage import bytes_under, digest_of
 
-# What the estimates of disk space assume: how far compression shrinks text, and a long document.
+# What the estimates of disk space assume: how far compression shrinks text, a token's length, and a long document.
 _COMPRESSION = 3
+_BYTES_A_TOKEN = 4.4
 _DOCUMENT_BYTES = 20_000
 
 
@@ -67,12 +68,19 @@ class Corpus:
         needs_bpe = self.recipe.tokenizer != "bytes" or has_tokens
         return replace(self, splits=splits, gpt2=tokenizers.fetch_gpt2(local_gpt2) if needs_bpe else None)
 
+    def _estimated_text(self) -> float:
+        if self.splits is None or self.from_hub:
+            return _BYTES_A_TOKEN * HUB_DATASETS[self.name].total_tokens
+        return sum(_text_bytes(file) for files in self.splits.values() for file in files)
+
+    @property
+    def plainly_partial(self) -> bool:
+        """Whether its size alone shows that it is not the whole of the data set that it stands for."""
+        return self.known is not None and self._estimated_text() < _BYTES_A_TOKEN * self.known.total_tokens / 2
+
     def estimated_bytes(self) -> float:
         """Of its token files, on the high side."""
-        if self.splits is None or self.from_hub:
-            text = 4.4 * HUB_DATASETS[self.name].total_tokens
-        else:
-            text = sum(_text_bytes(file) for files in self.splits.values() for file in files)
+        text = self._estimated_text()
         if self.recipe.documents:
             text = min(text, 2 * self.recipe.documents * _DOCUMENT_BYTES)
         return 2 * text * {"bytes": 1.0, "gpt2": 0.25}.get(self.recipe.tokenizer, 0.5)

@@ -1,5 +1,6 @@
 """Token files: `train.bin` and `validation.bin` of little-endian 16-bit tokens, and their manifest."""
 
+import mmap
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,10 @@ class TokenFiles:
         return int(self.manifest["splits"][split]["tokens"])
 
     def tokens(self, split: str) -> Tokens:
-        return np.memmap(self.folder / f"{split}.bin", dtype="<u2", mode="r")
+        with (self.folder / f"{split}.bin").open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped.madvise(mmap.MADV_RANDOM)  # reading ahead of each 2 kB window would multiply the traffic
+        return np.frombuffer(mapped, "<u2")
 
     def verify(self) -> None:
         for split in SPLITS:

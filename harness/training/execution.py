@@ -1,7 +1,6 @@
 """How a run is carried out: chosen at its first attempt, stored, and reused, so that resuming changes no bit."""
 
 import math
-import os
 import platform
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -36,7 +35,6 @@ class Execution:
     def apply(self) -> None:
         torch.set_num_threads(self.threads)
         if self.device == "cuda":  # the CPU's kernels that we use are deterministic already
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(self.deterministic)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
             # cuDNN's attention has no deterministic backward pass; flash attention has.

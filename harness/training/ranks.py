@@ -1,5 +1,6 @@
 """The processes that train one run together. With one process, every call is trivial."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,6 +64,7 @@ def open_device(kind: str, index: int = 0) -> torch.device:
         )
     if not torch.cuda.is_available():
         raise NodeFault("torch finds no GPU: the driver may be missing, or too old for this build of torch")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for repeatable products; read at the first
     # Where SLURM binds each task to a GPU of its own, that one is number 0.
     device = torch.device("cuda", index % torch.cuda.device_count())
     torch.cuda.set_device(device)
