@@ -49,9 +49,11 @@ def _refuse_misuse(
         raise unknown("task", task, TASKS)
     # Data for the other downstream task do no harm. With `loss` they would pass for the text that is scored.
     usable = ("loss", "gpt2") if task == "loss" else (*BENCHMARKS, "gpt2")
-    for name in data:
+    for name, path in data.items():
         if name not in usable:
             raise InputError(f"--task {task} does not read --data {name}=PATH: pass --data {task}=PATH")
+        if not path.exists():
+            raise InputError(f"--data {name}={path}: there is no such file or folder")
     if task == "loss" and shots:
         raise InputError(f"--shots is for {' and '.join(BENCHMARKS)}: leave it out with --task loss")
     if out and (model not in REFERENCES or task != "loss" or limit or "loss" in data):
@@ -121,13 +123,11 @@ def evaluate(
     _refuse_misuse(model, task, shots, limit, data, out)
 
     def opened() -> LanguageModel:
-        """Called after the other inputs were read, as it may be a long download."""
+        """Called after the other inputs were checked, as it may be a long download."""
         return open_named(model, weights, plugins, best_device(), data.get("gpt2"))
 
     if task in BENCHMARKS:
         exam = Exam.of(local_copy(task, data[task]) if task in data else hub_copy(task), shots, limit)
-        if exam.obstacle:
-            raise InputError(exam.obstacle)
         result, text = _accuracy(opened(), exam)
     elif out:
         output = Output.existing(out)

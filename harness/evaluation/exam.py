@@ -25,7 +25,10 @@ class Exam:
 
     @classmethod
     def of(cls, copy: Copy, shots: int, limit: int | None = None) -> Self:
-        return cls(copy.task, shots, copy.items()[:limit], copy.examples() if shots else [])
+        exam = cls(copy.task, shots, copy.items()[:limit], copy.examples() if shots else [])
+        if exam.obstacle:
+            raise InputError(exam.obstacle)
+        return exam
 
     @property
     def title(self) -> str:
@@ -64,8 +67,6 @@ class Exam:
 
     def prompted(self) -> list[Item]:
         """Each item with its own examples before its query. One stream of draws serves them all, in order."""
-        if self.obstacle:
-            raise InputError(self.obstacle)
         draws = random.Random(FEW_SHOT_SEED)
         prompted = []
         for item in self.items:

@@ -38,7 +38,7 @@ def find_reference(name: str, local: Path | None = None) -> Path | None:
 
 def fetch_reference(name: str, local: Path | None = None) -> Path:
     if find_spec("transformers") is None:
-        raise InputError(f"{name} needs the `transformers` package: pip install 'yuriibench[transformers]'")
+        raise InputError(f"{name} is loaded by a package that is not installed: pip install transformers")
     if found := find_reference(name, local):
         return found
     import huggingface_hub

@@ -55,8 +55,8 @@ class Stage:
     ) -> Self:
         """Gets all that the missing scores need, so that no job needs the network."""
         stage = cls(downstream, output)
-        # A sweep's own runs are not scored, but while it lasts they stand for the runs that will follow it.
         chosen = [cell for cell in cells if cell.spec.dataset in downstream.datasets]
+        # A sweep's own runs are not scored, but while it lasts they stand for the runs that will follow it.
         scored = [replace(c, tuning=False) for c in chosen if not (c.tuning and output.run(c).finished)]
         if scored:
             stage._fetch_tasks(data, once_each(scored))
@@ -71,21 +71,18 @@ class Stage:
             self.notices.append(f"going on without {what}: {error}")
 
     def _fetch_tasks(self, data: Mapping[str, Path], cells: Sequence[Cell]) -> None:
-        runs = [run for run in map(self.output.run, cells) if _awaits_scores(run)]
+        runs = [self.output.run(cell) for cell in cells]
+        awaiting, limit = list(filter(_awaits_scores, runs)), self.downstream.limit
         for task, benchmark in BENCHMARKS.items():
             if task in data:
                 self._add(local_copy(task, data[task]))
-            elif not all(
-                has_score(run, task, n, self.downstream.limit) for run in runs for n in benchmark.shots
-            ):
+            elif not all(has_score(run, task, shots, limit) for run in awaiting for shots in benchmark.shots):
                 with self._or_going_without(task):
                     self._add(hub_copy(task))
-        lacking = [cell for cell in cells if self._missing(self.output.run(cell))]
-        if cleaned := [cell for cell in lacking if _was_cleaned(self.output.run(cell))]:
+        if cleaned := [run for run in runs if _was_cleaned(run) and self._missing(run)]:
             self.notices.append(f"{len(cleaned)} run(s) cannot be scored, as their weights were removed")
-        if any(
-            cell.spec.data.tokenizer != "bytes" and _awaits_scores(self.output.run(cell)) for cell in lacking
-        ):
+        on_bpe = (self.output.run(cell) for cell in cells if cell.spec.data.tokenizer != "bytes")
+        if any(_awaits_scores(run) and self._missing(run) for run in on_bpe):
             self._fetch_tokenizer(data.get("gpt2"))
 
     def _add(self, copy: Copy) -> None:
@@ -126,26 +123,26 @@ class Stage:
     ) -> list[Task]:
         """For unfinished runs too, since on a cluster they are queued before training."""
         cells = once_each(c for c in cells if c.spec.dataset in self.downstream.datasets and not c.tuning)
+        score = partial(jobs.score_run, limit=self.downstream.limit, device=device)
         tasks = []
         for cell in cells:
             run = self.output.run(cell)
             if _awaits_scores(run) and (missing := self._missing(run)):
-                limit = self.downstream.limit
-                call = partial(
-                    jobs.score_run, folder=str(run.path), tasks=missing, limit=limit, device=device
-                )
+                call = partial(score, folder=str(run.path), tasks=missing)
                 tasks.append(Task(f"evaluate/{cell.id}", call, snapshot, cell.labels()))
-        for name, weights in self.references.items():
-            for dataset in dict.fromkeys(self.downstream.datasets):
-                groups = reference_groups(cell for cell in cells if cell.spec.dataset == dataset)
+        return [*tasks, *self._reference_tasks(cells, snapshot, device, tokens)]
+
+    def _reference_tasks(
+        self, cells: Sequence[Cell], snapshot: Path, device: str, tokens: Mapping[str, Path]
+    ) -> Iterator[Task]:
+        score = partial(jobs.score_reference, out=str(self.output.path), device=device)
+        for dataset in dict.fromkeys(self.downstream.datasets):
+            groups = reference_groups(cell for cell in cells if cell.spec.dataset == dataset)
+            for name, weights in self.references.items():
                 lacking = (group for group in groups if not has_reference(self.output, name, group))
                 if runs := list(filter(None, (self._with_tokens(group, tokens) for group in lacking))):
-                    out = str(self.output.path)
-                    call = partial(
-                        jobs.score_reference, out=out, name=name, weights=weights, runs=runs, device=device
-                    )
-                    tasks.append(Task(f"evaluate/{name}-{dataset}", call, snapshot, {"dataset": dataset}))
-        return tasks
+                    call = partial(score, name=name, weights=weights, runs=runs)
+                    yield Task(f"evaluate/{name}-{dataset}", call, snapshot, {"dataset": dataset})
 
     def _with_tokens(self, group: Sequence[Cell], tokens: Mapping[str, Path]) -> tuple[str, Path] | None:
         """One run of the group, and its token folder."""

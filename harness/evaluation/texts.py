@@ -40,8 +40,6 @@ def own_blocks(files: TokenFiles, spec: RunSpec) -> Tokens:
 
 
 def _text_files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise InputError(f"--data loss={path}: there is no such file or folder")
     if format_of(path):
         return [path]
     if path.is_dir() and (splits := named_splits(path)):
