@@ -100,9 +100,7 @@ def main() -> None:
             [run(train, test, teleport, rate, s, args.steps) for s in range(args.seeds)]
         )
         arm = "on " if teleport else "off"
-        print(
-            f"teleport {arm}  rate {rate}  test loss {loss.mean():.4f}  accuracy {accuracy.mean():.1%}"
-        )
+        print(f"teleport {arm}  rate {rate}  test loss {loss.mean():.4f}  accuracy {accuracy.mean():.1%}")
         losses.append(loss)
     low, high = stats.ttest_rel(losses[1], losses[0]).confidence_interval()
     print(f"loss on − off: {np.mean(losses[1] - losses[0]):+.4f}, 95% interval [{low:+.4f}, {high:+.4f}]")

@@ -26,7 +26,13 @@ CONDITIONS: list[tuple[int, dict[str, str]]] = [
 def curves(threads: int, env: dict[str, str]) -> NDArray[np.float64]:
     """Every train and validation loss of every run."""
     with tempfile.TemporaryDirectory() as scratch:
-        command = [Path(sys.executable).with_name("yuriibench"), "reproduce", "--out", scratch, *sys.argv[1:]]
+        command = [
+            str(Path(sys.executable).with_name("yuriibench")),
+            "reproduce",
+            "--out",
+            scratch,
+            *sys.argv[1:],
+        ]
         subprocess.run(
             [*command, "--set", f"exec.threads={threads}"], env=os.environ | env, capture_output=True
         )

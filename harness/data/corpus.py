@@ -76,7 +76,9 @@ class Corpus:
     @property
     def plainly_partial(self) -> bool:
         """Whether its size alone shows that it is not the whole of the data set that it stands for."""
-        return self.known is not None and self._estimated_text() < _BYTES_A_TOKEN * self.known.total_tokens / 2
+        return (
+            self.known is not None and self._estimated_text() < _BYTES_A_TOKEN * self.known.total_tokens / 2
+        )
 
     def estimated_bytes(self) -> float:
         """Of its token files, on the high side."""

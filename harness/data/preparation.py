@@ -16,6 +16,7 @@ import numpy as np
 from harness.data.catalogue import EMBEDDED
 from harness.data.corpus import Corpus
 from harness.data.documents import Document, documents
+from harness.data.encoding import DocumentEncoder
 from harness.data.tokenizers import Tokens, load_tokenizer
 from harness.data.tokens import SPLITS, TokenFiles, describe_split
 from harness.errors import InputError
@@ -54,10 +55,10 @@ def _routed(corpus: Corpus) -> Iterator[Routed]:
 
 
 def look_at(corpus: Corpus) -> None:
-    """Reads each split's first document, so that a wrong file is refused before anything is queued."""
+    """Reads each split up to its first text, so that a wrong file is refused before anything is queued."""
     for files in (corpus.splits or {}).values():
-        if next((document for file in files for document in documents(file)), None) is None:
-            raise InputError(f"{files[0]} is empty: it holds no document")
+        if not any(len(document.content) for file in files for document in documents(file)):
+            raise InputError(f"{files[0]} is empty: it holds no text")
 
 
 def _batches(routed: Iterator[Routed]) -> Iterator[list[Routed]]:
@@ -72,41 +73,20 @@ def _batches(routed: Iterator[Routed]) -> Iterator[list[Routed]]:
         yield batch
 
 
-class _Encoder:
-    def __init__(self, corpus: Corpus) -> None:
-        self.corpus = corpus
-        self.tokenizer = load_tokenizer(corpus.recipe.tokenizer, corpus.gpt2)
-        self.end = np.array([self.tokenizer.end_of_text], np.uint16)
-        self.gpt2 = self.tokenizer if corpus.recipe.tokenizer == "gpt2" else None
-
-    def __call__(self, batch: list[Routed]) -> dict[str, bytes]:
-        parts: dict[str, list[Tokens]] = {split: [self.end[:0]] for split in SPLITS}
-        for _, split, document in batch:
-            parts[split].append(self._encode(document))
-            if document.closed:
-                parts[split].append(self.end)
-        return {split: np.concatenate(arrays).astype("<u2").tobytes() for split, arrays in parts.items()}
-
-    def _encode(self, document: Document) -> Tokens:
-        content = document.content
-        if not isinstance(content, str):
-            if self.gpt2 is self.tokenizer:
-                return content
-            self.gpt2 = self.gpt2 or load_tokenizer("gpt2", self.corpus.gpt2)
-            content = self.gpt2.decode(content.tolist())
-        try:
-            return self.tokenizer.encode(content)
-        except ValueError as error:  # half of a surrogate pair, or a run that exhausts the BPE's pattern
-            raise InputError(f"{document.where}: cannot be tokenised ({error}); mend or remove it") from None
+def _bytes_by_split(encode: DocumentEncoder, batch: list[Routed]) -> dict[str, bytes]:
+    parts: dict[str, list[Tokens]] = {split: [np.empty(0, np.uint16)] for split in SPLITS}
+    for _, split, document in batch:
+        parts[split] += encode(document)
+    return {split: np.concatenate(arrays).astype("<u2").tobytes() for split, arrays in parts.items()}
 
 
 def _encoded(corpus: Corpus, skip: int, workers: int) -> Iterator[tuple[list[Routed], dict[str, bytes]]]:
     """In order, with only a few batches in flight, which keeps memory flat."""
-    encode = _Encoder(corpus)
+    encode = DocumentEncoder(load_tokenizer(corpus.recipe.tokenizer, corpus.gpt2), corpus.gpt2)
     in_flight: deque[tuple[list[Routed], Future[dict[str, bytes]]]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         for batch in _batches(itertools.islice(_routed(corpus), skip, None)):
-            in_flight.append((batch, pool.submit(encode, batch)))
+            in_flight.append((batch, pool.submit(_bytes_by_split, encode, batch)))
             if len(in_flight) > 2 * workers:
                 oldest, future = in_flight.popleft()
                 yield oldest, future.result()
@@ -118,8 +98,8 @@ def _saved_progress(folder: Path) -> Progress:
     if not (folder / "progress.json").exists():
         return Progress()
     progress = Progress(**read_json(folder / "progress.json"))
-    sizes = {split: (folder / f"{split}.bin") for split in SPLITS}
-    intact = all(path.exists() and path.stat().st_size >= 2 * progress.tokens[s] for s, path in sizes.items())
+    files = {split: folder / f"{split}.bin" for split in SPLITS}
+    intact = all(path.exists() and path.stat().st_size >= 2 * progress.tokens[s] for s, path in files.items())
     return progress if intact else Progress()
 
 

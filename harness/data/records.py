@@ -47,7 +47,9 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
                 if len(line) > LONGEST_DOCUMENT:
                     raise too_long(f"{path}, line {number}")
                 if "\0" in line:
-                    raise UnicodeError
+                    raise InputError(
+                        f"{path}, line {number}: it holds a NUL byte; save the file as UTF-8 text"
+                    )
                 if not line.isascii():
                     line.encode()  # fails on the bytes that could not be decoded
                 yield number, line

@@ -8,8 +8,9 @@ import numpy as np
 from harness import places
 from harness.data.batches import validation_blocks
 from harness.data.documents import documents
+from harness.data.encoding import DocumentEncoder
 from harness.data.sources import FORMATS, format_of, named_splits
-from harness.data.tokenizers import Tokenizer, Tokens, load_tokenizer
+from harness.data.tokenizers import Tokenizer, Tokens
 from harness.data.tokens import TokenFiles
 from harness.errors import InputError
 from harness.runs.folder import RunFolder
@@ -48,18 +49,8 @@ def _text_files(path: Path) -> list[Path]:
 
 
 def _encoded(path: Path, tokenizer: Tokenizer) -> Iterator[Tokens]:
-    gpt2: Tokenizer | None = None
-    for where, content, closed in (document for file in _text_files(path) for document in documents(file)):
-        if not isinstance(content, str):  # nanoGPT's files hold GPT-2's tokens
-            gpt2 = gpt2 or load_tokenizer("gpt2")
-            if gpt2.end_of_text != tokenizer.end_of_text:
-                content = gpt2.decode(content.tolist())
-        try:
-            yield tokenizer.encode(content) if isinstance(content, str) else content
-        except ValueError as error:
-            raise InputError(f"{where}: cannot be tokenised ({error}); mend or remove it") from None
-        if closed:
-            yield np.array([tokenizer.end_of_text], np.uint16)
+    encode = DocumentEncoder(tokenizer)
+    return (part for file in _text_files(path) for document in documents(file) for part in encode(document))
 
 
 def text_blocks(path: Path, tokenizer: Tokenizer, context: int, limit: int | None) -> Tokens:

@@ -72,7 +72,10 @@ def build_page(study: Study, checks: Sequence[Check], paper: Paper, baseline: st
         Section(
             "The paper's tables",
             text=[f"{paper.citation}. {provenance.published_caveat(paper)}"],
-            tables=[*published.published_tables(checks, paper), published.reference_table(study, paper)],
+            tables=[
+                *published.published_tables(study, checks, paper),
+                published.reference_table(study, paper),
+            ],
             pictures=draw.against_paper(checks, paper.bands),
         ),
         *(

@@ -6,7 +6,7 @@ from paper_tables.checks import Check
 from paper_tables.names import ACCURACIES, BEST, LOSSES, METRIC_TITLES, RULES, SIZES, rank
 from paper_tables.paper import Cell, Paper
 from paper_tables.report.formats import file_stem
-from paper_tables.study import OTHER_PROTOCOL, Study, grouped
+from paper_tables.study import Study, grouped
 from paper_tables.table import BLANK, Table, shown
 
 # Each table's file name, title, data set and metrics.
@@ -17,14 +17,16 @@ LAYOUTS: list[tuple[str, str, str, Sequence[str]]] = [
 ]
 
 
-def published_tables(checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
-    """Each is there even with nothing of ours beside it, and repeats for each variant that has something."""
+def published_tables(study: Study, checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
+    """Each is there even with nothing of ours beside it, and repeats for each variant at the paper's scale."""
+    modified = {(s.label, arm.label) for s in study.settings for arm in s.arms if not arm.at_paper_scale}
     levels = [
         check
         for check in checks
         if (check.kind, check.teleport) == ("level", "off")
         and check.size in SIZES
         and not (check.control or check.swept)
+        and not (check.variant and (check.setting, check.arm) in modified)
     ]
     for name, title, dataset, metrics in LAYOUTS:
         ours = [check for check in levels if check.dataset == dataset and check.metric in (*metrics, None)]
@@ -32,7 +34,7 @@ def published_tables(checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
         for variant, each in (grouped(ours, lambda check: check.variant or "") or {"": []}).items():
             caption = "A mark says how we know the paper's number. ± is a 95% t interval over seeds."
             column = "Ours"
-            if any(check.note == OTHER_PROTOCOL for check in each):
+            if any((check.setting, check.arm) in modified for check in each):
                 caption = f"Runs outside the paper's protocol are not comparable with its numbers. {caption}"
                 column = "Ours (other protocol)"
             yield Table(

@@ -72,7 +72,8 @@ def test_muon_shared_out_over_ranks_equals_the_plain_one(tmp_path, monkeypatch):
     script = (
         "import sys, torch; from tests.harness.test_gpu_path import _muon_after_two_steps as run\n"
         "plain = run()\n"
-        f"torch.distributed.init_process_group('gloo', 'file://{tmp_path}/store', rank=int(sys.argv[1]), world_size=2)\n"
+        f"store = 'file://{tmp_path}/store'\n"
+        "torch.distributed.init_process_group('gloo', store, rank=int(sys.argv[1]), world_size=2)\n"
         "torch.testing.assert_close(run(), plain, atol=1e-6, rtol=0)\n"
         "torch.distributed.destroy_process_group()"
     )

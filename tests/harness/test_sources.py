@@ -124,6 +124,8 @@ def test_nanogpts_token_files_are_read_as_they_are(tmp_path):
 
 BAD = {
     "empty": ({"a.jsonl": b"\n\n"}, r"a\.jsonl is empty"),
+    "empty column": ({"a.csv": b"id,text\n1,\n2,\n"}, r"a\.csv is empty"),
+    "NUL": ({"a.txt": "no mark".encode("utf-16-le")}, r"a\.txt, line 1: it holds a NUL byte"),
     "not JSON": ({"a.jsonl": b'{"text": "a"}\n\n{"text": "b\n'}, r"a\.jsonl, line 3: not JSON"),
     "Latin-1": ({"a.jsonl": b'{"text": "a"}\n{"text": "caf\xe9"}\n'}, r"a\.jsonl, line 2: this is not UTF-8"),
     "no column": ({"a.jsonl": b'{"story": "a"}\n'}, r"line 1: no column is named `text`; it has story"),

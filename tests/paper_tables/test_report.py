@@ -134,3 +134,10 @@ def test_file_names_are_safe_and_distinct():
     stems = {file_stem("gap", name) for name in ("../a", "a", "A", "lr=0.1", "lr=0-1")}
     assert len(stems) == 5
     assert all(re.fullmatch(r"[a-z0-9-]+", stem) for stem in stems)
+
+
+def test_a_miniature_is_marked_even_where_the_paper_has_no_number(tmp_path):
+    miniature = {"dataset": "tinystories", "size": "medium", "protocol": "modified"}
+    report(results(run(**miniature), run(**miniature, variant="wide")), tmp_path)
+    assert "Ours (other protocol)" in (tmp_path / "tables" / "tinystories.tex").read_text()
+    assert not (tmp_path / "tables" / "tinystories-wide.tex").exists()
