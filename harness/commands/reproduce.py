@@ -45,7 +45,8 @@ class Reproduction:
         self.failures: list[str] = []
 
     def run(self) -> int:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts deaf to the first
+            signal.signal(number, signal.default_int_handler)
         try:
             # More rounds follow a sweep, whose best value the next runs need, or a budget that has some left.
             while self._round(self._expand()) and self._affordable(self._expand().cells):
