@@ -44,7 +44,7 @@ def duration(seconds: float) -> str:
 
 
 def hours(value: float) -> str:
-    return f"{value:,.1f}" if value >= 1 else f"{value:.2g}"
+    return f"{value:,.1f}" if value >= 1 else f"{round(value, 4):.2g}"
 
 
 def count(value: float) -> str:

@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub into the cache. Only the submitting host ever comes here."""
 
 import fnmatch
+import os
 import threading
 import urllib.error
 import urllib.request
@@ -39,6 +40,9 @@ def _answers(endpoint: str) -> bool:
 @contextmanager
 def reaching(what: str, remedy: str) -> Iterator[None]:
     """Turns any failure to fetch `what` into one message with the remedy."""
+    os.environ.setdefault(
+        "HF_XET_CACHE", str(places.cache() / "hub" / "xet")
+    )  # or it goes into the home folder
     from huggingface_hub import constants
 
     def refusal(cause: str) -> InputError:

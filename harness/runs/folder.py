@@ -29,6 +29,7 @@ class Attempt:
     pid: int = field(default_factory=os.getpid)
     started: float = field(default_factory=time.time)
     seconds: float = 0.0
+    startup_seconds: float = 0.0  # until the end of its first step: imports, loading and compilation
     from_step: int = 0
     step: int = 0
     # The newest checkpoint's step, and the share of `seconds` that it has made safe.
@@ -41,6 +42,11 @@ class Attempt:
     versions: dict[str, str] = field(default_factory=dict)
     execution: dict[str, Any] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+
+    @property
+    def seconds_a_step(self) -> float | None:
+        timed_steps = self.step - self.from_step - 1
+        return (self.seconds - self.startup_seconds) / timed_steps if timed_steps > 0 else None
 
     @property
     def gpu_hours(self) -> float:

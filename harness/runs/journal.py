@@ -35,6 +35,8 @@ class Journal:
 
     def reached(self, step: int) -> None:
         self.attempt.step = step
+        if step == self.attempt.from_step + 1:
+            self.attempt.startup_seconds = time.monotonic() - self._began
         if time.monotonic() >= self._next_write:
             self.write()
 

@@ -40,8 +40,7 @@ class Status:
         if self.state in FINISHED:
             return 0.0
         for attempt in reversed(self.attempts):
-            if attempt.step > attempt.from_step:
-                pace = attempt.seconds / (attempt.step - attempt.from_step)
+            if pace := attempt.seconds_a_step:
                 return pace * (self.cell.spec.train.steps - self.step)
         return None
 
