@@ -40,6 +40,7 @@ Plugin = Annotated[
 ]
 Cluster = Annotated[str | None, Option(metavar="PROFILE", help="A SLURM profile's name or TOML file.")]
 Reuse = Annotated[list[Path] | None, Option(metavar="DIR", help="Take finished runs from here. Repeatable.")]
+Jobs = Annotated[int | None, Option(min=1, metavar="N", help="How many runs at once.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
 Paper = Annotated[Path | None, Option(metavar="CSV", help="Your corrections to the published numbers.")]
 Weights = Annotated[str, Option(metavar="best|final", help="Which of the run's weights.")]
@@ -72,7 +73,7 @@ def reproduce(
     plugin: Plugin = None,
     cluster: Cluster = None,
     no_wait: Annotated[bool, Option("--no-wait", help="Return once the jobs are queued.")] = False,
-    jobs: Annotated[int | None, Option(min=1, metavar="N", help="How many runs at once.")] = None,
+    jobs: Jobs = None,
     reuse: Reuse = None,
     max_gpu_hours: Annotated[
         float | None, Option(min=0, metavar="H", help="Stop, resumably, once the folder has cost this much.")
@@ -104,6 +105,7 @@ def plan(
     data: Data = None,
     plugin: Plugin = None,
     cluster: Cluster = None,
+    jobs: Jobs = None,
     reuse: Reuse = None,
     speed: Annotated[Path | None, Option(metavar="FILE", help="Saved output of `bench --json`.")] = None,
     as_json: Json = False,
@@ -115,7 +117,7 @@ def plan(
 
     grid = _grid(suite, only, settings, seeds, data, plugin)
     others = [Output.existing(folder) for folder in reuse or ()]
-    plan(grid, _out(out, grid), Site.load(cluster) if cluster else None, others, speed, as_json)
+    plan(grid, _out(out, grid), Site.load(cluster, jobs) if cluster else None, jobs, others, speed, as_json)
 
 
 @app.command()

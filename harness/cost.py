@@ -1,6 +1,7 @@
 """Estimates of GPU-hours and disk space, from a measured speed where there is one."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -80,13 +81,18 @@ def _weights(cell: Cell) -> tuple[int, int]:
     return matrices, cell.parameters + positions - matrices
 
 
-def kept_bytes(cell: Cell) -> int:
+def _kept_bytes(cell: Cell) -> int:
     """A finished run: its best and final weights, and its metrics."""
     return 2 * 4 * sum(_weights(cell)) + 120 * cell.spec.train.steps
 
 
-def peak_bytes(cell: Cell) -> int:
+def _checkpoint_bytes(cell: Cell) -> int:
     """Two checkpoints and a third being written, each with weights, best weights and optimiser state."""
     matrices, rest = _weights(cell)
     state = {"muon": matrices + 2 * rest, "adamw": 2 * (matrices + rest), "sgd": matrices + rest}
     return 3 * 4 * (2 * (matrices + rest) + state[cell.spec.optim.name])
+
+
+def output_bytes(cells: Sequence[Cell], at_once: int) -> int:
+    """The most that training these runs takes in the output folder."""
+    return sum(map(_kept_bytes, cells)) + sum(sorted(map(_checkpoint_bytes, cells), reverse=True)[:at_once])

@@ -5,17 +5,33 @@ copy of this file: its arguments are plain values, and must stay as they are.
 """
 
 import os
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from slurm.job import Job
+from harness.storage import Busy, locked
+from slurm.job import Job, NodeFault
 
 if TYPE_CHECKING:
     from harness.data.corpus import Corpus
 
-# A requeued job may start while its last attempt is still being killed.
-LOCK_PATIENCE_SECONDS = {"local": 2, "cluster": 60}
+# A requeued job may start before NFS has freed the lock of a node that died, which takes about 90 s.
+LOCK_PATIENCE_SECONDS = {"local": 2, "cluster": 120}
+
+
+@contextmanager
+def alone(job: Job, lock: Path) -> Iterator[bool]:
+    """False if another process is doing this work. A cluster job retries instead, as nobody waits for it."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(lock, LOCK_PATIENCE_SECONDS["cluster" if job.notes else "local"]))
+            is_mine = True
+        except Busy:
+            if job.notes:
+                raise NodeFault(f"another process holds {lock}") from None
+            is_mine = False
+        yield is_mine
 
 
 def prepare(job: Job, *, corpus: "Corpus") -> None:
@@ -35,7 +51,6 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
     from harness.runs.output import Output
     from harness.runs.snapshot import own_snapshot, plugins_in
     from harness.spec import ExecSettings
-    from harness.storage import Busy, locked
 
     run, asked = RunFolder(Path(folder)), ExecSettings(**options)
     output = Output(run.path.parent.parent)
@@ -43,13 +58,10 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
     with ExitStack() as stack:
         journal = None
         if job.rank == 0:
-            with suppress(Busy):  # someone else is training it
-                stack.enter_context(
-                    locked(run.lock, LOCK_PATIENCE_SECONDS["cluster" if job.notes else "local"])
-                )
-                if not run.finished and (budget is None or output.gpu_hours() < budget):
-                    journal = Journal(run, job, own_snapshot().name, budget)
-                    stack.enter_context(journal.recording())
+            is_mine = stack.enter_context(alone(job, run.lock))
+            if is_mine and not run.finished and (budget is None or output.gpu_hours() < budget):
+                journal = Journal(run, job, own_snapshot().name, budget)
+                stack.enter_context(journal.recording())
         if journal is None and job.ranks == 1:
             return
 

@@ -71,3 +71,5 @@ class Task:
     code: Path
     # What a profile's overrides select by.
     labels: Mapping[str, str] = field(default_factory=dict)
+    # The ids of SLURM jobs that must succeed first.
+    needs: tuple[str, ...] = ()

@@ -21,7 +21,7 @@ _TELLING_LINE = re.compile(r"error|not found|no such file|denied|cancelled", re.
 
 @dataclass(frozen=True)
 class Submitted:
-    """The latest submission of one task."""
+    """One submission of one task."""
 
     folder: Path
     index: int
@@ -71,20 +71,16 @@ class Ledger:
         return Script(name, self.folder / f"{len(self._records()):04}-{name}", code, resources, dependency)
 
     def submit(
-        self,
-        stage: str,
-        tasks: Sequence[tuple[Task, Resources]],
-        after_ok: Sequence[str] = (),
-        after_any: Sequence[str] = (),
+        self, stage: str, tasks: Sequence[tuple[Task, Resources]], after_any: Sequence[str] = ()
     ) -> list[str]:
         """Queues the tasks in their order, in as few arrays as they allow, and returns the arrays' ids."""
         ids: list[str] = []
         limit = commands.largest_array()
-        for resources, group in arrays(tasks):
+        for resources, group in _arrays(tasks):
             for first in range(0, len(group), limit):
                 # SLURM limits each array by itself, so only a chain keeps a limit over all of them.
                 earlier = [*after_any, *(ids[-1:] if resources.max_jobs else ())]
-                waits = {"afterok": after_ok, "afterany": earlier}
+                waits = {"afterok": group[0].needs, "afterany": earlier}
                 dependency = ",".join(":".join([kind, *jobs]) for kind, jobs in waits.items() if jobs)
                 script = self.script(stage, group[0].code, resources, dependency or None)
                 ids.append(self._submit_array(script, group[first : first + limit]))
@@ -113,7 +109,14 @@ class Ledger:
         return sorted(self.folder.glob("*/tasks.json"))
 
     def latest(self) -> dict[str, Submitted]:
-        """By task key. Asks squeue, unless every recorded job is known to have ended."""
+        """Each task's newest submission, by key."""
+        return dict(self._submissions())
+
+    def _live_jobs(self) -> list[QueuedJob]:
+        return [submitted.job for _, submitted in self._submissions() if submitted.job and submitted.live]
+
+    def _submissions(self) -> list[tuple[str, Submitted]]:
+        """Oldest first. Asks squeue, unless every recorded job is known to have ended."""
         records = {path.parent: json.loads(path.read_text()) for path in self._records()}
         # The jobs of a folder that was copied here belong to the original.
         open_names = [
@@ -123,29 +126,31 @@ class Ledger:
         ]
         live_last = sorted(commands.jobs_named(open_names), key=lambda job: job.live)
         jobs = {(job.name, job.index): job for job in live_last}
-        return {
-            key: Submitted(folder, index, record["time"], jobs.get((record["name"], index)))
+        return [
+            (key, Submitted(folder, index, record["time"], jobs.get((record["name"], index))))
             for folder, record in records.items()
             for index, key in enumerate(record["keys"])
-        }
+        ]
 
     def close_if_idle(self) -> None:
         """Remembers that all jobs have ended, so that later calls need no SLURM."""
-        if not any(submitted.live for submitted in self.latest().values()):
+        if not self._live_jobs():
             for path in self._records():
                 (path.parent / "ended").touch()
 
     def cancel(self) -> int:
-        live = [submitted.job for submitted in self.latest().values() if submitted.job and submitted.live]
+        live = self._live_jobs()
         # Waiting jobs go first, or the end of a running one would release them.
         commands.cancel(job for job in reversed(live) if job.state == "PENDING")
         commands.cancel(job for job in live if job.state != "PENDING")
         return len(live)
 
 
-def arrays(tasks: Sequence[tuple[Task, Resources]]) -> list[tuple[Resources, list[Task]]]:
+def _arrays(tasks: Sequence[tuple[Task, Resources]]) -> list[tuple[Resources, list[Task]]]:
     """Groups the tasks that can share a script, in the order of each group's first."""
-    groups: dict[tuple[str, Path], tuple[Resources, list[Task]]] = {}
+    groups: dict[object, tuple[Resources, list[Task]]] = {}
     for task, resources in tasks:
-        groups.setdefault((resources.model_dump_json(), task.code), (resources, []))[1].append(task)
+        groups.setdefault((resources.model_dump_json(), task.code, task.needs), (resources, []))[1].append(
+            task
+        )
     return list(groups.values())

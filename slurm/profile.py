@@ -120,6 +120,11 @@ class Override(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
 
     when: dict[str, Wanted]
+    sbatch: dict[str, str | int | bool] = {}
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"when"})
 
     def applies_to(self, labels: Mapping[str, str]) -> bool:
         return all(labels.get(name) in wanted for name, wanted in self.when.items())
@@ -135,10 +140,10 @@ class Profile(Resources):
         values = self.model_dump(exclude={"override"})
         matching = [override for override in self.override if override.applies_to(labels)]
         layers = [
-            *(override.model_extra for override in matching if "stage" not in override.when),
+            *(override.values for override in matching if "stage" not in override.when),
             stage_needs,
-            *(override.model_extra for override in matching if "stage" in override.when),
+            *(override.values for override in matching if "stage" in override.when),
         ]
         for layer in filter(None, layers):
-            values |= {**layer, "sbatch": values["sbatch"] | dict(layer.get("sbatch", {}))}
+            values |= {**layer, "sbatch": values["sbatch"] | layer.get("sbatch", {})}
         return Resources.model_validate(values)

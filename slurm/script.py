@@ -24,7 +24,8 @@ class Script:
         """The shell words before `-m submitit…`: supervisor, srun, launcher and Python."""
         asked = self.resources
         supervisor = self.code / "slurm" / "supervise.sh"
-        supervise = ["bash", supervisor, self.folder, asked.retries, round(asked.stall_minutes * 60)]
+        limits = [asked.retries, round(asked.stall_minutes * 60), asked.warning_seconds]
+        supervise = ["bash", supervisor, self.folder, *limits]
         # srun does not inherit --cpus-per-task, and by default outlives a crashed rank.
         srun = ["srun", "--unbuffered", "--kill-on-bad-exit=1", f"--cpus-per-task={asked.cpus}"]
         extra = [word for argument in asked.srun for word in shlex.split(argument)]
@@ -40,9 +41,9 @@ class Script:
         return {
             "job_name": self.name,
             "partition": ",".join(asked.partition) or None,
-            "account": asked.account,
-            "qos": asked.qos,
-            "constraint": asked.constraint,
+            "account": asked.account or None,
+            "qos": asked.qos or None,
+            "constraint": asked.constraint or None,
             "nodes": asked.nodes,
             "ntasks_per_node": asked.ranks_per_node,
             "cpus_per_task": asked.cpus,

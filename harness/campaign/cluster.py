@@ -1,7 +1,9 @@
 """Queues tokenising → training → evaluation → report as one chain, and follows it."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from harness import jobs
@@ -15,7 +17,6 @@ from harness.terminal import say
 from slurm.commands import SlurmError
 from slurm.job import Task
 from slurm.ledger import Submitted
-from slurm.profile import Resources
 
 REPORT_KEY = "report/all"
 LONGEST_POLL_SECONDS = 30
@@ -24,56 +25,59 @@ LONGEST_POLL_SECONDS = 30
 class Chain:
     """What is already in the queue is attached to, not queued again."""
 
-    def __init__(self, site: Site, work: Work, corpora: Sequence[Corpus]) -> None:
+    def __init__(self, site: Site, work: Work) -> None:
         self.site, self.work, self.ledger = site, work, work.output.ledger
-        prepare = [
-            Task(
-                f"prepare/{c.folder.name}",
-                partial(jobs.prepare, corpus=c),
-                work.snapshot,
-                {"dataset": c.name},
-            )
-            for c in corpora
-        ]
-        train = [work.train_task(c, bool(site.resources("train", c.labels()).gpus)) for c in work.todo]
-        report = Task(REPORT_KEY, partial(jobs.report, out=str(work.output.path)), work.snapshot)
-        evaluate = work.evaluation_tasks(bool(site.resources("evaluate").gpus))
-        tasks = {"prepare": prepare, "train": train, "evaluate": evaluate}
-        tasks["report"] = [report] if any(tasks.values()) else []
-        self.stages = {
-            stage: [(task, site.resources(stage, task.labels)) for task in stage_tasks]
-            for stage, stage_tasks in tasks.items()
-        }
-        self.keys = [task.key for stage_tasks in tasks.values() for task in stage_tasks]
+        self.live: dict[str, str] = {}  # job ids, by task key
+        self.keys: list[str] = []
+        self.queued: set[str] = set()
 
-    def submit(self) -> None:
-        with locked(self.work.output.path / "submit.lock"):
-            live = {
+    def submit(self, unprepared: Sequence[Corpus]) -> None:
+        work = self.work
+        with locked(work.output.path / "submit.lock"):
+            self.live = {
                 key: found.job.id for key, found in self.ledger.latest().items() if found.job and found.live
             }
-            preparing, queued = self._queue("prepare", live)
-            training, more = self._queue("train", live, after_ok=preparing)
-            # `afterany`: one failed run blocks neither the others' evaluation nor the report.
-            evaluating, rest = self._queue("evaluate", live, after_any=[*preparing, *training])
-            if queued or more or rest or (self.keys and REPORT_KEY not in live):
-                self.ledger.submit(
-                    "report", self.stages["report"], after_any=[*preparing, *training, *evaluating]
+            preparing = {
+                corpus.folder: self._queue("prepare", [self._prepare_task(corpus)]) for corpus in unprepared
+            }
+            train = [
+                replace(
+                    work.train_task(cell, bool(self.site.resources("train", cell.labels()).gpus)),
+                    needs=tuple(preparing.get(work.inputs.of(cell).folder, ())),
                 )
+                for cell in work.todo
+            ]
+            earlier = [*itertools.chain(*preparing.values()), *self._queue("train", train)]
+            # A job from an earlier submission does not wait for what was queued just now.
+            for key in self.queued:
+                self.live.pop(key.replace("train/", "evaluate/", 1), None)
+            earlier += self._queue(
+                "evaluate", work.evaluation_tasks(bool(self.site.resources("evaluate").gpus)), earlier
+            )
+            if self.queued:
+                self.live.pop(REPORT_KEY, None)
+            if earlier:
+                report = Task(REPORT_KEY, partial(jobs.report, out=str(work.output.path)), work.snapshot)
+                self._queue("report", [report], earlier)
 
-    def _queue(
-        self, stage: str, live: Mapping[str, str], after_ok: Sequence[str] = (), after_any: Sequence[str] = ()
-    ) -> tuple[list[str], int]:
-        """The ids to wait for, and how many tasks were newly queued."""
-        attached = [live[task.key] for task, _ in self.stages[stage] if task.key in live]
-        new: list[tuple[Task, Resources]] = [pair for pair in self.stages[stage] if pair[0].key not in live]
+    def _prepare_task(self, corpus: Corpus) -> Task:
+        call = partial(jobs.prepare, corpus=corpus)
+        return Task(f"prepare/{corpus.folder.name}", call, self.work.snapshot, {"dataset": corpus.name})
+
+    def _queue(self, stage: str, tasks: Sequence[Task], after_any: Sequence[str] = ()) -> list[str]:
+        """Returns the ids to wait for. `after_any` may fail: that blocks neither evaluation nor the report."""
+        self.keys += [task.key for task in tasks]
+        attached = [self.live[task.key] for task in tasks if task.key in self.live]
         if attached:
             say(
                 f"{stage}: attached to {len(attached)} job(s) in the queue, which keep their profile and budget"
             )
-        ids = self.ledger.submit(stage, new, after_ok, after_any) if new else []
+        new = [(task, self.site.resources(stage, task.labels)) for task in tasks if task.key not in self.live]
+        ids = self.ledger.submit(stage, new, after_any) if new else []
         if ids:
             say(f"{stage}: queued {len(new)} job(s) as {', '.join(ids)}")
-        return [*attached, *ids], len(new)
+        self.queued |= {task.key for task, _ in new}
+        return [*attached, *ids]
 
     def wait(self) -> list[str]:
         """Returns a line for each evaluation or report that failed."""

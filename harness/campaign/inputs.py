@@ -5,7 +5,6 @@ from pathlib import Path
 
 from harness import places
 from harness.data.corpus import Corpus
-from harness.errors import InputError
 from harness.protocol import departures
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
@@ -53,11 +52,10 @@ class Inputs:
             prepare(corpus, workers or places.usable_cpus(), show)
 
     def check(self, cells: Sequence[Cell], output: Output, reused: Iterable[RunFolder] = ()) -> None:
-        """An id names the data set but not its copy, so only the digest can tell that the text is another."""
+        """As far as the token files exist yet. Each job checks again."""
         from harness.data.tokens import TokenFiles
 
-        runs = [(cell.spec, output.run(cell)) for cell in [*output.cells(), *cells]]
-        runs += [(run.spec, run) for run in reused]
+        started = [*reused, *(output.run(cell) for cell in cells if output.run(cell).attempts())]
         for corpus in self.distinct(cells):
             own = [cell.spec for cell in cells if self.of(cell).folder == corpus.folder]
             shortfall = "it is far smaller than the full data set" if corpus.plainly_partial else None
@@ -65,12 +63,6 @@ class Inputs:
                 files = TokenFiles(corpus.folder)
                 files.require_length(max(spec.model.context for spec in own))
                 shortfall = files.manifest["shortfall"]
-                for spec, run in runs:
-                    same_recipe = (spec.dataset, spec.data) == (corpus.name, corpus.recipe)
-                    if same_recipe and run.data_digest() not in (None, files.digest):
-                        raise InputError(
-                            f"{run.path} was trained on other tokens than those of {corpus.origin}: "
-                            "pass the --data that it began with, or use another --out"
-                        )
+                output.require_same_tokens(own[0], files, started)
             if shortfall and any(not departures(spec).deviations for spec in own):
                 notice([f"runs on {corpus.origin} will not be comparable with the paper, as {shortfall}"])

@@ -1,6 +1,7 @@
 """The job behind `doctor`: one check after another, each leaving a finding in the rehearsal's folder."""
 
 import importlib
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,7 +25,8 @@ NEEDED = (
 REMEDIES = {
     "start": "make the profile's `python`, `launcher` and `setup` lines work on a compute node, and put the "
     "output folder on a disk that the nodes share; the log shows what was tried",
-    "imports": "install yuriibench into the profile's `python`, or load its modules in `setup`",
+    "imports": "install yuriibench into the profile's `python`, of the submitter's version, or "
+    "load its modules in `setup`",
     "paths": "set YURIIBENCH_ROOT to a disk that the nodes share, and bind it into any container",
     "driver": "ask for GPU nodes in the profile, give a container --nv, and install a CUDA build of torch that "
     "the driver supports; for a cluster without GPUs set gpus = 0",
@@ -33,6 +35,10 @@ REMEDIES = {
     "largest model": "lower exec.micro_batch_size, raise memory_gb, or ask for larger GPUs by `constraint`",
     "requeue": "if the site forbids requeueing, raise time_limit, or repeat `reproduce` after each time limit",
 }
+
+
+def python_version() -> str:
+    return "{}.{}".format(*sys.version_info)
 
 
 def finding(folder: Path, check: str) -> Path:
@@ -55,12 +61,12 @@ def _checking(job: Job, folder: Path, check: str) -> Iterator[list[str]]:
         job.beat()
 
 
-def rehearse(job: Job, *, out: str, cache: str, training: dict[str, Any]) -> None:
+def rehearse(job: Job, *, out: str, cache: str, python: str, training: dict[str, Any]) -> None:
     """`training` holds the arguments of `jobs.train`."""
     folder, options = Path(out), training["options"]
     resumed = finding(folder, "largest model").with_suffix(".passed").exists()
     if not resumed:
-        _check_machine(job, folder, Path(cache), options)
+        _check_machine(job, folder, Path(cache), python, options)
     from harness import jobs
 
     with _checking(job, folder, "requeue" if resumed else "largest model") as details:
@@ -76,10 +82,12 @@ def rehearse(job: Job, *, out: str, cache: str, training: dict[str, Any]) -> Non
     raise Interrupted
 
 
-def _check_machine(job: Job, folder: Path, cache: Path, options: dict[str, Any]) -> None:
+def _check_machine(job: Job, folder: Path, cache: Path, python: str, options: dict[str, Any]) -> None:
     with _checking(job, folder, "start") as details:
         details.append(f"{job.ranks} rank(s) with {job.cpus} CPU(s) each")
     with _checking(job, folder, "imports") as details:
+        if python != python_version():  # tasks are pickled, and plugins hashed, by the submitter's Python
+            raise ImportError(f"the job has Python {python_version()}, and the submitter {python}")
         modules = [importlib.import_module(name) for name in NEEDED]
         details.append(f"torch {modules[0].__version__}")
 

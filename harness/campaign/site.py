@@ -9,6 +9,8 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 import slurm
+from baselines.catalogue import BUILT_IN_RULES
+from harness import places
 from harness.errors import InputError, invalid, unknown
 from harness.runs.output import Output
 from harness.spec import AXES
@@ -92,9 +94,9 @@ class Site:
                 )
         # One profile serves many suites, so only a near miss of a value in use is taken for a typo.
         for override in self.profile.override:
-            for axis in {"dataset", "size"} & set(override.when):
+            for axis in {"dataset", "size", "rule", "teleport"} & set(override.when):
                 in_use = {cell.labels()[axis] for cell in cells}
-                for value in set(override.when[axis]) - in_use:
+                for value in set(override.when[axis]) - in_use - {*BUILT_IN_RULES, "off", "on"}:
                     if difflib.get_close_matches(value.lower(), in_use, cutoff=0.8):
                         raise unknown(axis, value, sorted(in_use), f"a `when` of {self.origin}")
 
@@ -115,3 +117,8 @@ class Site:
             raise InputError(
                 f"SLURM cannot run a {stage} job of {resources.describe()}: {error}.{remedy}"
             ) from None
+
+
+def runs_at_once(site: Site | None, jobs: int | None, runs: int) -> int:
+    """At most, for estimates of disk space."""
+    return min(runs, (site.profile.max_jobs or runs) if site else jobs or min(8, places.usable_cpus()))

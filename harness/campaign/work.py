@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from harness import jobs
 from harness.campaign.inputs import Inputs
 from harness.evaluation.stage import Stage
 from harness.runs.output import Output
-from harness.runs.status import train_key
+from harness.runs.status import statuses, train_key
 from harness.suites.cell import Cell
 from slurm.job import Task
 
@@ -35,11 +35,15 @@ class Work:
         )
         return Task(train_key(cell), call, self._code_for(cell), cell.labels())
 
+    @cached_property
+    def _failed(self) -> set[str]:
+        return {status.cell.id for status in statuses(self.output, self.todo) if status.state == "failed"}
+
     def _code_for(self, cell: Cell) -> Path:
         """A paused run goes on with the code that it began with. A failed one gets today's, and so any fix."""
         for last in self.output.run(cell).attempts()[-1:]:
             earlier = self.snapshot.with_name(last.code)
-            if last.saved_step and last.outcome != "failed" and earlier.is_dir():
+            if last.saved_step and cell.id not in self._failed and earlier.is_dir():
                 return earlier
         return self.snapshot
 

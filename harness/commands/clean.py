@@ -42,7 +42,8 @@ def clean(path: Path, keep_best: bool, dry_run: bool, yes: bool) -> None:
     print_table(["from", "remove", "size"], rows)
     total = readable_size(sum(map(_size, found.values())))
     print(
-        f"\nThis frees {total}. Losses, scores and reports stay; `eval`, `sample` and `export` need the weights."
+        f"\nThis frees {total}. Losses, scores and reports stay; "
+        "downstream scores still to be made, `eval`, `sample` and `export` need the weights (see --keep-best)."
     )
     if dry_run:
         return

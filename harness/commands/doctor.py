@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import places
 from harness.campaign.cluster import wait_for
-from harness.campaign.rehearsal import REMEDIES, finding, rehearse
+from harness.campaign.rehearsal import REMEDIES, finding, python_version, rehearse
 from harness.campaign.site import Site
 from harness.cost import save_speed
 from harness.data.catalogue import EMBEDDED
@@ -51,7 +51,9 @@ def _submit(site: Site, grid: Grid, output: Output, cell: Cell) -> None:
         "budget": None,
     }
     (output.path / "findings").mkdir()
-    call = partial(rehearse, out=str(output.path), cache=str(places.cache()), training=training)
+    call = partial(
+        rehearse, out=str(output.path), cache=str(places.cache()), python=python_version(), training=training
+    )
     task = Task(KEY, call, take_snapshot(output.path / "code", grid.book.sources))
     [job] = output.ledger.submit("doctor", [(task, asked.model_copy(update=short | {"retries": 0}))])
     say(f"Rehearsing {cell.title} as job {job}: {asked.describe()}")

@@ -7,8 +7,8 @@ from typing import Any
 
 from harness import places
 from harness.campaign.inputs import Inputs
-from harness.campaign.site import STAGES, Site, labels_for
-from harness.cost import Speed, kept_bytes, peak_bytes
+from harness.campaign.site import STAGES, Site, labels_for, runs_at_once
+from harness.cost import Speed, output_bytes
 from harness.data import hub
 from harness.evaluation.stage import still_to_download
 from harness.runs.output import Output, why_another_id
@@ -78,10 +78,7 @@ def _storage(grid: Grid, output: Output, todo: Sequence[Cell], at_once: int) -> 
     if any(corpus.recipe.tokenizer != "bytes" for corpus in corpora):
         folder, size = places.cache() / "gpt2", 1.5e6
         yield entry("GPT-2 tokenizer", folder, size, 0 if folder.exists() or "gpt2" in grid.data else size)
-    checkpoints = sum(sorted(map(peak_bytes, todo))[-at_once:])
-    yield entry(
-        "runs and report", output.path, bytes_under(output.path) + sum(map(kept_bytes, todo)) + checkpoints
-    )
+    yield entry("runs and report", output.path, bytes_under(output.path) + output_bytes(todo, at_once))
 
 
 def _layout(
@@ -111,7 +108,13 @@ def _layout(
 
 
 def plan(
-    grid: Grid, out: Path, site: Site | None, others: Sequence[Output], speed_file: Path | None, as_json: bool
+    grid: Grid,
+    out: Path,
+    site: Site | None,
+    jobs: int | None,
+    others: Sequence[Output],
+    speed_file: Path | None,
+    as_json: bool,
 ) -> None:
     output = Output(out)
     speed = Speed.read(speed_file) if speed_file else Speed.known_for(site.name if site else None)
@@ -121,8 +124,7 @@ def plan(
     total = sum(run.hours_left for run in runs) + sum(map(speed.gpu_hours, expansion.awaited))
     if site:
         site.check(expansion.cells)
-    at_once = (site.profile.max_jobs or len(todo)) if site else places.usable_cpus()
-    storage = list(_storage(grid, output, todo, at_once))
+    storage = list(_storage(grid, output, todo, runs_at_once(site, jobs, len(todo))))
     downstream = grid.suite.downstream
     layout = _layout(site, output, todo or expansion.cells, downstream.datasets) if site else []
     evaluates = any(cell.spec.dataset in downstream.datasets for cell in expansion.cells)

@@ -9,12 +9,12 @@ from pathlib import Path
 from harness.campaign.cluster import Chain
 from harness.campaign.inputs import Inputs
 from harness.campaign.local import ThisMachine
-from harness.campaign.site import Site
+from harness.campaign.site import Site, runs_at_once
 from harness.campaign.work import Work
 from harness.commands.check import FAILED, UNFINISHED, show_verdicts
 from harness.commands.report import refresh_report
 from harness.commands.status import explain_trouble
-from harness.cost import Speed, kept_bytes, peak_bytes
+from harness.cost import Speed, output_bytes
 from harness.evaluation.stage import Stage
 from harness.runs.output import Output
 from harness.runs.reuse import adopt, reusable
@@ -114,8 +114,8 @@ class Reproduction:
                 return False
             self.failures = self.machine.evaluate(work)
             return True
-        chain = Chain(site, work, unprepared)
-        chain.submit()
+        chain = Chain(site, work)
+        chain.submit(unprepared)
         if not self.options.wait:
             return False
         self.failures = chain.wait()
@@ -131,8 +131,9 @@ class Reproduction:
             site.rehearse_all(self.output, cells, evaluates=bool(self.grid.suite.downstream.datasets))
         else:
             self.machine.refuse_impossible(self.grid.suite.name, cells)
-        needed = sum(map(kept_bytes, cells)) + max(map(peak_bytes, cells))
-        require_space(self.output.path, needed, f"training {len(cells)} runs")
+        at_once = runs_at_once(site, self.options.jobs, len(cells))
+        purpose = f"training {len(cells)} runs, {at_once} at once (--jobs lowers that),"
+        require_space(self.output.path, output_bytes(cells, at_once), purpose)
 
     def _leave(self) -> int:
         expansion = self._expand()

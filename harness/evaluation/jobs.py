@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,12 +12,12 @@ from harness.evaluation.exam import Exam
 from harness.evaluation.scores import has_taken, reference_file, score_file
 from harness.evaluation.tally import Tally
 from harness.evaluation.texts import own_blocks
-from harness.jobs import LOCK_PATIENCE_SECONDS
+from harness.jobs import alone
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.runs.snapshot import own_snapshot, plugins_in
 from harness.spec import RunSpec
-from harness.storage import Busy, locked, read_json, write_json
+from harness.storage import read_json, write_json
 from slurm.job import Job
 
 if TYPE_CHECKING:
@@ -53,18 +53,6 @@ class SavedTally(Tally):
 
 
 @contextmanager
-def _alone(job: Job, lock: Path) -> Iterator[bool]:
-    """False if another process is doing this work."""
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(locked(lock, LOCK_PATIENCE_SECONDS["cluster" if job.notes else "local"]))
-        except Busy:
-            yield False
-        else:
-            yield True
-
-
-@contextmanager
 def _on_device(job: Job, kind: str) -> Iterator["torch.device"]:
     import torch
 
@@ -83,8 +71,8 @@ def score_run(
     run = RunFolder(Path(folder))
     if not is_scorable(run):
         return
-    with _alone(job, run.path / "scores" / "lock") as alone:
-        exams = [Exam.of(copy, shots, limit) for copy, shots in tasks] if alone else []
+    with alone(job, run.path / "scores" / "lock") as is_mine:
+        exams = [Exam.of(copy, shots, limit) for copy, shots in tasks] if is_mine else []
         if missing := [exam for exam in exams if not has_taken(run, exam)]:
             _take_exams(job, run, missing, limit, device)
 
@@ -118,8 +106,8 @@ def score_reference(
             continue
         spec, files = RunFolder(Path(folder)).spec, TokenFiles(tokens)
         file = reference_file(output, name, spec)
-        with _alone(job, file.with_suffix(".lock")) as alone:
-            if alone and not (file.exists() and read_json(file)["data_digest"] == files.digest):
+        with alone(job, file.with_suffix(".lock")) as is_mine:
+            if is_mine and not (file.exists() and read_json(file)["data_digest"] == files.digest):
                 from harness.evaluation.model import open_reference
 
                 with _on_device(job, device) as opened:

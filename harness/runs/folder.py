@@ -80,9 +80,14 @@ class RunFolder:
     def finished(self) -> bool:
         return (self.path / "result.json").exists()
 
-    @property
-    def reused(self) -> bool:
-        return bool((self.result() or {}).get("reused"))
+    def gpu_hours(self) -> float:
+        """What it has cost in this output folder. The attempts of a reused run were paid for elsewhere."""
+        own = sum(attempt.gpu_hours for attempt in self.attempts())
+        return float((self.result() or {}).get("gpu_hours_before_reuse", own))
+
+    def discard_checkpoints(self) -> None:
+        for path in self.checkpoints.glob("step-*"):
+            path.unlink()
 
     @property
     def held(self) -> bool:

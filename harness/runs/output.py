@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from baselines.catalogue import Footprint
 from harness.errors import InputError
@@ -13,6 +13,9 @@ from harness.storage import locked, read_json, write_json
 from harness.suites.cell import LABELS, Cell
 from harness.suites.file import label
 from slurm.ledger import Ledger
+
+if TYPE_CHECKING:
+    from harness.data.tokens import TokenFiles
 
 
 class Output:
@@ -42,9 +45,18 @@ class Output:
         return [RunFolder(spec.parent) for spec in sorted(self.path.glob("runs/*/spec.json"))]
 
     def gpu_hours(self) -> float:
-        """What training has cost in this folder. A reused run was paid for elsewhere."""
-        own = (run for run in self.all_runs() if not run.reused)
-        return sum(attempt.gpu_hours for run in own for attempt in run.attempts())
+        return sum(run.gpu_hours() for run in self.all_runs())
+
+    def require_same_tokens(self, spec: RunSpec, files: "TokenFiles", more: Iterable[RunFolder] = ()) -> None:
+        """An id names the data set but not its copy, so only the digest can tell that the text is another."""
+        listed = [(cell.spec, self.run(cell)) for cell in self.cells()]
+        for other, run in [*listed, *((run.spec, run) for run in more)]:
+            same_recipe = (other.dataset, other.data) == (spec.dataset, spec.data)
+            if same_recipe and run.data_digest() not in (None, files.digest):
+                raise InputError(
+                    f"{run.path} began on other tokens than those of {files.manifest['origin']}: pass the "
+                    "--data that it began with, or use another --out"
+                )
 
     def final_loss(self, cell: Cell) -> float | None:
         """What a sweep selects by: infinite for a diverged run, None for an unfinished one."""

@@ -38,6 +38,7 @@ def adopt(source: RunFolder, target: RunFolder) -> bool:
     """False if the target is being trained right now."""
     try:
         with locked(target.lock, patience=1):
+            spent = target.gpu_hours()
             files = [
                 file for file in source.path.rglob("*") if file.is_file() and file.name not in _NOT_TAKEN
             ]
@@ -48,7 +49,8 @@ def adopt(source: RunFolder, target: RunFolder) -> bool:
                 ):
                     _copy(file, target.path / file.relative_to(source.path))
             # Last, because it is what marks the run as finished.
-            target.write_result({**(source.result() or {}), "reused": True})
+            target.write_result({**(source.result() or {}), "gpu_hours_before_reuse": spent})
+            target.discard_checkpoints()
     except Busy:
         return False
     return True

@@ -8,10 +8,10 @@ from baselines.catalogue import flops_per_token
 from baselines.model import GPT
 from harness.cost import peak_flops
 from harness.data.tokens import TokenFiles
-from harness.errors import InputError
 from harness.rules import RuleBook
 from harness.runs.folder import RunFolder
 from harness.runs.journal import BUDGET_CAUSE, Journal
+from harness.runs.output import Output
 from harness.spec import ExecSettings
 from harness.training import checkpoints, execution, loop
 from harness.training.execution import Execution
@@ -73,11 +73,7 @@ def _decide(
     run, now = journal.run, journal.attempt
     files.verify()
     files.require_length(run.spec.model.context)
-    if run.data_digest() not in (None, files.digest):
-        raise InputError(
-            f"the run began on other tokens than those of {files.manifest['origin']}: pass the --data that "
-            "it began with, or use another --out"
-        )
+    Output(run.path.parent.parent).require_same_tokens(run.spec, files, [run])
     checkpoint = checkpoints.newest_valid(run, now.saved_step, journal.notice)
     now.from_step = now.step = now.saved_step = checkpoints.step_of(checkpoint) if checkpoint else 0
     previous = next((earlier for earlier in reversed(journal.earlier) if earlier.execution), None)

@@ -59,8 +59,3 @@ def newest_valid(run: RunFolder, expected_step: int, warn: Callable[[str], None]
     if valid == found[0] and step_of(valid) < expected_step:
         warn(f"the checkpoint of step {expected_step} is gone: resuming from {valid.name}")
     return valid
-
-
-def discard(run: RunFolder) -> None:
-    for path in run.checkpoints.glob("step-*"):
-        path.unlink()

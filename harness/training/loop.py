@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -19,6 +20,8 @@ from harness.training.trainer import Trainer
 
 # A loss this many times that of a uniform guess does not come back.
 HOPELESS = 10
+# Steps that are read at once. On a network disk, the scattered reads of one can outlast a step.
+READ_AHEAD = 16
 
 
 def train(
@@ -69,13 +72,14 @@ def train(
 
 
 def _prefetched(trainer: Trainer, files: TokenFiles, first: int) -> Iterator[tuple[int, Tokens, Tensor]]:
-    """Each step with its global batch and this rank's share, read while the step before it computes."""
+    """Each step with its global batch and this rank's share, read while earlier steps compute."""
     spec = trainer.spec
     batches = TrainingBatches(files.tokens("train"), spec.model.context, spec.train.batch_size, spec.seed)
-    with ThreadPoolExecutor(1) as reader:
-        upcoming = reader.submit(batches, first)
+    with ThreadPoolExecutor(READ_AHEAD) as readers:
+        upcoming = deque(readers.submit(batches, first + ahead) for ahead in range(READ_AHEAD))
         for step in range(first, spec.train.steps + 1):
-            batch, upcoming = upcoming.result(), reader.submit(batches, step + 1)
+            batch = upcoming.popleft().result()
+            upcoming.append(readers.submit(batches, step + READ_AHEAD))
             yield step, batch, trainer.stage(batch)
 
 

@@ -22,7 +22,8 @@ COLLECTIVE_TIMEOUT = timedelta(hours=2)
 # torch raises plain RuntimeErrors for most of these.
 _MACHINE_FAULT = re.compile(
     r"gloo|nccl|connection (closed|reset)|ECC error|unspecified launch failure|busy or unavailable|"
-    r"CUDA (driver|unknown)|stale file handle|input/output error|transport endpoint",
+    r"CUDA (driver|unknown)|CUDA error: unknown|NVLink|launch timed out|no CUDA-capable|initialization error|"
+    r"stale file handle|input/output error|transport endpoint",
     re.IGNORECASE,
 )
 

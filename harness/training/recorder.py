@@ -103,7 +103,7 @@ class Recorder:
             }
         self.journal.end(result["status"], divergence or "")
         self.run.write_result(finite(result))
-        checkpoints.discard(self.run)
+        self.run.discard_checkpoints()
 
     def close(self) -> None:
         self.tracker.close()

@@ -72,7 +72,7 @@ def test_other_settings_take_a_runs_place_and_a_divergence_spares_the_rest(out, 
 def test_finished_runs_are_not_passed_off_as_those_of_other_text(out, cli, tmp_path):
     (tmp_path / "other.jsonl").write_text('{"text": "Some other words, many times over."}\n' * 200)
     call = cli("reproduce", *PAIR, "--out", out, "--data", f"sotu={tmp_path / 'other.jsonl'}", code=2)
-    assert "was trained on other tokens" in call.err
+    assert "began on other tokens" in call.err
 
 
 def test_check_against_gates_on_earlier_losses(out, cli, tmp_path):

@@ -11,11 +11,12 @@ from harness import jobs
 from harness.errors import InputError
 from harness.rules import RuleBook
 from harness.runs.output import Output
+from harness.runs.reuse import adopt
 from harness.storage import locked
 from harness.training import execution, weights
-from harness.training.ranks import Ranks
+from harness.training.ranks import Ranks, joined
 from harness.training.weights import load_model
-from slurm.job import Job
+from slurm.job import Job, NodeFault
 from tests.tiny import interrupted, losses, tiny_cell, train_in_process
 
 # Teleports on steps 3, 6, 9 and 12, and a total radius that the later ones run into.
@@ -214,3 +215,37 @@ def test_a_failing_tracker_does_not_stop_the_run(trained, tmp_path, monkeypatch)
     run = trained(tmp_path, **{"exec.wandb_project": "trial"})
     assert run.result()["status"] == "done"
     assert "Weights & Biases stopped" in run.attempts()[-1].notices[0]
+
+
+def test_a_new_run_refuses_other_tokens_than_its_neighbours(trained, tmp_path):
+    trained(tmp_path / "out")
+    (tmp_path / "text.jsonl").write_text('{"text": "Other words, again and again."}\n' * 200)
+    with pytest.raises(InputError, match=r"seed-0_\w+ began on other tokens"):
+        train_in_process(tmp_path / "out", tiny_cell(seed=1), data={"sotu": tmp_path / "text.jsonl"})
+
+
+def test_a_cluster_job_that_finds_its_run_held_is_retried(tmp_path, monkeypatch):
+    monkeypatch.setitem(jobs.LOCK_PATIENCE_SECONDS, "cluster", 0)
+    with locked(Output(tmp_path).run(tiny_cell()).lock), pytest.raises(NodeFault, match="another process"):
+        train_in_process(tmp_path, tiny_cell(), Job(notes=tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("message", "raised"),
+    [
+        ("CUDA error: unknown error", NodeFault),
+        ("CUDA error: uncorrectable NVLink error detected", NodeFault),
+        ("CUDA error: device-side assert triggered", RuntimeError),
+    ],
+)
+def test_only_the_machines_faults_are_retried(message, raised):
+    with pytest.raises(raised), joined(Job(), "cpu"):
+        raise RuntimeError(message)
+
+
+def test_reuse_keeps_the_hours_that_were_spent_here(trained, tmp_path):
+    begun = interrupted(tmp_path / "here", tiny_cell(), 3)
+    spent = begun.gpu_hours()
+    assert adopt(trained(tmp_path / "there"), begun)
+    assert Output(tmp_path / "here").gpu_hours() == spent > 0
+    assert not list(begun.checkpoints.glob("step-*"))

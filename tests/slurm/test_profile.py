@@ -49,6 +49,8 @@ def test_overrides_go_by_axis_and_by_stage():
         ('[[override]]\nwhen = { size = "meduim" }\ngpus = 2', "Did you mean medium"),
         ('[[override]]\nwhen = { stage = "eval" }\ngpus = 1', "Did you mean evaluate"),
         ('[[override]]\nwhen = { stage = "evaluate" }\ngpus = 2', "it takes one"),
+        ('[[override]]\nwhen = { size = "small" }\nsbatch = "--exclusive"', "valid dictionary"),
+        ('[[override]]\nwhen = { rule = "gd-eulr" }\ngpus = 2', "Did you mean gd-euler"),
         ("[[override]]\ngpus = 1", "when is missing"),
     ],
 )

@@ -148,3 +148,23 @@ def test_a_prepared_cache_reaches_the_report_without_a_home_or_a_network(local_s
     cli("reproduce", *options, "--out", tmp_path / "local", env=offline)
     [there], [here] = (Output(tmp_path / name).all_runs() for name in ("slurm", "local"))
     assert losses(there) == losses(here)
+
+
+def test_a_resubmitted_run_is_evaluated_although_its_old_evaluation_still_waits(trial, shared):
+    (trial.folder / "scored.toml").write_text(
+        'extends = "quick"\n[downstream]\ndatasets = ["sotu"]\nlimit = 2'
+    )
+    arc = f"arc_easy={shared / 'data' / 'arc_easy' / 'test.jsonl'}"
+    command = trial.command(
+        trial.folder / "scored.toml", "--seeds", "2", "--data", arc, "--no-wait", steps=600
+    )
+    trial.pace.touch()
+    trial.cli(*command, env={"HF_HUB_OFFLINE": 1})
+    slurm("scancel", trial.stepping().job)
+    until(lambda: trial.statuses()[0]["status"] == "interrupted")
+    again = trial.cli(*command, env={"HF_HUB_OFFLINE": 1}).err
+    assert "evaluate: queued 1 job" in again
+    assert "evaluate: attached to 1 job" in again
+    trial.cli("cancel", trial.out)
+    until(lambda: not slurm("squeue", "-h"))
+    assert not (trial.out / "report").exists()

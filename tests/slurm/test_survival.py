@@ -3,11 +3,12 @@
 import shutil
 import signal
 
+import psutil
 import pytest
 
 from tests.slurm.conftest import Trial, slurm
 from tests.tiny import losses, tiny_cell, train_in_process
-from tests.waiting import until
+from tests.waiting import last_attempt, until
 
 pytestmark = pytest.mark.slurm
 # Paced, this many steps outlast every disturbance. Once the pace is lifted they take seconds.
@@ -131,3 +132,19 @@ def test_a_fault_of_the_machine_is_retried_only_so_often(trial):
     [status] = trial.statuses()
     assert (status["status"], status["attempts"]) == ("failed", 2)
     assert "all 1 retries are used" in status["cause"]
+
+
+def test_the_last_task_of_an_array_is_requeued_alone_even_if_it_cannot_save_in_time(trial):
+    """Its plain job id is the whole array's. Its first look at the queue fails, as a busy controller's can."""
+    flaky = trial.folder / "squeue"
+    flaky.write_text(f'#!/bin/sh\nmkdir {trial.folder}/asked && exit 1\nexec {shutil.which("squeue")} "$@"\n')
+    flaky.chmod(0o755)
+    start(trial, "--seeds", "2", warning_seconds=3, setup=[f"export PATH={trial.folder}:$PATH"])
+    first, last = trial.output.all_runs()
+    attempt = until(lambda: last_attempt(last))
+    psutil.Process(attempt.pid).send_signal(signal.SIGSTOP)
+    slurm("scancel", "--batch", "--signal=USR2", attempt.job)
+    until(lambda: last_attempt(last, 2))
+    assert "no checkpoint within warning_seconds" in trial.log()
+    assert (trial.folder / "asked").exists()
+    assert len(first.attempts()) == 1

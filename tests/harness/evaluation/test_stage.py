@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 
 from harness.errors import InputError
-from harness.evaluation import jobs, measures
+from harness.evaluation import measures
 from harness.evaluation.scores import score_columns, score_file
 from harness.evaluation.stage import Stage, still_to_download
+from harness.jobs import LOCK_PATIENCE_SECONDS
 from harness.runs.output import Output
 from harness.storage import locked, read_json, write_json
 from harness.suites.file import Downstream
@@ -138,7 +139,7 @@ def test_a_job_leaves_a_run_that_is_unfinished_or_cleaned(run, data):
 
 
 def test_a_second_job_leaves_the_run_to_the_first(run, data, monkeypatch):
-    monkeypatch.setitem(jobs.LOCK_PATIENCE_SECONDS, "local", 0)
+    monkeypatch.setitem(LOCK_PATIENCE_SECONDS, "local", 0)
     with locked(run.path / "scores" / "lock"):
         assert score(run, data) == {}
 
