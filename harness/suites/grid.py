@@ -138,4 +138,5 @@ def _priority(cell: Cell) -> tuple[Any, ...]:
     spec = cell.spec
     cost = spec.tokens * spec.model.layers * spec.model.width**2
     side_question = (spec.teleport == "on", bool(cell.control), spec.rule not in MAIN_PAIR)
-    return (not cell.tuning, side_question, spec.seed, cost)
+    # The arms of a study stay side by side: their times are compared, and a machine's speed drifts.
+    return (not cell.tuning, (False,) * 3 if cell.tuned else side_question, spec.seed, cost)
