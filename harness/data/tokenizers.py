@@ -55,7 +55,11 @@ class BytePairs:
         ranks = data_gym_to_mergeable_bpe_ranks(*(str(folder / file) for file in GPT2_FILES))  # type: ignore[arg-type]
         self.end_of_text = token_count(name) - 1
         kept = {piece: rank for piece, rank in ranks.items() if rank < self.end_of_text}
-        self.encoding = tiktoken.Encoding(name, pat_str=r50k_pat_str, mergeable_ranks=kept, special_tokens={})
+        # Never produced from text. Without any special token, tiktoken's search for one stops at every byte.
+        special = {"<|endoftext|>": self.end_of_text}
+        self.encoding = tiktoken.Encoding(
+            name, pat_str=r50k_pat_str, mergeable_ranks=kept, special_tokens=special
+        )
 
     def encode(self, text: str) -> Tokens:
         # This form builds no Python list, so threads hardly wait for each other.
