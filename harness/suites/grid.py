@@ -138,5 +138,6 @@ def _priority(cell: Cell) -> tuple[Any, ...]:
     spec = cell.spec
     cost = spec.tokens * spec.model.layers * spec.model.width**2
     side_question = (spec.teleport == "on", bool(cell.control), spec.rule not in MAIN_PAIR)
-    # The arms of a study stay side by side: their times are compared, and a machine's speed drifts.
-    return (not cell.tuning, (False,) * 3 if cell.tuned else side_question, spec.seed, cost)
+    if cell.tuned:  # a study's arms stay side by side: their times are compared, and a machine's speed drifts
+        return (not cell.tuning, (False,) * 3, spec.seed, cost, cell.variant)
+    return (True, side_question, spec.seed, cost, "")

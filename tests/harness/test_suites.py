@@ -142,7 +142,7 @@ def test_a_tuned_arm_waits_for_its_sweep_and_then_takes_the_best_on_other_seeds(
 def test_twins_whose_times_are_compared_are_trained_side_by_side():
     final = [cell for cell in Grid(load_suite("teleport")).expand(lambda cell: 1.0).cells if not cell.tuning]
     assert [(cell.variant, cell.spec.teleport, cell.spec.seed) for cell in final[:4]] == [
-        (variant, teleport, 0) for variant in ("muon", "adamw") for teleport in ("off", "on")
+        (variant, teleport, 0) for variant in ("adamw", "muon") for teleport in ("off", "on")
     ]
 
 
