@@ -128,7 +128,6 @@ def _csv(path: Path, column: str) -> Iterator[Record]:
 
 def _through_datasets(path: Path) -> Iterator[Record]:
     import datasets
-    from pyarrow.dataset import ParquetFragmentScanOptions
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call home even for local files
     # `datasets` writes lock files even to stream, and the home folder may be read-only.
@@ -147,11 +146,9 @@ def _through_datasets(path: Path) -> Iterator[Record]:
                     streaming=True,
                     cache_dir=scratch,
                     batch_size=1000,
-                    # By default pyarrow keeps all that it has read of a file in memory.
-                    fragment_scan_options=ParquetFragmentScanOptions(
-                        pre_buffer=False, use_buffered_stream=True
-                    ),
                 )
+                # One row group at a time: pyarrow reads ahead of a slow consumer without any limit.
+                rows = rows.reshard()
             numbers = itertools.count(1)
             for batch in rows.iter(batch_size=1000):
                 for values in zip(*batch.values(), strict=True):
