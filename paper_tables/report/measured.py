@@ -93,33 +93,47 @@ def speedup_table(found: Sequence[Speedup]) -> Table:
 def sweep_table(study: Study) -> Table:
     def arm_of(run: Run) -> tuple[str, str, str]:
         label = arm_label(run.rule, run.teleport, run.control, None)
-        return place(run.dataset, run.size, run.variant), label, run.text("tuned").partition("=")[0]
+        return place(run.dataset, run.size, run.variant), label, " / ".join(_swept(run))
 
     sweeps = grouped((run for run in study.runs if run.tuning), arm_of)
-    rows = [[*arm, *_sweep(sorted(runs, key=_swept_value))] for arm, runs in sweeps.items()]
-    caption = "Best validation loss on the tuning seed. These runs are used in no other table."
+    rows = [[*arm, *_sweep(sorted(runs, key=_swept_order))] for arm, runs in sweeps.items()]
+    caption = "Final validation loss on the tuning seed. These runs are used in no other table."
     header = ["Setting", "Rule", "Swept", "Value: loss", "Best", "Flags"]
     return Table("Sweeps", header, rows, caption, "sweeps").without_empty_columns()
 
 
 def _sweep(runs: list[Run]) -> Iterator[str]:
-    yield ", ".join(
-        f"{_swept_value(run)[1]}: {shown(run.number(BEST)) if run.done else run.status}" for run in runs
-    )
-    best = min((run for run in runs if run.done), key=lambda run: run.cells.get(BEST, math.inf), default=None)
-    yield BLANK if best is None else _swept_value(best)[1]
+    def values(run: Run) -> str:
+        return " / ".join(_swept(run).values())
+
+    def loss(run: Run) -> float:
+        return run.number(FINAL) or run.number(BEST) or math.inf
+
+    yield ", ".join(f"{values(run)}: {shown(loss(run)) if run.done else run.status}" for run in runs)
+    best = min((run for run in runs if run.done), key=loss, default=None)
+    yield BLANK if best is None else values(best)
     if any(run.status not in ("done", "diverged") for run in runs):
         yield "unfinished"
-    else:
-        yield "best at the edge of the sweep" if best is runs[0] or best is runs[-1] else ""
+        return
+    tried = zip(*map(_swept_order, runs), strict=True)
+    chosen = _swept_order(best) if best else []
+    at_edge = any(value in (min(each), max(each)) for value, each in zip(chosen, tried, strict=False))
+    yield "best at the edge of the sweep" if at_edge else ""
 
 
-def _swept_value(run: Run) -> tuple[float, str]:
-    text = run.text("tuned").partition("=")[2]
-    try:
-        return float(text), text
-    except ValueError:
-        return math.inf, text
+def _swept(run: Run) -> dict[str, str]:
+    pairs = (part.partition("=") for part in run.text("tuned").split(", "))
+    return {setting: value for setting, _, value in pairs}
+
+
+def _swept_order(run: Run) -> list[tuple[float, str]]:
+    def by_number(text: str) -> tuple[float, str]:
+        try:
+            return float(text), text
+        except ValueError:
+            return math.inf, text
+
+    return [by_number(value) for value in _swept(run).values()]
 
 
 def _ratio(ratio: Ratio | None) -> str:

@@ -94,3 +94,11 @@ def test_thinning_keeps_every_validation_and_averages_the_train_loss():
     thin = curves_by_run(long, {"a"})["a"]
     assert (len(thin), thin["val_loss"].dropna().to_dict()) == (301, {1234: 2.5})
     assert thin.loc[3000, "train_loss"] == np.mean(steps[-10:])
+
+
+@pytest.mark.parametrize(("best", "flag"), [((3, 3), ""), ((3, 10), "best at the edge of the sweep")])
+def test_a_sweep_over_two_settings_has_edges_in_both(best, flag):
+    grid = [(a, b) for a in (1, 3, 10) for b in (1, 3, 10)]
+    rows = [run(loss=2 if (a, b) == best else 3, tuning=True, tuned=f"a={a}, b={b}") for a, b in grid]
+    (row,) = records(sweep_table(Study(results(*rows))))
+    assert (row["Swept"], row["Best"], row.get("Flags", "")) == ("a / b", f"{best[0]} / {best[1]}", flag)
