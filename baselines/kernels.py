@@ -39,6 +39,8 @@ def is_eager_cpu_float32(x: Tensor) -> bool:
 def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b for a matrix b, outside autograd."""
     if ONEDNN and is_eager_cpu_float32(a):
+        if not a.is_contiguous():
+            a = a[None].contiguous()[0]  # torch transposes a plain matrix on one thread only
         result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
         return result
     return a @ b

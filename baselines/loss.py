@@ -1,5 +1,6 @@
 """The head and its cross-entropy, without ever holding all the logits on a CPU."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch.nn import functional as F
 from baselines.kernels import Kernel, is_eager_cpu_float32, product
 
 # A tile of logits stays in the cache between its product and its exponential.
-TILE_ROWS = 256
+TILE_ROWS = 512
 TILE_TOKENS = 2048
+LN_2 = math.log(2)
 
 
 def summed_cross_entropy(states: Tensor, head: Tensor, targets: Tensor) -> Tensor:
@@ -33,7 +35,8 @@ class _TiledCrossEntropy(Kernel):
         grad_states = -target_rows
         grad_tiles = [tile.new_zeros(tile.shape[::-1]) for tile in tiles] if differentiate else []
         for x, loss, grad_x in zip(*(t.split(TILE_ROWS) for t in (states, losses, grad_states)), strict=True):
-            peaks, exps, log_sums = zip(*(_exponentials(x, tile) for tile in tiles), strict=True)
+            in_bits = x / LN_2
+            peaks, exps, log_sums = zip(*(_exponentials(in_bits, tile) for tile in tiles), strict=True)
             log_partition = torch.cat(log_sums, 1).logsumexp(1, keepdim=True)
             loss += log_partition[:, 0]
             for tile, grad_tile, peak, exp in zip(tiles, grad_tiles, peaks, exps, strict=False):
@@ -52,9 +55,12 @@ class _TiledCrossEntropy(Kernel):
         return grad * grad_states, grad * grad_head, None, None
 
 
-def _exponentials(x: Tensor, tile: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's largest logit, exp(logits − largest), and the logsumexp over this tile."""
-    logits = product(x, tile.T)
-    peak = logits.amax(1, keepdim=True)
-    exp = logits.sub_(peak).exp_()
+def _exponentials(in_bits: Tensor, tile: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's largest logit, exp(logits − largest), and the logsumexp over this tile.
+
+    It works in base 2, because torch's exp2 is several times as fast as its exp on AMD processors.
+    """
+    logits = product(in_bits, tile.T)
+    top = logits.amax(1, keepdim=True)
+    exp, peak = logits.sub_(top).exp2_(), LN_2 * top
     return peak, exp, exp.sum(1, keepdim=True).log_().add_(peak)

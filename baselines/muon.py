@@ -9,19 +9,35 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from baselines.kernels import is_eager_cpu_float32
+
 QUINTIC = (3.4445, -4.7750, 2.0315)
 SMALLEST_NORM = 1e-7
+# Each step on one Gram matrix amplifies its rounding. After three it is still of the plain iteration's order.
+STEPS_PER_GRAM = 3
 
 
 def orthogonalise(matrices: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
     """Newton-Schulz: drives the singular values of each wide matrix in (count, rows, columns) towards 1."""
     a, b, c = QUINTIC
-    x = matrices.to(dtype)
+    x: Tensor = matrices.to(dtype)
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=SMALLEST_NORM)
+    if is_eager_cpu_float32(x) and x.shape[2] >= 2 * x.shape[1]:
+        for done in range(0, steps, STEPS_PER_GRAM):
+            x = _steps_as_one_factor(x @ x.mT, min(STEPS_PER_GRAM, steps - done)) @ x
+        return x
     for _ in range(steps):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _steps_as_one_factor(gram: Tensor, steps: int) -> Tensor:
+    """A step takes x to p·x, and so x·xᵀ to p·gram·p: further steps need only these small square matrices."""
+    a, b, c = QUINTIC
+    p = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    p.diagonal(dim1=1, dim2=2).add_(a)
+    return p if steps == 1 else _steps_as_one_factor(p @ gram @ p, steps - 1) @ p
 
 
 def _orthogonalise_together(matrices: list[Tensor], steps: int, dtype: torch.dtype) -> Tensor:

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from baselines.attention import attend
 from baselines.kernels import Linear
 from baselines.positions import Rotary
 from baselines.settings import Group, ModelSettings, symmetry_of
@@ -27,7 +28,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1))
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))  # (batch, heads, time, head width)
-        mixed = F.scaled_dot_product_attention(self.rotate(q), self.rotate(k), v, is_causal=self.causal)
+        mixed = attend(self.rotate(q), self.rotate(k), v, self.causal)
         result: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
         return result
 

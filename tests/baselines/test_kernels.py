@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from baselines import kernels, loss
+from baselines import attention, kernels, loss, muon
 from baselines.catalogue import BUILT_IN_RULES
 from tests.baselines.models import gradients, small_model
 
@@ -25,7 +25,11 @@ def test_float32_gradients_are_the_plain_ones(rule, onednn, monkeypatch):
             torch.testing.assert_close(ours.grad.double(), plain.grad, rtol=1e-3, atol=1e-4, msg=name)
 
 
-@given(rows=st.integers(1, 600), vocabulary=st.integers(1, 5000), scale=st.sampled_from([0.1, 1.0, 30.0]))
+@given(
+    rows=st.integers(1, 2 * loss.TILE_ROWS + 9),
+    vocabulary=st.integers(1, 5000),
+    scale=st.sampled_from([0.1, 1.0, 30.0]),
+)
 def test_tiled_cross_entropy_is_the_plain_one(rows, vocabulary, scale):
     random = torch.Generator().manual_seed(rows)
     states = (scale * torch.randn(rows, 8, generator=random)).requires_grad_()
@@ -40,6 +44,37 @@ def test_tiled_cross_entropy_is_the_plain_one(rows, vocabulary, scale):
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3 * scale)
     with torch.no_grad():
         assert loss.summed_cross_entropy(states, head, targets) == tiled
+
+
+@pytest.mark.parametrize("time", [65, 128, 200, 256])
+@pytest.mark.parametrize("sharpness", [1, 20])
+def test_banded_attention_is_the_plain_one(time, sharpness):
+    random = torch.Generator().manual_seed(time)
+    q, k, v, grad = torch.randn(4, 2, time, 3, 8, generator=random).transpose(2, 3)
+    inputs = [t.requires_grad_() for t in (sharpness * q, k, v)]
+    banded = attention.attend(*inputs, causal=True)
+    assert "Banded" in banded.grad_fn.next_functions[0][0].name()
+    plain = F.scaled_dot_product_attention(*(t.double() for t in inputs), is_causal=True).float()
+    ours, theirs = ([x, *torch.autograd.grad(x, inputs, grad)] for x in (banded, plain))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5 * sharpness)
+
+
+def test_attention_without_a_mask_sees_every_position():
+    x = torch.randn(1, 1, 128, 4, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(attention.attend(x, x, x, causal=False), (x @ x.mT / 2).softmax(3) @ x)
+
+
+@pytest.mark.parametrize("steps", [1, 3, 5, 7])
+@pytest.mark.parametrize("smallest", [1, 1e-3, 1e-6])
+def test_steps_on_the_gram_matrix_round_about_as_plain_ones_do(steps, smallest, monkeypatch):
+    random = torch.Generator().manual_seed(steps)
+    spectrum = smallest ** torch.linspace(0, 1, 32)
+    x = torch.randn(4, 32, 32, generator=random) * spectrum @ torch.randn(4, 32, 128, generator=random)
+    exact, fast = (muon.orthogonalise(x, steps, dtype) for dtype in (torch.float64, torch.float32))
+    monkeypatch.setattr(muon, "is_eager_cpu_float32", lambda x: False)
+    plain = muon.orthogonalise(x, steps, torch.float32)
+    assert not torch.equal(fast, plain)
+    assert (fast - exact).norm() < 10 * (plain - exact).norm()
 
 
 def test_bf16_autocast_keeps_the_loss_and_gradients_in_float32():
