@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from harness import places
-from harness.bench.timing import medians
+from harness.bench.timing import Turns
 from harness.data.corpus import Corpus
 from harness.data.preparation import prepare
 from harness.data.sources import embedded_corpus
@@ -40,10 +40,10 @@ def tokenising() -> dict[str, float]:
             "ours": lambda: prepare(replace(located, folder=Path(scratch, str(next(numbers)))), cpus),
             "tiktoken": lambda: encoding.encode_ordinary_batch(texts, num_threads=cpus),
         }
-        times = medians(calls, rounds=3, warm_up=0)
+        turns = Turns(calls, rounds=3, warm_up=0)
     return {
-        "megabytes_per_second": len(corpus) / 1e6 / times["ours"],
-        "speed_over_tiktoken": times["tiktoken"] / times["ours"],
+        "megabytes_per_second": len(corpus) / 1e6 / turns.medians["ours"],
+        "speed_over_tiktoken": turns.ratio("tiktoken", over="ours"),
     }
 
 
@@ -60,4 +60,4 @@ def startup() -> dict[str, float]:
         calls = {
             name: partial(subprocess.check_output, [*program, *words]) for name, words in commands.items()
         }
-        return medians(calls, rounds=5, warm_up=1)
+        return Turns(calls, rounds=5, warm_up=1).medians

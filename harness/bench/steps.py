@@ -10,7 +10,7 @@ from baselines.kernels import product
 from baselines.teleport import Event
 from harness.bench import contenders
 from harness.bench.contenders import ADAMW_PEER, BASELINE, MUON_PEER, NESTEROV
-from harness.bench.timing import medians, seconds
+from harness.bench.timing import Turns, seconds
 from harness.cost import peak_flops
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
@@ -37,16 +37,16 @@ def best_product_rate(device: torch.device) -> float:
 def time_steps(shape: str, device: torch.device, rounds: int, product_rate: float) -> dict[str, Any]:
     names = (BASELINE, NESTEROV, ADAMW_PEER, MUON_PEER)
     steps = {name: contenders.contender(name, shape, device) for name in names}
-    times = medians(steps, rounds * _MORE_ROUNDS.get(shape, 1))
+    turns = Turns(steps, rounds * _MORE_ROUNDS.get(shape, 1))
     spec, peak = contenders.spec_of(shape), peak_flops(hardware(device))
-    tokens_per_second = spec.tokens_per_step / times[BASELINE]
+    tokens_per_second = spec.tokens_per_step / turns.medians[BASELINE]
     flops = tokens_per_second * flops_per_token(spec.model, spec.vocabulary, Footprint())
     return {
         "shape": shape,
-        "median_seconds": times,
-        "speed_over_adamw_peer": times[ADAMW_PEER] / times[BASELINE],
-        "speed_over_muon_peer": times[MUON_PEER] / times[BASELINE],
-        "nesterov_time_over_baseline": times[NESTEROV] / times[BASELINE],
+        "median_seconds": turns.medians,
+        "speed_over_adamw_peer": turns.ratio(ADAMW_PEER, over=BASELINE),
+        "speed_over_muon_peer": turns.ratio(MUON_PEER, over=BASELINE),
+        "nesterov_time_over_baseline": turns.ratio(NESTEROV, over=BASELINE),
         "tokens_per_second": tokens_per_second,
         "flops_per_second": flops,
         "share_of_product_rate": flops / product_rate,

@@ -12,9 +12,16 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def medians(calls: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 2) -> dict[str, float]:
-    # In a new order each time, since a call also pays for the memory that the one before it gave back.
-    shuffler = random.Random(0)
-    orders = (shuffler.sample(list(calls), len(calls)) for _ in range(warm_up + rounds))
-    times = [{name: seconds(calls[name]) for name in order} for order in orders]
-    return {name: statistics.median(turn[name] for turn in times[warm_up:]) for name in calls}
+class Turns:
+    """Each round times every call once."""
+
+    def __init__(self, calls: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 2) -> None:
+        # In a new order each time, since a call also pays for the memory that the one before it gave back.
+        shuffler = random.Random(0)
+        orders = (shuffler.sample(list(calls), len(calls)) for _ in range(warm_up + rounds))
+        self.rounds = [{name: seconds(calls[name]) for name in order} for order in orders][warm_up:]
+        self.medians = {name: statistics.median(times[name] for times in self.rounds) for name in calls}
+
+    def ratio(self, name: str, over: str) -> float:
+        """The median over the rounds, in each of which the machine's drift cancels."""
+        return statistics.median(times[name] / times[over] for times in self.rounds)

@@ -15,6 +15,7 @@ from harness.errors import InputError
 from harness.runs.folder import Attempt
 from harness.spec import ExecSettings, RunSpec
 from harness.suites.file import label
+from harness.training.allocator import keep_freed_memory
 from harness.training.ranks import Ranks
 
 CPU_ACTIVATION_BYTES = 1e9
@@ -34,6 +35,8 @@ class Execution:
 
     def apply(self) -> None:
         torch.set_num_threads(self.threads)
+        if self.device == "cpu":
+            keep_freed_memory()
         if self.device == "cuda":  # the CPU's kernels that we use are deterministic already
             torch.use_deterministic_algorithms(self.deterministic)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -74,14 +77,17 @@ def _saved_bytes(model: GPT, spec: RunSpec, device: torch.device, sequences: int
     return sum(sizes.values())
 
 
-def fitting_micro_batch(model: GPT, spec: RunSpec, ranks: Ranks) -> int:
+def fitting_micro_batch(model: GPT, spec: RunSpec, ranks: Ranks, compiled: bool) -> int:
     """From what autograd keeps for one more sequence: measured, so that it holds for any rule."""
     share = math.ceil(spec.train.batch_size / ranks.count)
     if share == 1:
         return 1
     one, two = (_saved_bytes(model, spec, ranks.device, sequences) for sequences in (1, 2))
-    # The logits in bf16 and float32, their log-softmax, and the gradient.
-    sequence = two - one + 14 * spec.model.context * spec.vocabulary
+    sequence = two - one
+    loss_is_tiled = ranks.device.type == "cpu" and spec.train.precision == "float32" and not compiled
+    if not loss_is_tiled:
+        # The logits in bf16 and float32, their log-softmax, and the gradient.
+        sequence += 14 * spec.model.context * spec.vocabulary
     room = CPU_ACTIVATION_BYTES
     if ranks.device.type == "cuda":
         memory = torch.cuda.get_device_properties(ranks.device).total_memory
@@ -105,7 +111,7 @@ def choose(
     options |= {"device": ranks.device.type, "ranks": ranks.count}
     Execution(**options).apply()
     if "micro_batch_size" not in options:
-        options["micro_batch_size"] = fitting_micro_batch(model, spec, ranks)
+        options["micro_batch_size"] = fitting_micro_batch(model, spec, ranks, options["compile"])
     return Execution(**options)
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from harness.bench import contenders, steps
+from harness.bench import contenders, steps, timing
 from harness.commands.bench import bench
 
 
@@ -27,6 +27,14 @@ def test_a_saved_benchmark_sets_plans_hours(cli, tmp_path, monkeypatch, capsys):
     )
     assert "assumed 25% utilisation" in assumed["speed"]
     assert measured["remaining_gpu_hours"] == pytest.approx(assumed["remaining_gpu_hours"] / 2)
+
+
+def test_a_ratio_is_taken_within_each_round(monkeypatch):
+    monkeypatch.setattr(timing, "seconds", lambda call: call())
+    ours, peer = iter([99, 1, 10, 4]), iter([1, 2, 20, 3])
+    turns = timing.Turns({"ours": ours.__next__, "peer": peer.__next__}, rounds=3, warm_up=1)
+    assert turns.medians == {"ours": 4, "peer": 3}
+    assert turns.ratio("peer", over="ours") == 2
 
 
 def test_the_muon_peer_gives_muon_the_blocks_matrices():

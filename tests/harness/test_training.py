@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from harness import jobs
+from harness.bench import contenders
 from harness.errors import InputError
 from harness.rules import RuleBook
 from harness.runs.output import Output
@@ -158,8 +159,15 @@ def test_the_micro_batch_shrinks_to_fit_and_divides_evenly(monkeypatch):
     model, fitted = weights.build_model(spec, RuleBook()), []
     for room in (1e9, 7e5, 1):
         monkeypatch.setattr(execution, "CPU_ACTIVATION_BYTES", room)
-        fitted.append(execution.fitting_micro_batch(model, spec, Ranks()))
+        fitted.append(execution.fitting_micro_batch(model, spec, Ranks(), compiled=True))
     assert fitted == [8, 4, 1]
+
+
+def test_logits_that_are_never_held_do_not_shrink_the_micro_batch():
+    spec = contenders.spec_of("wide vocabulary")
+    model = weights.build_model(spec, RuleBook())
+    assert execution.fitting_micro_batch(model, spec, Ranks(), compiled=False) == 8
+    assert execution.fitting_micro_batch(model, spec, Ranks(), compiled=True) == 4
 
 
 def test_checkpoints_come_on_a_timer_too(trained, tmp_path):
