@@ -14,7 +14,7 @@ ROUNDING = 1e-12
 class Estimate:
     mean: float
     seeds: int
-    margin: float | None  # Half the interval's width; None where one seed says nothing about the noise.
+    margin: float | None  # Half the interval's width; None where nothing is known about the noise.
 
     @property
     def excludes_zero(self) -> bool:
@@ -26,20 +26,21 @@ def estimate(
 ) -> Estimate:
     """The mean over seeds, with a two-sided interval that is Bonferroni-corrected for `comparisons`.
 
-    Several seeds give a t interval. One seed relies on `noise`, a sample's known standard deviation.
+    Several seeds give a t interval. One seed relies on `noise`, a sample's known standard deviation, and so
+    do seeds that tie, as those of a rounded table can: their spread says nothing.
     `sampling` is a standard error that all seeds share and so cannot average away, as a finite test set's.
     """
     count, mean = len(samples), fmean(samples)
     quantile = 1 - (1 - CONFIDENCE) / (2 * comparisons)
     normal = NormalDist().inv_cdf(quantile)
-    if count > 1:
+    if max(samples) - min(samples) > ROUNDING:
         # Late, so that checking a single seed never waits for scipy.
         from scipy.special import stdtrit
 
         variance = sum((sample - mean) ** 2 for sample in samples) / (count - 1)
         margin = float(stdtrit(count - 1, quantile)) * math.sqrt(variance / count)
     elif noise is not None:
-        margin = normal * noise
+        margin = normal * noise / math.sqrt(count)
     else:
         return Estimate(mean, count, None)
     return Estimate(mean, count, math.hypot(margin, normal * sampling))

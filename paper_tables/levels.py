@@ -36,7 +36,9 @@ def gap_checks(setting: Setting, paper: Paper) -> Iterator[Check]:
                 yield check
                 continue
             gap = ours.model_copy(update={"value": round(ours.value - theirs.value, 12)})
-            unpaired = "" if arm.pairs_with(baseline) else "trained on other batches than the baseline"
+            unpaired = (
+                "" if arm.pairs_with(baseline) else "saw other batches or validation tokens than the baseline"
+            )
             hindrance = obstacle(arm, metric) or obstacle(baseline, metric) or unpaired
             yield _graded(check, gap, paper.bands["gap"], hindrance)
 

@@ -42,7 +42,7 @@ def headline(study: Study, checks: Sequence[Check]) -> str:
     if diverged := sum(run.status == "diverged" and not run.tuning for run in study.runs):
         sentences.append(f"{counted(diverged, 'run')} diverged.")
     if any(check.kind == "pairing" and check.fails() for check in checks):
-        sentences.append("Pairing is broken: compared runs saw different batches.")
+        sentences.append("Pairing is broken: compared runs saw different batches or validation tokens.")
     if unfinished := sum(run.status in UNFINISHED for run in study.runs):
         sentences.append(f"Unfinished: {unfinished} of {counted(len(study.runs), 'run')}.")
     return " ".join(sentences)

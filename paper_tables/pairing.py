@@ -6,7 +6,7 @@ from statistics import mode
 
 from paper_tables.checks import Check, Verdict
 from paper_tables.results import Run
-from paper_tables.study import Arm, Setting, arm_label, grouped
+from paper_tables.study import PAIRED, Arm, Setting, arm_label, grouped
 
 # These may move a loss a little and a time a lot. They are flagged, but fail nothing.
 CONFOUNDERS = ("code", "hardware")
@@ -16,22 +16,30 @@ def pairing_checks(setting: Setting) -> Iterator[Check]:
     """One check for each seed on which several arms recorded their batches."""
     runs = [run for arm in setting.arms for run in arm.done.values() if run.text("batch_digest")]
     for seed, paired in sorted(grouped(runs, lambda run: run.seed).items()):
-        # An arm that was run in several versions needs only one that the others can pair with.
-        digests = [{run.text("batch_digest") for run in same} for same in grouped(paired, _label).values()]
-        if len(digests) < 2:
+        if len(set(map(_label, paired))) < 2:
             continue
-        broken = any(one.isdisjoint(other) for one, other in combinations(digests, 2))
-        notes = [f"other batches than the rest: {_odd_ones_out(paired)}"] if broken else []
+        notes = [
+            f"other {what} than the rest: {_odd_ones_out(paired, digest)}"
+            for digest, what in PAIRED.items()
+            if _is_broken(paired, digest)
+        ]
+        verdict: Verdict = "mismatch" if notes else "match"
         notes += [f"different {what}" for what in CONFOUNDERS if vary_in(paired, what)]
-        verdict: Verdict = "mismatch" if broken else "match"
         yield Check(kind="pairing", verdict=verdict, seed=seed, note="; ".join(notes), **setting.axes)
+
+
+def _is_broken(runs: list[Run], digest: str) -> bool:
+    # An arm that was run in several versions needs only one that the others can pair with.
+    arms = grouped((run for run in runs if run.text(digest)), _label).values()
+    digests = [{run.text(digest) for run in versions} for versions in arms]
+    return any(one.isdisjoint(other) for one, other in combinations(digests, 2))
 
 
 def flags(arm: Arm, other: Arm | None) -> str:
     """What a reader must know before trusting the comparison of two arms."""
     found = [f"{arm.diverged} diverged"] if arm.diverged else []
     if other is not None and other is not arm and arm.done:
-        names = {"batch_digest": "batches"} | {what: what for what in CONFOUNDERS}
+        names = PAIRED | {what: what for what in CONFOUNDERS}
         found += [f"other {name}" for column, name in names.items() if arm.differs(other, column)]
         if not arm.done.keys() & other.done.keys():
             found.append("no seed in common")
@@ -42,9 +50,9 @@ def vary_in(runs: list[Run], column: str) -> bool:
     return len({run.text(column) for run in runs} - {""}) > 1
 
 
-def _odd_ones_out(runs: list[Run]) -> str:
-    majority = mode(run.text("batch_digest") for run in runs)
-    return ", ".join(_label(run) for run in runs if run.text("batch_digest") != majority)
+def _odd_ones_out(runs: list[Run], digest: str) -> str:
+    majority = mode(filter(None, (run.text(digest) for run in runs)))
+    return ", ".join(_label(run) for run in runs if run.text(digest) not in ("", majority))
 
 
 def _label(run: Run) -> str:

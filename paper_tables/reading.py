@@ -133,7 +133,7 @@ def _one_of(choices: tuple[str, ...], cell: str) -> str:
 TEXTS = (
     *("id", *REQUIRED, "variant", "control", "tuned", "recipe", "batch_digest", "data_digest", "code"),
     *("deviations", "changed_assumptions", "hardware", "execution", "execution_changes", "versions"),
-    *("tokenizer", "positions", "optimiser"),
+    *("validation_digest", "tokenizer", "positions", "optimiser"),
 )
 COUNTS = (
     *("seed", "steps", "best_step", "warmup_steps", "attempts", "layers", "heads", "width", "context"),

@@ -12,7 +12,7 @@ from paper_tables.errors import TableError
 from paper_tables.intervals import ROUNDING
 from paper_tables.names import LOSSES, place
 from paper_tables.results import Run, parse_runs
-from paper_tables.study import arm_axes
+from paper_tables.study import PAIRED, arm_axes
 
 # A hundredth of the band for a match with the paper. On one machine with the same options a run repeats
 # bit for bit, so this only leaves room for a table that was rounded to four decimals.
@@ -52,7 +52,7 @@ def _compared(now: Run | None, before: Run | None, tolerance: float) -> Iterator
     elif now is None or not now.done:
         yield check(verdict="missing", note=f"its status is {now.status}" if now else "there is no such run")
     else:
-        changed = [name for name in ("steps", "batch_digest", "hardware") if _changed(now, recorded, name)]
+        changed = [name for name in ("steps", *PAIRED, "hardware") if _changed(now, recorded, name)]
         note = f"changed: {', '.join(changed)}" if changed else None
         losses = [loss for loss in LOSSES if loss in now.cells and loss in recorded.cells]
         if not losses:

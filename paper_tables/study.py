@@ -15,6 +15,8 @@ from paper_tables.names import DATASETS, LOSSES, SIZES, place
 from paper_tables.results import Results, Run, parse_runs
 
 OTHER_PROTOCOL = "not the paper's protocol"
+# What paired runs must share, by the column that has its digest.
+PAIRED = {"batch_digest": "batches", "validation_digest": "validation tokens"}
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -80,7 +82,7 @@ class Arm:
         return any(ours and theirs and ours != theirs for ours, theirs in pairs)
 
     def pairs_with(self, other: "Arm") -> bool:
-        return bool(self.done.keys() & other.done.keys()) and not self.differs(other, "batch_digest")
+        return bool(self.done.keys() & other.done.keys()) and not any(self.differs(other, d) for d in PAIRED)
 
 
 @dataclass(frozen=True, eq=False)

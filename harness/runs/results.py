@@ -10,6 +10,7 @@ from harness.protocol import departures
 from harness.runs.folder import Attempt, RunFolder
 from harness.runs.output import Output
 from harness.runs.status import Status
+from harness.storage import digest_of
 from harness.suites.file import label
 from paper_tables import Results
 
@@ -40,6 +41,7 @@ def _provenance(attempts: list[Attempt]) -> dict[str, Any]:
 def _row(run: RunFolder, status: Status, result: dict[str, Any]) -> dict[str, Any]:
     cell, spec = status.cell, status.cell.spec
     changed = departures(spec, result.get("complete_data", True))
+    validation = (spec.model.context, spec.eval.tokens)  # with the token files, these fix the blocks
     return {
         "id": cell.id,
         **cell.axes(),
@@ -53,6 +55,7 @@ def _row(run: RunFolder, status: Status, result: dict[str, Any]) -> dict[str, An
         "changed_assumptions": ", ".join(changed.changed_assumptions),
         **_provenance(status.attempts),
         "data_digest": result.get("data_digest", ""),
+        "validation_digest": digest_of([result["data_digest"], *validation], 16) if result else "",
         **spec.model.model_dump(include={"layers", "heads", "width", "context", "positions"}),
         "batch_size": spec.train.batch_size,
         "tokenizer": spec.data.tokenizer,

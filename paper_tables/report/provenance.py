@@ -6,7 +6,7 @@ from paper_tables.names import place
 from paper_tables.notes import listed
 from paper_tables.paper import Paper
 from paper_tables.results import Run
-from paper_tables.study import Setting, Study, grouped
+from paper_tables.study import PAIRED, Setting, Study, grouped
 from paper_tables.table import Table, counted
 
 RECORDED = {
@@ -72,8 +72,8 @@ def methods(study: Study, paper: Paper) -> str:
     rivals = [
         (a, b) for setting in study.settings for a in setting.finished for b in setting.finished if a is not b
     ]
-    if any(a.differs(b, "batch_digest") for a, b in rivals):
-        sentences.append("Some compared runs saw different batches.")
+    if unpaired := [what for d, what in PAIRED.items() if any(a.differs(b, d) for a, b in rivals)]:
+        sentences.append(f"Some compared runs saw different {' and '.join(unpaired)}.")
     elif rivals and all(run.text("batch_digest") for run in runs):
         sentences.append(
             "Digests confirm that, for each seed, compared runs saw the same batches in the same order."

@@ -25,6 +25,8 @@ def momentum_claim(gains, **cells):
         ([0.002, 0.0021, 0.0019], "holds"),
         ([0.05, 0.2, -0.04], "inconclusive"),
         ([0.0, 0.0], "inconclusive"),
+        ([-0.001, -0.001], "inconclusive"),  # a tie, as in a table with three decimals
+        ([0.006, 0.006], "holds"),
     ],
 )
 def test_a_claim_needs_a_difference_beyond_its_interval(gains, verdict):

@@ -124,15 +124,15 @@ def test_a_run_listed_twice_counts_once_but_two_runs_cannot_share_a_seed():
         checks_of(run(), run() | {"id": "another"})
 
 
-def test_other_batches_break_the_pairing_and_void_the_comparison():
-    rows = (
-        run(batch_digest="a"),
-        run("gd-euler", 3.014, batch_digest="a"),
-        run(NESTEROV, 2.92, batch_digest="b"),
-    )
+@pytest.mark.parametrize(
+    ("digest", "what"), [("batch_digest", "batches"), ("validation_digest", "validation tokens")]
+)
+def test_other_tokens_break_the_pairing_and_void_the_comparison(digest, what):
+    same = {"batch_digest": "a", "validation_digest": "a"}
+    rows = (run(**same), run("gd-euler", 3.014, **same), run(NESTEROV, 2.92, **same | {digest: "b"}))
     checks = checks_of(*rows)
     (pairing,) = select(checks, kind="pairing")
-    assert (pairing.verdict, pairing.note) == ("mismatch", f"other batches than the rest: {NESTEROV}")
+    assert (pairing.verdict, pairing.note) == ("mismatch", f"other {what} than the rest: {NESTEROV}")
     assert verdicts(checks, kind="gap", rule=NESTEROV) == ["not-comparable"]
     assert not select(checks, claim=3)
     assert code(*rows) == 1
