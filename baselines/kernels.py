@@ -118,5 +118,4 @@ def add_scaled(x: Tensor, a: Tensor, v: Tensor) -> Tensor:
 
 def blend(a: Tensor, u: Tensor, b: Tensor, v: Tensor) -> Tensor:
     """a·u + b·v for scalars a and b."""
-    # An oracle answers in bf16 under autocast; scaling it in bf16 would round b too.
-    return _Blend.run(a, u, b, v) if is_eager_cpu_float32(u) else a * u + b * v.to(u.dtype)
+    return _Blend.run(a, u, b, v) if is_eager_cpu_float32(u) else a * u + b * v

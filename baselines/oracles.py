@@ -1,4 +1,7 @@
-"""The two oracles of a block, each after its own LayerNorm. Both map (batch, time, width) to the same."""
+"""The two oracles of a block, each after its own LayerNorm. Both map (batch, time, width) to the same.
+
+They answer in their input's type, also under autocast, so that no rule has to think about precision.
+"""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -30,7 +33,7 @@ class Attention(nn.Module):
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))  # (batch, heads, time, head width)
         mixed = attend(self.rotate(q), self.rotate(k), v, self.causal)
         result: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
-        return result
+        return result.to(x.dtype)
 
 
 class MLP(nn.Module):
@@ -44,4 +47,4 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = self.out(F.gelu(self.hidden(self.norm(x))))
-        return result
+        return result.to(x.dtype)

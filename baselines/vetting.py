@@ -39,14 +39,14 @@ def footprint(
     return Footprint(tables, sum(p.numel() for p in rule.parameters()), calls["attention"], calls["mlp"])
 
 
-def vet(scheme: Scheme) -> None:
+def vet(scheme: Scheme, bf16: bool = False) -> None:
     """Raises if the rule cannot be trained, or if its loss would not mean what the others' does."""
     if wrong := {start for start in scheme.starts.values() if start not in ("table", "shared", "zero")}:
         raise BrokenRule(f"a stream starts from 'table', 'shared' or 'zero', not {wrong.pop()!r}")
     model = GPT(ModelSettings(layers=3, heads=2, width=16, context=_CONTEXT), _VOCABULARY, scheme)
     tokens = torch.arange(2 * _CONTEXT).view(2, _CONTEXT)
     _check_streams(model, 1 + len(scheme.starts))
-    _check_gradients(model, tokens)
+    _check_gradients(model, tokens, bf16)
     with torch.no_grad():
         # A leak behind a gate that starts at zero would open during training.
         for name, weight in model.named_parameters():
@@ -62,8 +62,9 @@ def _check_streams(model: GPT, count: int) -> None:
         raise BrokenRule(f"forward must return a tuple of {count} tensor(s) shaped like x, starting with x")
 
 
-def _check_gradients(model: GPT, tokens: Tensor) -> None:
-    loss = model(tokens, tokens + 1)
+def _check_gradients(model: GPT, tokens: Tensor, bf16: bool) -> None:
+    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        loss = model(tokens, tokens + 1)
     loss.backward()
     if not all(
         t.isfinite().all() for t in [loss, *(p.grad for p in model.parameters() if p.grad is not None)]

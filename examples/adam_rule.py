@@ -24,7 +24,7 @@ class Adam(Template):
         self.norm = layer_norm(width)
 
     def forward(self, oracle: Oracle, x: Tensor, m: Tensor, s: Tensor) -> Streams:
-        g = oracle(x).to(x.dtype)
+        g = oracle(x)
         m = self.beta1() * m + (1 - self.beta1()) * g
         s = self.beta2() * s + (1 - self.beta2()) * g**2
         return x + self.gamma() * self.norm(m / (s + self.eps).sqrt()), m, s

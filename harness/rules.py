@@ -111,4 +111,4 @@ class RuleBook:
         parts = self.registry.rules()[spec.rule]
         plugin = next(self._origins[part][0] for part in parts if part in self._origins)
         with _blaming(plugin, f"rule {spec.rule}: "):
-            vet(self.scheme(spec))
+            vet(self.scheme(spec), bf16=spec.train.precision == "bf16")

@@ -30,6 +30,8 @@ class Expansion:
     cells: list[Cell]
     # Runs whose settings wait for a sweep, each with a provisional value that is good for estimates only.
     awaited: list[Cell] = field(default_factory=list)
+    # Runs that cannot be trained, as their whole sweep diverged.
+    abandoned: list[Cell] = field(default_factory=list)
 
 
 def _product(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
@@ -53,7 +55,7 @@ class Grid:
                 raise InputError(f"none of the selected rules has the setting {key}")
 
     def expand(self, loss_of: LossOf = lambda _: None) -> Expansion:
-        cells, awaited = [], []
+        cells, awaited, abandoned = [], [], []
         for point, control in self._arms():
             sweeps = [
                 sweep for sweep in self.suite.sweeps if sweep.matches(point | {"control": control.name})
@@ -72,9 +74,12 @@ class Grid:
                 awaited.append(self._cell(point, control, candidates[0]))
             elif math.isfinite(min(losses)):
                 cells.append(self._cell(point, control, candidates[losses.index(min(losses))]))
+            else:
+                abandoned.append(self._cell(point, control))
         if not cells:
             raise InputError(f"the suite {self.suite.name} has no run with these axes: loosen --only")
-        return Expansion(sorted({cell.place: cell for cell in cells}.values(), key=_priority), awaited)
+        ordered = sorted({cell.place: cell for cell in cells}.values(), key=_priority)
+        return Expansion(ordered, awaited, abandoned)
 
     def _arms(self) -> Iterator[tuple[dict[str, Any], Clause]]:
         for point in _product(self.axes):
@@ -98,7 +103,8 @@ class Grid:
         # Only some runs have these settings, so they make arms beside the baseline, not variants of it.
         own = {key for key in swept if key.startswith(("rule.", "teleportation."))}
         arm = _described({key: swept[key] for key in swept if key in own and key in spec.settings()})
-        if spec.rule_code and (variety := repr((spec.rule, spec.rule_settings))) not in self._vetted:
+        variety = repr((spec.rule, spec.rule_settings, spec.train.precision))
+        if spec.rule_code and variety not in self._vetted:
             self.book.vet(spec)
             self._vetted.add(variety)
         return Cell(

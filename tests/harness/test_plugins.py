@@ -100,3 +100,14 @@ def test_a_broken_rule_is_refused(source, message, tmp_path):
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(InputError, match=message):
         rules_with(tmp_path / "mine.py")
+
+
+def test_a_rule_is_tried_in_the_precision_that_it_will_train_in(tmp_path):
+    def cell(step, precision):
+        (tmp_path / "mine.py").write_text(template(f"return (torch.lerp(x, {step}, 0.5),)"))
+        return tiny_cell("mine-euler", plugins=[tmp_path / "mine.py"], **{"train.precision": precision})
+
+    own_product = "oracle(x) @ torch.eye(x.shape[2], dtype=x.dtype)"
+    assert cell("oracle(x)", "bf16").id != cell(own_product, "float32").id
+    with pytest.raises(InputError, match=r"line 6: .*BFloat16"):
+        cell(own_product, "bf16")
