@@ -278,13 +278,16 @@ def doctor(
 def clean(
     out: Folder,
     keep_best: Annotated[bool, Option("--keep-best", help="Keep each run's best weights.")] = False,
+    drop_unscored: Annotated[
+        bool, Option("--drop-unscored", help="Also remove weights that a missing downstream score needs.")
+    ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
     """Free the weights and checkpoints of finished runs. Nothing is retrained because of it."""
     from harness.commands.clean import clean
 
-    clean(out, keep_best, dry_run, yes)
+    clean(out, keep_best, drop_unscored, dry_run, yes)
 
 
 @app.command()

@@ -1,8 +1,9 @@
 """Estimates of GPU-hours and disk space, from a measured speed where there is one."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Self
 
@@ -96,3 +97,11 @@ def _checkpoint_bytes(cell: Cell) -> int:
 def output_bytes(cells: Sequence[Cell], at_once: int) -> int:
     """The most that training these runs takes in the output folder."""
     return sum(map(_kept_bytes, cells)) + sum(sorted(map(_checkpoint_bytes, cells), reverse=True)[:at_once])
+
+
+def runs_within(budget: float, costs: Iterable[float]) -> int:
+    """How many of the runs to start together, in their order.
+
+    They draw on the budget at once, so one that does not fit would keep all from finishing. It starts only alone.
+    """
+    return max(1, sum(total <= budget for total in accumulate(costs))) if budget > 0 else 0

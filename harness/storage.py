@@ -39,9 +39,21 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         draft.write_text(json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False) + "\n")
 
 
+def _read_replaceable(path: Path) -> str:
+    """On NFS, a file that another node replaces while it is open goes stale. Opening it again finds the new one."""
+    for pause in (0.1, 0.5, 2):
+        try:
+            return path.read_text()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            time.sleep(pause)
+    return path.read_text()
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_text())
+        content = json.loads(_read_replaceable(path))
         version = int(content.pop("format"))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(

@@ -56,6 +56,14 @@ class Job:
         """Tells the supervisor that a restart would not begin where this attempt did."""
         self.note("progress")
 
+    def take_stalled_seconds(self) -> float:
+        """How long earlier attempts of this job hung before the watchdog ended them. Each is told once."""
+        if self.notes is None or not (stalls := self.notes.parent / "stalls").exists():
+            return 0.0
+        seconds = sum(map(float, stalls.read_text().split()))
+        stalls.unlink()
+        return seconds
+
     def note(self, name: str, text: str = "") -> None:
         if self.notes is not None:
             (self.notes / name).write_text(text)

@@ -64,6 +64,7 @@ while kill -0 "$step" 2>/dev/null; do
   [[ $now == "$beat" ]] || beat=$now last_change=$SECONDS
   if ((stall_seconds > 0 && SECONDS - last_change > stall_seconds)); then
     stalled="no progress for $stall_seconds s"
+    echo "$stall_seconds" >>"$history/stalls"
   elif [[ $deadline ]] && ((SECONDS > deadline)); then
     # A job that runs into its limit is never requeued, so the last checkpoint will have to do.
     stalled="no checkpoint within warning_seconds" && : >"$JOB_NOTES/paused"

@@ -2,24 +2,23 @@
 
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from harness.errors import InputError
+from harness.evaluation.scores import awaiting_scores
 from harness.runs.output import Output
 from harness.storage import bytes_under, readable_size
-from harness.terminal import print_table
+from harness.terminal import notice, print_table
 
 
-def _removable(output: Output, keep_best: bool) -> Iterator[tuple[Path, list[Path]]]:
+def _removable(output: Output, keeping_best: Container[str]) -> Iterator[tuple[Path, list[Path]]]:
     live = {key.partition("/")[2] for key, job in output.ledger.latest().items() if job.live}
     runs = output.all_runs()
     for run in runs:
         if run.finished and not run.held and run.path.name not in live:
-            files = [
-                file for file in run.checkpoints.glob("*") if not (keep_best and file == run.weights("best"))
-            ]
-            if files:
+            kept = run.weights("best") if run.path.name in keeping_best else None
+            if files := [file for file in run.checkpoints.glob("*") if file != kept]:
                 yield run.path, files
     if not live and not any(run.held for run in runs) and (output.path / "compiler").exists():
         yield output.path / "compiler", [output.path / "compiler"]
@@ -29,9 +28,20 @@ def _size(paths: list[Path]) -> int:
     return sum(bytes_under(path) if path.is_dir() else path.stat().st_size for path in paths)
 
 
-def clean(path: Path, keep_best: bool, dry_run: bool, yes: bool) -> None:
+def _keeping_best(output: Output, keep_best: bool, drop_unscored: bool) -> set[str]:
+    with_best = {run.path.name for run in output.all_runs() if run.weights("best").exists()}
+    if keep_best:
+        return with_best
+    unscored = set() if drop_unscored else with_best & awaiting_scores(output)
+    if unscored:
+        lacking = f"{len(unscored)} run(s) keep their best weights, as downstream scores are still to be made"
+        notice([f"{lacking}. To go without those scores, add --drop-unscored"])
+    return unscored
+
+
+def clean(path: Path, keep_best: bool, drop_unscored: bool, dry_run: bool, yes: bool) -> None:
     output = Output.existing(path)
-    found = dict(_removable(output, keep_best))
+    found = dict(_removable(output, _keeping_best(output, keep_best, drop_unscored)))
     if not found:
         print("Nothing to remove: only finished runs that no job is using give up their weights.")
         return
@@ -43,7 +53,7 @@ def clean(path: Path, keep_best: bool, dry_run: bool, yes: bool) -> None:
     total = readable_size(sum(map(_size, found.values())))
     print(
         f"\nThis frees {total}. Losses, scores and reports stay; "
-        "downstream scores still to be made, `eval`, `sample` and `export` need the weights (see --keep-best)."
+        "`eval`, `sample` and `export` need the weights (see --keep-best)."
     )
     if dry_run:
         return

@@ -10,7 +10,7 @@ import paper_tables
 from harness import places
 from harness.commands.check import judged, print_summary
 from harness.errors import InputError, unknown
-from harness.runs.output import Output
+from harness.runs.output import Output, require_one_text
 from harness.runs.snapshot import source_digest
 from harness.runs.status import FINISHED, Status, statuses
 from harness.storage import digest_of, locked, read_json, write_json
@@ -86,6 +86,8 @@ def report(
 ) -> None:
     outputs = [Output.existing(folder) for folder in folders]
     found = _selected(_merged(outputs), only)
+    runs = (output.run(status.cell) for output, status in found)
+    require_one_text(runs, "report them apart, or leave that data set out with --only")
     rules = list(dict.fromkeys(status.cell.spec.rule for _, status in found))
     if baseline is not None and baseline not in rules:
         raise unknown("baseline", baseline, rules, "these results")

@@ -1,7 +1,7 @@
 """`reproduce`: prepares, trains what is not finished, evaluates, reports and checks."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,12 +14,15 @@ from harness.campaign.work import Work
 from harness.commands.check import FAILED, UNFINISHED, show_verdicts
 from harness.commands.report import refresh_report
 from harness.commands.status import explain_trouble
-from harness.cost import Speed, output_bytes
+from harness.cost import Speed, output_bytes, runs_within
+from harness.data.corpus import Corpus
+from harness.errors import InputError
 from harness.evaluation.stage import Stage
-from harness.runs.output import Output
+from harness.runs.folder import RunFolder
+from harness.runs.output import Output, require_one_text
 from harness.runs.reuse import adopt, reusable
 from harness.runs.snapshot import take_snapshot
-from harness.runs.status import FINISHED, statuses
+from harness.runs.status import FINISHED, LIVE, statuses
 from harness.storage import require_space
 from harness.suites.cell import Cell, once_each
 from harness.suites.grid import Expansion, Grid
@@ -76,17 +79,17 @@ class Reproduction:
         if self.options.budget is None:
             return todo
         speed = Speed.known_for(self.options.site.name if self.options.site else None)
-        left, chosen = self.options.budget - self.output.gpu_hours(), []
-        for status in statuses(self.output, todo, {}):
-            if left > 0:
-                chosen.append(status.cell)
-                left -= speed.gpu_hours(status.cell, status.step)
-        return chosen
+        costs = [speed.gpu_hours(status.cell, status.step) for status in statuses(self.output, todo, {})]
+        return todo[: runs_within(self.options.budget - self.output.gpu_hours(), costs)]
 
     def _round(self, expansion: Expansion) -> bool:
         """False if no further round may follow."""
         site, cells = self.options.site, expansion.cells
+        self._refuse_replacing_live_runs(cells)
         elsewhere = reusable(self.output, cells, self.options.reuse)
+        if elsewhere:
+            here = map(self.output.run, self.output.cells())
+            require_one_text([*here, *elsewhere.values()], "drop that --reuse, or use another --out")
         todo = self._affordable([cell for cell in cells if cell.id not in elsewhere])
         self._refuse_impossible([*todo, *expansion.awaited])
         # Finished runs need no data, but text that is named must be what they were trained on.
@@ -99,11 +102,9 @@ class Reproduction:
             self.evaluation = Stage.fetch(self.grid.suite.downstream, self.grid.data, self.output, cells)
             notice(self.evaluation.notices)
 
-        notice(self.output.add(cells))
-        adopted = [
-            c for c in once_each(cells) if c.id in elsewhere and adopt(elsewhere[c.id], self.output.run(c))
-        ]
-        reused = f", {len(adopted)} reused" if adopted else ""
+        notice(self.output.add(cells, self.grid.suite.downstream.datasets))
+        adopted = self._adopt(once_each(cells), elsewhere, unprepared)
+        reused = f", {adopted} reused" if adopted else ""
         say(f"{self.grid.suite.name}: {len(once_each(cells))} runs, {len(todo)} to train{reused}")
         self.tried |= {cell.id for cell in todo}
         work = Work(
@@ -121,7 +122,29 @@ class Reproduction:
         self.failures = chain.wait()
         self.inputs.check(reading, self.output)
         # Anything else was cancelled, or has spent the budget.
-        return all(status.state in (*FINISHED, "failed") for status in statuses(self.output, todo))
+        ended = all(status.state in (*FINISHED, "failed") for status in statuses(self.output, todo))
+        return ended and all(corpus.ready for corpus in unprepared)
+
+    def _adopt(
+        self, cells: Sequence[Cell], elsewhere: Mapping[str, RunFolder], unprepared: Sequence[Corpus]
+    ) -> int:
+        """A run whose token files are yet to be made waits for a later round, which can compare the two."""
+        unknown = {(corpus.name, corpus.recipe) for corpus in unprepared}
+        ready = [c for c in cells if c.id in elsewhere and (c.spec.dataset, c.spec.data) not in unknown]
+        self.tried |= {cell.id for cell in ready}
+        adopted = sum(adopt(elsewhere[cell.id], self.output.run(cell)) for cell in ready)
+        if busy := len(ready) - adopted:
+            notice([f"{busy} run(s) are not reused, as they are being trained here: `cancel` stops them"])
+        return adopted
+
+    def _refuse_replacing_live_runs(self, cells: Sequence[Cell]) -> None:
+        """They would go on spending, out of the sight of `status`."""
+        live = [one for one in statuses(self.output, self.output.replaced_by(cells)) if one.state in LIVE]
+        if live:
+            raise InputError(
+                f"{len(live)} run(s) with the same axes and other settings are still queued or running, such as "
+                f"{live[0].cell.title}: stop them with `yuriibench cancel {self.output.shown}`, or use another --out"
+            )
 
     def _refuse_impossible(self, cells: Sequence[Cell]) -> None:
         if not cells:
@@ -139,7 +162,9 @@ class Reproduction:
         expansion = self._expand()
         if later := len(expansion.awaited) + len(self._unstarted(expansion.cells)):
             notice(
-                [f"{later} more run(s) wait for a sweep or the budget: repeat this command once these end"]
+                [
+                    f"{later} more run(s) wait for a sweep, the budget or --reuse: repeat this command once these end"
+                ]
             )
         print(
             f"Queued. See `yuriibench status {self.output.shown}`; the report goes to {self.output.shown}/report"
@@ -154,6 +179,7 @@ class Reproduction:
         page = refresh_report(self.output)
         checks_fail = show_verdicts(self.output, found)
         explain_trouble(found)
+        self.failures += [f"{cell.title}: its whole sweep diverged" for cell in expansion.abandoned]
         for failure in self.failures:
             say(f"failed: {failure}")
         print(f"\nReport: {self.output.shown / page.relative_to(self.output.path)}")

@@ -32,6 +32,19 @@ def has_taken(run: RunFolder, exam: Exam) -> bool:
     return file.exists() and ((score := read_json(file))["complete"] or score["exam"] == exam.digest)
 
 
+def awaiting_scores(output: Output) -> set[str]:
+    """The ids of the runs that lack a score which their suite asks for."""
+    datasets = output.scored_datasets()
+    exams = [(task, shots) for task, benchmark in BENCHMARKS.items() for shots in benchmark.shots]
+    return {
+        cell.id
+        for cell in output.cells()
+        if cell.spec.dataset in datasets
+        and not cell.tuning
+        and not all(score_file(output.run(cell), *exam).exists() for exam in exams)
+    }
+
+
 def score_columns(run: RunFolder) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     for task, benchmark in BENCHMARKS.items():

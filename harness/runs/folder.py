@@ -30,6 +30,7 @@ class Attempt:
     started: float = field(default_factory=time.time)
     seconds: float = 0.0
     startup_seconds: float = 0.0  # until the end of its first step: imports, loading and compilation
+    stalled_seconds: float = 0.0  # for which the job hung before it, with nobody left to record them
     from_step: int = 0
     step: int = 0
     # The newest checkpoint's step, and the share of `seconds` that it has made safe.
@@ -51,7 +52,7 @@ class Attempt:
     @property
     def gpu_hours(self) -> float:
         """Without GPUs each rank counts as one, so that a budget can be tried out anywhere."""
-        return self.ranks * self.seconds / 3600
+        return self.ranks * (self.seconds + self.stalled_seconds) / 3600
 
 
 class RunFolder:

@@ -22,6 +22,7 @@ class Journal:
         self.earlier = run.attempts()
         saved = self.earlier[-1].saved_step if self.earlier else 0
         self.attempt = Attempt(job.name, code, job.ranks, from_step=saved, step=saved, saved_step=saved)
+        self.attempt.stalled_seconds = job.take_stalled_seconds()
         self._began = time.monotonic()
         self._next_write = self._next_count = 0.0
 

@@ -67,12 +67,21 @@ class Output:
         entries = read_json(self._list)["runs"] if self._list.exists() else []
         return [self._cell(entry) for entry in entries]
 
+    def scored_datasets(self) -> set[str]:
+        """Those whose runs some suite has asked downstream scores for."""
+        return set(read_json(self._list).get("scored_datasets", ())) if self._list.exists() else set()
+
     def _cell(self, entry: dict[str, Any]) -> Cell:
         # The list holds each spec too, so that deleting a run's folder simply makes it pending again.
         labels = {name: entry[name] for name in LABELS}
         return Cell(RunSpec.model_validate(entry["spec"]), Footprint(**entry["footprint"]), **labels)
 
-    def add(self, cells: Sequence[Cell]) -> list[str]:
+    def replaced_by(self, cells: Iterable[Cell]) -> list[Cell]:
+        """The listed runs that adding these cells would take off the list."""
+        ids = {cell.place: cell.id for cell in cells}
+        return [old for old in self.cells() if old.place in ids and old.id not in ids.values()]
+
+    def add(self, cells: Sequence[Cell], scored_datasets: Iterable[str] = ()) -> list[str]:
         """Lists the cells, each in the place of any older one with its axes. Returns notices of those."""
         with locked(self.path / "suite.lock"):
             listed = {cell.place: cell for cell in self.cells()}
@@ -89,8 +98,20 @@ class Output:
                 }
                 for c in listed.values()
             ]
-            write_json(self._list, {"runs": entries})
+            scored = sorted(self.scored_datasets().union(scored_datasets))
+            write_json(self._list, {"runs": entries, "scored_datasets": scored})
         return notices
+
+
+def require_one_text(runs: Iterable[RunFolder], remedy: str) -> None:
+    """For runs of several folders, which one table would pool or compare."""
+    first: dict[object, RunFolder] = {}
+    for run in (run for run in runs if run.data_digest()):
+        other = first.setdefault((run.spec.dataset, run.spec.data), run)
+        if run.data_digest() != other.data_digest():
+            raise InputError(
+                f"{run.path} was trained on another copy of {run.spec.dataset} than {other.path}: {remedy}"
+            )
 
 
 def why_another_id(old: Cell, new: Cell) -> str:

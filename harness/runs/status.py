@@ -30,9 +30,10 @@ class Status:
 
     @property
     def lost_gpu_hours(self) -> float:
-        """Spent after an attempt's last checkpoint, on work that has to be done again."""
+        """Spent in stalls, or after an attempt's last checkpoint, on work that has to be done again."""
         ended = self.attempts[:-1] if self.state in ("running", *FINISHED) else self.attempts
-        return sum(attempt.ranks * (attempt.seconds - attempt.saved_seconds) for attempt in ended) / 3600
+        unsaved = sum(attempt.ranks * (attempt.seconds - attempt.saved_seconds) for attempt in ended)
+        return (unsaved + sum(attempt.ranks * attempt.stalled_seconds for attempt in self.attempts)) / 3600
 
     @property
     def seconds_left(self) -> float | None:

@@ -103,7 +103,8 @@ class Recorder:
             }
         self.journal.end(result["status"], divergence or "")
         self.run.write_result(finite(result))
-        self.run.discard_checkpoints()
+        if not divergence:  # a faulty GPU can cause one, and then the steps before it are worth keeping
+            self.run.discard_checkpoints()
 
     def close(self) -> None:
         self.tracker.close()

@@ -16,6 +16,7 @@ from harness.runs.reuse import adopt
 from harness.storage import locked
 from harness.training import execution, weights
 from harness.training.ranks import Ranks, joined
+from harness.training.trainer import Trainer
 from harness.training.weights import load_model
 from slurm.job import Job, NodeFault
 from tests.tiny import interrupted, losses, tiny_cell, train_in_process
@@ -173,6 +174,16 @@ def test_logits_that_are_never_held_do_not_shrink_the_micro_batch():
 def test_checkpoints_come_on_a_timer_too(trained, tmp_path):
     assert trained(tmp_path / "a", **{"exec.checkpoint_seconds": 1e-9}).attempts()[-1].saved_step == 11
     assert trained(tmp_path / "b").attempts()[-1].saved_step == 0
+
+
+def test_a_run_that_diverged_by_a_fault_can_be_resumed(trained, tmp_path, monkeypatch):
+    run = interrupted(tmp_path / "out", tiny_cell(), 5)
+    with monkeypatch.context() as faulty:
+        faulty.setattr(Trainer, "validate", lambda self, blocks: float("nan"))
+        assert trained(tmp_path / "out").result()["cause"] == "val_loss was nan at step 8"
+    (run.path / "result.json").unlink()
+    assert losses(trained(tmp_path / "out")) == losses(trained(tmp_path / "undisturbed"))
+    assert run.attempts()[-1].from_step == 5
 
 
 def test_a_held_run_is_left_to_its_holder(tmp_path, monkeypatch):

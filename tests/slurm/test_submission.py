@@ -72,6 +72,15 @@ def test_failed_tokenising_is_named_as_the_cause(trial):
     assert "text.jsonl, line 2" in status["cause"]
 
 
+def test_reuse_waits_for_the_token_files_that_can_vouch_for_it(trial, tmp_path):
+    train_in_process(tmp_path / "colleague", tiny_cell())
+    command = ["reproduce", *tiny_options("gd-lie-trotter,gd-euler", "off"), "--cluster", "local-slurm"]
+    command += ["--reuse", tmp_path / "colleague", "--out", trial.out]
+    lines = trial.cli(*command, env={"YURIIBENCH_CACHE": tmp_path / "cache"}).err.splitlines()
+    rounds = [line for line in lines if line.startswith("quick:")]
+    assert rounds == ["quick: 2 runs, 1 to train", "quick: 2 runs, 0 to train, 1 reused"]
+
+
 def test_editing_the_source_changes_neither_a_queued_nor_a_paused_run(trial, tmp_path):
     source = tmp_path / "source"
     for package in PACKAGES:

@@ -96,6 +96,9 @@ def test_a_frozen_rank_is_noticed_and_the_run_moves_to_the_other_node(trial, und
     assert trial.rank(0).environ()["SLURMD_NODENAME"] != bad_node
     assert finish(trial) == undisturbed[2]
     assert "no progress for 30 s" in trial.log()
+    assert [attempt.stalled_seconds for attempt in trial.run.attempts()] == [0, 30]
+    [status] = trial.statuses()
+    assert status["gpu_hours_spent"] > status["gpu_hours_lost"] >= 2 * 30 / 3600
 
 
 def test_requeue_works_through_a_wrapper_that_hides_slurms_commands(trial, undisturbed):

@@ -4,9 +4,11 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
+from harness.commands.clean import clean
 from harness.errors import InputError
 from harness.evaluation import measures
 from harness.evaluation.scores import score_columns, score_file
@@ -136,6 +138,21 @@ def test_a_job_leaves_a_run_that_is_unfinished_or_cleaned(run, data):
     assert score_columns(run) == {}
     tasks, notices = planned(run, data)
     assert (tasks, notices[-1]) == ([], "1 run(s) cannot be scored, as their weights were removed")
+
+
+@pytest.mark.parametrize("way_out", ["score", "drop"])
+def test_clean_spares_the_weights_that_a_missing_score_needs(run, data, way_out, capsys):
+    output = Output(run.path.parent.parent)
+    output.add([], scored_datasets=["sotu"])
+    output.add([])
+    tidy = partial(clean, output.path, keep_best=False, dry_run=False, yes=True)
+    tidy(drop_unscored=False)
+    assert list(run.checkpoints.iterdir()) == [run.weights("best")]
+    assert "--drop-unscored" in capsys.readouterr().err
+    if way_out == "score":
+        score(run, data)
+    tidy(drop_unscored=way_out == "drop")
+    assert not list(run.checkpoints.iterdir())
 
 
 def test_a_second_job_leaves_the_run_to_the_first(run, data, monkeypatch):

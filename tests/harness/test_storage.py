@@ -1,0 +1,27 @@
+import errno
+from pathlib import Path
+
+import pytest
+
+from harness import storage
+
+
+@pytest.mark.parametrize(
+    ("code", "times", "is_read"), [("ESTALE", 3, True), ("ESTALE", 4, False), ("EIO", 1, False)]
+)
+def test_a_stale_nfs_handle_is_opened_again(code, times, is_read, tmp_path, monkeypatch):
+    storage.write_json(tmp_path / "file.json", {"step": 7})
+    faults, read_text = [OSError(getattr(errno, code), code)] * times, Path.read_text
+
+    def flaky(path):
+        if faults:
+            raise faults.pop()
+        return read_text(path)
+
+    monkeypatch.setattr(Path, "read_text", flaky)
+    monkeypatch.setattr(storage.time, "sleep", lambda seconds: None)
+    if is_read:
+        assert storage.read_json(tmp_path / "file.json") == {"step": 7}
+    else:
+        with pytest.raises(OSError, match=code):
+            storage.read_json(tmp_path / "file.json")
