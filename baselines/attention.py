@@ -28,12 +28,11 @@ class _BandedAttention(Kernel):
         time, ctx.scale = q.shape[1], q.shape[2] ** -0.5
         mask = q.new_full((time, time), -torch.inf).triu(1)
         bands = [slice(first, first + BAND_ROWS) for first in range(0, time, BAND_ROWS)]
-        weights = [
-            torch.baddbmm(mask[band, : band.stop], q[:, band], k[:, : band.stop].mT, alpha=ctx.scale).softmax(
-                2
-            )
+        scores = (
+            torch.baddbmm(mask[band, : band.stop], q[:, band], k[:, : band.stop].mT, alpha=ctx.scale)
             for band in bands
-        ]
+        )
+        weights = [band_scores.softmax(2) for band_scores in scores]
         ctx.save_for_backward(q, k, v, *weights)
         return torch.cat([p @ v[:, : p.shape[2]] for p in weights], 1)
 

@@ -161,11 +161,8 @@ class Reproduction:
     def _leave(self) -> int:
         expansion = self._expand()
         if later := len(expansion.awaited) + len(self._unstarted(expansion.cells)):
-            notice(
-                [
-                    f"{later} more run(s) wait for a sweep, the budget or --reuse: repeat this command once these end"
-                ]
-            )
+            waiting = f"{later} more run(s) wait for a sweep, the budget or --reuse"
+            notice([f"{waiting}: repeat this command once these end"])
         print(
             f"Queued. See `yuriibench status {self.output.shown}`; the report goes to {self.output.shown}/report"
         )

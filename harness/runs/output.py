@@ -105,10 +105,12 @@ class Output:
 
 def require_one_text(runs: Iterable[RunFolder], remedy: str) -> None:
     """For runs of several folders, which one table would pool or compare."""
-    first: dict[object, RunFolder] = {}
-    for run in (run for run in runs if run.data_digest()):
-        other = first.setdefault((run.spec.dataset, run.spec.data), run)
-        if run.data_digest() != other.data_digest():
+    first: dict[object, tuple[RunFolder, str]] = {}
+    for run in runs:
+        if (digest := run.data_digest()) is None:
+            continue
+        other, expected = first.setdefault((run.spec.dataset, run.spec.data), (run, digest))
+        if digest != expected:
             raise InputError(
                 f"{run.path} was trained on another copy of {run.spec.dataset} than {other.path}: {remedy}"
             )

@@ -103,10 +103,8 @@ class Grid:
         # Only some runs have these settings, so they make arms beside the baseline, not variants of it.
         own = {key for key in swept if key.startswith(("rule.", "teleportation."))}
         arm = _described({key: swept[key] for key in swept if key in own and key in spec.settings()})
-        variety = repr((spec.rule, spec.rule_settings, spec.train.precision))
-        if spec.rule_code and variety not in self._vetted:
-            self.book.vet(spec)
-            self._vetted.add(variety)
+        if spec.rule_code:
+            self._vet_once(spec)
         return Cell(
             spec,
             self.book.footprint(spec),
@@ -115,6 +113,12 @@ class Grid:
             control=", ".join(filter(None, ["" if control is _NO_CONTROL else control.name, arm])),
             tuned=_described(tuned or {}),
         )
+
+    def _vet_once(self, spec: RunSpec) -> None:
+        variety = repr((spec.rule, spec.rule_settings, spec.train.precision))
+        if variety not in self._vetted:
+            self.book.vet(spec)
+            self._vetted.add(variety)
 
     def _resolve(self, point: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[RunSpec, ExecSettings]:
         sections: dict[str, dict[str, Any]] = {}
