@@ -1,4 +1,4 @@
 """The methods under test: oracles, update rules, the GPT, its optimisers and teleportation.
 
-`settings` and `catalogue` import no torch, so that planning stays quick; hence nothing is re-exported here.
+`settings` and `rule_info` import no torch, so that planning stays quick; hence nothing is re-exported here.
 """

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from baselines.appendix import Imex, ImexTwice, Strang, Verlet
-from baselines.catalogue import Start
+from baselines.rule_info import Start
 from baselines.rules import Euler, GradientDescent, LieTrotter, Nesterov, Polyak
 from baselines.settings import Settings
 from baselines.streams import Rule, Splitting, Stateful, Template

@@ -6,8 +6,8 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from baselines.catalogue import LookaheadSettings, MomentumSettings, Start
 from baselines.kernels import add_scaled, blend
+from baselines.rule_info import LookaheadSettings, MomentumSettings, Start
 from baselines.streams import (
     Oracle,
     Sigmoid,

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from baselines.catalogue import Start, is_learned
+from baselines.rule_info import Start, is_learned
 from baselines.settings import Settings
 
 Oracle = Callable[[Tensor], Tensor]

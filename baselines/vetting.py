@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baselines.catalogue import Footprint
 from baselines.model import GPT
 from baselines.registry import Scheme
+from baselines.rule_info import Footprint
 from baselines.settings import ModelSettings
 from baselines.streams import Oracle, Splitting, Stateful
 

@@ -80,13 +80,13 @@ def reproduce(
     ] = None,
 ) -> None:
     """Prepare, train what is unfinished, evaluate, report and check. Always safe to run again."""
-    from harness.campaign.site import Site
+    from harness.launch.profile import ClusterProfile
     from harness.runs.output import Output
 
     grid = _grid(suite, only, settings, seeds, data, plugin)
     if no_wait and not cluster:
         raise InputError("--no-wait goes with --cluster: local runs end when this command does")
-    site = Site.load(cluster, jobs) if cluster else None
+    site = ClusterProfile.load(cluster, jobs) if cluster else None
     others = [Output.existing(folder) for folder in reuse or ()]
 
     from harness.commands.reproduce import Options, Reproduction
@@ -111,13 +111,21 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """List the runs, with their size, hours and disk. Writes and downloads nothing."""
-    from harness.campaign.site import Site
     from harness.commands.plan import plan
+    from harness.launch.profile import ClusterProfile
     from harness.runs.output import Output
 
     grid = _grid(suite, only, settings, seeds, data, plugin)
     others = [Output.existing(folder) for folder in reuse or ()]
-    plan(grid, _out(out, grid), Site.load(cluster, jobs) if cluster else None, jobs, others, speed, as_json)
+    plan(
+        grid,
+        _out(out, grid),
+        ClusterProfile.load(cluster, jobs) if cluster else None,
+        jobs,
+        others,
+        speed,
+        as_json,
+    )
 
 
 @app.command()
@@ -266,10 +274,10 @@ def doctor(
 ) -> None:
     """Rehearse the suite's largest run in one short job, and name the remedy for each fault."""
     from harness import places
-    from harness.campaign.site import Site
     from harness.commands.doctor import doctor
+    from harness.launch.profile import ClusterProfile
 
-    site = Site.load(cluster)
+    site = ClusterProfile.load(cluster)
     grid = _grid(suite or ("published" if site.profile.gpus else "quick"), only, settings, None, None, plugin)
     raise typer.Exit(doctor(site, grid, out or places.results() / "doctor"))
 

@@ -10,7 +10,7 @@ from typing import Self
 from harness import places
 from harness.errors import InputError
 from harness.storage import check_format, write_json
-from harness.suites.cell import Cell
+from harness.suites.planned import PlannedRun
 
 # The makers' dense bf16 peaks. The first name that a device's name contains counts.
 PEAK_FLOPS = {
@@ -57,12 +57,12 @@ class Speed:
     def known_for(cls, cluster: str | None) -> Self:
         return cls.read(_saved_for(cluster)) if cluster and _saved_for(cluster).exists() else cls()
 
-    def gpu_hours(self, cell: Cell, from_step: int = 0) -> float:
-        spec = cell.spec
+    def gpu_hours(self, planned: PlannedRun, from_step: int = 0) -> float:
+        spec = planned.spec
         steps = spec.train.steps - from_step
         # A validation is a forward pass: a third of the work of training on as many tokens.
         validation = spec.eval.tokens / spec.tokens_per_step / 3 / spec.eval.every
-        return steps * (1 + validation) * cell.flops_per_step / self.flops / 3600
+        return steps * (1 + validation) * planned.flops_per_step / self.flops / 3600
 
 
 def _saved_for(cluster: str) -> Path:
@@ -74,29 +74,31 @@ def save_speed(cluster: str, flops: float, hardware: str) -> Path:
     return _saved_for(cluster)
 
 
-def _weights(cell: Cell) -> tuple[int, int]:
+def _weights(planned: PlannedRun) -> tuple[int, int]:
     """How many are the blocks' matrices, and how many are not."""
-    model = cell.spec.model
+    model = planned.spec.model
     matrices = 12 * model.layers * model.width**2
-    positions = (1 + cell.footprint.tables) * model.context * model.width * (model.positions == "learned")
-    return matrices, cell.parameters + positions - matrices
+    positions = (1 + planned.footprint.tables) * model.context * model.width * (model.positions == "learned")
+    return matrices, planned.parameters + positions - matrices
 
 
-def _kept_bytes(cell: Cell) -> int:
+def _kept_bytes(planned: PlannedRun) -> int:
     """A finished run: its best and final weights, and its metrics."""
-    return 2 * 4 * sum(_weights(cell)) + 120 * cell.spec.train.steps
+    return 2 * 4 * sum(_weights(planned)) + 120 * planned.spec.train.steps
 
 
-def _checkpoint_bytes(cell: Cell) -> int:
+def _checkpoint_bytes(planned: PlannedRun) -> int:
     """Two checkpoints and a third being written, each with weights, best weights and optimiser state."""
-    matrices, rest = _weights(cell)
+    matrices, rest = _weights(planned)
     state = {"muon": matrices + 2 * rest, "adamw": 2 * (matrices + rest), "sgd": matrices + rest}
-    return 3 * 4 * (2 * (matrices + rest) + state[cell.spec.optim.name])
+    return 3 * 4 * (2 * (matrices + rest) + state[planned.spec.optim.name])
 
 
-def output_bytes(cells: Sequence[Cell], at_once: int) -> int:
+def output_bytes(planned_runs: Sequence[PlannedRun], at_once: int) -> int:
     """The most that training these runs takes in the output folder."""
-    return sum(map(_kept_bytes, cells)) + sum(sorted(map(_checkpoint_bytes, cells), reverse=True)[:at_once])
+    return sum(map(_kept_bytes, planned_runs)) + sum(
+        sorted(map(_checkpoint_bytes, planned_runs), reverse=True)[:at_once]
+    )
 
 
 def runs_within(budget: float, costs: Iterable[float]) -> int:

@@ -37,7 +37,7 @@ def alone(job: Job, lock: Path) -> Iterator[bool]:
 def prepare(job: Job, *, corpus: "Corpus") -> None:
     from harness.data import preparation
 
-    def saved(progress: preparation.Progress) -> None:
+    def saved(progress: preparation.TokenisingState) -> None:
         print(f"{progress.documents:,} documents, {sum(progress.tokens.values()):,} tokens")
         job.saved_progress()
         job.stop_if_requested()
@@ -46,8 +46,8 @@ def prepare(job: Job, *, corpus: "Corpus") -> None:
 
 
 def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget: float | None) -> None:
+    from harness.runs.attempt_log import AttemptLog
     from harness.runs.folder import RunFolder
-    from harness.runs.journal import Journal
     from harness.runs.output import Output
     from harness.runs.snapshot import own_snapshot, plugins_in
     from harness.spec import ExecSettings
@@ -56,24 +56,24 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
     output = Output(run.path.parent.parent)
     keep_compiler_caches_in(output.path)
     with ExitStack() as stack:
-        journal = None
+        attempt_log = None
         if job.rank == 0:
             is_mine = stack.enter_context(alone(job, run.lock))
             if is_mine and not run.finished and (budget is None or output.gpu_hours() < budget):
-                journal = Journal(run, job, own_snapshot().name, budget)
-                stack.enter_context(journal.recording())
-        if journal is None and job.ranks == 1:
+                attempt_log = AttemptLog(run, job, own_snapshot().name, budget)
+                stack.enter_context(attempt_log.recording())
+        if attempt_log is None and job.ranks == 1:
             return
 
         from harness.data.tokens import TokenFiles
-        from harness.rules import RuleBook
+        from harness.rules import RuleRegistry
         from harness.training.attempt import attempt
         from harness.training.ranks import joined
 
         with joined(job, asked.device or "cpu") as ranks:
-            if ranks.from_first(journal is not None):
-                book = RuleBook(plugins_in(own_snapshot()) if run.spec.rule_code else ())
-                attempt(job, ranks, run, journal, TokenFiles(Path(tokens)), asked, book)
+            if ranks.from_first(attempt_log is not None):
+                registry = RuleRegistry(plugins_in(own_snapshot()) if run.spec.rule_code else ())
+                attempt(job, ranks, run, attempt_log, TokenFiles(Path(tokens)), asked, registry)
 
 
 def report(job: Job, *, out: str) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from baselines.catalogue import is_learned
+from baselines.rule_info import is_learned
 from harness.spec import RunSpec
 from harness.suites.file import label, load_suite
 from harness.suites.grid import Grid
@@ -31,7 +31,7 @@ class Departures:
 @cache
 def _paper_specs() -> dict[tuple[str, str, str], RunSpec]:
     """Nesterov's specs, because they hold every setting that any of the six rules has."""
-    specs = (cell.spec for cell in Grid(load_suite("paper")).expand().cells)
+    specs = (planned.spec for planned in Grid(load_suite("paper")).expand().planned_runs)
     return {(s.dataset, s.size, s.teleport): s for s in specs if s.rule == "nesterov-lie-trotter"}
 
 

@@ -26,7 +26,9 @@ def _record() -> dict[str, Any]:
 
 def checks(run: RunFolder, status: Status) -> list[Check]:
     by_platform = {
-        name: runs[status.cell.id] for name, runs in _record()["losses"].items() if status.cell.id in runs
+        name: runs[status.planned.id]
+        for name, runs in _record()["losses"].items()
+        if status.planned.id in runs
     }
     result = run.result()
     if not by_platform or result is None or status.state != "done":

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from baselines.catalogue import BUILT_IN_RULES, Footprint, RuleInfo
+from baselines.rule_info import BUILT_IN_RULES, Footprint, RuleInfo
 from harness.errors import InputError
 from harness.spec import RunSpec
 from harness.storage import digest_of
@@ -42,7 +42,7 @@ def _blaming(plugin: Path, subject: str = "") -> Iterator[None]:
         raise InputError(f"{where}: {subject}{type(error).__name__}: {error}") from None
 
 
-class RuleBook:
+class RuleRegistry:
     def __init__(self, plugins: Iterable[Path] = ()) -> None:
         self.rules: dict[str, RuleInfo] = dict(BUILT_IN_RULES)
         # Read once: what was hashed is what a snapshot gets, whatever happens to the file.

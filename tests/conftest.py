@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import settings
 
-from tests.tiny import COMMAND, ROOT, tiny_cell, train_in_process
+from tests.tiny import COMMAND, ROOT, tiny_run, train_in_process
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
 settings.load_profile("seeded")
@@ -77,6 +77,6 @@ def trained():
     """`trained(out, rule=..., **{"train.steps": 5})` trains a tiny run in this process; returns its RunFolder."""
 
     def train(out, **changes):
-        return train_in_process(out, tiny_cell(**changes))
+        return train_in_process(out, tiny_run(**changes))
 
     return train

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import jobs
-from harness.campaign.inputs import Inputs
+from harness.launch.inputs import Inputs
 from harness.runs.output import Output
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
@@ -37,24 +37,26 @@ def tiny_options(rule="nesterov-lie-trotter", teleport="on", **settings):
     return ["--only", f"rule={rule}", "--only", f"teleport={teleport}", *as_options(TINY | settings)]
 
 
-def tiny_cell(rule="gd-lie-trotter", teleport="off", seed=0, plugins=(), **settings):
+def tiny_run(rule="gd-lie-trotter", teleport="off", seed=0, plugins=(), **settings):
     only = {"rule": [rule], "teleport": [teleport], "seed": [str(seed)]}
-    [cell] = Grid(load_suite("quick"), Selection(only, TINY | settings, plugins=plugins)).expand().cells
-    return cell
+    [planned] = (
+        Grid(load_suite("quick"), Selection(only, TINY | settings, plugins=plugins)).expand().planned_runs
+    )
+    return planned
 
 
-def train_in_process(out, cell, job=None, data=None, budget=None):
+def train_in_process(out, planned, job=None, data=None, budget=None):
     output, inputs = Output(out), Inputs(data or {})
-    inputs.prepare([cell])
-    output.add([cell])
+    inputs.prepare([planned])
+    output.add([planned])
     jobs.train(
         job or Job(),
-        folder=str(output.run(cell).path),
-        tokens=str(inputs.of(cell).folder),
-        options=cell.options(has_gpu=False),
+        folder=str(output.run(planned).path),
+        tokens=str(inputs.of(planned).folder),
+        options=planned.options(has_gpu=False),
         budget=budget,
     )
-    return output.run(cell)
+    return output.run(planned)
 
 
 @dataclass
@@ -67,11 +69,11 @@ class StopsAfter(Job):
         return self.steps <= 0
 
 
-def interrupted(out, cell, *steps):
+def interrupted(out, planned, *steps):
     for count in steps:
         with pytest.raises(Interrupted):
-            train_in_process(out, cell, StopsAfter(steps=count))
-    return Output(out).run(cell)
+            train_in_process(out, planned, StopsAfter(steps=count))
+    return Output(out).run(planned)
 
 
 def losses(run):

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from baselines.catalogue import BUILT_IN_RULES
+from baselines.rule_info import BUILT_IN_RULES
 from harness.data.tokenizers import Tokens
-from harness.rules import RuleBook
+from harness.rules import RuleRegistry
 from harness.spec import ExecSettings, RunSpec
 from harness.training import execution
 from harness.training.ranks import Ranks, open_device
@@ -49,7 +49,7 @@ def random_batch(spec: RunSpec) -> Tokens:
 
 
 def trainer_for(spec: RunSpec, device: torch.device) -> Trainer:
-    ranks, model = Ranks(device=device), build_model(spec, RuleBook()).to(device)
+    ranks, model = Ranks(device=device), build_model(spec, RuleRegistry()).to(device)
     options = execution.choose(ExecSettings(), None, model, spec, ranks, torch.get_num_threads())
     return Trainer(model, spec, options, ranks)
 

@@ -50,7 +50,7 @@ def tokenising() -> dict[str, float]:
 def startup() -> dict[str, float]:
     """Seconds for whole commands. `status` reads a folder of the paper's 48 runs."""
     with tempfile.TemporaryDirectory() as scratch:
-        Output(Path(scratch)).add(Grid(load_suite("paper")).expand().cells)
+        Output(Path(scratch)).add(Grid(load_suite("paper")).expand().planned_runs)
         program = [sys.executable, "-P", "-c", "from harness.cli import main; main()"]
         commands = {
             "--help": ["--help"],

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from baselines.catalogue import Footprint, flops_per_token
 from baselines.kernels import product
+from baselines.rule_info import Footprint, flops_per_token
 from baselines.teleport import Event
 from harness.bench import contenders
 from harness.bench.contenders import ADAMW_PEER, BASELINE, MUON_PEER, NESTEROV
@@ -57,8 +57,8 @@ def time_steps(shape: str, device: torch.device, rounds: int, product_rate: floa
 def teleport_share() -> dict[str, float]:
     """Over all steps of `laptop`'s cheapest run, where a teleport weighs most."""
     only = {"dataset": ["tinystories"], "size": ["small"], "rule": [BASELINE], "teleport": ["on"]}
-    [cell] = Grid(load_suite("laptop"), Selection(only)).expand().cells
-    trainer = contenders.trainer_for(cell.spec, torch.device("cpu"))
+    [planned] = Grid(load_suite("laptop"), Selection(only)).expand().planned_runs
+    trainer = contenders.trainer_for(planned.spec, torch.device("cpu"))
     teleporter, spent = trainer.teleporter, []
     assert teleporter is not None
 
@@ -69,5 +69,5 @@ def teleport_share() -> dict[str, float]:
         return event
 
     trainer.teleporter = timed  # type: ignore[assignment]
-    total = sum(map(seconds, [contenders.stepper(trainer)] * cell.spec.train.steps))
+    total = sum(map(seconds, [contenders.stepper(trainer)] * planned.spec.train.steps))
     return {"seconds": sum(spent), "run_seconds": total, "share": sum(spent) / total}

@@ -20,7 +20,7 @@ def judged(found: Sequence[tuple[Output, Status]], paper: Paper | None = None) -
     """Against the paper, and against the recorded losses of any run that has some."""
     results = collect(found)
     regressions = [
-        check for output, status in found for check in recorded.checks(output.run(status.cell), status)
+        check for output, status in found for check in recorded.checks(output.run(status.planned), status)
     ]
     return results, [*paper_tables.judge(results, paper), *regressions]
 
@@ -44,7 +44,7 @@ def show_verdicts(output: Output, found: Sequence[Status]) -> bool:
 def _read(path: Path, paper: Paper) -> tuple[Results, list[Check]]:
     if path.is_dir():
         output = Output.existing(path)
-        return judged([(output, status) for status in statuses(output, output.cells(), {})], paper)
+        return judged([(output, status) for status in statuses(output, output.planned_runs(), {})], paper)
     if not path.exists():
         raise InputError(f"{path} does not exist: pass an output folder or a CSV file of results")
     results = Results(paper_tables.read_results(path))

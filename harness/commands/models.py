@@ -88,7 +88,7 @@ def _loss(model: LanguageModel, run: RunFolder, text: Path | None, limit: int | 
 
 
 def _losses_for_report(model: LanguageModel, name: str, output: Output) -> Shown:
-    groups = reference_groups(output.cells())
+    groups = reference_groups(output.planned_runs())
     started = [next((run for run in map(output.run, group) if run.data_digest()), None) for group in groups]
     runs = [(run, own_tokens(run)) for run in started if run]
     if not runs:

@@ -6,23 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from harness import places
-from harness.campaign.inputs import Inputs
-from harness.campaign.site import STAGES, Site, labels_for, runs_at_once
 from harness.cost import Speed, output_bytes
 from harness.data import hub
 from harness.evaluation.stage import still_to_download
+from harness.launch.inputs import Inputs
+from harness.launch.profile import STAGES, ClusterProfile, labels_for, runs_at_once
 from harness.runs.output import Output, why_another_id
 from harness.runs.reuse import reusable
 from harness.runs.status import FINISHED, statuses
 from harness.storage import bytes_under, readable_size
-from harness.suites.cell import Cell, once_each
 from harness.suites.grid import Grid
+from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, hours, print_json, print_table
 
 
 @dataclass(frozen=True)
 class Planned:
-    cell: Cell
+    planned: PlannedRun
     action: str  # new, resume, done or reuse
     gpu_hours: float
     hours_left: float
@@ -30,11 +30,11 @@ class Planned:
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "id": self.cell.id,
-            **self.cell.axes(),
-            "steps": self.cell.spec.train.steps,
-            "tokens": self.cell.spec.tokens,
-            "non_positional_parameters": self.cell.parameters,
+            "id": self.planned.id,
+            **self.planned.axes(),
+            "steps": self.planned.spec.train.steps,
+            "tokens": self.planned.spec.tokens,
+            "non_positional_parameters": self.planned.parameters,
             "gpu_hours": self.gpu_hours,
             "remaining_gpu_hours": self.hours_left,
             "action": self.action,
@@ -42,28 +42,30 @@ class Planned:
         }
 
     def as_row(self) -> list[object]:
-        cell = self.cell
-        sizes = [count(cell.parameters), f"{cell.spec.train.steps:,}", count(cell.spec.tokens)]
-        return [cell.title, *sizes, hours(self.hours_left), self.action]
+        planned = self.planned
+        sizes = [count(planned.parameters), f"{planned.spec.train.steps:,}", count(planned.spec.tokens)]
+        return [planned.title, *sizes, hours(self.hours_left), self.action]
 
 
 def _planned(
-    cells: Sequence[Cell], output: Output, others: Sequence[Output], speed: Speed
+    planned_runs: Sequence[PlannedRun], output: Output, others: Sequence[Output], speed: Speed
 ) -> Iterator[Planned]:
-    elsewhere = reusable(output, cells, others)
-    earlier = {cell.place: cell for folder in [*others, output] for cell in folder.cells()}
-    for status in statuses(output, cells, {}):
-        cell, old = status.cell, earlier.get(status.cell.place)
+    elsewhere = reusable(output, planned_runs, others)
+    earlier = {planned.place: planned for folder in [*others, output] for planned in folder.planned_runs()}
+    for status in statuses(output, planned_runs, {}):
+        planned, old = status.planned, earlier.get(status.planned.place)
         finished = status.state in FINISHED
         action = (
-            "done" if finished else "reuse" if cell.id in elsewhere else "resume" if status.step else "new"
+            "done" if finished else "reuse" if planned.id in elsewhere else "resume" if status.step else "new"
         )
-        left = speed.gpu_hours(cell, status.step) if action in ("new", "resume") else 0.0
-        why = why_another_id(old, cell) if old and action == "new" else ""
-        yield Planned(cell, action, speed.gpu_hours(cell), left, why)
+        left = speed.gpu_hours(planned, status.step) if action in ("new", "resume") else 0.0
+        why = why_another_id(old, planned) if old and action == "new" else ""
+        yield Planned(planned, action, speed.gpu_hours(planned), left, why)
 
 
-def _storage(grid: Grid, output: Output, todo: Sequence[Cell], at_once: int) -> Iterator[dict[str, Any]]:
+def _storage(
+    grid: Grid, output: Output, todo: Sequence[PlannedRun], at_once: int
+) -> Iterator[dict[str, Any]]:
     def entry(what: str, path: Path, peak: float, download: float = 0) -> dict[str, Any]:
         return {"what": what, "path": str(path), "peak_bytes": round(peak), "download_bytes": round(download)}
 
@@ -82,15 +84,17 @@ def _storage(grid: Grid, output: Output, todo: Sequence[Cell], at_once: int) -> 
 
 
 def _layout(
-    site: Site, output: Output, cells: Sequence[Cell], evaluated: Sequence[str]
+    cluster: ClusterProfile, output: Output, planned_runs: Sequence[PlannedRun], evaluated: Sequence[str]
 ) -> list[dict[str, Any]]:
     groups: dict[tuple[str, str], dict[str, Any]] = {}
     for stage in STAGES:
-        wanted = [cell for cell in cells if stage != "evaluate" or cell.spec.dataset in evaluated]
+        wanted = [
+            planned for planned in planned_runs if stage != "evaluate" or planned.spec.dataset in evaluated
+        ]
         for labels in {
-            repr(labels): labels for labels in (labels_for(stage, cell) for cell in wanted)
+            repr(labels): labels for labels in (labels_for(stage, planned) for planned in wanted)
         }.values():
-            resources = site.resources(stage, labels)
+            resources = cluster.resources(stage, labels)
             group = groups.setdefault(
                 (stage, resources.model_dump_json()), {"resources": resources, "jobs": 0}
             )
@@ -101,7 +105,7 @@ def _layout(
             "stage": stage,
             "jobs": group["jobs"],
             "each": group["resources"].describe(),
-            "script": output.ledger.script(stage, code, group["resources"]).text(group["jobs"]),
+            "script": output.submissions.script(stage, code, group["resources"]).text(group["jobs"]),
         }
         for (stage, _), group in groups.items()
     ]
@@ -110,24 +114,24 @@ def _layout(
 def plan(
     grid: Grid,
     out: Path,
-    site: Site | None,
+    cluster: ClusterProfile | None,
     jobs: int | None,
     others: Sequence[Output],
     speed_file: Path | None,
     as_json: bool,
 ) -> None:
     output = Output(out)
-    speed = Speed.read(speed_file) if speed_file else Speed.known_for(site.name if site else None)
+    speed = Speed.read(speed_file) if speed_file else Speed.known_for(cluster.name if cluster else None)
     expansion = grid.expand(output.final_loss)
-    runs = list(_planned(once_each(expansion.cells), output, others, speed))
-    todo = [run.cell for run in runs if run.hours_left] + expansion.awaited
+    runs = list(_planned(once_each(expansion.planned_runs), output, others, speed))
+    todo = [run.planned for run in runs if run.hours_left] + expansion.awaited
     total = sum(run.hours_left for run in runs) + sum(map(speed.gpu_hours, expansion.awaited))
-    if site:
-        site.check(expansion.cells)
-    storage = list(_storage(grid, output, todo, runs_at_once(site, jobs, len(todo))))
+    if cluster:
+        cluster.check(expansion.planned_runs)
+    storage = list(_storage(grid, output, todo, runs_at_once(cluster, jobs, len(todo))))
     downstream = grid.suite.downstream
-    layout = _layout(site, output, todo or expansion.cells, downstream.datasets) if site else []
-    evaluates = any(cell.spec.dataset in downstream.datasets for cell in expansion.cells)
+    layout = _layout(cluster, output, todo or expansion.planned_runs, downstream.datasets) if cluster else []
+    evaluates = any(planned.spec.dataset in downstream.datasets for planned in expansion.planned_runs)
     downloads = still_to_download(downstream, grid.data) if evaluates else []
     if as_json:
         extra = {

@@ -3,23 +3,23 @@
 from pathlib import Path
 
 from harness import places
-from harness.campaign.inputs import Inputs
 from harness.data.tokens import TokenFiles
 from harness.evaluation.stage import Stage
+from harness.launch.inputs import Inputs
 from harness.runs.output import Output
 from harness.suites.grid import Grid
 from harness.terminal import notice
 
 
 def prepare(grid: Grid, out: Path, download_only: bool, workers: int | None) -> None:
-    cells, inputs, output = grid.expand().cells, Inputs(grid.data), Output(out)
+    planned_runs, inputs, output = grid.expand().planned_runs, Inputs(grid.data), Output(out)
     if download_only:
-        inputs.fetch(cells)
+        inputs.fetch(planned_runs)
     else:
-        inputs.prepare(cells, workers)
-        inputs.check(cells, output)
-    notice(Stage.fetch(grid.suite.downstream, grid.data, output, cells).notices)
-    for corpus in (corpus for corpus in inputs.distinct(cells) if corpus.ready):
+        inputs.prepare(planned_runs, workers)
+        inputs.check(planned_runs, output)
+    notice(Stage.fetch(grid.suite.downstream, grid.data, output, planned_runs).notices)
+    for corpus in (corpus for corpus in inputs.distinct(planned_runs) if corpus.ready):
         files = TokenFiles(corpus.folder)
         files.verify()
         counts = f"{files.count('train'):,} training and {files.count('validation'):,} validation tokens"

@@ -15,7 +15,7 @@ from harness.runs.snapshot import source_digest
 from harness.runs.status import FINISHED, Status, statuses
 from harness.storage import digest_of, locked, read_json, write_json
 from harness.suites.file import label
-from slurm.ledger import Submitted
+from slurm.submissions import Submitted
 
 Found = list[tuple[Output, Status]]
 
@@ -33,7 +33,9 @@ def refresh_report(output: Output, jobs: Mapping[str, Submitted] | None = None) 
     """Of all the folder's runs. Drawing takes seconds, so it is skipped if nothing has changed."""
     page, stamp = output.report / "report.html", output.report / ".inputs.json"
     with locked(output.path / "report.lock"):
-        results, checks = judged([(output, status) for status in statuses(output, output.cells(), jobs)])
+        results, checks = judged(
+            [(output, status) for status in statuses(output, output.planned_runs(), jobs)]
+        )
         tables = [results.runs.to_csv(), results.references.to_csv(), len(results.curves)]
         inputs = digest_of([source_digest(), *tables, repr([asdict(check) for check in checks])])
         intact = stamp.exists() and all((output.report / name).exists() for name in read_json(stamp)["files"])
@@ -49,8 +51,8 @@ def _merged(outputs: Sequence[Output]) -> Found:
     """A run that several folders list counts once, and a finished copy wins."""
     found: dict[tuple[object, ...], tuple[Output, Status]] = {}
     for output in outputs:
-        for status in statuses(output, output.cells(), {}):
-            key = (*status.cell.place, status.cell.id)
+        for status in statuses(output, output.planned_runs(), {}):
+            key = (*status.planned.place, status.planned.id)
             if key not in found or found[key][1].state not in FINISHED:
                 found[key] = output, status
     return list(found.values())
@@ -59,14 +61,14 @@ def _merged(outputs: Sequence[Output]) -> Found:
 def _selected(found: Found, only: Mapping[str, list[str]]) -> Found:
     def values(status: Status) -> dict[str, str]:
         return {
-            key: label(value) for key, value in status.cell.spec.settings().items()
-        } | status.cell.labels()
+            key: label(value) for key, value in status.planned.spec.settings().items()
+        } | status.planned.labels()
 
     known = [values(status) for _, status in found]
     for axis, wanted in only.items():
         present = list(dict.fromkeys(run[axis] for run in known if axis in run))
         if not present:
-            raise unknown("axis", axis, found[0][1].cell.labels(), "--only")
+            raise unknown("axis", axis, found[0][1].planned.labels(), "--only")
         for value in set(wanted) - set(present):
             raise unknown(axis, value, present, "these results")
     chosen = [
@@ -86,9 +88,9 @@ def report(
 ) -> None:
     outputs = [Output.existing(folder) for folder in folders]
     found = _selected(_merged(outputs), only)
-    runs = (output.run(status.cell) for output, status in found)
+    runs = (output.run(status.planned) for output, status in found)
     require_one_text(runs, "report them apart, or leave that data set out with --only")
-    rules = list(dict.fromkeys(status.cell.spec.rule for _, status in found))
+    rules = list(dict.fromkeys(status.planned.spec.rule for _, status in found))
     if baseline is not None and baseline not in rules:
         raise unknown("baseline", baseline, rules, "these results")
     published = paper_tables.load_paper(paper)

@@ -6,11 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from harness.campaign.cluster import Chain
-from harness.campaign.inputs import Inputs
-from harness.campaign.local import ThisMachine
-from harness.campaign.site import Site, runs_at_once
-from harness.campaign.work import Work
 from harness.commands.check import FAILED, UNFINISHED, show_verdicts
 from harness.commands.report import refresh_report
 from harness.commands.status import explain_trouble
@@ -18,20 +13,25 @@ from harness.cost import Speed, output_bytes, runs_within
 from harness.data.corpus import Corpus
 from harness.errors import InputError
 from harness.evaluation.stage import Stage
+from harness.launch.cluster import Chain
+from harness.launch.inputs import Inputs
+from harness.launch.local import ThisMachine
+from harness.launch.profile import ClusterProfile, runs_at_once
+from harness.launch.work import Work
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output, require_one_text
 from harness.runs.reuse import adopt, reusable
 from harness.runs.snapshot import take_snapshot
 from harness.runs.status import FINISHED, LIVE, statuses
 from harness.storage import require_space
-from harness.suites.cell import Cell, once_each
 from harness.suites.grid import Expansion, Grid
+from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import hours, notice, say
 
 
 @dataclass(frozen=True)
 class Options:
-    site: Site | None = None
+    cluster: ClusterProfile | None = None
     wait: bool = True
     jobs: int | None = None
     reuse: Sequence[Output] = ()
@@ -52,14 +52,14 @@ class Reproduction:
             signal.signal(number, signal.default_int_handler)
         try:
             # More rounds follow a sweep, whose best value the next runs need, or a budget that has some left.
-            while self._round(self._expand()) and self._affordable(self._expand().cells):
+            while self._round(self._expand()) and self._affordable(self._expand().planned_runs):
                 pass
-            if self.options.site and not self.options.wait:
+            if self.options.cluster and not self.options.wait:
                 return self._leave()
             return self._conclude(self._expand())
         except KeyboardInterrupt:
             where = self.output.shown
-            if self.options.site:
+            if self.options.cluster:
                 say(
                     f"\nDetached: queued jobs go on. See `yuriibench status {where}`, or stop them with `cancel`."
                 )
@@ -68,54 +68,56 @@ class Reproduction:
 
     @cached_property
     def snapshot(self) -> Path:
-        return take_snapshot(self.output.path / "code", self.grid.book.sources)
+        return take_snapshot(self.output.path / "code", self.grid.registry.sources)
 
     def _expand(self) -> Expansion:
         return self.grid.expand(self.output.final_loss)
 
-    def _affordable(self, cells: Sequence[Cell]) -> list[Cell]:
+    def _affordable(self, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
         """The runs to train next. Under a budget only the first few, so that it ends in some results."""
-        todo = self._unstarted(cells)
+        todo = self._unstarted(planned_runs)
         if self.options.budget is None:
             return todo
-        speed = Speed.known_for(self.options.site.name if self.options.site else None)
-        costs = [speed.gpu_hours(status.cell, status.step) for status in statuses(self.output, todo, {})]
+        speed = Speed.known_for(self.options.cluster.name if self.options.cluster else None)
+        costs = [speed.gpu_hours(status.planned, status.step) for status in statuses(self.output, todo, {})]
         return todo[: runs_within(self.options.budget - self.output.gpu_hours(), costs)]
 
     def _round(self, expansion: Expansion) -> bool:
         """False if no further round may follow."""
-        site, cells = self.options.site, expansion.cells
-        self._refuse_replacing_live_runs(cells)
-        elsewhere = reusable(self.output, cells, self.options.reuse)
+        cluster, planned_runs = self.options.cluster, expansion.planned_runs
+        self._refuse_replacing_live_runs(planned_runs)
+        elsewhere = reusable(self.output, planned_runs, self.options.reuse)
         if elsewhere:
-            here = map(self.output.run, self.output.cells())
+            here = map(self.output.run, self.output.planned_runs())
             require_one_text([*here, *elsewhere.values()], "drop that --reuse, or use another --out")
-        todo = self._affordable([cell for cell in cells if cell.id not in elsewhere])
+        todo = self._affordable([planned for planned in planned_runs if planned.id not in elsewhere])
         self._refuse_impossible([*todo, *expansion.awaited])
         # Finished runs need no data, but text that is named must be what they were trained on.
-        reading = [*todo, *(cell for cell in cells if cell.spec.dataset in self.grid.data)]
-        unprepared = self.inputs.fetch(reading) if site else []
-        if not site:
+        reading = [*todo, *(planned for planned in planned_runs if planned.spec.dataset in self.grid.data)]
+        unprepared = self.inputs.fetch(reading) if cluster else []
+        if not cluster:
             self.inputs.prepare(reading)
         self.inputs.check(reading, self.output, elsewhere.values())
         if self.evaluation is None:
-            self.evaluation = Stage.fetch(self.grid.suite.downstream, self.grid.data, self.output, cells)
+            self.evaluation = Stage.fetch(
+                self.grid.suite.downstream, self.grid.data, self.output, planned_runs
+            )
             notice(self.evaluation.notices)
 
-        notice(self.output.add(cells, self.grid.suite.downstream.datasets))
-        adopted = self._adopt(once_each(cells), elsewhere, unprepared)
+        notice(self.output.add(planned_runs, self.grid.suite.downstream.datasets))
+        adopted = self._adopt(once_each(planned_runs), elsewhere, unprepared)
         reused = f", {adopted} reused" if adopted else ""
-        say(f"{self.grid.suite.name}: {len(once_each(cells))} runs, {len(todo)} to train{reused}")
-        self.tried |= {cell.id for cell in todo}
+        say(f"{self.grid.suite.name}: {len(once_each(planned_runs))} runs, {len(todo)} to train{reused}")
+        self.tried |= {planned.id for planned in todo}
         work = Work(
-            self.output, cells, todo, self.inputs, self.evaluation, self.snapshot, self.options.budget
+            self.output, planned_runs, todo, self.inputs, self.evaluation, self.snapshot, self.options.budget
         )
-        if site is None:
+        if cluster is None:
             if not self.machine.train(work):
                 return False
             self.failures = self.machine.evaluate(work)
             return True
-        chain = Chain(site, work)
+        chain = Chain(cluster, work)
         chain.submit(unprepared)
         if not self.options.wait:
             return False
@@ -126,41 +128,50 @@ class Reproduction:
         return ended and all(corpus.ready for corpus in unprepared)
 
     def _adopt(
-        self, cells: Sequence[Cell], elsewhere: Mapping[str, RunFolder], unprepared: Sequence[Corpus]
+        self,
+        planned_runs: Sequence[PlannedRun],
+        elsewhere: Mapping[str, RunFolder],
+        unprepared: Sequence[Corpus],
     ) -> int:
         """A run whose token files are yet to be made waits for a later round, which can compare the two."""
         unknown = {(corpus.name, corpus.recipe) for corpus in unprepared}
-        ready = [c for c in cells if c.id in elsewhere and (c.spec.dataset, c.spec.data) not in unknown]
-        self.tried |= {cell.id for cell in ready}
-        adopted = sum(adopt(elsewhere[cell.id], self.output.run(cell)) for cell in ready)
+        ready = [
+            c for c in planned_runs if c.id in elsewhere and (c.spec.dataset, c.spec.data) not in unknown
+        ]
+        self.tried |= {planned.id for planned in ready}
+        adopted = sum(adopt(elsewhere[planned.id], self.output.run(planned)) for planned in ready)
         if busy := len(ready) - adopted:
             notice([f"{busy} run(s) are not reused, as they are being trained here: `cancel` stops them"])
         return adopted
 
-    def _refuse_replacing_live_runs(self, cells: Sequence[Cell]) -> None:
+    def _refuse_replacing_live_runs(self, planned_runs: Sequence[PlannedRun]) -> None:
         """They would go on spending, out of the sight of `status`."""
-        live = [one for one in statuses(self.output, self.output.replaced_by(cells)) if one.state in LIVE]
+        live = [
+            one for one in statuses(self.output, self.output.replaced_by(planned_runs)) if one.state in LIVE
+        ]
         if live:
             raise InputError(
                 f"{len(live)} run(s) with the same axes and other settings are still queued or running, such as "
-                f"{live[0].cell.title}: stop them with `yuriibench cancel {self.output.shown}`, or use another --out"
+                f"{live[0].planned.title}: stop them with `yuriibench cancel {self.output.shown}`, or use another --out"
             )
 
-    def _refuse_impossible(self, cells: Sequence[Cell]) -> None:
-        if not cells:
+    def _refuse_impossible(self, planned_runs: Sequence[PlannedRun]) -> None:
+        if not planned_runs:
             return
-        if site := self.options.site:
-            site.check(cells)
-            site.rehearse_all(self.output, cells, evaluates=bool(self.grid.suite.downstream.datasets))
+        if cluster := self.options.cluster:
+            cluster.check(planned_runs)
+            cluster.rehearse_all(
+                self.output, planned_runs, evaluates=bool(self.grid.suite.downstream.datasets)
+            )
         else:
-            self.machine.refuse_impossible(self.grid.suite.name, cells)
-        at_once = runs_at_once(site, self.options.jobs, len(cells))
-        purpose = f"training {len(cells)} runs, {at_once} at once (--jobs lowers that),"
-        require_space(self.output.path, output_bytes(cells, at_once), purpose)
+            self.machine.refuse_impossible(self.grid.suite.name, planned_runs)
+        at_once = runs_at_once(cluster, self.options.jobs, len(planned_runs))
+        purpose = f"training {len(planned_runs)} runs, {at_once} at once (--jobs lowers that),"
+        require_space(self.output.path, output_bytes(planned_runs, at_once), purpose)
 
     def _leave(self) -> int:
         expansion = self._expand()
-        if later := len(expansion.awaited) + len(self._unstarted(expansion.cells)):
+        if later := len(expansion.awaited) + len(self._unstarted(expansion.planned_runs)):
             waiting = f"{later} more run(s) wait for a sweep, the budget or --reuse"
             notice([f"{waiting}: repeat this command once these end"])
         print(
@@ -168,15 +179,17 @@ class Reproduction:
         )
         return 0
 
-    def _unstarted(self, cells: Sequence[Cell]) -> list[Cell]:
-        return [c for c in once_each(cells) if c.id not in self.tried and not self.output.run(c).finished]
+    def _unstarted(self, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+        return [
+            c for c in once_each(planned_runs) if c.id not in self.tried and not self.output.run(c).finished
+        ]
 
     def _conclude(self, expansion: Expansion) -> int:
-        found = statuses(self.output, expansion.cells)
+        found = statuses(self.output, expansion.planned_runs)
         page = refresh_report(self.output)
         checks_fail = show_verdicts(self.output, found)
         explain_trouble(found)
-        self.failures += [f"{cell.title}: its whole sweep diverged" for cell in expansion.abandoned]
+        self.failures += [f"{planned.title}: its whole sweep diverged" for planned in expansion.abandoned]
         for failure in self.failures:
             say(f"failed: {failure}")
         print(f"\nReport: {self.output.shown / page.relative_to(self.output.path)}")

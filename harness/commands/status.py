@@ -20,29 +20,31 @@ from slurm.commands import SlurmError
 def explain_trouble(found: Sequence[Status]) -> None:
     for one in found:
         for text in (text for attempt in one.attempts for text in attempt.notices):
-            print(f"warning: {one.cell.title}: {text}")
+            print(f"warning: {one.planned.title}: {text}")
         if one.state in ("failed", "diverged"):
-            print(f"{one.state}: {one.cell.title}: {one.cause}\n  log: {one.log}")
+            print(f"{one.state}: {one.planned.title}: {one.cause}\n  log: {one.log}")
 
 
 def _hours_left(status: Status, found: Sequence[Status]) -> float:
     """At the run's own pace; failing that at the pace of the other runs, or the assumed one."""
     if (seconds := status.seconds_left) is not None:
         return seconds * (status.attempts[-1].ranks if status.attempts else 0) / 3600
-    paced = [(s.cell.flops_per_step * (a.step - a.from_step), a.gpu_hours) for s in found for a in s.attempts]
+    paced = [
+        (s.planned.flops_per_step * (a.step - a.from_step), a.gpu_hours) for s in found for a in s.attempts
+    ]
     work, spent = sum(flops for flops, _ in paced), sum(used for flops, used in paced if flops)
     if not work:
-        return Speed().gpu_hours(status.cell, status.step)
-    return status.cell.flops_per_step * (status.cell.spec.train.steps - status.step) * spent / work
+        return Speed().gpu_hours(status.planned, status.step)
+    return status.planned.flops_per_step * (status.planned.spec.train.steps - status.step) * spent / work
 
 
 def _as_json(status: Status, hours_left: float) -> dict[str, Any]:
     return {
-        "id": status.cell.id,
-        **status.cell.axes(),
+        "id": status.planned.id,
+        **status.planned.axes(),
         "status": status.state,
         "step": status.step,
-        "steps": status.cell.spec.train.steps,
+        "steps": status.planned.spec.train.steps,
         "cause": status.cause,
         "log": str(status.log) if status.log else None,
         "attempts": len(status.attempts),
@@ -62,18 +64,18 @@ def _row(status: Status) -> list[object]:
         if status.state in ("queued", "interrupted")
         else ""
     )
-    steps = f"{status.step}/{status.cell.spec.train.steps}"
-    return [status.cell.title, status.state, steps, len(status.attempts), hours(status.gpu_hours), remark]
+    steps = f"{status.step}/{status.planned.spec.train.steps}"
+    return [status.planned.title, status.state, steps, len(status.attempts), hours(status.gpu_hours), remark]
 
 
 def status(path: Path, as_json: bool) -> None:
     output = Output.existing(path)
     try:
-        jobs = output.ledger.latest()
+        jobs = output.submissions.latest()
     except SlurmError as error:
         notice([f"the queue cannot be read ({error}), so this shows what the run folders say"])
         jobs = {}
-    found = statuses(output, output.cells(), jobs)
+    found = statuses(output, output.planned_runs(), jobs)
     left = [_hours_left(one, found) for one in found]
     if as_json:
         print_json({"runs": [_as_json(*pair) for pair in zip(found, left, strict=True)]})
@@ -98,7 +100,7 @@ def status(path: Path, as_json: bool) -> None:
 def cancel(path: Path) -> None:
     output = Output.existing(path)
     with locked(output.path / "submit.lock"):
-        cancelled = output.ledger.cancel()
+        cancelled = output.submissions.cancel()
     stopped = 0
     for run in (run for run in output.all_runs() if run.held):
         for last in run.attempts()[-1:]:

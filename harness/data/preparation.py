@@ -31,7 +31,7 @@ Routed = tuple[str, str, Document]
 
 
 @dataclass
-class Progress:
+class TokenisingState:
     """What the token files hold. Anything in them beyond these counts is cut off on resuming."""
 
     documents: int = 0
@@ -94,16 +94,16 @@ def _encoded(corpus: Corpus, skip: int, workers: int) -> Iterator[tuple[list[Rou
             yield batch, future.result()
 
 
-def _saved_progress(folder: Path) -> Progress:
+def _saved_progress(folder: Path) -> TokenisingState:
     if not (folder / "progress.json").exists():
-        return Progress()
-    progress = Progress(**read_json(folder / "progress.json"))
+        return TokenisingState()
+    progress = TokenisingState(**read_json(folder / "progress.json"))
     files = {split: folder / f"{split}.bin" for split in SPLITS}
     intact = all(path.exists() and path.stat().st_size >= 2 * progress.tokens[s] for s, path in files.items())
-    return progress if intact else Progress()
+    return progress if intact else TokenisingState()
 
 
-def _write_tokens(corpus: Corpus, workers: int, saved: Callable[[Progress], None]) -> Progress:
+def _write_tokens(corpus: Corpus, workers: int, saved: Callable[[TokenisingState], None]) -> TokenisingState:
     progress = _saved_progress(corpus.folder)
     with ExitStack() as stack:
         files = {split: stack.enter_context((corpus.folder / f"{split}.bin").open("ab")) for split in SPLITS}
@@ -131,7 +131,7 @@ def _write_tokens(corpus: Corpus, workers: int, saved: Callable[[Progress], None
     return progress
 
 
-def _shortfall(corpus: Corpus, progress: Progress) -> str | None:
+def _shortfall(corpus: Corpus, progress: TokenisingState) -> str | None:
     """Why this is not the whole of a known data set, in the split that the paper used; None if it is."""
     known = corpus.known
     if known is None:
@@ -144,7 +144,7 @@ def _shortfall(corpus: Corpus, progress: Progress) -> str | None:
 
 
 def prepare(
-    corpus: Corpus, workers: int = 1, saved: Callable[[Progress], None] = lambda _: None
+    corpus: Corpus, workers: int = 1, saved: Callable[[TokenisingState], None] = lambda _: None
 ) -> TokenFiles:
     """Makes the token files unless they exist. `saved` is called whenever a kill would lose nothing."""
     if not corpus.ready:
@@ -154,7 +154,7 @@ def prepare(
     return TokenFiles(corpus.folder)
 
 
-def _prepare(corpus: Corpus, workers: int, saved: Callable[[Progress], None]) -> None:
+def _prepare(corpus: Corpus, workers: int, saved: Callable[[TokenisingState], None]) -> None:
     require_space(
         corpus.folder, corpus.estimated_bytes() - bytes_under(corpus.folder), f"tokenising {corpus.name}"
     )

@@ -11,7 +11,7 @@ from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.spec import RunSpec
 from harness.storage import digest_of, read_json
-from harness.suites.cell import Cell
+from harness.suites.planned import PlannedRun
 
 _COLUMNS = ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items")
 
@@ -37,11 +37,11 @@ def awaiting_scores(output: Output) -> set[str]:
     datasets = output.scored_datasets()
     exams = [(task, shots) for task, benchmark in BENCHMARKS.items() for shots in benchmark.shots]
     return {
-        cell.id
-        for cell in output.cells()
-        if cell.spec.dataset in datasets
-        and not cell.tuning
-        and not all(score_file(output.run(cell), *exam).exists() for exam in exams)
+        planned.id
+        for planned in output.planned_runs()
+        if planned.spec.dataset in datasets
+        and not planned.tuning
+        and not all(score_file(output.run(planned), *exam).exists() for exam in exams)
     }
 
 
@@ -62,19 +62,19 @@ def _blocks_key(spec: RunSpec) -> str:
     return digest_of([spec.dataset, spec.data.model_dump(), spec.model.context, spec.eval.tokens], 10)
 
 
-def reference_groups(cells: Iterable[Cell]) -> list[list[Cell]]:
+def reference_groups(planned_runs: Iterable[PlannedRun]) -> list[list[PlannedRun]]:
     """The runs that GPT-2 can be set beside, grouped by their token files.
 
     The report finds a reference by those files alone, so all of a group must validate on the same blocks.
     """
     groups = defaultdict(list)
-    for cell in cells:
-        if cell.spec.data.tokenizer == "gpt2" and not cell.tuning:
-            groups[cell.spec.dataset, cell.spec.data].append(cell)
+    for planned in planned_runs:
+        if planned.spec.data.tokenizer == "gpt2" and not planned.tuning:
+            groups[planned.spec.dataset, planned.spec.data].append(planned)
     return [
         group
         for group in groups.values()
-        if len({_blocks_key(cell.spec) for cell in group}) == 1
+        if len({_blocks_key(planned.spec) for planned in group}) == 1
         and group[0].spec.model.context <= REFERENCE_CONTEXT
     ]
 
@@ -83,14 +83,14 @@ def reference_file(output: Output, model: str, spec: RunSpec) -> Path:
     return output.path / "references" / f"{model}-{spec.dataset}-{_blocks_key(spec)}.json"
 
 
-def has_reference(output: Output, model: str, group: list[Cell]) -> bool:
+def has_reference(output: Output, model: str, group: list[PlannedRun]) -> bool:
     file = reference_file(output, model, group[0].spec)
-    trained_on = next(filter(None, (output.run(cell).data_digest() for cell in group)), None)
+    trained_on = next(filter(None, (output.run(planned).data_digest() for planned in group)), None)
     return file.exists() and trained_on in (None, read_json(file)["data_digest"])
 
 
 def reference_rows(output: Output) -> list[dict[str, Any]]:
-    groups = reference_groups(output.cells())
+    groups = reference_groups(output.planned_runs())
     files = (reference_file(output, model, group[0].spec) for group in groups for model in REFERENCES)
     stored = (read_json(file) for file in files if file.exists())
     return [{key: row[key] for key in ("dataset", "model", "data_digest", "val_loss")} for row in stored]

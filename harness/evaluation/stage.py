@@ -19,8 +19,8 @@ from harness.evaluation.scores import has_reference, has_score, has_taken, refer
 from harness.evaluation.texts import cached_tokens
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
-from harness.suites.cell import Cell, once_each
 from harness.suites.file import Downstream
+from harness.suites.planned import PlannedRun, once_each
 from slurm.job import Task
 
 
@@ -51,11 +51,15 @@ class Stage:
 
     @classmethod
     def fetch(
-        cls, downstream: Downstream, data: Mapping[str, Path], output: Output, cells: Sequence[Cell]
+        cls,
+        downstream: Downstream,
+        data: Mapping[str, Path],
+        output: Output,
+        planned_runs: Sequence[PlannedRun],
     ) -> Self:
         """Gets all that the missing scores need, so that no job needs the network."""
         stage = cls(downstream, output)
-        chosen = [cell for cell in cells if cell.spec.dataset in downstream.datasets]
+        chosen = [planned for planned in planned_runs if planned.spec.dataset in downstream.datasets]
         # A sweep's own runs are not scored, but while it lasts they stand for the runs that will follow it.
         scored = [replace(c, tuning=False) for c in chosen if not (c.tuning and output.run(c).finished)]
         if scored:
@@ -70,8 +74,8 @@ class Stage:
         except (InputError, OSError) as error:
             self.notices.append(f"going on without {what}: {error}")
 
-    def _fetch_tasks(self, data: Mapping[str, Path], cells: Sequence[Cell]) -> None:
-        runs = [self.output.run(cell) for cell in cells]
+    def _fetch_tasks(self, data: Mapping[str, Path], planned_runs: Sequence[PlannedRun]) -> None:
+        runs = [self.output.run(planned) for planned in planned_runs]
         awaiting, limit = list(filter(_awaits_scores, runs)), self.downstream.limit
         for task, benchmark in BENCHMARKS.items():
             if task in data:
@@ -81,7 +85,9 @@ class Stage:
                     self._add(hub_copy(task))
         if cleaned := [run for run in runs if _was_cleaned(run) and self._missing(run)]:
             self.notices.append(f"{len(cleaned)} run(s) cannot be scored, as their weights were removed")
-        on_bpe = (self.output.run(cell) for cell in cells if cell.spec.data.tokenizer != "bytes")
+        on_bpe = (
+            self.output.run(planned) for planned in planned_runs if planned.spec.data.tokenizer != "bytes"
+        )
         if any(_awaits_scores(run) and self._missing(run) for run in on_bpe):
             self._fetch_tokenizer(data.get("gpt2"))
 
@@ -106,10 +112,10 @@ class Stage:
             fetch_gpt2()
             self.exams = exams
 
-    def _fetch_references(self, local: Path | None, cells: Sequence[Cell]) -> None:
+    def _fetch_references(self, local: Path | None, planned_runs: Sequence[PlannedRun]) -> None:
         if local and not local.is_dir():
             raise InputError(f"--data gpt2={local}: there is no such folder")
-        groups = reference_groups(cells)
+        groups = reference_groups(planned_runs)
         for name in _wanted_references(self.downstream):
             if not all(has_reference(self.output, name, group) for group in groups):
                 with self._or_going_without(f"{name}, so the report will use its published loss"):
@@ -119,40 +125,44 @@ class Stage:
         return [(copy, exam.shots) for copy, exam in self.exams if not has_taken(run, exam)]
 
     def tasks(
-        self, cells: Sequence[Cell], snapshot: Path, device: str, tokens: Mapping[str, Path]
+        self, planned_runs: Sequence[PlannedRun], snapshot: Path, device: str, tokens: Mapping[str, Path]
     ) -> list[Task]:
         """For unfinished runs too, since on a cluster they are queued before training."""
-        cells = once_each(c for c in cells if c.spec.dataset in self.downstream.datasets and not c.tuning)
+        planned_runs = once_each(
+            c for c in planned_runs if c.spec.dataset in self.downstream.datasets and not c.tuning
+        )
         score = partial(jobs.score_run, limit=self.downstream.limit, device=device)
         tasks = []
-        for cell in cells:
-            run = self.output.run(cell)
+        for planned in planned_runs:
+            run = self.output.run(planned)
             if _awaits_scores(run) and (missing := self._missing(run)):
                 call = partial(score, folder=str(run.path), tasks=missing)
-                tasks.append(Task(f"evaluate/{cell.id}", call, snapshot, cell.labels()))
-        return [*tasks, *self._reference_tasks(cells, snapshot, device, tokens)]
+                tasks.append(Task(f"evaluate/{planned.id}", call, snapshot, planned.labels()))
+        return [*tasks, *self._reference_tasks(planned_runs, snapshot, device, tokens)]
 
     def _reference_tasks(
-        self, cells: Sequence[Cell], snapshot: Path, device: str, tokens: Mapping[str, Path]
+        self, planned_runs: Sequence[PlannedRun], snapshot: Path, device: str, tokens: Mapping[str, Path]
     ) -> Iterator[Task]:
         score = partial(jobs.score_reference, out=str(self.output.path), device=device)
         for dataset in dict.fromkeys(self.downstream.datasets):
-            groups = reference_groups(cell for cell in cells if cell.spec.dataset == dataset)
+            groups = reference_groups(planned for planned in planned_runs if planned.spec.dataset == dataset)
             for name, weights in self.references.items():
                 lacking = (group for group in groups if not has_reference(self.output, name, group))
                 if runs := list(filter(None, (self._with_tokens(group, tokens) for group in lacking))):
                     call = partial(score, name=name, weights=weights, runs=runs)
                     yield Task(f"evaluate/{name}-{dataset}", call, snapshot, {"dataset": dataset})
 
-    def _with_tokens(self, group: Sequence[Cell], tokens: Mapping[str, Path]) -> tuple[str, Path] | None:
+    def _with_tokens(
+        self, group: Sequence[PlannedRun], tokens: Mapping[str, Path]
+    ) -> tuple[str, Path] | None:
         """One run of the group, and its token folder."""
-        for cell in group:
-            run = self.output.run(cell)
+        for planned in group:
+            run = self.output.run(planned)
             if files := cached_tokens(run):
                 return str(run.path), files.folder
             # A finished run's own files would have been found by their digest.
-            if cell.id in tokens and not run.finished:
-                return str(run.path), tokens[cell.id]
+            if planned.id in tokens and not run.finished:
+                return str(run.path), tokens[planned.id]
         return None
 
 

@@ -5,14 +5,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from baselines.catalogue import Footprint
+from baselines.rule_info import Footprint
 from harness.errors import InputError
 from harness.runs.folder import RunFolder
 from harness.spec import RunSpec
 from harness.storage import locked, read_json, write_json
-from harness.suites.cell import LABELS, Cell
 from harness.suites.file import label
-from slurm.ledger import Ledger
+from harness.suites.planned import LABELS, PlannedRun
+from slurm.submissions import SubmissionLog
 
 if TYPE_CHECKING:
     from harness.data.tokens import TokenFiles
@@ -23,7 +23,7 @@ class Output:
         self.shown = path
         self.path = path.resolve()
         self.report = self.path / "report"
-        self.ledger = Ledger(self.path / "slurm")
+        self.submissions = SubmissionLog(self.path / "slurm")
         self._list = self.path / "suite.json"
 
     @classmethod
@@ -37,8 +37,8 @@ class Output:
             raise InputError(f"{path} is no output folder, as it has no suite.json. {hint}")
         return output
 
-    def run(self, cell: Cell) -> RunFolder:
-        return RunFolder(self.path / "runs" / cell.id)
+    def run(self, planned: PlannedRun) -> RunFolder:
+        return RunFolder(self.path / "runs" / planned.id)
 
     def all_runs(self) -> list[RunFolder]:
         """Those that other runs have replaced in the list too."""
@@ -49,7 +49,7 @@ class Output:
 
     def require_same_tokens(self, spec: RunSpec, files: "TokenFiles", more: Iterable[RunFolder] = ()) -> None:
         """An id names the data set but not its copy, so only the digest can tell that the text is another."""
-        listed = [(cell.spec, self.run(cell)) for cell in self.cells()]
+        listed = [(planned.spec, self.run(planned)) for planned in self.planned_runs()]
         for other, run in [*listed, *((run.spec, run) for run in more)]:
             same_recipe = (other.dataset, other.data) == (spec.dataset, spec.data)
             if same_recipe and run.data_digest() not in (None, files.digest):
@@ -58,37 +58,37 @@ class Output:
                     "--data that it began with, or use another --out"
                 )
 
-    def final_loss(self, cell: Cell) -> float | None:
+    def final_loss(self, planned: PlannedRun) -> float | None:
         """What a sweep selects by: infinite for a diverged run, None for an unfinished one."""
-        result = self.run(cell).result()
+        result = self.run(planned).result()
         return None if result is None else float(result.get("final_val_loss", "inf"))
 
-    def cells(self) -> list[Cell]:
+    def planned_runs(self) -> list[PlannedRun]:
         entries = read_json(self._list)["runs"] if self._list.exists() else []
-        return [self._cell(entry) for entry in entries]
+        return [self._planned_run(entry) for entry in entries]
 
     def scored_datasets(self) -> set[str]:
         """Those whose runs some suite has asked downstream scores for."""
         return set(read_json(self._list).get("scored_datasets", ())) if self._list.exists() else set()
 
-    def _cell(self, entry: dict[str, Any]) -> Cell:
+    def _planned_run(self, entry: dict[str, Any]) -> PlannedRun:
         # The list holds each spec too, so that deleting a run's folder simply makes it pending again.
         labels = {name: entry[name] for name in LABELS}
-        return Cell(RunSpec.model_validate(entry["spec"]), Footprint(**entry["footprint"]), **labels)
+        return PlannedRun(RunSpec.model_validate(entry["spec"]), Footprint(**entry["footprint"]), **labels)
 
-    def replaced_by(self, cells: Iterable[Cell]) -> list[Cell]:
-        """The listed runs that adding these cells would take off the list."""
-        ids = {cell.place: cell.id for cell in cells}
-        return [old for old in self.cells() if old.place in ids and old.id not in ids.values()]
+    def replaced_by(self, planned_runs: Iterable[PlannedRun]) -> list[PlannedRun]:
+        """The listed runs that adding these runs would take off the list."""
+        ids = {planned.place: planned.id for planned in planned_runs}
+        return [old for old in self.planned_runs() if old.place in ids and old.id not in ids.values()]
 
-    def add(self, cells: Sequence[Cell], scored_datasets: Iterable[str] = ()) -> list[str]:
-        """Lists the cells, each in the place of any older one with its axes. Returns notices of those."""
+    def add(self, planned_runs: Sequence[PlannedRun], scored_datasets: Iterable[str] = ()) -> list[str]:
+        """Lists the runs, each in the place of any older one with its axes. Returns notices of those."""
         with locked(self.path / "suite.lock"):
-            listed = {cell.place: cell for cell in self.cells()}
-            notices = replacements(listed.values(), cells)
-            for cell in cells:
-                self.run(cell).create(cell.spec)
-                listed[cell.place] = cell
+            listed = {planned.place: planned for planned in self.planned_runs()}
+            notices = replacements(listed.values(), planned_runs)
+            for planned in planned_runs:
+                self.run(planned).create(planned.spec)
+                listed[planned.place] = planned
             entries = [
                 {
                     "id": c.id,
@@ -116,18 +116,18 @@ def require_one_text(runs: Iterable[RunFolder], remedy: str) -> None:
             )
 
 
-def why_another_id(old: Cell, new: Cell) -> str:
+def why_another_id(old: PlannedRun, new: PlannedRun) -> str:
     changes = old.spec.differences(new.spec)
     return ", ".join(f"{key} {label(before)} → {label(after)}" for key, (before, after) in changes.items())
 
 
-def replacements(listed: Iterable[Cell], cells: Iterable[Cell]) -> list[str]:
-    """One line for each way in which the cells differ from listed ones with the same axes."""
-    by_place = {cell.place: cell for cell in listed}
+def replacements(listed: Iterable[PlannedRun], planned_runs: Iterable[PlannedRun]) -> list[str]:
+    """One line for each way in which the runs differ from listed ones with the same axes."""
+    by_place = {planned.place: planned for planned in listed}
     reasons = [
-        why_another_id(by_place[cell.place], cell)
-        for cell in cells
-        if cell.place in by_place and by_place[cell.place].id != cell.id
+        why_another_id(by_place[planned.place], planned)
+        for planned in planned_runs
+        if planned.place in by_place and by_place[planned.place].id != planned.id
     ]
     return [
         f"{reasons.count(reason)} run(s) replace earlier ones with the same axes, whose folders stay: {reason}"

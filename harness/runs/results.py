@@ -39,12 +39,12 @@ def _provenance(attempts: list[Attempt]) -> dict[str, Any]:
 
 
 def _row(run: RunFolder, status: Status, result: dict[str, Any]) -> dict[str, Any]:
-    cell, spec = status.cell, status.cell.spec
+    planned, spec = status.planned, status.planned.spec
     changed = departures(spec, result.get("complete_data", True))
     validation = (spec.model.context, spec.eval.tokens)  # with the token files, these fix the blocks
     return {
-        "id": cell.id,
-        **cell.axes(),
+        "id": planned.id,
+        **planned.axes(),
         "status": status.state,
         "protocol": "modified" if changed.deviations else "paper",
         "steps": spec.train.steps,
@@ -60,10 +60,10 @@ def _row(run: RunFolder, status: Status, result: dict[str, Any]) -> dict[str, An
         "batch_size": spec.train.batch_size,
         "tokenizer": spec.data.tokenizer,
         "optimiser": spec.optim.name,
-        "parameters": cell.parameters,
+        "parameters": planned.parameters,
         "tokens": spec.tokens,
-        "oracle_calls": cell.footprint.attention_calls + cell.footprint.mlp_calls,
-        "flops_per_step": cell.flops_per_step,
+        "oracle_calls": planned.footprint.attention_calls + planned.footprint.mlp_calls,
+        "flops_per_step": planned.flops_per_step,
         "gpu_hours": status.gpu_hours,
         **score_columns(run),
     }
@@ -77,7 +77,7 @@ def _curve(run: RunFolder) -> pd.DataFrame:
 def collect(found: Sequence[tuple[Output, Status]]) -> Results:
     rows, curves, scalars, energies = [], {}, {}, {}
     for output, status in found:
-        run, run_id = output.run(status.cell), status.cell.id
+        run, run_id = output.run(status.planned), status.planned.id
         result = (run.result() or {}) if status.state in ("done", "diverged") else {}
         rows.append(_row(run, status, result))
         # By id, as two arms can be one run: a tuned baseline whose best rate is the default, say.

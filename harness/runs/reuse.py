@@ -8,18 +8,20 @@ from pathlib import Path
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.storage import Busy, locked, replacing
-from harness.suites.cell import Cell
+from harness.suites.planned import PlannedRun
 
 _NOT_TAKEN = ("lock", "result.json")
 
 
-def reusable(output: Output, cells: Iterable[Cell], others: Sequence[Output]) -> dict[str, RunFolder]:
-    """By id: a finished run elsewhere, for each cell that is not finished here."""
+def reusable(
+    output: Output, planned_runs: Iterable[PlannedRun], others: Sequence[Output]
+) -> dict[str, RunFolder]:
+    """By id: a finished run elsewhere, for each run that is not finished here."""
     return {
-        cell.id: other.run(cell)
-        for cell in cells
+        planned.id: other.run(planned)
+        for planned in planned_runs
         for other in reversed(others)
-        if other.run(cell).finished and not output.run(cell).finished
+        if other.run(planned).finished and not output.run(planned).finished
     }
 
 

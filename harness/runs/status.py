@@ -7,8 +7,8 @@ from typing import Literal
 
 from harness.runs.folder import Attempt
 from harness.runs.output import Output
-from harness.suites.cell import Cell
-from slurm.ledger import Submitted
+from harness.suites.planned import PlannedRun
+from slurm.submissions import Submitted
 
 State = Literal["pending", "queued", "running", "interrupted", "done", "diverged", "failed"]
 FINISHED = ("done", "diverged")
@@ -17,7 +17,7 @@ LIVE = ("queued", "running")
 
 @dataclass(frozen=True)
 class Status:
-    cell: Cell
+    planned: PlannedRun
     attempts: list[Attempt]
     state: State = "pending"
     step: int = 0
@@ -42,33 +42,37 @@ class Status:
             return 0.0
         for attempt in reversed(self.attempts):
             if pace := attempt.seconds_a_step:
-                return pace * (self.cell.spec.train.steps - self.step)
+                return pace * (self.planned.spec.train.steps - self.step)
         return None
 
 
-def train_key(cell: Cell) -> str:
-    return f"train/{cell.id}"
+def train_key(planned: PlannedRun) -> str:
+    return f"train/{planned.id}"
 
 
 def statuses(
-    output: Output, cells: Iterable[Cell], jobs: Mapping[str, Submitted] | None = None
+    output: Output, planned_runs: Iterable[PlannedRun], jobs: Mapping[str, Submitted] | None = None
 ) -> list[Status]:
     """`jobs` must be read before the folders: a job that ends in between then still shows its result."""
-    cells = list(cells)
+    planned_runs = list(planned_runs)
     if jobs is None:
-        jobs = {} if all(output.run(cell).finished for cell in cells) else output.ledger.latest()
-    return [_status(output, cell, jobs) for cell in cells]
+        jobs = (
+            {}
+            if all(output.run(planned).finished for planned in planned_runs)
+            else output.submissions.latest()
+        )
+    return [_status(output, planned, jobs) for planned in planned_runs]
 
 
-def _status(output: Output, cell: Cell, jobs: Mapping[str, Submitted]) -> Status:
-    run = output.run(cell)
+def _status(output: Output, planned: PlannedRun, jobs: Mapping[str, Submitted]) -> Status:
+    run = output.run(planned)
     held, result, attempts = run.held, run.result(), run.attempts()
     last = attempts[-1] if attempts else None
-    job = jobs.get(train_key(cell))
+    job = jobs.get(train_key(planned))
     if job and last and last.job == "local" and last.started > job.time and not job.live:
         job = None  # the run has since moved to this machine
     log = job.log if job else run.log if run.log.exists() else None
-    status = Status(cell, attempts, step=max((a.saved_step for a in attempts[-1:]), default=0), log=log)
+    status = Status(planned, attempts, step=max((a.saved_step for a in attempts[-1:]), default=0), log=log)
     if result:
         return replace(status, state=result["status"], step=result["step"], cause=result.get("cause", ""))
     if held or (job and job.job and job.job.state == "RUNNING"):
@@ -79,7 +83,7 @@ def _status(output: Output, cell: Cell, jobs: Mapping[str, Submitted]) -> Status
         return replace(status, state="failed", cause=cause)
     if job and not job.log:  # it never started: see whether the tokenising that it waited for failed
         for key, earlier in jobs.items():
-            if key.startswith(f"prepare/{cell.spec.dataset}-") and (cause := earlier.failure()):
+            if key.startswith(f"prepare/{planned.spec.dataset}-") and (cause := earlier.failure()):
                 return replace(status, state="failed", cause=f"tokenising failed: {cause}", log=earlier.log)
     if last is None:
         return status

@@ -22,14 +22,14 @@ def label(value: object) -> str:
 
 @dataclass(frozen=True)
 class Clause:
-    """Values for the cells whose axes match `when`."""
+    """Values for the runs whose axes match `when`."""
 
     when: Mapping[str, list[Any]]
     values: Mapping[str, Any]
     name: str = ""
 
-    def matches(self, cell: Mapping[str, Any]) -> bool:
-        return all(cell.get(axis) in wanted for axis, wanted in self.when.items())
+    def matches(self, planned: Mapping[str, Any]) -> bool:
+        return all(planned.get(axis) in wanted for axis, wanted in self.when.items())
 
 
 class Downstream(Settings):

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.data.catalogue import DATASETS, OTHER_SOURCES
 from harness.errors import InputError, suggestion, unknown
-from harness.rules import RuleBook
+from harness.rules import RuleRegistry
 from harness.spec import AXES, SETTING_KEYS
 from harness.suites.file import Suite, label
 from harness.suites.selection import Selection, parse_value
@@ -13,20 +13,20 @@ from harness.suites.selection import Selection, parse_value
 LABEL_AXES = (*AXES, "variant")
 
 
-def selected_axes(suite: Suite, selection: Selection, book: RuleBook) -> dict[str, list[Any]]:
+def selected_axes(suite: Suite, selection: Selection, registry: RuleRegistry) -> dict[str, list[Any]]:
     """The suite's axes after --plugin, --seeds and --only."""
     axes = {axis: list(dict.fromkeys(values)) for axis, values in suite.axes.items()}
-    if missing := [axis for axis in AXES if axis not in axes and not (axis == "rule" and book.offered)]:
+    if missing := [axis for axis in AXES if axis not in axes and not (axis == "rule" and registry.offered)]:
         raise InputError(
             f"the suite {suite.name} needs {missing[0]} under [axes], or a suite that it extends"
         )
     if selection.plugins or suite.adds_plugin_rules:
-        axes["rule"] = list(dict.fromkeys([*axes.get("rule", ()), *book.offered]))
+        axes["rule"] = list(dict.fromkeys([*axes.get("rule", ()), *registry.offered]))
     if selection.seeds:
         axes["seed"] = list(range(selection.seeds))
-    known = _known_values(axes, suite, selection, book)
-    _check_suite(suite, axes, known, _setting_keys(book))
-    _check_settings(suite, selection, axes, _setting_keys(book))
+    known = _known_values(axes, suite, selection, registry)
+    _check_suite(suite, axes, known, _setting_keys(registry))
+    _check_settings(suite, selection, axes, _setting_keys(registry))
     for axis, wanted in selection.only.items():
         if axis not in known:
             raise unknown("axis", axis, known, "--only")
@@ -38,7 +38,7 @@ def selected_axes(suite: Suite, selection: Selection, book: RuleBook) -> dict[st
 
 
 def _known_values(
-    axes: Mapping[str, list[Any]], suite: Suite, selection: Selection, book: RuleBook
+    axes: Mapping[str, list[Any]], suite: Suite, selection: Selection, registry: RuleRegistry
 ) -> dict[str, list[Any]]:
     return {
         **axes,
@@ -46,7 +46,7 @@ def _known_values(
             *DATASETS,
             *(name for name in {**suite.data, **selection.data} if name not in OTHER_SOURCES),
         ],
-        "rule": list(book.rules),
+        "rule": list(registry.rules),
         "teleport": ["off", "on"],
         **({"control": ["none", *(control.name for control in suite.controls)]} if suite.controls else {}),
     }
@@ -63,8 +63,8 @@ def _one_of(values: list[Any], word: str, axis: str) -> Any:
     raise unknown(axis, word, map(label, values), "--only")
 
 
-def _setting_keys(book: RuleBook) -> list[str]:
-    own = {f"rule.{key}" for info in book.rules.values() for key in info.settings.model_fields}
+def _setting_keys(registry: RuleRegistry) -> list[str]:
+    own = {f"rule.{key}" for info in registry.rules.values() for key in info.settings.model_fields}
     return [*SETTING_KEYS, *sorted(own)]
 
 

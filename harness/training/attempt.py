@@ -4,19 +4,19 @@ from contextlib import closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
-from baselines.catalogue import flops_per_token
 from baselines.model import GPT
+from baselines.rule_info import flops_per_token
 from harness.cost import peak_flops
 from harness.data.tokens import TokenFiles
-from harness.rules import RuleBook
+from harness.rules import RuleRegistry
+from harness.runs.attempt_log import BUDGET_CAUSE, AttemptLog
 from harness.runs.folder import RunFolder
-from harness.runs.journal import BUDGET_CAUSE, Journal
 from harness.runs.output import Output
 from harness.spec import ExecSettings
 from harness.training import checkpoints, execution, loop
 from harness.training.execution import Execution
 from harness.training.ranks import Ranks
-from harness.training.recorder import Progress, Recorder
+from harness.training.recorder import Recorder, TrainingState
 from harness.training.trainer import Trainer, section
 from harness.training.weights import build_model, read_tensors
 from slurm.job import Interrupted, Job
@@ -26,26 +26,28 @@ def attempt(
     job: Job,
     ranks: Ranks,
     run: RunFolder,
-    journal: Journal | None,
+    attempt_log: AttemptLog | None,
     files: TokenFiles,
     asked: ExecSettings,
-    book: RuleBook,
+    registry: RuleRegistry,
 ) -> None:
     """Only the first rank has a journal. It decides, and tells the others."""
     spec = run.spec
-    model = build_model(spec, book).to(ranks.device)
-    decided = _decide(journal, files, asked, model, ranks, job.cpus) if journal else None
+    model = build_model(spec, registry).to(ranks.device)
+    decided = _decide(attempt_log, files, asked, model, ranks, job.cpus) if attempt_log else None
     options, checkpoint = ranks.from_first(decided) or (Execution(), None)
     options.apply()
     trainer = Trainer(model, spec, options, ranks)
     tensors, facts = read_tensors(checkpoint) if checkpoint else ({}, {})
-    progress = Progress(**facts)
+    progress = TrainingState(**facts)
     if tensors:
         trainer.load_state_dict(tensors)
-    recorder = Recorder(journal, trainer, progress, section(tensors, "best"), asked) if journal else None
+    recorder = (
+        Recorder(attempt_log, trainer, progress, section(tensors, "best"), asked) if attempt_log else None
+    )
     del tensors
 
-    flops = flops_per_token(spec.model, spec.vocabulary, book.footprint(spec))
+    flops = flops_per_token(spec.model, spec.vocabulary, registry.footprint(spec))
     peak = peak_flops(execution.hardware(ranks.device))
 
     def speed(seconds: float) -> dict[str, float]:
@@ -55,7 +57,7 @@ def attempt(
         )
 
     def should_stop() -> bool:
-        return job.stop_requested or (journal is not None and journal.budget_is_spent())
+        return job.stop_requested or (attempt_log is not None and attempt_log.budget_is_spent())
 
     with closing(recorder) if recorder else nullcontext():
         finished = loop.train(trainer, files, progress, recorder, should_stop, speed)
@@ -63,27 +65,27 @@ def attempt(
     [signalled] = ranks.sum(job.stop_requested)
     if not finished and signalled:
         raise Interrupted(f"asked to stop, and saved at step {progress.step}")
-    if not finished and journal:
-        journal.end("interrupted", BUDGET_CAUSE)
+    if not finished and attempt_log:
+        attempt_log.end("interrupted", BUDGET_CAUSE)
 
 
 def _decide(
-    journal: Journal, files: TokenFiles, asked: ExecSettings, model: GPT, ranks: Ranks, cpus: int
+    attempt_log: AttemptLog, files: TokenFiles, asked: ExecSettings, model: GPT, ranks: Ranks, cpus: int
 ) -> tuple[Execution, Path | None]:
-    run, now = journal.run, journal.attempt
+    run, now = attempt_log.run, attempt_log.attempt
     files.verify()
     files.require_length(run.spec.model.context)
     Output(run.path.parent.parent).require_same_tokens(run.spec, files, [run])
-    checkpoint = checkpoints.newest_valid(run, now.saved_step, journal.notice)
+    checkpoint = checkpoints.newest_valid(run, now.saved_step, attempt_log.notice)
     now.from_step = now.step = now.saved_step = checkpoints.step_of(checkpoint) if checkpoint else 0
-    previous = next((earlier for earlier in reversed(journal.earlier) if earlier.execution), None)
+    previous = next((earlier for earlier in reversed(attempt_log.earlier) if earlier.execution), None)
     options = execution.choose(asked, previous, model, run.spec, ranks, cpus)
     now.data_digest, now.execution = files.digest, asdict(options)
     now.hardware, now.versions = execution.hardware(ranks.device), execution.versions()
     if previous and checkpoint:
         for change in execution.changes(previous, now):
-            journal.notice(change)
+            attempt_log.notice(change)
     elif previous:
         print("warning: the last attempt ended before its first checkpoint, so this one starts at step 0")
-    journal.write()
+    attempt_log.write()
     return options, checkpoint

@@ -15,7 +15,7 @@ from harness.data.batches import TrainingBatches, extend_digest, validation_bloc
 from harness.data.tokenizers import Tokens
 from harness.data.tokens import TokenFiles
 from harness.spec import RunSpec
-from harness.training.recorder import Progress, Recorder
+from harness.training.recorder import Recorder, TrainingState
 from harness.training.trainer import Trainer
 
 # A loss this many times that of a uniform guess does not come back.
@@ -27,7 +27,7 @@ READ_AHEAD = 16
 def train(
     trainer: Trainer,
     files: TokenFiles,
-    progress: Progress,
+    progress: TrainingState,
     recorder: Recorder | None,
     should_stop: Callable[[], bool],
     speed: Callable[[float], dict[str, float]],

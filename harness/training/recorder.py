@@ -12,7 +12,7 @@ from baselines.energies import log_interaction_energy, potential_energy
 from baselines.model import GPT
 from harness.data.tokenizers import Tokens
 from harness.data.tokens import TokenFiles
-from harness.runs.journal import Journal
+from harness.runs.attempt_log import AttemptLog
 from harness.spec import ExecSettings
 from harness.training import checkpoints
 from harness.training.metrics import MetricsFile, finite
@@ -24,7 +24,7 @@ ENERGY_SEQUENCES = 4
 
 
 @dataclass
-class Progress:
+class TrainingState:
     """What a checkpoint holds beside its tensors."""
 
     step: int = 0
@@ -38,17 +38,22 @@ class Progress:
 class Recorder:
     def __init__(
         self,
-        journal: Journal,
+        attempt_log: AttemptLog,
         trainer: Trainer,
-        progress: Progress,
+        progress: TrainingState,
         best: dict[str, Tensor],
         asked: ExecSettings,
     ) -> None:
-        self.journal, self.trainer, self.progress, self.run = journal, trainer, progress, journal.run
+        self.attempt_log, self.trainer, self.progress, self.run = (
+            attempt_log,
+            trainer,
+            progress,
+            attempt_log.run,
+        )
         # In memory and in each checkpoint, so that falling back to an older one takes the best back too.
         self.best = best
         self.metrics = MetricsFile(self.run.metrics, progress.metrics_bytes)
-        self.tracker = Tracker(asked.wandb_project, self.run, journal.notice)
+        self.tracker = Tracker(asked.wandb_project, self.run, attempt_log.notice)
         self.interval = asked.checkpoint_seconds
         self.last_save = time.monotonic()
 
@@ -61,7 +66,7 @@ class Recorder:
             }
         self.metrics.append(line)
         self.tracker.append(line)
-        self.journal.reached(line["step"])
+        self.attempt_log.reached(line["step"])
         if "val_loss" in line:
             print(f"step {line['step']}: validation loss {line['val_loss']:.4f}")
 
@@ -73,7 +78,7 @@ class Recorder:
         self.progress.metrics_bytes = self.metrics.sync()
         tensors = self.trainer.state_dict() | in_section("best", self.best)
         checkpoints.save(self.run, self.progress.step, tensors, asdict(self.progress))
-        self.journal.saved(self.progress.step)
+        self.attempt_log.saved(self.progress.step)
         self.last_save = time.monotonic()
 
     def finish(self, last: dict[str, Any], files: TokenFiles, blocks: Tokens, divergence: str | None) -> None:
@@ -101,7 +106,7 @@ class Recorder:
                 "scalars": model.scalars(),
                 "energies": _energies(model, blocks[:ENERGY_SEQUENCES, :-1]),
             }
-        self.journal.end(result["status"], divergence or "")
+        self.attempt_log.end(result["status"], divergence or "")
         self.run.write_result(finite(result))
         if not divergence:  # a faulty GPU can cause one, and then the steps before it are worth keeping
             self.run.discard_checkpoints()

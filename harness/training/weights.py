@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from baselines.model import GPT
 from harness.errors import InputError
-from harness.rules import RuleBook
+from harness.rules import RuleRegistry
 from harness.runs.folder import RunFolder
 from harness.spec import RunSpec
 from harness.storage import FORMAT, check_format, replacing, require_space
 
 
-def build_model(spec: RunSpec, book: RuleBook) -> GPT:
-    return GPT(spec.model, spec.vocabulary, book.scheme(spec), spec.seed)
+def build_model(spec: RunSpec, registry: RuleRegistry) -> GPT:
+    return GPT(spec.model, spec.vocabulary, registry.scheme(spec), spec.seed)
 
 
 def model_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -71,6 +71,6 @@ def load_model(run: Path | str, which: str = "best", plugins: Iterable[Path | st
             "is unfinished" if result is None else "diverged" if result["status"] != "done" else "was cleaned"
         )
         raise InputError(f"{run} has no {which} weights: it {state}")
-    model = build_model(spec, RuleBook(map(Path, plugins)))
+    model = build_model(spec, RuleRegistry(map(Path, plugins)))
     load_weights(model, read_tensors(folder.weights(which))[0])
     return model.eval()

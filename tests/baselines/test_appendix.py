@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from baselines.appendix import Imex, Strang
-from baselines.catalogue import MomentumSettings
 from baselines.energies import log_interaction_energy, potential_energy
 from baselines.oracles import MLP, Attention
 from baselines.registry import scheme
+from baselines.rule_info import MomentumSettings
 from baselines.rules import LieTrotter
 from baselines.settings import ModelSettings
 from baselines.streams import Template

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from baselines import attention, kernels, loss, muon
-from baselines.catalogue import BUILT_IN_RULES
+from baselines.rule_info import BUILT_IN_RULES
 from tests.baselines.models import gradients, small_model
 
 BACKENDS = [False, True] if torch.backends.mkldnn.is_available() else [False]

@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from baselines.catalogue import BUILT_IN_RULES, Footprint, non_positional_parameters
 from baselines.model import GPT
 from baselines.positions import Rotary, sinusoids
 from baselines.registry import Registry, scheme
+from baselines.rule_info import BUILT_IN_RULES, Footprint, non_positional_parameters
 from baselines.settings import ModelSettings
 from baselines.vetting import footprint
 from tests.baselines.models import POSITIONS, VOCABULARY, batch, small_model

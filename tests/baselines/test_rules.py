@@ -5,8 +5,8 @@ import pytest
 import torch
 from scipy.special import erf, expit, softmax
 
-from baselines.catalogue import BUILT_IN_RULES, PAPER_RULES
 from baselines.registry import Registry
+from baselines.rule_info import BUILT_IN_RULES, PAPER_RULES
 from tests.baselines.models import POSITIONS, VOCABULARY, batch, small_model
 
 

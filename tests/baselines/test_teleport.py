@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baselines.catalogue import PAPER_RULES
 from baselines.optimisers import Optimisers
+from baselines.rule_info import PAPER_RULES
 from baselines.selectors import SELECTORS, Choice
 from baselines.settings import OptimSettings, TeleportSettings
 from baselines.symmetry import Move, act, gradient_grams, is_rotary, rotary_blocks, squared_gradient_norm

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from baselines.catalogue import PAPER_RULES
-from tests.tiny import interrupted, losses, tiny_cell, train_in_process
+from baselines.rule_info import PAPER_RULES
+from tests.tiny import interrupted, losses, tiny_run, train_in_process
 
 FULL_SMALL = {
     "model.layers": 12,
@@ -24,19 +24,19 @@ NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA 
 @pytest.fixture(
     params=[pytest.param({}, id="cpu"), pytest.param(FULL_SMALL, id="cuda", marks=[pytest.mark.gpu, NO_GPU])]
 )
-def cell_of(request, monkeypatch):
+def run_of(request, monkeypatch):
     if request.param:
         # The full vocabulary over the embedded corpus's bytes: GPT-2's tokenizer would need the network.
         monkeypatch.setattr("harness.spec.padded_vocabulary", lambda _: 50_304)
         torch.compiler.reset()
     common = {"train.precision": "bf16", "train.steps": 6, "teleportation.until": 1, "optim.adamw_lr": 6e-4}
-    return lambda rule, teleport, **changes: tiny_cell(rule, teleport, **common | request.param | changes)
+    return lambda rule, teleport, **changes: tiny_run(rule, teleport, **common | request.param | changes)
 
 
 @pytest.mark.parametrize("rule", PAPER_RULES)
-def test_every_cell_learns(rule, cell_of, tmp_path):
+def test_every_cell_learns(rule, run_of, tmp_path):
     for teleport in ("off", "on"):
-        run = train_in_process(tmp_path, cell_of(rule, teleport))
+        run = train_in_process(tmp_path, run_of(rule, teleport))
         assert (
             run.result()["final_val_loss"]
             < run.metric_lines()[0]["val_loss"]
@@ -46,17 +46,17 @@ def test_every_cell_learns(rule, cell_of, tmp_path):
             weights.unlink()
 
 
-def test_a_run_repeats_and_resumes_bit_for_bit(cell_of, tmp_path):
-    cell = cell_of("nesterov-lie-trotter", "on")
-    interrupted(tmp_path / "resumed", cell, 3)
+def test_a_run_repeats_and_resumes_bit_for_bit(run_of, tmp_path):
+    planned = run_of("nesterov-lie-trotter", "on")
+    interrupted(tmp_path / "resumed", planned, 3)
     first, again, resumed = (
-        train_in_process(tmp_path / name, cell) for name in ("first", "again", "resumed")
+        train_in_process(tmp_path / name, planned) for name in ("first", "again", "resumed")
     )
     assert losses(first) == losses(again) == losses(resumed)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bf16", 5e-2)])
-def test_the_device_agrees_with_float32_on_the_cpu(precision, tolerance, cell_of, tmp_path):
+def test_the_device_agrees_with_float32_on_the_cpu(precision, tolerance, run_of, tmp_path):
     small = {"model.layers": 2, "model.heads": 2, "model.width": 64, "model.context": 32, "eval.tokens": 256}
     changes = [
         {"train.precision": precision},
@@ -64,7 +64,7 @@ def test_the_device_agrees_with_float32_on_the_cpu(precision, tolerance, cell_of
     ]
     ours, reference = (
         train_in_process(
-            tmp_path / str(number), cell_of("nesterov-lie-trotter", "on", **small | change)
+            tmp_path / str(number), run_of("nesterov-lie-trotter", "on", **small | change)
         ).result()
         for number, change in enumerate(changes)
     )

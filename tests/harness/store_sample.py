@@ -55,7 +55,7 @@ def write_runs(sample, scratch):
     subprocess.run([COMMAND, "reproduce", sample / "suite.toml", "--out", scratch / "whole"], check=True)
     shutil.copy(scratch / "whole" / "report" / "results.csv", sample)
     grid, output = Grid(load_suite(str(sample / "suite.toml"))), Output(sample / "out")
-    finished, paused = grid.expand().cells
+    finished, paused = grid.expand().planned_runs
     train_in_process(output.path, finished, data=grid.data)
     with suppress(Interrupted):
         train_in_process(output.path, paused, StopsAfter(steps=PAUSED_STEP), grid.data)

@@ -18,12 +18,12 @@ def test_one_real_step_of_the_full_size_model(size):
     only = ["dataset=openwebtext", f"size={size}", "rule=nesterov-lie-trotter", "teleport=on"]
     # float32, as a CPU without bf16 instructions would take many times as long.
     settings = ["train.batch_size=1", "train.steps=1", "train.precision=float32"]
-    [cell] = Grid(load_suite("paper"), Selection.parse(only, settings)).expand().cells
-    trainer = trainer_for(cell.spec, torch.device("cpu"))
+    [planned] = Grid(load_suite("paper"), Selection.parse(only, settings)).expand().planned_runs
+    trainer = trainer_for(planned.spec, torch.device("cpu"))
     weights = dict(trainer.model.named_parameters())
-    assert sum(w.numel() for name, w in weights.items() if "positions" not in name) == cell.parameters
+    assert sum(w.numel() for name, w in weights.items() if "positions" not in name) == planned.parameters
     before = weights["blocks.0.mlp.hidden.weight"].clone()
-    loss, norm, teleport = trainer.step(1, trainer.stage(random_batch(cell.spec)))
+    loss, norm, teleport = trainer.step(1, trainer.stage(random_batch(planned.spec)))
     assert loss.item() == pytest.approx(math.log(50_304), abs=0.5)
     assert norm.item() == pytest.approx(teleport.grad_norm_after)
     assert teleport.grad_norm_after > teleport.grad_norm_before

@@ -1,9 +1,9 @@
-"""Short loss curves of all 12 cells against recorded ones. `make record` records them again."""
+"""Short loss curves of all 12 runs against recorded ones. `make record` records them again."""
 
 import pytest
 
 from baselines import rules
-from baselines.catalogue import PAPER_RULES
+from baselines.rule_info import PAPER_RULES
 from baselines.teleport import Teleporter
 from harness.data.batches import TrainingBatches
 

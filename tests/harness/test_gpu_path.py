@@ -8,14 +8,14 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
-from baselines.catalogue import BUILT_IN_RULES
 from baselines.model import GPT
 from baselines.muon import Muon
 from baselines.registry import scheme
+from baselines.rule_info import BUILT_IN_RULES
 from baselines.settings import ModelSettings
-from harness.campaign import local
+from harness.launch import local
 from tests.baselines.models import POSITIONS
-from tests.tiny import ROOT, tiny_cell
+from tests.tiny import ROOT, tiny_run
 
 
 def model_of(rule, positions="learned"):
@@ -84,6 +84,6 @@ def test_muon_shared_out_over_ranks_equals_the_plain_one(tmp_path, monkeypatch):
 
 def test_a_workstation_gets_one_run_on_each_gpu(monkeypatch):
     monkeypatch.setattr(local, "visible_gpus", lambda: ["2", "5"])
-    slots = local.ThisMachine(jobs=None)._slots([tiny_cell(**{"exec.device": "cuda"})], tasks=12)
+    slots = local.ThisMachine(jobs=None)._slots([tiny_run(**{"exec.device": "cuda"})], tasks=12)
     assert [slot.env for slot in slots] == [{"CUDA_VISIBLE_DEVICES": "2"}, {"CUDA_VISIBLE_DEVICES": "5"}]
-    assert not any(slot.env for slot in local.ThisMachine(jobs=None)._slots([tiny_cell()], tasks=12))
+    assert not any(slot.env for slot in local.ThisMachine(jobs=None)._slots([tiny_run()], tasks=12))

@@ -11,7 +11,7 @@ from harness.storage import locked
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
-from tests.tiny import TINY, interrupted, tiny_cell, tiny_options, train_in_process
+from tests.tiny import TINY, interrupted, tiny_options, tiny_run, train_in_process
 
 BASELINE = tiny_options("gd-lie-trotter", "off")
 
@@ -20,7 +20,7 @@ BASELINE = tiny_options("gd-lie-trotter", "off")
 def on_other_text(tmp_path_factory):
     folder = tmp_path_factory.mktemp("colleague")
     (folder / "text.jsonl").write_text('{"text": "Other words, again and again."}\n' * 200)
-    train_in_process(folder / "out", tiny_cell(), data={"sotu": folder / "text.jsonl"})
+    train_in_process(folder / "out", tiny_run(), data={"sotu": folder / "text.jsonl"})
     return folder / "out"
 
 
@@ -31,15 +31,15 @@ def test_a_run_that_does_not_fit_the_budget_starts_only_alone(budget, runs):
 
 def test_twelve_hours_of_published_go_to_the_main_pair(tmp_path):
     grid = Grid(load_suite("published"))
-    chosen = Reproduction(grid, tmp_path, Options(budget=12))._affordable(grid.expand().cells)
-    assert [(cell.spec.dataset, cell.spec.rule) for cell in chosen] == [
+    chosen = Reproduction(grid, tmp_path, Options(budget=12))._affordable(grid.expand().planned_runs)
+    assert [(planned.spec.dataset, planned.spec.rule) for planned in chosen] == [
         ("tinystories", "gd-lie-trotter"),
         ("tinystories", "nesterov-lie-trotter"),
     ]
 
 
 def test_reuse_never_puts_a_run_on_other_text_in_the_place_of_a_paused_one(on_other_text, cli, tmp_path):
-    paused = interrupted(tmp_path, tiny_cell(), 3)
+    paused = interrupted(tmp_path, tiny_run(), 3)
     call = cli("reproduce", *BASELINE, "--out", tmp_path, "--reuse", on_other_text, code=2)
     assert "another copy of sotu" in call.err
     assert list(paused.checkpoints.glob("step-*"))
@@ -53,23 +53,23 @@ def test_a_report_never_pools_seeds_of_other_text(on_other_text, trained, tmp_pa
 
 def test_reuse_leaves_a_run_that_is_being_trained(trained, cli, tmp_path):
     trained(tmp_path / "there")
-    with locked(Output(tmp_path / "here").run(tiny_cell()).lock):
+    with locked(Output(tmp_path / "here").run(tiny_run()).lock):
         call = cli("reproduce", *BASELINE, "--out", tmp_path / "here", "--reuse", tmp_path / "there", code=3)
     assert call.err.count("are not reused") == 1
 
 
 def test_a_live_run_is_not_replaced(cli, tmp_path):
-    live = interrupted(tmp_path, tiny_cell(), 3)
+    live = interrupted(tmp_path, tiny_run(), 3)
     with locked(live.lock):
         call = cli("reproduce", *BASELINE, "--set", "optim.muon_lr=0.01", "--out", tmp_path, code=2)
     assert "still queued or running" in call.err
-    assert [cell.id for cell in Output(tmp_path).cells()] == [live.spec.id]
+    assert [planned.id for planned in Output(tmp_path).planned_runs()] == [live.spec.id]
 
 
 def test_a_sweep_that_diverges_throughout_is_a_failure(cli, tmp_path):
     (tmp_path / "wild.toml").write_text('extends = "quick"\n[[tune]]\noptim.muon_lr = [1e30]')
     only = {"rule": ["gd-lie-trotter"], "teleport": ["off"]}
-    [trial] = Grid(load_suite(str(tmp_path / "wild.toml")), Selection(only, TINY)).expand().cells
+    [trial] = Grid(load_suite(str(tmp_path / "wild.toml")), Selection(only, TINY)).expand().planned_runs
     train_in_process(tmp_path / "out", trial)
     call = cli("reproduce", tmp_path / "wild.toml", *BASELINE, "--out", tmp_path / "out", code=1)
     assert "seed 0: its whole sweep diverged" in call.err

@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from harness.errors import InputError
-from harness.rules import RuleBook, code_digest
+from harness.rules import RuleRegistry, code_digest
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
 from harness.training.weights import build_model, load_model
-from tests.tiny import ROOT, tiny_cell, tiny_options
+from tests.tiny import ROOT, tiny_options, tiny_run
 
 ADAM = ROOT / "examples" / "adam_rule.py"
 HEADER = "import torch\nfrom baselines.plugin import *\n"
@@ -19,18 +19,20 @@ def template(step, name="mine"):
 
 def rules_with(*plugins, suite="quick"):
     grid = Grid(load_suite(str(suite)), Selection(plugins=plugins))
-    return {cell.spec.rule for cell in grid.expand().cells} - set(load_suite("quick").axes["rule"])
+    return {planned.spec.rule for planned in grid.expand().planned_runs} - set(
+        load_suite("quick").axes["rule"]
+    )
 
 
 def test_the_example_is_short_and_its_streams_and_settings_are_counted():
     assert len(ADAM.read_text().splitlines()) < 40
-    cell = tiny_cell("adam-lie-trotter", plugins=[ADAM], **{"rule.eps": 0.1})
-    model = build_model(cell.spec, RuleBook([ADAM]))
-    assert cell.parameters == sum(
+    planned = tiny_run("adam-lie-trotter", plugins=[ADAM], **{"rule.eps": 0.1})
+    model = build_model(planned.spec, RuleRegistry([ADAM]))
+    assert planned.parameters == sum(
         w.numel() for name, w in model.named_parameters() if "positions" not in name
     )
     assert (list(model.stream_tables), model.blocks[0].rule.mlp.eps) == (["m"], 0.1)
-    assert cell.id != tiny_cell("adam-lie-trotter", plugins=[ADAM]).id
+    assert planned.id != tiny_run("adam-lie-trotter", plugins=[ADAM]).id
 
 
 def test_a_plugin_trains_teleports_and_is_opened_only_with_its_file(cli, tmp_path):
@@ -58,17 +60,17 @@ def test_templates_splittings_and_whole_rules_join_the_grid(tmp_path):
     assert rules_with(ADAM) == {"adam-euler", "adam-lie-trotter"}
     assert rules_with(tmp_path / "split.py") == {"gd-reversed", "polyak-reversed", "nesterov-reversed"}
     assert rules_with(suite=tmp_path / "study.toml") == {"twice"}
-    assert tiny_cell("twice", plugins=[tmp_path / "whole.py"]).footprint.mlp_calls == 2
-    assert tiny_cell(plugins=[ADAM]).id == tiny_cell().id
+    assert tiny_run("twice", plugins=[tmp_path / "whole.py"]).footprint.mlp_calls == 2
+    assert tiny_run(plugins=[ADAM]).id == tiny_run().id
 
 
 def test_a_plugins_own_weights_follow_the_seed(tmp_path):
     mixing = "    def __init__(self, width, settings):\n        super().__init__(width, settings)\n"
     mixing += "        self.mix = torch.nn.Linear(width, width)\n"
     (tmp_path / "mine.py").write_text(template("return (x + self.mix(oracle(x)),)") + mixing)
-    book = RuleBook([tmp_path / "mine.py"])
-    specs = [tiny_cell("mine-euler", seed=seed, plugins=[tmp_path / "mine.py"]).spec for seed in (0, 0, 1)]
-    first, again, other = (build_model(spec, book).blocks[1].rule.step.mix.weight for spec in specs)
+    registry = RuleRegistry([tmp_path / "mine.py"])
+    specs = [tiny_run("mine-euler", seed=seed, plugins=[tmp_path / "mine.py"]).spec for seed in (0, 0, 1)]
+    first, again, other = (build_model(spec, registry).blocks[1].rule.step.mix.weight for spec in specs)
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
 
@@ -103,11 +105,11 @@ def test_a_broken_rule_is_refused(source, message, tmp_path):
 
 
 def test_a_rule_is_tried_in_the_precision_that_it_will_train_in(tmp_path):
-    def cell(step, precision):
+    def planned(step, precision):
         (tmp_path / "mine.py").write_text(template(f"return (torch.lerp(x, {step}, 0.5),)"))
-        return tiny_cell("mine-euler", plugins=[tmp_path / "mine.py"], **{"train.precision": precision})
+        return tiny_run("mine-euler", plugins=[tmp_path / "mine.py"], **{"train.precision": precision})
 
     own_product = "oracle(x) @ torch.eye(x.shape[2], dtype=x.dtype)"
-    assert cell("oracle(x)", "bf16").id != cell(own_product, "float32").id
+    assert planned("oracle(x)", "bf16").id != planned(own_product, "float32").id
     with pytest.raises(InputError, match=r"line 6: .*BFloat16"):
-        cell(own_product, "bf16")
+        planned(own_product, "bf16")

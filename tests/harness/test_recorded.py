@@ -12,7 +12,7 @@ from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from tests.tiny import train_in_process
 
-CELLS = Grid(load_suite("quick")).expand().cells
+CELLS = Grid(load_suite("quick")).expand().planned_runs
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def checks_of(output):
 def test_every_quick_run_is_recorded_on_every_platform():
     platforms = read_json(recorded.RECORD)["losses"].values()
     assert platforms
-    assert all(set(runs) == {cell.id for cell in CELLS} for runs in platforms)
+    assert all(set(runs) == {planned.id for planned in CELLS} for runs in platforms)
 
 
 def test_a_loss_that_moved_fails_reproduce(output, cli):

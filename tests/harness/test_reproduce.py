@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from harness.runs.output import Output
-from tests.tiny import losses, tiny_cell, tiny_options, train_in_process
+from tests.tiny import losses, tiny_options, tiny_run, train_in_process
 from tests.waiting import PACED_PLUGIN, alive, last_attempt, running, until
 
 PAIR = tiny_options("gd-lie-trotter,nesterov-lie-trotter", "off")
@@ -133,7 +133,7 @@ def test_a_file_of_a_later_format_is_refused_not_misread(out, cli):
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     out = tmp_path_factory.mktemp("undisturbed")
-    return [losses(train_in_process(out, tiny_cell("nesterov-euler", "on", seed))) for seed in (0, 1)]
+    return [losses(train_in_process(out, tiny_run("nesterov-euler", "on", seed))) for seed in (0, 1)]
 
 
 def test_no_disturbance_changes_a_loss_or_leaves_a_worker(undisturbed, cli, tmp_path):

@@ -7,11 +7,11 @@ from harness.protocol import departures
 from harness.suites.file import built_in_suites, load_suite
 from harness.suites.grid import TUNING_SEED, Grid
 from harness.suites.selection import Selection
-from tests.tiny import tiny_cell
+from tests.tiny import tiny_run
 
 
-def cells(suite, *only, settings=(), seeds=None):
-    return Grid(load_suite(str(suite)), Selection.parse(only, settings, seeds)).expand().cells
+def planned_runs(suite, *only, settings=(), seeds=None):
+    return Grid(load_suite(str(suite)), Selection.parse(only, settings, seeds)).expand().planned_runs
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_plan_lists_the_papers_runs_with_their_counts(cli, tmp_path):
 
 
 def test_the_protocol_is_the_papers():
-    specs = [cell.spec for cell in cells("published", "rule=gd-euler")]
+    specs = [planned.spec for planned in planned_runs("published", "rule=gd-euler")]
     assert [(s.schedule.warmup_steps(s.train.steps), s.optim.muon_lr, s.optim.adamw_lr) for s in specs] == [
         (1000, 0.02, 6e-4),
         (3000, 0.004, 6e-4),
@@ -57,26 +57,29 @@ def test_the_protocol_is_the_papers():
 def test_each_built_in_suite_has_its_size(name):
     expected = {"quick": 12, "laptop": 48, "paper": 48, "published": 18, "appendix": 21}
     expected |= {"teleport": 90, "teleport-small": 90, "controls": 36, "controls-small": 33}
-    assert len(Grid(load_suite(name)).expand(lambda cell: 1.0).cells) == expected[name]
+    assert len(Grid(load_suite(name)).expand(lambda planned: 1.0).planned_runs) == expected[name]
 
 
 @pytest.mark.parametrize("name", ["controls", "controls-small"])
 def test_the_widened_baseline_has_about_nesterovs_parameters(name):
-    by_arm = {(cell.spec.rule, cell.control): cell.parameters for cell in cells(name)}
+    by_arm = {(planned.spec.rule, planned.control): planned.parameters for planned in planned_runs(name)}
     assert by_arm["gd-lie-trotter", "widened"] == pytest.approx(by_arm["nesterov-lie-trotter", ""], rel=0.03)
 
 
 def test_ids_never_change_between_releases():
-    assert cells("published")[1].id == "tinystories_small_nesterov-lie-trotter_teleport-off_seed-0_2f6ee10bb9"
+    assert (
+        planned_runs("published")[1].id
+        == "tinystories_small_nesterov-lie-trotter_teleport-off_seed-0_2f6ee10bb9"
+    )
 
 
 def test_an_id_follows_what_changes_the_result_and_nothing_else():
-    plain = tiny_cell().id
-    assert tiny_cell(**{"exec.micro_batch_size": 1, "teleportation.radius": 3, "optim.clip": 1}).id == plain
-    assert tiny_cell(**{"optim.muon_lr": 0.03}).id != plain
-    assert tiny_cell(**{"train.precision": "bf16"}).id != plain
-    assert tiny_cell(teleport="on", **{"teleportation.radius": 3}).id != tiny_cell(teleport="on").id
-    assert tiny_cell(seed=1).spec.recipe == tiny_cell().spec.recipe
+    plain = tiny_run().id
+    assert tiny_run(**{"exec.micro_batch_size": 1, "teleportation.radius": 3, "optim.clip": 1}).id == plain
+    assert tiny_run(**{"optim.muon_lr": 0.03}).id != plain
+    assert tiny_run(**{"train.precision": "bf16"}).id != plain
+    assert tiny_run(teleport="on", **{"teleportation.radius": 3}).id != tiny_run(teleport="on").id
+    assert tiny_run(seed=1).spec.recipe == tiny_run().spec.recipe
 
 
 @pytest.mark.parametrize(
@@ -92,7 +95,7 @@ def test_an_id_follows_what_changes_the_result_and_nothing_else():
     ],
 )
 def test_only_a_changed_assumption_keeps_a_run_comparable(setting, deviations, assumptions):
-    spec = cells("published", "rule=polyak-euler", settings=[setting])[0].spec
+    spec = planned_runs("published", "rule=polyak-euler", settings=[setting])[0].spec
     assert (departures(spec).deviations, departures(spec).changed_assumptions) == (deviations, assumptions)
     assert "not the full data set" in departures(spec, complete_data=False).deviations
 
@@ -111,27 +114,30 @@ def test_a_suite_extends_another_and_sweeps_any_setting(suite_file):
         schedule.shape = "wsd"
         model.width = 24
     """)
-    found = cells(study)
+    found = planned_runs(study)
     assert sorted(
-        (cell.spec.rule, cell.control) for cell in found if cell.variant == "optim.muon_lr=0.01"
+        (planned.spec.rule, planned.control) for planned in found if planned.variant == "optim.muon_lr=0.01"
     ) == [
         ("gd-euler", ""),
         ("polyak-euler", "rule.beta=0.5"),
         ("polyak-euler", "rule.beta=0.9"),
     ]
-    assert {(cell.spec.schedule.shape, cell.spec.model.width, cell.spec.model.layers) for cell in found} == {
-        ("wsd", 24, 2)
-    }
-    assert len(cells(study, "optim.muon_lr=2e-2", seeds=2)) == len(found) == 6
+    assert {
+        (planned.spec.schedule.shape, planned.spec.model.width, planned.spec.model.layers)
+        for planned in found
+    } == {("wsd", 24, 2)}
+    assert len(planned_runs(study, "optim.muon_lr=2e-2", seeds=2)) == len(found) == 6
 
 
 def test_a_tuned_arm_waits_for_its_sweep_and_then_takes_the_best_on_other_seeds():
     grid = Grid(load_suite("teleport"), Selection.parse(["variant=sgd-rotary", "teleport=off"]))
     first = grid.expand()
-    assert [(cell.spec.seed, cell.tuning) for cell in first.cells] == [(TUNING_SEED, True)] * 3
+    assert [(planned.spec.seed, planned.tuning) for planned in first.planned_runs] == [
+        (TUNING_SEED, True)
+    ] * 3
     assert len(first.awaited) == 3
-    second = grid.expand(lambda cell: {0.1: 4.0, 0.2: 3.0, 0.4: math.inf}[cell.spec.optim.sgd_lr])
-    assert [(c.spec.seed, c.spec.optim.sgd_lr) for c in second.cells if not c.tuning] == [
+    second = grid.expand(lambda planned: {0.1: 4.0, 0.2: 3.0, 0.4: math.inf}[planned.spec.optim.sgd_lr])
+    assert [(c.spec.seed, c.spec.optim.sgd_lr) for c in second.planned_runs if not c.tuning] == [
         (0, 0.2),
         (1, 0.2),
         (2, 0.2),
@@ -140,8 +146,12 @@ def test_a_tuned_arm_waits_for_its_sweep_and_then_takes_the_best_on_other_seeds(
 
 
 def test_twins_whose_times_are_compared_are_trained_side_by_side():
-    final = [cell for cell in Grid(load_suite("teleport")).expand(lambda cell: 1.0).cells if not cell.tuning]
-    assert [(cell.variant, cell.spec.teleport, cell.spec.seed) for cell in final[:4]] == [
+    final = [
+        planned
+        for planned in Grid(load_suite("teleport")).expand(lambda planned: 1.0).planned_runs
+        if not planned.tuning
+    ]
+    assert [(planned.variant, planned.spec.teleport, planned.spec.seed) for planned in final[:4]] == [
         (variant, teleport, 0) for variant in ("adamw", "muon") for teleport in ("off", "on")
     ]
 
@@ -203,4 +213,4 @@ def test_bad_input_exits_2_before_any_work(words, message, cli, tmp_path):
 )
 def test_a_faulty_suite_file_is_explained(text, message, suite_file):
     with pytest.raises(InputError, match=message):
-        cells(suite_file(text))
+        planned_runs(suite_file(text))

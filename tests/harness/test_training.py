@@ -10,7 +10,7 @@ import torch
 from harness import jobs
 from harness.bench import contenders
 from harness.errors import InputError
-from harness.rules import RuleBook
+from harness.rules import RuleRegistry
 from harness.runs.output import Output
 from harness.runs.reuse import adopt
 from harness.storage import locked
@@ -19,7 +19,7 @@ from harness.training.ranks import Ranks, joined
 from harness.training.trainer import Trainer
 from harness.training.weights import load_model
 from slurm.job import Job, NodeFault
-from tests.tiny import interrupted, losses, tiny_cell, train_in_process
+from tests.tiny import interrupted, losses, tiny_run, train_in_process
 
 # Teleports on steps 3, 6, 9 and 12, and a total radius that the later ones run into.
 TELEPORTING = {
@@ -48,14 +48,14 @@ def same_weights(a, b):
     ],
 )
 def test_a_resumed_run_is_the_undisturbed_one_bit_for_bit(changes, tmp_path):
-    cell = tiny_cell(**TELEPORTING | changes)
-    undisturbed = train_in_process(tmp_path / "a", cell)
-    run = interrupted(tmp_path / "b", cell, 1, 4, 3)
+    planned = tiny_run(**TELEPORTING | changes)
+    undisturbed = train_in_process(tmp_path / "a", planned)
+    run = interrupted(tmp_path / "b", planned, 1, 4, 3)
     assert [path.name[:14] for path in sorted(run.checkpoints.iterdir())] == [
         "step-000000005",
         "step-000000008",
     ]
-    train_in_process(tmp_path / "b", cell)
+    train_in_process(tmp_path / "b", planned)
     assert losses(run) == losses(undisturbed)
     assert run.result() | {"seconds": 0} == undisturbed.result() | {"seconds": 0}
     assert same_weights(run, undisturbed)
@@ -87,14 +87,14 @@ def test_the_best_weights_are_those_of_the_best_validation(trained, tmp_path):
 
 
 def test_a_truncated_checkpoint_falls_back_with_a_warning(tmp_path):
-    cell = tiny_cell(**TELEPORTING)
-    run = interrupted(tmp_path / "a", cell, 3, 4)
+    planned = tiny_run(**TELEPORTING)
+    run = interrupted(tmp_path / "a", planned, 3, 4)
     newest = max(run.checkpoints.iterdir())
     newest.write_bytes(newest.read_bytes()[:-100])
-    train_in_process(tmp_path / "a", cell)
+    train_in_process(tmp_path / "a", planned)
     assert run.attempts()[-1].from_step == 3
     assert f"{newest.name} is damaged" in run.attempts()[-1].notices[0]
-    assert losses(run) == losses(train_in_process(tmp_path / "b", cell))
+    assert losses(run) == losses(train_in_process(tmp_path / "b", planned))
 
 
 @pytest.mark.parametrize(
@@ -109,22 +109,22 @@ def test_a_truncated_checkpoint_falls_back_with_a_warning(tmp_path):
     ],
 )
 def test_a_run_never_restarts_silently(harm, message, tmp_path):
-    run = interrupted(tmp_path, tiny_cell(), 3, 4)
+    run = interrupted(tmp_path, tiny_run(), 3, 4)
     harm(run)
     for _ in range(2):
         with pytest.raises(InputError, match=message):
-            train_in_process(tmp_path, tiny_cell())
+            train_in_process(tmp_path, tiny_run())
     assert run.attempts()[-1].outcome == "failed"
     assert message in run.attempts()[-1].cause
 
 
 def test_other_tokens_stop_a_resume(tmp_path):
-    interrupted(tmp_path, tiny_cell(), 3)
+    interrupted(tmp_path, tiny_run(), 3)
     for name in ("train.txt", "valid.txt"):
         (tmp_path / "text").mkdir(exist_ok=True)
         (tmp_path / "text" / name).write_text("Other words. " * 100)
     with pytest.raises(InputError, match="began on other tokens"):
-        train_in_process(tmp_path, tiny_cell(), data={"sotu": tmp_path / "text"})
+        train_in_process(tmp_path, tiny_run(), data={"sotu": tmp_path / "text"})
 
 
 def test_a_failed_save_keeps_the_last_checkpoint(tmp_path, monkeypatch):
@@ -132,21 +132,21 @@ def test_a_failed_save_keeps_the_last_checkpoint(tmp_path, monkeypatch):
         path.write_bytes(b"half a checkpoint")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    run = interrupted(tmp_path / "a", tiny_cell(), 3)
+    run = interrupted(tmp_path / "a", tiny_run(), 3)
     with monkeypatch.context() as patch:
         patch.setattr(weights, "save_file", fill_the_disk)
         with pytest.raises(OSError, match="No space"):
-            train_in_process(tmp_path / "a", tiny_cell())
+            train_in_process(tmp_path / "a", tiny_run())
     assert "No space left" in run.attempts()[-1].cause
     assert len(list(run.checkpoints.iterdir())) == 1
-    train_in_process(tmp_path / "a", tiny_cell())
-    assert losses(run) == losses(train_in_process(tmp_path / "b", tiny_cell()))
+    train_in_process(tmp_path / "a", tiny_run())
+    assert losses(run) == losses(train_in_process(tmp_path / "b", tiny_run()))
 
 
 def test_execution_options_are_reused_and_a_change_is_recorded(tmp_path):
-    run = interrupted(tmp_path, tiny_cell(**{"exec.micro_batch_size": 3}), 2)
-    interrupted(tmp_path, tiny_cell(), 2)
-    train_in_process(tmp_path, tiny_cell(**{"exec.micro_batch_size": 4}))
+    run = interrupted(tmp_path, tiny_run(**{"exec.micro_batch_size": 3}), 2)
+    interrupted(tmp_path, tiny_run(), 2)
+    train_in_process(tmp_path, tiny_run(**{"exec.micro_batch_size": 4}))
     assert [attempt.execution["micro_batch_size"] for attempt in run.attempts()] == [3, 3, 4]
     assert [attempt.notices for attempt in run.attempts()] == [
         [],
@@ -156,8 +156,8 @@ def test_execution_options_are_reused_and_a_change_is_recorded(tmp_path):
 
 
 def test_the_micro_batch_shrinks_to_fit_and_divides_evenly(monkeypatch):
-    spec = tiny_cell().spec
-    model, fitted = weights.build_model(spec, RuleBook()), []
+    spec = tiny_run().spec
+    model, fitted = weights.build_model(spec, RuleRegistry()), []
     for room in (1e9, 7e5, 1):
         monkeypatch.setattr(execution, "CPU_ACTIVATION_BYTES", room)
         fitted.append(execution.fitting_micro_batch(model, spec, Ranks(), compiled=True))
@@ -166,7 +166,7 @@ def test_the_micro_batch_shrinks_to_fit_and_divides_evenly(monkeypatch):
 
 def test_logits_that_are_never_held_do_not_shrink_the_micro_batch():
     spec = contenders.spec_of("wide vocabulary")
-    model = weights.build_model(spec, RuleBook())
+    model = weights.build_model(spec, RuleRegistry())
     assert execution.fitting_micro_batch(model, spec, Ranks(), compiled=False) == 8
     assert execution.fitting_micro_batch(model, spec, Ranks(), compiled=True) == 4
 
@@ -177,7 +177,7 @@ def test_checkpoints_come_on_a_timer_too(trained, tmp_path):
 
 
 def test_a_run_that_diverged_by_a_fault_can_be_resumed(trained, tmp_path, monkeypatch):
-    run = interrupted(tmp_path / "out", tiny_cell(), 5)
+    run = interrupted(tmp_path / "out", tiny_run(), 5)
     with monkeypatch.context() as faulty:
         faulty.setattr(Trainer, "validate", lambda self, blocks: float("nan"))
         assert trained(tmp_path / "out").result()["cause"] == "val_loss was nan at step 8"
@@ -188,9 +188,9 @@ def test_a_run_that_diverged_by_a_fault_can_be_resumed(trained, tmp_path, monkey
 
 def test_a_held_run_is_left_to_its_holder(tmp_path, monkeypatch):
     monkeypatch.setitem(jobs.LOCK_PATIENCE_SECONDS, "local", 0)
-    run = Output(tmp_path).run(tiny_cell())
+    run = Output(tmp_path).run(tiny_run())
     with locked(run.lock):
-        train_in_process(tmp_path, tiny_cell())
+        train_in_process(tmp_path, tiny_run())
         assert run.held
     assert not run.attempts()
     assert not run.held
@@ -209,7 +209,7 @@ def test_a_signal_only_sets_a_flag():
 def test_a_job_with_a_gpu_never_trains_on_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
     with pytest.raises(InputError, match="built without CUDA"):
-        train_in_process(tmp_path, tiny_cell(**{"exec.device": "cuda"}))
+        train_in_process(tmp_path, tiny_run(**{"exec.device": "cuda"}))
 
 
 def test_weights_and_biases_continues_one_run_across_a_restart(tmp_path, monkeypatch):
@@ -218,9 +218,9 @@ def test_weights_and_biases_continues_one_run_across_a_restart(tmp_path, monkeyp
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    cell = tiny_cell(**{"exec.wandb_project": "trial"})
-    interrupted(tmp_path / "out", cell, 5)
-    run = train_in_process(tmp_path / "out", cell)
+    planned = tiny_run(**{"exec.wandb_project": "trial"})
+    interrupted(tmp_path / "out", planned, 5)
+    run = train_in_process(tmp_path / "out", planned)
     wandb.teardown()
     logs = list(run.path.glob("wandb/offline-run-*/run-*.wandb"))
     assert len({log.name for log in logs}) == 1
@@ -240,13 +240,13 @@ def test_a_new_run_refuses_other_tokens_than_its_neighbours(trained, tmp_path):
     trained(tmp_path / "out")
     (tmp_path / "text.jsonl").write_text('{"text": "Other words, again and again."}\n' * 200)
     with pytest.raises(InputError, match=r"seed-0_\w+ began on other tokens"):
-        train_in_process(tmp_path / "out", tiny_cell(seed=1), data={"sotu": tmp_path / "text.jsonl"})
+        train_in_process(tmp_path / "out", tiny_run(seed=1), data={"sotu": tmp_path / "text.jsonl"})
 
 
 def test_a_cluster_job_that_finds_its_run_held_is_retried(tmp_path, monkeypatch):
     monkeypatch.setitem(jobs.LOCK_PATIENCE_SECONDS, "cluster", 0)
-    with locked(Output(tmp_path).run(tiny_cell()).lock), pytest.raises(NodeFault, match="another process"):
-        train_in_process(tmp_path, tiny_cell(), Job(notes=tmp_path))
+    with locked(Output(tmp_path).run(tiny_run()).lock), pytest.raises(NodeFault, match="another process"):
+        train_in_process(tmp_path, tiny_run(), Job(notes=tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -263,7 +263,7 @@ def test_only_the_machines_faults_are_retried(message, raised):
 
 
 def test_reuse_keeps_the_hours_that_were_spent_here(trained, tmp_path):
-    begun = interrupted(tmp_path / "here", tiny_cell(), 3)
+    begun = interrupted(tmp_path / "here", tiny_run(), 3)
     spent = begun.gpu_hours()
     assert adopt(trained(tmp_path / "there"), begun)
     assert Output(tmp_path / "here").gpu_hours() == spent > 0

@@ -58,7 +58,7 @@ class Trial:
         return self.cli("status", self.out, "--json").json["runs"]
 
     def drained(self):
-        until(lambda: not any(job.live for job in self.output.ledger.latest().values()), 300)
+        until(lambda: not any(job.live for job in self.output.submissions.latest().values()), 300)
 
     def rank(self, number):
         """The Python process of one rank of this trial's job."""
@@ -77,4 +77,4 @@ class Trial:
 def trial(local_slurm, cli, tmp_path):
     started = Trial(cli, tmp_path)
     yield started
-    started.output.ledger.cancel()
+    started.output.submissions.cancel()

@@ -1,12 +1,12 @@
 import pytest
 
-from harness.campaign.site import BUILT_IN, Site
 from harness.errors import InputError
+from harness.launch.profile import BUILT_IN, ClusterProfile
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from slurm.commands import SlurmError
-from slurm.ledger import Ledger
 from slurm.profile import Resources
+from slurm.submissions import SubmissionLog
 
 
 @pytest.mark.parametrize(
@@ -26,13 +26,16 @@ def test_each_example_gives_a_plan_with_its_script(example, cli):
 
 
 def test_overrides_go_by_axis_and_by_stage():
-    site, medium = Site.load("multi-node"), {"size": "medium"}
+    cluster, medium = ClusterProfile.load("multi-node"), {"size": "medium"}
     assert (
-        site.resources("train", {"size": "small"}).total_ranks,
-        site.resources("train", medium).total_ranks,
+        cluster.resources("train", {"size": "small"}).total_ranks,
+        cluster.resources("train", medium).total_ranks,
     ) == (8, 16)
-    assert (site.resources("evaluate", medium).total_ranks, site.resources("evaluate", medium).gpus) == (1, 1)
-    assert (site.resources("prepare").partition, site.resources("prepare").gpus) == (("cpu",), 0)
+    assert (cluster.resources("evaluate", medium).total_ranks, site.resources("evaluate", medium).gpus) == (
+        1,
+        1,
+    )
+    assert (cluster.resources("prepare").partition, site.resources("prepare").gpus) == (("cpu",), 0)
 
 
 @pytest.mark.parametrize(
@@ -55,15 +58,17 @@ def test_overrides_go_by_axis_and_by_stage():
     ],
 )
 def test_an_impossible_profile_is_refused(text, message, tmp_path):
-    (tmp_path / "site.toml").write_text(text)
+    (tmp_path / "cluster.toml").write_text(text)
     with pytest.raises(InputError, match=message):
-        Site.load(str(tmp_path / "site.toml")).check(Grid(load_suite("published")).expand().cells)
+        ClusterProfile.load(str(tmp_path / "cluster.toml")).check(
+            Grid(load_suite("published")).expand().planned_runs
+        )
 
 
 @pytest.mark.parametrize("name", ["100%x", "back\\slash"])
 def test_a_folder_that_slurm_cannot_log_to_is_refused(name, tmp_path):
     with pytest.raises(SlurmError, match="choose a path"):
-        Ledger(tmp_path / name).script("train", tmp_path, Resources())
+        SubmissionLog(tmp_path / name).script("train", tmp_path, Resources())
 
 
 def test_without_slurm_nothing_runs_locally_instead(cli, tmp_path):

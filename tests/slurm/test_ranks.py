@@ -3,15 +3,15 @@
 import pytest
 
 from tests.slurm.conftest import Trial, slurm
-from tests.tiny import losses, tiny_cell, train_in_process
+from tests.tiny import losses, tiny_run, train_in_process
 
 pytestmark = pytest.mark.slurm
 
 
 @pytest.fixture(scope="module")
 def single(tmp_path_factory):
-    cell = tiny_cell("nesterov-euler", "on", **{"train.steps": 30, "teleportation.until": 0.5})
-    return train_in_process(tmp_path_factory.mktemp("single"), cell)
+    planned = tiny_run("nesterov-euler", "on", **{"train.steps": 30, "teleportation.until": 0.5})
+    return train_in_process(tmp_path_factory.mktemp("single"), planned)
 
 
 def assert_agrees(run, single):
@@ -47,7 +47,7 @@ def test_a_run_saved_on_two_ranks_resumes_on_one(trial, single):
     trial.pace.touch()
     trial.cli(*trial.command("--no-wait", ranks=2))
     trial.stepping()
-    trial.output.ledger.cancel()
+    trial.output.submissions.cancel()
     trial.drained()
     trial.pace.unlink()
     assert "ranks changed from 2 to 1" in trial.cli(*trial.command()).out

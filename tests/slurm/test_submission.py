@@ -12,13 +12,13 @@ import pytest
 from harness.runs.output import Output
 from harness.runs.snapshot import PACKAGES
 from tests.slurm.conftest import slurm
-from tests.tiny import ROOT, losses, tiny_cell, tiny_options, train_in_process
+from tests.tiny import ROOT, losses, tiny_options, tiny_run, train_in_process
 from tests.waiting import running, until
 
 pytestmark = pytest.mark.slurm
 
 
-def submissions(out):
+def submitted_stages(out):
     return [folder.name.split("-")[1] for folder in sorted((out / "slurm").iterdir())]
 
 
@@ -41,7 +41,7 @@ def test_the_grid_equals_a_local_one_whatever_surrounds_the_submitter(trial, tmp
         assert detaching.wait(60) == 3
     assert "Detached" in (tmp_path / "log").read_text()
     assert "attached to" in trial.cli(*on_slurm, env=env).err
-    assert submissions(trial.out) == ["prepare", "train", "train", "report"]
+    assert submitted_stages(trial.out) == ["prepare", "train", "train", "report"]
     assert {len(run.attempts()) for run in trial.output.all_runs()} == {1}
     trial.cli(*command, "--out", tmp_path / "local")
     assert list(map(losses, trial.output.all_runs())) == list(
@@ -73,7 +73,7 @@ def test_failed_tokenising_is_named_as_the_cause(trial):
 
 
 def test_reuse_waits_for_the_token_files_that_can_vouch_for_it(trial, tmp_path):
-    train_in_process(tmp_path / "colleague", tiny_cell())
+    train_in_process(tmp_path / "colleague", tiny_run())
     command = ["reproduce", *tiny_options("gd-lie-trotter,gd-euler", "off"), "--cluster", "local-slurm"]
     command += ["--reuse", tmp_path / "colleague", "--out", trial.out]
     lines = trial.cli(*command, env={"YURIIBENCH_CACHE": tmp_path / "cache"}).err.splitlines()
@@ -93,13 +93,13 @@ def test_editing_the_source_changes_neither_a_queued_nor_a_paused_run(trial, tmp
     rules.write_text(rules.read_text().replace("return x + v, v", "return x - v, v"))
     gate.touch()
     trial.stepping()
-    trial.output.ledger.cancel()
+    trial.output.submissions.cancel()
     trial.drained()
     trial.pace.unlink()
     trial.cli(*command, env=env)
     trial.drained()
-    cell = tiny_cell("nesterov-euler", "on", **{"train.steps": 30, "teleportation.until": 0.5})
-    assert losses(trial.run) == losses(train_in_process(tmp_path / "local", cell))
+    planned = tiny_run("nesterov-euler", "on", **{"train.steps": 30, "teleportation.until": 0.5})
+    assert losses(trial.run) == losses(train_in_process(tmp_path / "local", planned))
     assert (len(trial.run.attempts()), len(list((trial.out / "code").iterdir()))) == (2, 2)
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.slurm.conftest import Trial, slurm
-from tests.tiny import losses, tiny_cell, train_in_process
+from tests.tiny import losses, tiny_run, train_in_process
 from tests.waiting import last_attempt, until
 
 pytestmark = pytest.mark.slurm
@@ -20,8 +20,8 @@ def undisturbed(local_slurm, cli, tmp_path_factory):
     """By the number of ranks: two on SLURM, and one in this process."""
     two = Trial(cli, tmp_path_factory.mktemp("two"))
     cli(*two.command(steps=STEPS, nodes=2))
-    cell = tiny_cell("nesterov-euler", "on", **{"train.steps": STEPS, "teleportation.until": 0.5})
-    return {1: losses(train_in_process(tmp_path_factory.mktemp("one"), cell)), 2: losses(two.run)}
+    planned = tiny_run("nesterov-euler", "on", **{"train.steps": STEPS, "teleportation.until": 0.5})
+    return {1: losses(train_in_process(tmp_path_factory.mktemp("one"), planned)), 2: losses(two.run)}
 
 
 def start(trial, *more, **profile):

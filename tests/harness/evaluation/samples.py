@@ -5,10 +5,10 @@ import json
 import torch
 
 from harness.evaluation.model import LanguageModel
-from harness.rules import RuleBook
+from harness.rules import RuleRegistry
 from harness.runs.folder import RunFolder
 from harness.training.weights import build_model, model_weights, write_tensors
-from tests.tiny import tiny_cell
+from tests.tiny import tiny_run
 
 CPU = torch.device("cpu")
 WORDS = ("rain", "a stone", "the moon", "warm air", "salt", "two magnets", "ice")
@@ -55,10 +55,10 @@ def task_folders(root, items=20, examples=30):
 
 def untrained_run(folder, **settings):
     """Its weights are large and all differ, so that a misplaced token or weight shows in the logits."""
-    run, spec = RunFolder(folder), tiny_cell(**settings).spec
+    run, spec = RunFolder(folder), tiny_run(**settings).spec
     run.create(spec)
     stream = torch.Generator().manual_seed(0)
-    weights = model_weights(build_model(spec, RuleBook()))
+    weights = model_weights(build_model(spec, RuleRegistry()))
     moved = {name: w + 0.3 * torch.randn(w.shape, generator=stream) for name, w in weights.items()}
     write_tensors(run.weights("best"), moved, {})
     run.write_result({"status": "done"})

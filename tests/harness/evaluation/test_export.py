@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from baselines.catalogue import BUILT_IN_RULES
+from baselines.rule_info import BUILT_IN_RULES
 from harness.commands import models
 from harness.data.tokenizers import load_tokenizer
 from harness.errors import InputError

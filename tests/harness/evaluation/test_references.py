@@ -19,7 +19,7 @@ from harness.storage import write_json
 from harness.suites.file import Downstream
 from slurm.job import Job
 from tests.harness.evaluation.samples import CPU
-from tests.tiny import ROOT, tiny_cell
+from tests.tiny import ROOT, tiny_run
 
 transformers = pytest.importorskip("transformers")
 WANTED = Downstream(datasets=("sotu",), references=("gpt2", "gpt2-medium"))
@@ -54,18 +54,18 @@ def expected_row(network, files):
     return {"dataset": "sotu", "model": "gpt2", "data_digest": files.digest, "val_loss": loss}
 
 
-def listed(out, *cells):
+def listed(out, *planned_runs):
     output = Output(out)
-    output.add(cells)
+    output.add(planned_runs)
     return output
 
 
 def test_the_stage_scores_a_reference_on_tokens_that_are_made_later(tmp_path, network):
-    cell, tokens = tiny_cell(**GPT2_TOKENS), tmp_path / "cache/tokens/sotu"
-    output = listed(tmp_path / "out", cell)
-    stage = Stage.fetch(WANTED, {}, output, [cell])
+    planned, tokens = tiny_run(**GPT2_TOKENS), tmp_path / "cache/tokens/sotu"
+    output = listed(tmp_path / "out", planned)
+    stage = Stage.fetch(WANTED, {}, output, [planned])
     assert "going on without gpt2-medium" in stage.notices[-1]
-    [task] = stage.tasks([cell], ROOT, "cpu", {cell.id: tokens})
+    [task] = stage.tasks([planned], ROOT, "cpu", {planned.id: tokens})
     assert task.key == "evaluate/gpt2-sotu"
 
     task.call(Job())
@@ -73,32 +73,32 @@ def test_the_stage_scores_a_reference_on_tokens_that_are_made_later(tmp_path, ne
     files = tokenise(tokens)
     task.call(Job())
     assert reference_rows(output) == [expected_row(network, files)]
-    assert stage.tasks([cell], ROOT, "cpu", {cell.id: tokens}) == []
+    assert stage.tasks([planned], ROOT, "cpu", {planned.id: tokens}) == []
 
     # A run that validates on other blocks of the same files must not be set beside that loss.
-    output.add([tiny_cell(seed=1, **GPT2_TOKENS, **{"eval.tokens": 64})])
+    output.add([tiny_run(seed=1, **GPT2_TOKENS, **{"eval.tokens": 64})])
     assert reference_rows(output) == []
 
 
 def test_eval_stores_the_reports_rows(tmp_path, network, evaluate):
-    cell, files = tiny_cell(**GPT2_TOKENS), tokenise(tmp_path / "cache/tokens/sotu")
-    output = listed(tmp_path / "out", cell)
+    planned, files = tiny_run(**GPT2_TOKENS), tokenise(tmp_path / "cache/tokens/sotu")
+    output = listed(tmp_path / "out", planned)
     with pytest.raises(InputError, match="no started run"):
         evaluate("gpt2", "loss", out=output.path)
-    output.run(cell).write_attempts([Attempt("local", "code", data_digest=files.digest)])
+    output.run(planned).write_attempts([Attempt("local", "code", data_digest=files.digest)])
     expected = expected_row(network, files)
     assert evaluate("gpt2", "loss", out=output.path)["loss"] == expected["val_loss"]
     assert reference_rows(output) == [expected]
 
 
 def test_runs_on_another_vocabulary_need_no_reference(tmp_path, data, offline):
-    assert Stage.fetch(WANTED, data, Output(tmp_path / "out"), [tiny_cell()]).references == {}
+    assert Stage.fetch(WANTED, data, Output(tmp_path / "out"), [tiny_run()]).references == {}
     assert not offline
 
 
 def test_without_transformers_the_stage_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setattr(references, "find_spec", lambda _: None)
-    stage = Stage.fetch(WANTED, {}, Output(tmp_path / "out"), [tiny_cell(**GPT2_TOKENS)])
+    stage = Stage.fetch(WANTED, {}, Output(tmp_path / "out"), [tiny_run(**GPT2_TOKENS)])
     assert stage.references == {}
     assert "pip install" in stage.notices[-1]
 

@@ -19,27 +19,27 @@ from harness.storage import locked, read_json, write_json
 from harness.suites.file import Downstream
 from slurm.job import Interrupted, Job
 from tests.harness.evaluation.samples import task_folders
-from tests.tiny import ROOT, tiny_cell
+from tests.tiny import ROOT, tiny_run
 
 pytestmark = pytest.mark.usefixtures("offline")
 SOTU = Downstream(datasets=("sotu",))
 
 
-def planned(run, data, downstream=SOTU, cells=None):
-    cells = cells or [tiny_cell()]
-    stage = Stage.fetch(downstream, data, Output(run.path.parent.parent), cells)
-    return stage.tasks(cells, ROOT, "cpu", {}), stage.notices
+def tasks_for(run, data, downstream=SOTU, planned_runs=None):
+    planned_runs = planned_runs or [tiny_run()]
+    stage = Stage.fetch(downstream, data, Output(run.path.parent.parent), planned_runs)
+    return stage.tasks(planned_runs, ROOT, "cpu", {}), stage.notices
 
 
 def score(run, data, downstream=SOTU):
-    [task], _ = planned(run, data, downstream)
+    [task], _ = tasks_for(run, data, downstream)
     pickle.loads(pickle.dumps(task.call))(Job())
     return score_columns(run)
 
 
 def test_a_run_is_scored_once_and_as_eval_scores_it(run, data, evaluate, offline):
     assert score_columns(run) == {}
-    [task], notices = planned(run, data)
+    [task], notices = tasks_for(run, data)
     assert (task.key, task.labels["rule"]) == (f"evaluate/{run.spec.id}", "gd-lie-trotter")
     assert [line.split(",")[0] for line in notices] == [
         "hellaswag uses 20 of the 10",
@@ -53,15 +53,15 @@ def test_a_run_is_scored_once_and_as_eval_scores_it(run, data, evaluate, offline
         alone = evaluate(run.path, name, shots=shots, data=data)
         for key in ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items"):
             assert columns[f"{name}_{shots}shot_{key}"] == alone[key]
-    assert planned(run, data)[0] == []
-    assert planned(run, {}) == ([], [])
+    assert tasks_for(run, data)[0] == []
+    assert tasks_for(run, {}) == ([], [])
     assert not offline
 
 
 def test_an_interrupted_job_repeats_no_item(run, data, tmp_path, monkeypatch):
     undisturbed = score(run, data)
     shutil.rmtree(run.path / "scores")
-    [task], _ = planned(run, data)
+    [task], _ = tasks_for(run, data)
     asked, real = [], measures.choice_likelihoods
 
     def stopped_after_each_piece(model, items):
@@ -95,7 +95,7 @@ def test_partial_scores_give_way_to_other_items_and_whole_ones_do_not(run, data)
 
 def test_what_cannot_be_had_is_announced_and_left_out(run, tmp_path):
     only_test = {"arc_easy": task_folders(tmp_path, examples=0)["arc_easy"]}
-    notices = "\n".join(planned(run, only_test)[1])
+    notices = "\n".join(tasks_for(run, only_test)[1])
     assert "going on without hellaswag: cannot download" in notices
     assert "--data hellaswag=PATH" in notices
     assert "going on without arc_easy 25-shot" in notices
@@ -104,7 +104,7 @@ def test_what_cannot_be_had_is_announced_and_left_out(run, tmp_path):
 
 def test_without_the_tokenizer_no_job_is_sent_to_look_for_it(run, data, tmp_path, monkeypatch):
     monkeypatch.setenv("YURIIBENCH_CACHE", str(tmp_path / "empty"))
-    tasks, notices = planned(run, data, cells=[tiny_cell(**{"data.tokenizer": "gpt2-512"})])
+    tasks, notices = tasks_for(run, data, planned_runs=[tiny_run(**{"data.tokenizer": "gpt2-512"})])
     assert tasks == []
     assert "--data gpt2=FOLDER" in notices[-1]
 
@@ -112,31 +112,31 @@ def test_without_the_tokenizer_no_job_is_sent_to_look_for_it(run, data, tmp_path
 @pytest.mark.parametrize("name", ["hellaswag", "gpt2"])
 def test_a_bad_path_is_an_error(run, data, tmp_path, name):
     with pytest.raises(InputError, match="no such"):
-        planned(run, data | {name: tmp_path / "typo"})
+        tasks_for(run, data | {name: tmp_path / "typo"})
 
 
 def test_other_data_sets_and_diverged_runs_need_nothing(run, offline):
-    assert planned(run, {}, Downstream(datasets=("openwebtext",))) == ([], [])
+    assert tasks_for(run, {}, Downstream(datasets=("openwebtext",))) == ([], [])
     run.write_result({"status": "diverged"})
-    assert planned(run, {}) == ([], [])
+    assert tasks_for(run, {}) == ([], [])
     assert not offline
 
 
 def test_a_sweep_is_not_scored_but_the_runs_after_it_are(run, data):
-    sweep, after = replace(tiny_cell(seed=1), tuning=True), tiny_cell(seed=2)
+    sweep, after = replace(tiny_run(seed=1), tuning=True), tiny_run(seed=2)
     stage = Stage.fetch(SOTU, data, Output(run.path.parent.parent), [sweep])
     assert [task.key for task in stage.tasks([sweep, after], ROOT, "cpu", {})] == [f"evaluate/{after.id}"]
 
 
 def test_a_job_leaves_a_run_that_is_unfinished_or_cleaned(run, data):
-    [task], _ = planned(run, data)
+    [task], _ = tasks_for(run, data)
     result = (run.path / "result.json").rename(run.path / "aside")
     task.call(Job())
     result.rename(run.path / "result.json")
     run.weights("best").unlink()
     task.call(Job())
     assert score_columns(run) == {}
-    tasks, notices = planned(run, data)
+    tasks, notices = tasks_for(run, data)
     assert (tasks, notices[-1]) == ([], "1 run(s) cannot be scored, as their weights were removed")
 
 

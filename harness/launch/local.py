@@ -11,14 +11,14 @@ from functools import cached_property
 from pathlib import Path
 
 from harness import places
-from harness.campaign.progress import Progress
-from harness.campaign.work import Work
 from harness.cost import Speed
 from harness.errors import InputError
+from harness.launch.progress import ProgressDisplay
+from harness.launch.work import Work
 from harness.runs.folder import Attempt, RunFolder
 from harness.runs.status import LIVE, statuses, train_key
 from harness.storage import Busy, locked
-from harness.suites.cell import Cell
+from harness.suites.planned import PlannedRun
 from harness.terminal import duration, hours, say
 from slurm.job import Task
 from slurm.local import Pool, Slot
@@ -46,15 +46,15 @@ class ThisMachine:
     def gpus(self) -> list[str]:
         return visible_gpus()
 
-    def refuse_impossible(self, suite: str, cells: Sequence[Cell]) -> None:
-        wanting = [cell for cell in cells if cell.execution.device != "cpu"]
+    def refuse_impossible(self, suite: str, planned_runs: Sequence[PlannedRun]) -> None:
+        wanting = [planned for planned in planned_runs if planned.execution.device != "cpu"]
         if not wanting or self.gpus:
             return
-        if any(cell.execution.device == "cuda" for cell in wanting):
+        if any(planned.execution.device == "cuda" for planned in wanting):
             raise InputError(
                 "exec.device is cuda, but torch finds no GPU here: use --cluster, or another device"
             )
-        flops = sum(cell.flops_per_step * cell.spec.train.steps for cell in wanting)
+        flops = sum(planned.flops_per_step * planned.spec.train.steps for planned in wanting)
         seconds = flops / ASSUMED_CORE_FLOPS / places.usable_cpus()
         if seconds > LONGEST_CPU_SECONDS:
             raise InputError(
@@ -64,39 +64,39 @@ class ThisMachine:
                 "laptop`. To train here all the same, add --set exec.device=cpu."
             )
 
-    def _slots(self, cells: Sequence[Cell], tasks: int) -> list[Slot]:
+    def _slots(self, planned_runs: Sequence[PlannedRun], tasks: int) -> list[Slot]:
         cpus = places.usable_cpus()
-        if any(cell.execution.device != "cpu" for cell in cells) and self.gpus:
+        if any(planned.execution.device != "cpu" for planned in planned_runs) and self.gpus:
             count = self.jobs or len(self.gpus)
             devices = (self.gpus[index % len(self.gpus)] for index in range(count))
             return [Slot(max(1, cpus // count), {"CUDA_VISIBLE_DEVICES": device}) for device in devices]
-        threads = max((cell.execution.threads or 1 for cell in cells), default=1)
+        threads = max((planned.execution.threads or 1 for planned in planned_runs), default=1)
         count = min(tasks, self.jobs or max(1, cpus // threads))
         return [Slot(max(1, cpus // count), reuse_worker=True)] * count
 
     def train(self, work: Work) -> bool:
         """False if the runs were told to stop."""
         output, left = work.output, list(work.todo)
-        with Progress(output, work.cells) as progress:
+        with ProgressDisplay(output, work.planned_runs) as progress:
             while left:
-                jobs = output.ledger.latest()
+                jobs = output.submissions.latest()
                 progress.update(jobs, force=True)
                 # A run that another submitter has is waited for, and taken over if that one goes.
-                taken = {status.cell.id for status in statuses(output, left, jobs) if status.state in LIVE}
-                free = [cell for cell in left if cell.id not in taken]
+                taken = {status.planned.id for status in statuses(output, left, jobs) if status.state in LIVE}
+                free = [planned for planned in left if planned.id not in taken]
                 if not free:
                     time.sleep(WAIT_SECONDS)
                 elif not self._train(work, free, progress):
                     return False
-                left = [cell for cell in left if cell.id in taken or output.run(cell).held]
-                left = [cell for cell in left if not output.run(cell).finished]
+                left = [planned for planned in left if planned.id in taken or output.run(planned).held]
+                left = [planned for planned in left if not output.run(planned).finished]
             progress.update(force=True)
         return True
 
-    def _train(self, work: Work, cells: Sequence[Cell], progress: Progress) -> bool:
-        runs = {train_key(cell): work.output.run(cell) for cell in cells}
-        slots = self._slots(cells, len(cells))
-        tasks = [work.train_task(cell, has_gpu=bool(slots[0].env)) for cell in cells]
+    def _train(self, work: Work, planned_runs: Sequence[PlannedRun], progress: ProgressDisplay) -> bool:
+        runs = {train_key(planned): work.output.run(planned) for planned in planned_runs}
+        slots = self._slots(planned_runs, len(planned_runs))
+        tasks = [work.train_task(planned, has_gpu=bool(slots[0].env)) for planned in planned_runs]
         outcomes = Pool(slots, lambda task: runs[task.key].log).run(tasks, progress.update)
         for task in tasks:
             if task.key in outcomes and outcomes[task.key].kind == "failed":
@@ -105,7 +105,7 @@ class ThisMachine:
 
     def evaluate(self, work: Work) -> list[str]:
         """Returns a line for each evaluation that failed."""
-        slots = self._slots(work.cells, len(work.cells))
+        slots = self._slots(work.planned_runs, len(work.planned_runs))
         tasks = work.evaluation_tasks(has_gpu=bool(slots[0].env))
         if not tasks:
             return []

@@ -14,7 +14,7 @@ CLUSTER_WRITE_SECONDS = 2.0
 BUDGET_CAUSE = "the budget of --max-gpu-hours is spent"
 
 
-class Journal:
+class AttemptLog:
     """Only the holder of the run's lock has one."""
 
     def __init__(self, run: RunFolder, job: Job, code: str, budget: float | None = None) -> None:

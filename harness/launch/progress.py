@@ -13,18 +13,18 @@ from rich.text import Text
 
 from harness.runs.output import Output
 from harness.runs.status import FINISHED, Status, statuses
-from harness.suites.cell import Cell
+from harness.suites.planned import PlannedRun
 from harness.terminal import duration
-from slurm.ledger import Submitted
+from slurm.submissions import Submitted
 
 REFRESH_SECONDS = 1
 PLAIN_LINE_SECONDS = 30
 MOST_BARS = 16
 
 
-class Progress:
-    def __init__(self, output: Output, cells: Sequence[Cell]) -> None:
-        self.output, self.cells = output, cells
+class ProgressDisplay:
+    def __init__(self, output: Output, planned_runs: Sequence[PlannedRun]) -> None:
+        self.output, self.planned_runs = output, planned_runs
         self.console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         self.live = (
             Live(console=self.console, auto_refresh=False, transient=True) if sys.stderr.isatty() else None
@@ -47,12 +47,12 @@ class Progress:
         if now - self.refreshed < REFRESH_SECONDS and not force:
             return
         self.refreshed = now
-        open_cells = [
-            c for c in self.cells if c.id not in self.known or self.known[c.id].state not in FINISHED
+        unfinished = [
+            c for c in self.planned_runs if c.id not in self.known or self.known[c.id].state not in FINISHED
         ]
-        for status in statuses(self.output, open_cells, jobs or {}):
-            self._announce(self.known.get(status.cell.id), status)
-            self.known[status.cell.id] = status
+        for status in statuses(self.output, unfinished, jobs or {}):
+            self._announce(self.known.get(status.planned.id), status)
+            self.known[status.planned.id] = status
         if self.live:
             self.live.update(self._bars(), refresh=True)
         elif (headline := self._headline()) and now - self.summarised >= PLAIN_LINE_SECONDS:
@@ -64,15 +64,19 @@ class Progress:
             return
         seen = [text for attempt in before.attempts for text in attempt.notices]
         for text in [text for attempt in status.attempts for text in attempt.notices][len(seen) :]:
-            self.console.print(f"warning: {status.cell.title}: {text}")
+            self.console.print(f"warning: {status.planned.title}: {text}")
         if status.state != before.state and status.state in (*FINISHED, "failed"):
-            loss = (self.output.run(status.cell).result() or {}).get("final_val_loss")
+            loss = (self.output.run(status.planned).result() or {}).get("final_val_loss")
             detail = status.cause if loss is None else f"validation loss {loss:.4f}"
-            self.console.print(f"{status.state}: {status.cell.title}: {detail}")
+            self.console.print(f"{status.state}: {status.planned.title}: {detail}")
 
     def _share(self) -> float:
         work = [
-            (s.cell.flops_per_step, s.cell.spec.train.steps, s.step if s.state not in FINISHED else None)
+            (
+                s.planned.flops_per_step,
+                s.planned.spec.train.steps,
+                s.step if s.state not in FINISHED else None,
+            )
             for s in self.known.values()
         ]
         done = sum(flops * (steps if step is None else step) for flops, steps, step in work)
@@ -96,9 +100,9 @@ class Progress:
     def _bars(self) -> Table:
         table = Table.grid(padding=(0, 2))
         for status in [s for s in self.known.values() if s.state == "running"][:MOST_BARS]:
-            steps, left = status.cell.spec.train.steps, status.seconds_left
+            steps, left = status.planned.spec.train.steps, status.seconds_left
             words = f"{status.step}/{steps}" + (f", {duration(left)} left" if left else "")
-            table.add_row(Text(status.cell.title), ProgressBar(steps, status.step, width=20), words)
+            table.add_row(Text(status.planned.title), ProgressBar(steps, status.step, width=20), words)
         table.add_row(
             Text(self._headline(), "bold"), ProgressBar(1, self._share(), width=20), f"{self._share():.0%}"
         )

@@ -57,7 +57,7 @@ class Submitted:
         return (telling or own or ["its log is empty"])[-1].strip()
 
 
-class Ledger:
+class SubmissionLog:
     """Callers must not submit into one ledger at the same time."""
 
     def __init__(self, folder: Path) -> None:

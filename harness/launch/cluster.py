@@ -7,16 +7,16 @@ from dataclasses import replace
 from functools import partial
 
 from harness import jobs
-from harness.campaign.progress import Progress
-from harness.campaign.site import Site
-from harness.campaign.work import Work
 from harness.data.corpus import Corpus
+from harness.launch.profile import ClusterProfile
+from harness.launch.progress import ProgressDisplay
+from harness.launch.work import Work
 from harness.runs.output import Output
 from harness.storage import locked
 from harness.terminal import say
 from slurm.commands import SlurmError
 from slurm.job import Task
-from slurm.ledger import Submitted
+from slurm.submissions import Submitted
 
 REPORT_KEY = "report/all"
 LONGEST_POLL_SECONDS = 30
@@ -25,8 +25,8 @@ LONGEST_POLL_SECONDS = 30
 class Chain:
     """What is already in the queue is attached to, not queued again."""
 
-    def __init__(self, site: Site, work: Work) -> None:
-        self.site, self.work, self.ledger = site, work, work.output.ledger
+    def __init__(self, cluster: ClusterProfile, work: Work) -> None:
+        self.cluster, self.work, self.submissions = cluster, work, work.output.submissions
         self.live: dict[str, str] = {}  # job ids, by task key
         self.keys: list[str] = []
         self.queued: set[str] = set()
@@ -35,24 +35,26 @@ class Chain:
         work = self.work
         with locked(work.output.path / "submit.lock"):
             self.live = {
-                key: found.job.id for key, found in self.ledger.latest().items() if found.job and found.live
+                key: found.job.id
+                for key, found in self.submissions.latest().items()
+                if found.job and found.live
             }
             preparing = {
                 corpus.folder: self._queue("prepare", [self._prepare_task(corpus)]) for corpus in unprepared
             }
             train = [
                 replace(
-                    work.train_task(cell, bool(self.site.resources("train", cell.labels()).gpus)),
-                    needs=tuple(preparing.get(work.inputs.of(cell).folder, ())),
+                    work.train_task(planned, bool(self.cluster.resources("train", planned.labels()).gpus)),
+                    needs=tuple(preparing.get(work.inputs.of(planned).folder, ())),
                 )
-                for cell in work.todo
+                for planned in work.todo
             ]
             earlier = [*itertools.chain(*preparing.values()), *self._queue("train", train)]
             # A job from an earlier submission does not wait for what was queued just now.
             for key in self.queued:
                 self.live.pop(key.replace("train/", "evaluate/", 1), None)
             earlier += self._queue(
-                "evaluate", work.evaluation_tasks(bool(self.site.resources("evaluate").gpus)), earlier
+                "evaluate", work.evaluation_tasks(bool(self.cluster.resources("evaluate").gpus)), earlier
             )
             if self.queued:
                 self.live.pop(REPORT_KEY, None)
@@ -72,8 +74,10 @@ class Chain:
             say(
                 f"{stage}: attached to {len(attached)} job(s) in the queue, which keep their profile and budget"
             )
-        new = [(task, self.site.resources(stage, task.labels)) for task in tasks if task.key not in self.live]
-        ids = self.ledger.submit(stage, new, after_any) if new else []
+        new = [
+            (task, self.cluster.resources(stage, task.labels)) for task in tasks if task.key not in self.live
+        ]
+        ids = self.submissions.submit(stage, new, after_any) if new else []
         if ids:
             say(f"{stage}: queued {len(new)} job(s) as {', '.join(ids)}")
         self.queued |= {task.key for task, _ in new}
@@ -81,7 +85,7 @@ class Chain:
 
     def wait(self) -> list[str]:
         """Returns a line for each evaluation or report that failed."""
-        with Progress(self.work.output, self.work.cells) as progress:
+        with ProgressDisplay(self.work.output, self.work.planned_runs) as progress:
             ended = wait_for(self.work.output, self.keys, partial(progress.update, force=True))
         others = {key: ended[key] for key in self.keys if key in ended and not key.startswith("train/")}
         return [f"{key}: {job.failure()} (log: {job.log})" for key, job in others.items() if job.failure()]
@@ -93,7 +97,7 @@ def wait_for(
     keys, began = list(keys), time.monotonic()
     while True:
         try:
-            found = output.ledger.latest()
+            found = output.submissions.latest()
         except SlurmError as error:  # a controller that restarts has not lost the jobs
             say(f"warning: {error}; trying again")
             time.sleep(LONGEST_POLL_SECONDS)
@@ -101,7 +105,7 @@ def wait_for(
         show(found)
         if not any(found[key].live for key in keys if key in found):
             with locked(output.path / "submit.lock"):
-                output.ledger.close_if_idle()
+                output.submissions.close_if_idle()
             return found
         # Often at first, for short jobs; then seldom, as sites ask.
         time.sleep(min(LONGEST_POLL_SECONDS, 1 + (time.monotonic() - began) / 60))

@@ -9,7 +9,7 @@ from harness.protocol import departures
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.spec import DataSettings
-from harness.suites.cell import Cell
+from harness.suites.planned import PlannedRun
 from harness.terminal import notice, say
 
 
@@ -18,32 +18,32 @@ class Inputs:
         self.data = data
         self._corpora: dict[tuple[str, DataSettings], Corpus] = {}
 
-    def of(self, cell: Cell) -> Corpus:
-        name, recipe = cell.spec.dataset, cell.spec.data
+    def of(self, planned: PlannedRun) -> Corpus:
+        name, recipe = planned.spec.dataset, planned.spec.data
         if (name, recipe) not in self._corpora:
             self._corpora[name, recipe] = Corpus.locate(name, recipe, self.data.get(name))
         return self._corpora[name, recipe]
 
-    def distinct(self, cells: Iterable[Cell]) -> list[Corpus]:
-        return list({corpus.folder: corpus for corpus in map(self.of, cells)}.values())
+    def distinct(self, planned_runs: Iterable[PlannedRun]) -> list[Corpus]:
+        return list({corpus.folder: corpus for corpus in map(self.of, planned_runs)}.values())
 
-    def fetch(self, cells: Iterable[Cell]) -> list[Corpus]:
+    def fetch(self, planned_runs: Iterable[PlannedRun]) -> list[Corpus]:
         """Downloads and looks at the corpora that have no token files yet, and returns those."""
         from harness.data.preparation import look_at
 
-        missing = [corpus for corpus in self.distinct(cells) if not corpus.ready]
+        missing = [corpus for corpus in self.distinct(planned_runs) if not corpus.ready]
         for corpus in missing:
             look_at(corpus)
         return [corpus.fetched(self.data.get("gpt2")) for corpus in missing]
 
-    def prepare(self, cells: Iterable[Cell], workers: int | None = None) -> None:
-        from harness.data.preparation import Progress, prepare
+    def prepare(self, planned_runs: Iterable[PlannedRun], workers: int | None = None) -> None:
+        from harness.data.preparation import TokenisingState, prepare
 
-        for corpus in self.fetch(cells):
+        for corpus in self.fetch(planned_runs):
             say(f"Tokenising {corpus.name} from {corpus.origin}")
             shown = 0
 
-            def show(progress: Progress) -> None:
+            def show(progress: TokenisingState) -> None:
                 nonlocal shown
                 if (tokens := sum(progress.tokens.values())) >= shown + 100_000_000:
                     say(f"  {progress.documents:,} documents, {tokens:,} tokens")
@@ -51,13 +51,18 @@ class Inputs:
 
             prepare(corpus, workers or places.usable_cpus(), show)
 
-    def check(self, cells: Sequence[Cell], output: Output, reused: Iterable[RunFolder] = ()) -> None:
+    def check(
+        self, planned_runs: Sequence[PlannedRun], output: Output, reused: Iterable[RunFolder] = ()
+    ) -> None:
         """As far as the token files exist yet. Each job checks again."""
         from harness.data.tokens import TokenFiles
 
-        started = [*reused, *(output.run(cell) for cell in cells if output.run(cell).attempts())]
-        for corpus in self.distinct(cells):
-            own = [cell.spec for cell in cells if self.of(cell).folder == corpus.folder]
+        started = [
+            *reused,
+            *(output.run(planned) for planned in planned_runs if output.run(planned).attempts()),
+        ]
+        for corpus in self.distinct(planned_runs):
+            own = [planned.spec for planned in planned_runs if self.of(planned).folder == corpus.folder]
             shortfall = "it is far smaller than the full data set" if corpus.plainly_partial else None
             if corpus.ready:
                 files = TokenFiles(corpus.folder)

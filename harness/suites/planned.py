@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from baselines.catalogue import Footprint, flops_per_token, non_positional_parameters
+from baselines.rule_info import Footprint, flops_per_token, non_positional_parameters
 from harness.spec import AXES, ExecSettings, RunSpec
 from harness.suites.file import label
 
@@ -12,7 +12,7 @@ LABELS = ("variant", "control", "tuned", "tuning")
 
 
 @dataclass(frozen=True)
-class Cell:
+class PlannedRun:
     spec: RunSpec
     footprint: Footprint
     execution: ExecSettings = field(default_factory=ExecSettings)
@@ -65,6 +65,6 @@ class Cell:
         )
 
 
-def once_each(cells: Iterable[Cell]) -> list[Cell]:
+def once_each(planned_runs: Iterable[PlannedRun]) -> list[PlannedRun]:
     """Two arms can be one run, as when a tuned rate turns out to be the default."""
-    return list({cell.id: cell for cell in cells}.values())
+    return list({planned.id: planned for planned in planned_runs}.values())

@@ -9,13 +9,13 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 import slurm
-from baselines.catalogue import BUILT_IN_RULES
+from baselines.rule_info import BUILT_IN_RULES
 from harness import places
 from harness.errors import InputError, invalid, unknown
 from harness.runs.output import Output
 from harness.spec import AXES
 from harness.storage import read_toml
-from harness.suites.cell import Cell
+from harness.suites.planned import PlannedRun
 from slurm import commands
 from slurm.profile import Profile, Resources
 
@@ -26,13 +26,13 @@ _SELECTORS = (*AXES, "variant", "control", "stage")
 _SINGLE: Mapping[str, Any] = {"nodes": 1, "ranks": None, "stall_minutes": 0}
 
 
-def labels_for(stage: str, cell: Cell) -> dict[str, str]:
-    """What a stage's job for this cell can be selected by: tokenising serves a data set, the report all."""
-    return {"prepare": {"dataset": cell.spec.dataset}, "report": {}}.get(stage, cell.labels())
+def labels_for(stage: str, planned: PlannedRun) -> dict[str, str]:
+    """What a stage's job for this run can be selected by: tokenising serves a data set, the report all."""
+    return {"prepare": {"dataset": planned.spec.dataset}, "report": {}}.get(stage, planned.labels())
 
 
 @dataclass(frozen=True)
-class Site:
+class ClusterProfile:
     name: str
     origin: str
     profile: Profile
@@ -51,10 +51,10 @@ class Site:
             raise unknown("cluster profile", name_or_file, built_in)
         limit = {"max_jobs": max_jobs} if max_jobs else {}
         try:
-            site = cls(path.stem, str(path), Profile.model_validate(read_toml(path) | limit))
+            cluster = cls(path.stem, str(path), Profile.model_validate(read_toml(path) | limit))
         except ValidationError as error:
             raise invalid(error, str(path), Profile.model_fields) from None
-        for override in site.profile.override:
+        for override in cluster.profile.override:
             for axis in override.when:
                 if axis not in _SELECTORS:
                     raise unknown("axis", axis, _SELECTORS, f"a `when` of {path}")
@@ -62,8 +62,8 @@ class Site:
             for stage in override.when.get("stage", ["train"]):
                 if stage not in STAGES:
                     raise unknown("stage", stage, STAGES, f"a `when` of {path}")
-                site.resources(stage, labels)
-        return site
+                cluster.resources(stage, labels)
+        return cluster
 
     def resources(self, stage: str, labels: Mapping[str, str] | None = None) -> Resources:
         labels = {**(labels or {}), "stage": stage}
@@ -83,32 +83,32 @@ class Site:
             )
         return resources
 
-    def check(self, cells: Sequence[Cell]) -> None:
+    def check(self, planned_runs: Sequence[PlannedRun]) -> None:
         """What can be told without SLURM."""
-        for cell in cells:
-            ranks = self.resources("train", cell.labels()).total_ranks
-            if ranks > cell.spec.train.batch_size:
+        for planned in planned_runs:
+            ranks = self.resources("train", planned.labels()).total_ranks
+            if ranks > planned.spec.train.batch_size:
                 raise InputError(
-                    f"{self.origin} asks for {ranks} ranks, more than the {cell.spec.train.batch_size} "
-                    f"sequences in a batch of {cell.title}: lower nodes or gpus"
+                    f"{self.origin} asks for {ranks} ranks, more than the {planned.spec.train.batch_size} "
+                    f"sequences in a batch of {planned.title}: lower nodes or gpus"
                 )
         # One profile serves many suites, so only a near miss of a value in use is taken for a typo.
         for override in self.profile.override:
             for axis in {"dataset", "size", "rule", "teleport"} & set(override.when):
-                in_use = {cell.labels()[axis] for cell in cells}
+                in_use = {planned.labels()[axis] for planned in planned_runs}
                 for value in set(override.when[axis]) - in_use - {*BUILT_IN_RULES, "off", "on"}:
                     if difflib.get_close_matches(value.lower(), in_use, cutoff=0.8):
                         raise unknown(axis, value, sorted(in_use), f"a `when` of {self.origin}")
 
-    def rehearse_all(self, output: Output, cells: Sequence[Cell], evaluates: bool) -> None:
+    def rehearse_all(self, output: Output, planned_runs: Sequence[PlannedRun], evaluates: bool) -> None:
         for stage in (stage for stage in STAGES if stage != "evaluate" or evaluates):
-            requests = (self.resources(stage, labels_for(stage, cell)) for cell in cells)
+            requests = (self.resources(stage, labels_for(stage, planned)) for planned in planned_runs)
             for resources in {request.model_dump_json(): request for request in requests}.values():
                 self.rehearse(output, stage, resources)
 
     def rehearse(self, output: Output, stage: str, resources: Resources) -> None:
         """Asks SLURM whether such a job could ever run. Nothing is queued."""
-        script = output.ledger.script(stage, Path(slurm.__file__).parent.parent, resources)
+        script = output.submissions.script(stage, Path(slurm.__file__).parent.parent, resources)
         try:
             commands.rehearse(script.text())
         except commands.SlurmError as error:
@@ -119,6 +119,6 @@ class Site:
             ) from None
 
 
-def runs_at_once(site: Site | None, jobs: int | None, runs: int) -> int:
+def runs_at_once(cluster: ClusterProfile | None, jobs: int | None, runs: int) -> int:
     """At most, for estimates of disk space."""
-    return min(runs, (site.profile.max_jobs or runs) if site else jobs or min(8, places.usable_cpus()))
+    return min(runs, (cluster.profile.max_jobs or runs) if cluster else jobs or min(8, places.usable_cpus()))
