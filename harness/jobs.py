@@ -77,7 +77,7 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
 
 
 def report(job: Job, *, out: str) -> None:
-    from harness.commands.report import refresh_report
+    from harness.reporting.report import refresh_report
     from harness.runs.output import Output
 
     # A container may have no squeue, and the run folders say all that a report needs.

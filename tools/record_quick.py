@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness.recorded import LOSSES, RECORD, platform_of
+from harness.reporting.recorded import LOSSES, RECORD, platform_of
 from harness.runs.output import Output
 from harness.storage import read_json, write_json
 

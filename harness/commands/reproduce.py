@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.commands.check import FAILED, UNFINISHED, show_verdicts
-from harness.commands.report import refresh_report
 from harness.commands.status import explain_trouble
 from harness.cost import Speed, output_bytes, runs_within
 from harness.data.corpus import Corpus
@@ -18,6 +17,7 @@ from harness.launch.inputs import Inputs
 from harness.launch.local import ThisMachine
 from harness.launch.profile import ClusterProfile, runs_at_once
 from harness.launch.work import Work
+from harness.reporting.report import refresh_report
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output, require_one_text
 from harness.runs.reuse import adopt, reusable

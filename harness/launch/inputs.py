@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness import places
 from harness.data.corpus import Corpus
-from harness.protocol import departures
+from harness.reporting.protocol import departures
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.spec import DataSettings

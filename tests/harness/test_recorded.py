@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from harness import recorded
+from harness.reporting import recorded
 from harness.runs.output import Output
 from harness.runs.status import statuses
 from harness.storage import read_json

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from harness.errors import InputError
-from harness.protocol import departures
+from harness.reporting.protocol import departures
 from harness.suites.file import built_in_suites, load_suite
 from harness.suites.grid import TUNING_SEED, Grid
 from harness.suites.selection import Selection

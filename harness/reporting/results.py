@@ -1,20 +1,86 @@
 """Reads run folders into the tables that `paper_tables` judges and draws."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+import paper_tables
+from harness.errors import InputError, unknown
 from harness.evaluation.scores import reference_rows, score_columns
-from harness.protocol import departures
+from harness.reporting import recorded
+from harness.reporting.protocol import departures
 from harness.runs.folder import Attempt, RunFolder
 from harness.runs.output import Output
-from harness.runs.status import Status
+from harness.runs.status import FINISHED, Status, statuses
 from harness.storage import digest_of
 from harness.suites.file import label
-from paper_tables import Results
+from paper_tables import Check, Paper, Results
+from slurm.submissions import Submitted
+
+FoundRun = tuple[Output, Status]
 
 _MEASURED = ("best_val_loss", "final_val_loss", "final_train_loss", "batch_digest", "best_step", "seconds")
+
+
+def runs_in(output: Output, jobs: Mapping[str, Submitted] | None = None) -> list[FoundRun]:
+    return [(output, status) for status in statuses(output, output.planned_runs(), jobs)]
+
+
+def merged_runs(outputs: Sequence[Output]) -> list[FoundRun]:
+    """The runs of several folders. A run that two folders list counts once, and a finished copy is preferred."""
+    found: dict[tuple[object, ...], FoundRun] = {}
+    for output in outputs:
+        for _, status in runs_in(output, jobs={}):
+            key = (*status.planned.place, status.planned.id)
+            if key not in found or found[key][1].state not in FINISHED:
+                found[key] = output, status
+    return list(found.values())
+
+
+def selected_runs(found: Sequence[FoundRun], only: Mapping[str, list[str]]) -> list[FoundRun]:
+    """The runs that have one of the wanted values for every axis or setting that `--only` names."""
+    labels = [_labels(status) for _, status in found]
+    for axis, wanted in only.items():
+        present = list(dict.fromkeys(run[axis] for run in labels if axis in run))
+        if not present:
+            raise unknown("axis", axis, found[0][1].planned.labels(), "--only")
+        for value in wanted:
+            if value not in present:
+                raise unknown(axis, value, present, "these results")
+    chosen = [
+        run
+        for run, values in zip(found, labels, strict=True)
+        if all(values.get(axis) in wanted for axis, wanted in only.items())
+    ]
+    if not chosen:
+        raise InputError("no run has all the values of --only")
+    return chosen
+
+
+def _labels(status: Status) -> dict[str, str]:
+    settings = {key: label(value) for key, value in status.planned.spec.settings().items()}
+    return settings | status.planned.labels()
+
+
+def judged(found: Sequence[FoundRun], paper: Paper | None = None) -> tuple[Results, list[Check]]:
+    """Checks the runs against the paper, and against the losses recorded for this release."""
+    results = collect(found)
+    regressions = [
+        check for output, status in found for check in recorded.checks(output.run(status.planned), status)
+    ]
+    return results, [*paper_tables.judge(results, paper), *regressions]
+
+
+def read_judged(path: Path, paper: Paper) -> tuple[Results, list[Check]]:
+    """Reads and checks an output folder or a CSV file of results."""
+    if path.is_dir():
+        return judged(runs_in(Output.existing(path), jobs={}), paper)
+    if not path.exists():
+        raise InputError(f"{path} does not exist: pass an output folder or a CSV file of results")
+    results = Results(paper_tables.read_results(path))
+    return results, paper_tables.judge(results, paper)
 
 
 def _distinct(values: Iterable[str]) -> str:
@@ -74,7 +140,7 @@ def _curve(run: RunFolder) -> pd.DataFrame:
     return curve.astype({"step": int, "train_loss": float, "val_loss": float, "seconds": float})
 
 
-def collect(found: Sequence[tuple[Output, Status]]) -> Results:
+def collect(found: Sequence[FoundRun]) -> Results:
     rows, curves, scalars, energies = [], {}, {}, {}
     for output, status in found:
         run, run_id = output.run(status.planned), status.planned.id
