@@ -1,20 +1,43 @@
-# Each target builds .venv first if need be.
+# Each target first installs what it needs into .venv.
 PYTHON ?= python3
+# Which build of torch to install, such as cpu or cu126. Without it, pip takes its default build, which on
+# Linux brings about 3 GB of CUDA 13 libraries. Later targets keep the build that is installed.
+TORCH ?=
+TORCH_INDEX ?= https://download.pytorch.org/whl/$(TORCH)
+LOWEST ?= .venv-lowest
+
+.DEFAULT_GOAL := install
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest
+# These empty files record what .venv holds: a chosen torch, the package alone, or the package with every extra.
+CHOSEN_TORCH := $(if $(TORCH),.venv/.torch-$(TORCH))
+RUNTIME := .venv/.runtime
+INSTALLED := .venv/.installed
 
-.PHONY: install reproduce test test-slow test-slurm gpu-check lint types record
+.PHONY: install reproduce test test-slow test-slurm test-lowest gpu-check lint types record
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,transformers,lm-eval,wandb]'
+	$(PYTHON) -m venv .venv
+
+# The version names the build, so pip fails if that build does not exist instead of taking another one.
+.venv/.torch-%: constraints.txt | $(BIN)/pip
+	$(PIP_INSTALL) --extra-index-url $(TORCH_INDEX) "$$(grep '^torch==' constraints.txt)+$*"
+	rm -f .venv/.torch-*
 	touch $@
+
+$(RUNTIME): pyproject.toml constraints.txt $(CHOSEN_TORCH) | $(BIN)/pip
+	$(PIP_INSTALL) --editable .
+	touch $@
+
+$(INSTALLED): pyproject.toml constraints.txt $(CHOSEN_TORCH) | $(BIN)/pip
+	$(PIP_INSTALL) --editable '.[dev,transformers,lm-eval,wandb]'
+	touch $(RUNTIME) $@
 
 install: $(INSTALLED)
 
-reproduce: $(INSTALLED)
+reproduce: $(RUNTIME)
 	$(BIN)/yuriibench reproduce
 
 test: $(INSTALLED)
@@ -27,6 +50,13 @@ test-slow: $(INSTALLED)
 # Needs slurm/local-slurm.sh up, and its env.
 test-slurm: $(INSTALLED)
 	$(PYTEST) -m slurm
+
+# Runs the tests in a second environment, with each dependency at its lower bound from pyproject.toml.
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	sed -nE 's/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/lowest.txt --editable '.[test,transformers,lm-eval,wandb]'
+	$(LOWEST)/bin/pytest -m 'not slow and not slurm and not gpu' $(TESTS)
 
 gpu-check: $(INSTALLED)
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "gpu-check needs a CUDA GPU")'

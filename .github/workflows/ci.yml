@@ -13,8 +13,8 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     env:
-      # The CPU build of torch, instead of several GB of CUDA libraries.
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      # The runner has no GPU, so `make` installs the CPU build of torch and skips 3 GB of CUDA libraries.
+      TORCH: cpu
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
