@@ -12,18 +12,23 @@ class InputError(Exception):
     """Something the user gave, or stored, cannot be used. The message names the cause and the remedy."""
 
 
+def close_matches(name: str, valid: Iterable[str], similarity: float = 0.6) -> list[str]:
+    """The valid names that `name` may be a misspelling of, the likeliest first."""
+    return difflib.get_close_matches(name.lower(), list(valid), cutoff=similarity)
+
+
 def suggestion(name: str, valid: Iterable[str]) -> str:
     names = list(valid)
-    close = difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.6)
-    # `muon_lr` for `optim.muon_lr`, or the right key in the wrong section.
-    close = [other for other in names if other.endswith("." + name.rpartition(".")[2])] or close
-    if close:
+    # A setting's key may lack its section, as `muon_lr` does, or have the wrong one.
+    in_other_section = [other for other in names if other.endswith("." + name.rpartition(".")[2])]
+    if close := in_other_section or close_matches(name, names):
         return f"Did you mean {' or '.join(close)}?"
     return f"Choose from: {', '.join(names)}." if names else "There are none."
 
 
-def unknown(kind: str, name: str, valid: Iterable[str], where: str = "") -> InputError:
-    return InputError(f"unknown {kind} {name!r}{f' in {where}' if where else ''}. {suggestion(name, valid)}")
+def unknown(kind: str, name: str, valid: Iterable[str], where: str = "", hint: str = "") -> InputError:
+    place = f" in {where}" if where else ""
+    return InputError(f"unknown {kind} {name!r}{place}. {suggestion(name, valid)} {hint}".rstrip())
 
 
 def invalid(error: "ValidationError", where: str, keys: Iterable[str] = (), prefix: str = "") -> InputError:

@@ -5,33 +5,16 @@ copy of this file: its arguments are plain values, and must stay as they are.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.storage import Busy, locked
-from slurm.job import Job, NodeFault
+from harness.runs.locks import alone
+from slurm.job import Job
 
 if TYPE_CHECKING:
     from harness.data.corpus import Corpus
-
-# A requeued job may start before NFS has freed the lock of a node that died, which takes about 90 s.
-LOCK_PATIENCE_SECONDS = {"local": 2, "cluster": 120}
-
-
-@contextmanager
-def alone(job: Job, lock: Path) -> Iterator[bool]:
-    """False if another process is doing this work. A cluster job retries instead, as nobody waits for it."""
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(locked(lock, LOCK_PATIENCE_SECONDS["cluster" if job.notes else "local"]))
-            is_mine = True
-        except Busy:
-            if job.notes:
-                raise NodeFault(f"another process holds {lock}") from None
-            is_mine = False
-        yield is_mine
+    from harness.evaluation.plan import Evaluation
 
 
 def prepare(job: Job, *, corpus: "Corpus") -> None:
@@ -74,6 +57,12 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
             if ranks.from_first(attempt_log is not None):
                 registry = RuleRegistry(plugins_in(own_snapshot()) if run.spec.rule_code else ())
                 attempt(job, ranks, run, attempt_log, TokenFiles(Path(tokens)), asked, registry)
+
+
+def evaluate(job: Job, *, evaluation: "Evaluation", device: str) -> None:
+    from harness.evaluation import evaluator
+
+    evaluator.evaluate(job, evaluation, device)
 
 
 def report(job: Job, *, out: str) -> None:

@@ -1,5 +1,6 @@
 """A run's spec: everything that is meant to change its result, and so its id."""
 
+import math
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -15,7 +16,6 @@ from baselines.settings import (
     TeleportSettings,
     symmetry_of,
 )
-from harness.data.vocabulary import padded_vocabulary, token_count
 from harness.storage import digest_of
 
 AXES = ("dataset", "size", "rule", "teleport", "seed")
@@ -23,6 +23,27 @@ AXES = ("dataset", "size", "rule", "teleport", "seed")
 # Settings that stay out of the id at these values. List each newly added setting here, with the value that
 # gives the behaviour from before it existed, so that stored runs keep their ids.
 NEUTRAL: Mapping[str, object] = {"rule_code": "", "data.documents": None}
+
+# The last token of every tokenizer is its end-of-text token.
+GPT2_TOKENS = 50_257
+BYTE_TOKENS = 257
+
+
+def token_count(tokenizer: str) -> int:
+    if tokenizer in ("gpt2", "bytes"):
+        return GPT2_TOKENS if tokenizer == "gpt2" else BYTE_TOKENS
+    match = re.fullmatch(r"gpt2-([1-9]\d*)", tokenizer)
+    if not match or not BYTE_TOKENS <= int(match[1]) < GPT2_TOKENS:
+        raise ValueError(
+            f"unknown tokenizer {tokenizer!r}: use gpt2, bytes, or gpt2-N with N from {BYTE_TOKENS} "
+            f"to {GPT2_TOKENS - 1}"
+        )
+    return int(match[1])
+
+
+def padded_vocabulary(tokenizer: str) -> int:
+    """The token count rounded up to a multiple of 64, which suits tensor cores and gives the paper's 50,304."""
+    return 64 * math.ceil(token_count(tokenizer) / 64)
 
 
 def _fit_for_a_folder(name: str) -> str:

@@ -34,9 +34,19 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as draft:
-        draft.write_text(json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False) + "\n")
+        draft.write_bytes(content)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with replacing(target) as draft:
+        shutil.copyfile(source, draft)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    text = json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False)
+    write_bytes(path, f"{text}\n".encode())
 
 
 def _read_replaceable(path: Path) -> str:

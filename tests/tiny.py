@@ -11,7 +11,7 @@ from harness.launch.inputs import Inputs
 from harness.runs.output import Output
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
-from harness.suites.selection import Selection
+from harness.suites.selection import DataPaths, Selection
 from slurm.job import Interrupted, Job
 
 ROOT = Path(__file__).parent.parent
@@ -46,7 +46,7 @@ def tiny_run(rule="gd-lie-trotter", teleport="off", seed=0, plugins=(), **settin
 
 
 def train_in_process(out, planned, job=None, data=None, budget=None):
-    output, inputs = Output(out), Inputs(data or {})
+    output, inputs = Output(out), Inputs(data or DataPaths())
     inputs.prepare([planned])
     output.add([planned])
     jobs.train(

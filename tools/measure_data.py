@@ -15,7 +15,7 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import parquet
 
-from harness.data.sources import embedded_corpus
+from harness.data.corpus import embedded_corpus
 from harness.data.tokenizers import fetch_gpt2
 from harness.data.tokens import SPLITS
 from harness.storage import write_json

@@ -11,9 +11,8 @@ from pathlib import Path
 
 from harness import places
 from harness.bench.timing import Turns
-from harness.data.corpus import Corpus
+from harness.data.corpus import Corpus, embedded_corpus
 from harness.data.preparation import prepare
-from harness.data.sources import embedded_corpus
 from harness.data.tokenizers import BytePairs, fetch_gpt2
 from harness.runs.output import Output
 from harness.spec import DataSettings

@@ -6,8 +6,8 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.evaluation.scores import awaiting_scores
 from harness.runs.output import Output
+from harness.runs.scores import awaiting_scores
 from harness.storage import bytes_under, readable_size
 from harness.terminal import notice, print_table
 

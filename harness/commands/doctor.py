@@ -8,8 +8,7 @@ from pathlib import Path
 
 from harness import places
 from harness.cost import save_speed
-from harness.data.catalogue import EMBEDDED
-from harness.data.corpus import Corpus
+from harness.data.corpus import EMBEDDED, Corpus
 from harness.data.preparation import prepare
 from harness.errors import InputError
 from harness.launch.cluster import wait_for

@@ -1,4 +1,4 @@
-"""`eval`, `sample` and `export`: what is done with one trained model."""
+"""`eval`, `sample` and `export`: the commands that use one trained model."""
 
 import itertools
 import math
@@ -8,52 +8,49 @@ from pathlib import Path
 from typing import Any
 
 from harness import places
+from harness.data.tokens import TokenFiles, cached_tokens
 from harness.errors import InputError, unknown
-from harness.evaluation.catalogue import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES
-from harness.evaluation.copies import hub_copy, local_copy
-from harness.evaluation.exam import Exam
+from harness.evaluation.evaluator import store_reference_loss
 from harness.evaluation.export import export_run
-from harness.evaluation.jobs import store_reference
-from harness.evaluation.measures import accuracy, mean_loss
 from harness.evaluation.model import LanguageModel, best_device, open_named, open_run
 from harness.evaluation.sampling import as_text, continuation
-from harness.evaluation.scores import reference_groups
-from harness.evaluation.tally import Tally
-from harness.evaluation.texts import own_blocks, own_tokens, text_blocks
+from harness.evaluation.scoring import RunningMean, accuracy, mean_loss, run_blocks, text_blocks
+from harness.evaluation.tasks import FewShotTask, TaskFiles
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
+from harness.runs.scores import first_started, reference_groups
+from harness.suites.downstream import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES
+from harness.suites.selection import DataPaths
 from harness.terminal import notice, print_json, say
 
 TASKS = ("loss", *BENCHMARKS)
 SHOW_SECONDS = 30.0
 
-# The result as --json gives it, and as a person reads it.
-Shown = tuple[dict[str, Any], str]
+# A result's fields for --json, and its text for the terminal.
+Result = tuple[dict[str, Any], str]
 
 
-class _ShownTally(Tally):
+class _MeanWithProgress(RunningMean):
     def __init__(self) -> None:
         super().__init__()
         self.shown_at = time.monotonic()
 
-    def advanced(self, total: int) -> None:
+    def after_chunk(self, total: int) -> None:
         if time.monotonic() - self.shown_at >= SHOW_SECONDS:
             say(f"  {self.done:,} of {total:,}")
             self.shown_at = time.monotonic()
 
 
-def _refuse_misuse(
+def _check_options(
     model: str, task: str, shots: int, limit: int | None, data: Mapping[str, Path], out: Path | None
 ) -> None:
     if task not in TASKS:
         raise unknown("task", task, TASKS)
-    # Data for the other downstream task do no harm. With `loss` they would pass for the text that is scored.
+    # Data for the other downstream task are harmless. With `loss`, a user could mistake them for the scored text.
     usable = ("loss", "gpt2") if task == "loss" else (*BENCHMARKS, "gpt2")
-    for name, path in data.items():
+    for name in data:
         if name not in usable:
             raise InputError(f"--task {task} does not read --data {name}=PATH: pass --data {task}=PATH")
-        if not path.exists():
-            raise InputError(f"--data {name}={path}: there is no such file or folder")
     if task == "loss" and shots:
         raise InputError(f"--shots is for {' and '.join(BENCHMARKS)}: leave it out with --task loss")
     if out and (model not in REFERENCES or task != "loss" or limit or "loss" in data):
@@ -65,46 +62,51 @@ def _refuse_misuse(
         raise InputError(f"{model} has no validation tokens of its own: pass --data loss=PATH, or --out OUT")
 
 
-def _accuracy(model: LanguageModel, exam: Exam) -> Shown:
-    notice(filter(None, [exam.shortfall]))
-    score = accuracy(model, exam, _ShownTally())
+def _accuracy(model: LanguageModel, task: FewShotTask) -> Result:
+    notice(filter(None, [task.why_incomplete]))
+    score = accuracy(model, task, _MeanWithProgress())
 
     def percent(key: str) -> str:
         error = score[f"{key}_stderr"]
         return f"{key} {100 * score[key]:.2f}%" + ("" if error is None else f" ± {100 * error:.2f}")
 
-    text = f"{exam.title}, {score['items']:,} items: {percent('acc')}, {percent('acc_norm')}"
-    return {"shots": exam.shots, **score}, text
+    text = f"{task.title}, {score['items']:,} items: {percent('acc')}, {percent('acc_norm')}"
+    return {"shots": task.shots, **score}, text
 
 
-def _loss(model: LanguageModel, run: RunFolder, text: Path | None, limit: int | None) -> Shown:
+def _token_files(run: RunFolder) -> TokenFiles:
+    if files := cached_tokens(run.data_digest()):
+        return files
+    raise InputError(
+        f"the token files of {run.path.name} are not in {places.cache()}: make them again with `yuriibench "
+        "prepare` and the run's options, or score other text with --data loss=PATH"
+    )
+
+
+def _loss(model: LanguageModel, run: RunFolder, text: Path | None, limit: int | None) -> Result:
     if text:
         blocks = text_blocks(text, model.tokenizer, model.context, limit)
     else:
-        blocks = own_blocks(own_tokens(run), run.spec)[:limit]
-    loss = mean_loss(model, blocks, _ShownTally())
+        blocks = run_blocks(_token_files(run), run.spec)[:limit]
+    loss = mean_loss(model, blocks, _MeanWithProgress())
     result = {"loss": loss, "blocks": len(blocks), "tokens": len(blocks) * model.context}
-    return result, f"loss {loss:.4f} nats a token, over {len(blocks):,} blocks of {model.context:,} tokens"
+    return result, f"loss {loss:.4f} nats per token, over {len(blocks):,} blocks of {model.context:,} tokens"
 
 
-def _losses_for_report(model: LanguageModel, name: str, output: Output) -> Shown:
-    groups = reference_groups(output.planned_runs())
-    started = [next((run for run in map(output.run, group) if run.data_digest()), None) for group in groups]
-    runs = [(run, own_tokens(run)) for run in started if run]
+def _losses_for_report(model: LanguageModel, name: str, output: Output) -> Result:
+    started = [first_started(output, group) for group in reference_groups(output.planned_runs())]
+    runs = [(run, _token_files(run)) for run in started if run]
     if not runs:
         raise InputError(
-            f"{output.shown} has no started run that {name} can be set beside. That takes the gpt2 tokenizer, "
+            f"{output.shown} has no started run that {name} can be compared with. That needs the gpt2 tokenizer, "
             f"a context of at most {REFERENCE_CONTEXT}, and one context and eval.tokens for a data set's runs"
         )
-    rows: list[dict[str, Any]] = [
-        {
-            "dataset": run.spec.dataset,
-            "loss": store_reference(output, name, model, run.spec, files, _ShownTally()),
-        }
-        for run, files in runs
-    ]
+    rows: list[dict[str, Any]] = []
+    for run, files in runs:
+        loss = store_reference_loss(output, name, model, run.spec, files, _MeanWithProgress())
+        rows.append({"dataset": run.spec.dataset, "loss": loss})
     say(f"Stored. `yuriibench report {output.shown}` adds it to the report.")
-    text = "\n".join(f"{row['dataset']}: loss {row['loss']:.4f} nats a token" for row in rows)
+    text = "\n".join(f"{row['dataset']}: loss {row['loss']:.4f} nats per token" for row in rows)
     return {"loss": rows[0]["loss"] if len(rows) == 1 else None, "datasets": rows}, text
 
 
@@ -120,20 +122,22 @@ def evaluate(
     out: Path | None,
     as_json: bool,
 ) -> None:
-    _refuse_misuse(model, task, shots, limit, data, out)
+    _check_options(model, task, shots, limit, data, out)
+    paths = DataPaths.parse(data)
 
-    def opened() -> LanguageModel:
-        """Called after the other inputs were checked, as it may be a long download."""
-        return open_named(model, weights, plugins, best_device(), data.get("gpt2"))
+    def open_model() -> LanguageModel:
+        """This may be a long download, so it is called only after the other inputs have been checked."""
+        return open_named(model, weights, plugins, best_device(), paths.gpt2)
 
     if task in BENCHMARKS:
-        exam = Exam.of(local_copy(task, data[task]) if task in data else hub_copy(task), shots, limit)
-        result, text = _accuracy(opened(), exam)
+        files = TaskFiles.at(task, paths.tasks[task]) if task in paths.tasks else TaskFiles.from_hub(task)
+        few_shot_task = FewShotTask.load(files, shots, limit)
+        result, text = _accuracy(open_model(), few_shot_task)
     elif out:
         output = Output.existing(out)
-        result, text = _losses_for_report(opened(), model, output)
+        result, text = _losses_for_report(open_model(), model, output)
     else:
-        result, text = _loss(opened(), RunFolder(Path(model)), data.get("loss"), limit)
+        result, text = _loss(open_model(), RunFolder(Path(model)), paths.corpora.get("loss"), limit)
     if as_json:
         print_json({"model": model, "task": task, **result})
     else:

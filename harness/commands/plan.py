@@ -8,7 +8,7 @@ from typing import Any
 from harness import places
 from harness.cost import Speed, output_bytes
 from harness.data import hub
-from harness.evaluation.stage import still_to_download
+from harness.evaluation.plan import still_to_download
 from harness.launch.inputs import Inputs
 from harness.launch.profile import STAGES, ClusterProfile, labels_for, runs_at_once
 from harness.runs.output import Output, why_another_id
@@ -79,7 +79,7 @@ def _storage(
         yield entry(f"{corpus.name} tokens", corpus.folder, size)
     if any(corpus.recipe.tokenizer != "bytes" for corpus in corpora):
         folder, size = places.cache() / "gpt2", 1.5e6
-        yield entry("GPT-2 tokenizer", folder, size, 0 if folder.exists() or "gpt2" in grid.data else size)
+        yield entry("GPT-2 tokenizer", folder, size, 0 if folder.exists() or grid.data.gpt2 else size)
     yield entry("runs and report", output.path, bytes_under(output.path) + output_bytes(todo, at_once))
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from harness import places
 from harness.data.tokens import TokenFiles
-from harness.evaluation.stage import Stage
+from harness.evaluation.plan import EvalPlan
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
 from harness.suites.grid import Grid
@@ -18,7 +18,7 @@ def prepare(grid: Grid, out: Path, download_only: bool, workers: int | None) -> 
     else:
         inputs.prepare(planned_runs, workers)
         inputs.check(planned_runs, output)
-    notice(Stage.fetch(grid.suite.downstream, grid.data, output, planned_runs).notices)
+    notice(EvalPlan.fetch(grid.suite.downstream, grid.data, output, planned_runs).notices)
     for corpus in (corpus for corpus in inputs.distinct(planned_runs) if corpus.ready):
         files = TokenFiles(corpus.folder)
         files.verify()

@@ -11,7 +11,7 @@ from harness.commands.status import explain_trouble
 from harness.cost import Speed, output_bytes, runs_within
 from harness.data.corpus import Corpus
 from harness.errors import InputError
-from harness.evaluation.stage import Stage
+from harness.evaluation.plan import EvalPlan
 from harness.launch.cluster import Chain
 from harness.launch.inputs import Inputs
 from harness.launch.local import ThisMachine
@@ -43,7 +43,7 @@ class Reproduction:
         self.grid, self.output, self.options = grid, Output(out), options
         self.inputs = Inputs(grid.data)
         self.machine = ThisMachine(options.jobs)
-        self.evaluation: Stage | None = None
+        self.evaluation: EvalPlan | None = None
         self.tried: set[str] = set()
         self.failures: list[str] = []
 
@@ -93,13 +93,16 @@ class Reproduction:
         todo = self._affordable([planned for planned in planned_runs if planned.id not in elsewhere])
         self._refuse_impossible([*todo, *expansion.awaited])
         # Finished runs need no data, but text that is named must be what they were trained on.
-        reading = [*todo, *(planned for planned in planned_runs if planned.spec.dataset in self.grid.data)]
+        reading = [
+            *todo,
+            *(planned for planned in planned_runs if planned.spec.dataset in self.grid.data.corpora),
+        ]
         unprepared = self.inputs.fetch(reading) if cluster else []
         if not cluster:
             self.inputs.prepare(reading)
         self.inputs.check(reading, self.output, elsewhere.values())
         if self.evaluation is None:
-            self.evaluation = Stage.fetch(
+            self.evaluation = EvalPlan.fetch(
                 self.grid.suite.downstream, self.grid.data, self.output, planned_runs
             )
             notice(self.evaluation.notices)

@@ -1,1 +1,1 @@
-"""From text on a hub or a disk to token files, and from those to batches."""
+"""Turns text from the hub or a disk into token files, and token files into batches."""

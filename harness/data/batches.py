@@ -1,7 +1,7 @@
-"""Which tokens each step trains on, and which are validated on.
+"""Chooses the tokens that each step trains on, and the tokens to validate on.
 
-The order is a function of the file's length, the seed and the place in the run. It uses no library's random
-stream, as those change between releases, and it keeps no state, so a run can start at any step.
+The order depends only on the file's length, the seed and the position in the run. It uses no library's random
+generator, because those change between releases. It keeps no state, so a run can resume at any step.
 """
 
 import hashlib
@@ -27,7 +27,11 @@ def _mix(x: Indices) -> Indices:
 
 
 def permute(indices: Indices, size: int, key: int) -> Indices:
-    """Where a keyed shuffle of range(size) sends the indices: a Feistel network, walked until it lands inside."""
+    """Applies the permutation of range(size) that the key selects, without building the whole permutation.
+
+    A Feistel network permutes a range whose size is a power of four. Results that are too large go through it
+    again until they fit, which is known as cycle walking.
+    """
     half = np.uint64(((size - 1).bit_length() + 1) // 2)
     mask = (np.uint64(1) << half) - np.uint64(1)
     round_keys = [np.uint64(_key(key, number)) for number in range(_FEISTEL_ROUNDS)]
@@ -42,12 +46,12 @@ def permute(indices: Indices, size: int, key: int) -> Indices:
 
 
 def windows(tokens: Tokens, starts: NDArray[np.int64], context: int) -> Tokens:
-    """(len(starts), context + 1): the inputs, and one token further on the targets."""
+    """Has the shape (len(starts), context + 1), as the targets are the inputs shifted by one token."""
     return np.take(tokens, starts[:, None] + np.arange(context + 1))
 
 
 class TrainingBatches:
-    """Epochs over blocks that do not overlap. Each later epoch shifts their boundaries and shuffles anew."""
+    """An epoch visits each block once. Later epochs shift the blocks' boundaries and use a new order."""
 
     def __init__(self, tokens: Tokens, context: int, batch_size: int, seed: int) -> None:
         self.tokens, self.context, self.batch_size, self.seed = tokens, context, batch_size, seed
@@ -55,9 +59,9 @@ class TrainingBatches:
         self.blocks = len(tokens) // context - 1
 
     def starts(self, step: int) -> NDArray[np.int64]:
-        places = (step - 1) * self.batch_size + np.arange(self.batch_size, dtype=np.int64)
-        epochs, within = np.divmod(places, self.blocks)
-        starts = np.empty_like(places)
+        positions = (step - 1) * self.batch_size + np.arange(self.batch_size, dtype=np.int64)
+        epochs, within = np.divmod(positions, self.blocks)
+        starts = np.empty_like(positions)
         for epoch in map(int, np.unique(epochs)):
             shift = _key(self.seed, "shift", epoch) % self.context if epoch else 0
             order = permute(
@@ -72,12 +76,12 @@ class TrainingBatches:
 
 
 def validation_blocks(tokens: Tokens, context: int, wanted_tokens: int) -> Tokens:
-    """The same for every seed: spread evenly over the split, and never a block twice."""
+    """Distinct blocks that are spread evenly over the split. They are the same for every seed."""
     available = (len(tokens) - 1) // context
     count = min(available, wanted_tokens // context)
     return windows(tokens, np.arange(count, dtype=np.int64) * available // count * context, context)
 
 
 def extend_digest(digest: str, batch: Tokens) -> str:
-    """The running digest of all the tokens that a run has trained on, in their order."""
+    """Adds a batch to the running digest of the tokens that a run has trained on."""
     return hashlib.sha256(digest.encode() + batch.astype("<u2").tobytes()).hexdigest()[:16]

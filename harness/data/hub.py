@@ -1,125 +1,162 @@
-"""Downloads from the Hugging Face hub into the cache. Only the submitting host ever comes here."""
+"""Downloads from the Hugging Face hub into our cache. Jobs never call this, so they need no network."""
 
 import fnmatch
 import os
 import threading
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from harness import places
-from harness.data.catalogue import HubDataset
+from harness.data.sources import Splits
 from harness.errors import InputError
-from harness.storage import locked, read_json, require_space, write_json
+from harness.storage import copy_file, locked, read_json, require_space, write_json
 
-PATIENCE_SECONDS = 6
+GPT2_REPOSITORY = "openai-community/gpt2"
+TIMEOUT_SECONDS = 6
+
+
+@dataclass(frozen=True)
+class HubDataset:
+    repository: str
+    revision: str
+    files: Mapping[str, str]  # A glob pattern for each split.
+    rows: Mapping[str, int] = field(default_factory=dict)
+    # The GPT-2 tokens of each split, with one end-of-text for each row, if the exact number is known.
+    tokens: Mapping[str, int] = field(default_factory=dict)
+    # The rest serves only to estimate disk space, and the two sizes are approximate.
+    download_bytes: float = 0
+    total_tokens: float = 0
+    shards: int = 1
 
 
 @cache
-def _answers(endpoint: str) -> bool:
-    """Asked first, because the hub's client retries for minutes where packets are silently dropped."""
+def _is_reachable(endpoint: str) -> bool:
+    """We probe the hub first, because its client retries for minutes where a firewall drops packets."""
     answered = threading.Event()
 
-    def ask() -> None:
+    def probe() -> None:
         with suppress(OSError):
             with suppress(urllib.error.HTTPError):
                 request = urllib.request.Request(endpoint, method="HEAD")
-                urllib.request.urlopen(request, timeout=PATIENCE_SECONDS).close()
+                urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS).close()
             answered.set()
 
-    # In a thread, since no timeout covers the name lookup.
-    thread = threading.Thread(target=ask, daemon=True)
+    # The probe runs in a thread, because urlopen's timeout does not cover the DNS lookup.
+    thread = threading.Thread(target=probe, daemon=True)
     thread.start()
-    thread.join(PATIENCE_SECONDS)
+    thread.join(TIMEOUT_SECONDS)
     return answered.is_set()
 
 
 @contextmanager
-def reaching(what: str, remedy: str) -> Iterator[None]:
-    """Turns any failure to fetch `what` into one message with the remedy."""
-    os.environ.setdefault(
-        "HF_XET_CACHE", str(places.cache() / "hub" / "xet")
-    )  # or it goes into the home folder
+def _online(repository: str, remedy: str) -> Iterator[None]:
+    """Turns any failure to reach the repository into one message that ends with the remedy."""
+    # Without this, the client writes into the home folder.
+    os.environ.setdefault("HF_XET_CACHE", str(places.cache() / "hub" / "xet"))
     from huggingface_hub import constants
 
-    def refusal(cause: str) -> InputError:
-        return InputError(f"cannot download {what} from the Hugging Face hub ({cause}). {remedy}")
+    def failure(cause: str) -> InputError:
+        return InputError(f"cannot download {repository} from the Hugging Face hub ({cause}). {remedy}")
 
     if constants.HF_HUB_OFFLINE:
-        raise refusal("HF_HUB_OFFLINE is set")
-    if not _answers(constants.ENDPOINT):
-        raise refusal("it does not answer")
+        raise failure("HF_HUB_OFFLINE is set")
+    if not _is_reachable(constants.ENDPOINT):
+        raise failure("it does not answer")
     try:
         yield
     except InputError:
         raise
-    except Exception as error:  # the client's HTTP library, and so its errors, differ between versions
+    except Exception as error:  # The client's error types differ between its versions.
         status = getattr(getattr(error, "response", None), "status_code", None)
-        raise refusal(f"HTTP {status}" if status else str(error).strip().partition("\n")[0]) from None
+        raise failure(f"HTTP {status}" if status else str(error).strip().partition("\n")[0]) from None
+
+
+def fetch(
+    repository: str,
+    names: Iterable[str],
+    folder: Path,
+    remedy: str,
+    *,
+    repo_type: str = "model",
+    revision: str | None = None,
+) -> None:
+    """Puts the named files of a repository into `folder`, unless they are there already.
+
+    A file in the user's Hugging Face cache is copied, so that our cache alone is enough on another machine.
+    """
+    for name in (name for name in names if not (folder / name).exists()):
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        cached = try_to_load_from_cache(repository, name, repo_type=repo_type, revision=revision)
+        if isinstance(cached, str):
+            copy_file(Path(cached), folder / name)
+        else:
+            with _online(repository, remedy), locked(folder / "lock"):
+                hf_hub_download(repository, name, repo_type=repo_type, revision=revision, local_dir=folder)
 
 
 def folder_of(dataset: HubDataset) -> Path:
     return places.cache() / "hub" / f"{dataset.repository.replace('/', '--')}-{dataset.revision[:12]}"
 
 
-def _enough(files: list[Path], rows: int | None) -> bool:
+def _listing_file(dataset: HubDataset) -> Path:
+    return folder_of(dataset) / "files.json"
+
+
+def _store_listing(dataset: HubDataset, remedy: str) -> None:
+    with _online(dataset.repository, remedy):
+        from huggingface_hub import list_repo_files
+
+        names = sorted(list_repo_files(dataset.repository, repo_type="dataset", revision=dataset.revision))
+        splits = {split: fnmatch.filter(names, pattern) for split, pattern in dataset.files.items()}
+        if not all(splits.values()):
+            raise FileNotFoundError(f"it lacks files named {' or '.join(dataset.files.values())}")
+        write_json(_listing_file(dataset), {"splits": splits})
+
+
+def _first_shards(shards: list[Path], rows: int) -> list[Path]:
+    """The shards that hold the first `rows` rows. A missing shard ends the list, as its rows are unknown."""
     from pyarrow import parquet
 
-    return rows is not None and sum(parquet.read_metadata(file).num_rows for file in files) >= rows
+    for count, shard in enumerate(shards, 1):
+        if not shard.exists() or (rows := rows - parquet.read_metadata(shard).num_rows) <= 0:
+            return shards[:count]
+    return shards
 
 
-def _present(dataset: HubDataset, rows: int | None) -> Iterator[tuple[str, list[Path], Path | None]]:
-    """For each split: its files so far, and the next one to fetch if those are not enough."""
+def _needed_files(dataset: HubDataset, rows: int | None) -> Splits:
+    splits = {}
+    for split, names in read_json(_listing_file(dataset))["splits"].items():
+        shards = [folder_of(dataset) / name for name in names]
+        splits[split] = _first_shards(shards, rows) if rows else shards
+    return splits
+
+
+def _missing_files(dataset: HubDataset, rows: int | None) -> list[Path]:
+    return [file for files in _needed_files(dataset, rows).values() for file in files if not file.exists()]
+
+
+def downloaded(dataset: HubDataset) -> bool:
+    return _listing_file(dataset).exists() and not _missing_files(dataset, None)
+
+
+def download(name: str, dataset: HubDataset, rows: int | None = None) -> Splits:
+    """Returns the Parquet files that hold each split, or its first `rows` rows, and fetches any that are missing."""
     folder = folder_of(dataset)
-    for split, names in read_json(folder / "files.json")["splits"].items():
-        files: list[Path] = []
-        missing = None
-        for path in (folder / name for name in names):
-            if _enough(files, rows):
-                break
-            if not path.exists():
-                missing = path
-                break
-            files.append(path)
-        yield split, files, missing
-
-
-def downloaded(dataset: HubDataset, rows: int | None = None) -> dict[str, list[Path]] | None:
-    """The Parquet files that hold each split's first `rows` rows, or all; None if some are not here yet."""
-    if not (folder_of(dataset) / "files.json").exists():
-        return None
-    splits = list(_present(dataset, rows))
-    return None if any(missing for _, _, missing in splits) else {split: files for split, files, _ in splits}
-
-
-def download(name: str, dataset: HubDataset, rows: int | None = None) -> dict[str, list[Path]]:
-    """As `downloaded`, fetching what is missing, one file at a time. It resumes after any interruption."""
-    if files := downloaded(dataset, rows):
-        return files
-    import huggingface_hub
-
-    folder = folder_of(dataset)
-    where = {"repo_type": "dataset", "revision": dataset.revision}
     remedy = (
         f"Pass a local copy with --data {name}=PATH, or run `yuriibench prepare --download-only` on a "
         "machine that reaches the hub and copy its cache."
     )
-    with reaching(dataset.repository, remedy):
-        listing = sorted(huggingface_hub.list_repo_files(dataset.repository, **where))
-        splits = {split: fnmatch.filter(listing, pattern) for split, pattern in dataset.files.items()}
-        if not all(splits.values()):
-            raise FileNotFoundError(f"it lacks files named {' or '.join(dataset.files.values())}")
-        with locked(folder / "lock"):
-            write_json(folder / "files.json", {"splits": splits})
-            absent = [file for names in splits.values() for file in names if not (folder / file).exists()]
-            shards = min(len(absent), 1) if rows else len(absent)
-            require_space(
-                folder, dataset.download_bytes * min(1, shards / dataset.shards), f"downloading {name}"
-            )
-            while wanted := [missing for _, _, missing in _present(dataset, rows) if missing]:
-                file = wanted[0].relative_to(folder).as_posix()
-                huggingface_hub.hf_hub_download(dataset.repository, file, local_dir=folder, **where)  # type: ignore[call-overload]
-    return {split: files for split, files, _ in _present(dataset, rows)}
+    if not _listing_file(dataset).exists():
+        _store_listing(dataset, remedy)
+    while missing := _missing_files(dataset, rows):
+        share = min(1, (1 if rows else len(missing)) / dataset.shards)
+        require_space(folder, share * dataset.download_bytes, f"downloading {name}")
+        names = [file.relative_to(folder).as_posix() for file in missing]
+        fetch(dataset.repository, names, folder, remedy, repo_type="dataset", revision=dataset.revision)
+    return _needed_files(dataset, rows)

@@ -1,4 +1,7 @@
-"""Tokenises a corpus: streamed, on every core, resumable, and to the same bytes for any number of workers."""
+"""Tokenises a corpus into token files.
+
+The text is streamed, the work resumes after a kill, and any number of workers gives the same bytes.
+"""
 
 import hashlib
 import itertools
@@ -10,32 +13,60 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from harness.data.catalogue import EMBEDDED
-from harness.data.corpus import Corpus
+from harness.data.corpus import EMBEDDED, Corpus
 from harness.data.documents import Document, documents
-from harness.data.encoding import DocumentEncoder
-from harness.data.tokenizers import Tokens, load_tokenizer
+from harness.data.tokenizers import Tokenizer, Tokens, load_tokenizer
 from harness.data.tokens import SPLITS, TokenFiles, describe_split
 from harness.errors import InputError
-from harness.spec import DataSettings
+from harness.spec import GPT2_TOKENS, DataSettings
 from harness.storage import bytes_under, locked, read_json, require_space, write_json
 
 BATCH_CHARACTERS = 1 << 18
 SAVE_SECONDS = 2.0
 
-# The split that a document comes from, the one that it goes to, and the document.
-Routed = tuple[str, str, Document]
+
+class SplitDocument(NamedTuple):
+    """A document's two splits differ if it is held out of the source's training split."""
+
+    source_split: str
+    split: str
+    document: Document
+
+
+class DocumentEncoder:
+    """Gives a document's tokens, and the end-of-text token that follows it."""
+
+    def __init__(self, tokenizer: Tokenizer, gpt2_folder: Path | None = None) -> None:
+        self.tokenizer, self.gpt2_folder = tokenizer, gpt2_folder
+        self.end = np.array([tokenizer.end_of_text], np.uint16)
+        self._gpt2: Tokenizer | None = None
+
+    def __call__(self, document: Document) -> list[Tokens]:
+        return [self._content(document), self.end] if document.closed else [self._content(document)]
+
+    def _content(self, document: Document) -> Tokens:
+        content = document.content
+        if not isinstance(content, str):  # These are GPT-2 tokens, which any other tokenizer needs as text.
+            if self.tokenizer.end_of_text == GPT2_TOKENS - 1:
+                return content
+            self._gpt2 = self._gpt2 or load_tokenizer("gpt2", self.gpt2_folder)
+            content = self._gpt2.decode(content.tolist())
+        try:
+            return self.tokenizer.encode(content)
+        except ValueError as error:  # The text has half of a surrogate pair, or overwhelms the BPE's regex.
+            raise InputError(f"{document.where}: cannot be tokenised ({error}); fix or remove it") from None
 
 
 @dataclass
 class TokenisingState:
-    """What the token files hold. Anything in them beyond these counts is cut off on resuming."""
+    """How far tokenising has come. On resuming, the token files are truncated to these counts."""
 
     documents: int = 0
-    rows: dict[str, int] = field(default_factory=dict)  # by source split
+    rows: dict[str, int] = field(default_factory=dict)  # By the source's split.
     tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SPLITS, 0))
 
 
@@ -44,14 +75,14 @@ def is_held_out(index: int, recipe: DataSettings) -> bool:
     return int.from_bytes(digest, "little") < recipe.validation_share * 2**64
 
 
-def _routed(corpus: Corpus) -> Iterator[Routed]:
+def _split_documents(corpus: Corpus) -> Iterator[SplitDocument]:
     assert corpus.splits is not None, "fetch the corpus first"
     whole = corpus.name == EMBEDDED
     for source, files in corpus.splits.items():
         stream = (document for file in files for document in documents(file, whole))
         for index, document in enumerate(itertools.islice(stream, corpus.recipe.documents)):
             held_out = "validation" not in corpus.splits and is_held_out(index, corpus.recipe)
-            yield source, "validation" if held_out else source, document
+            yield SplitDocument(source, "validation" if held_out else source, document)
 
 
 def look_at(corpus: Corpus) -> None:
@@ -61,11 +92,11 @@ def look_at(corpus: Corpus) -> None:
             raise InputError(f"{files[0]} is empty: it holds no text")
 
 
-def _batches(routed: Iterator[Routed]) -> Iterator[list[Routed]]:
+def _batches(items: Iterator[SplitDocument]) -> Iterator[list[SplitDocument]]:
     batch, size = [], 0
-    for item in routed:
+    for item in items:
         batch.append(item)
-        size += len(item[2].content) + 100
+        size += len(item.document.content) + 100  # The constant bounds a batch of empty documents.
         if size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
@@ -73,19 +104,21 @@ def _batches(routed: Iterator[Routed]) -> Iterator[list[Routed]]:
         yield batch
 
 
-def _bytes_by_split(encode: DocumentEncoder, batch: list[Routed]) -> dict[str, bytes]:
+def _bytes_by_split(encode: DocumentEncoder, batch: list[SplitDocument]) -> dict[str, bytes]:
     parts: dict[str, list[Tokens]] = {split: [np.empty(0, np.uint16)] for split in SPLITS}
     for _, split, document in batch:
         parts[split] += encode(document)
     return {split: np.concatenate(arrays).astype("<u2").tobytes() for split, arrays in parts.items()}
 
 
-def _encoded(corpus: Corpus, skip: int, workers: int) -> Iterator[tuple[list[Routed], dict[str, bytes]]]:
-    """In order, with only a few batches in flight, which keeps memory flat."""
+def _encoded_batches(
+    corpus: Corpus, skip: int, workers: int
+) -> Iterator[tuple[list[SplitDocument], dict[str, bytes]]]:
+    """Yields the batches in order. Only a few are in flight at once, so memory use stays constant."""
     encode = DocumentEncoder(load_tokenizer(corpus.recipe.tokenizer, corpus.gpt2), corpus.gpt2)
-    in_flight: deque[tuple[list[Routed], Future[dict[str, bytes]]]] = deque()
+    in_flight: deque[tuple[list[SplitDocument], Future[dict[str, bytes]]]] = deque()
     with ThreadPoolExecutor(workers) as pool:
-        for batch in _batches(itertools.islice(_routed(corpus), skip, None)):
+        for batch in _batches(itertools.islice(_split_documents(corpus), skip, None)):
             in_flight.append((batch, pool.submit(_bytes_by_split, encode, batch)))
             if len(in_flight) > 2 * workers:
                 oldest, future = in_flight.popleft()
@@ -98,12 +131,16 @@ def _saved_progress(folder: Path) -> TokenisingState:
     if not (folder / "progress.json").exists():
         return TokenisingState()
     progress = TokenisingState(**read_json(folder / "progress.json"))
-    files = {split: folder / f"{split}.bin" for split in SPLITS}
-    intact = all(path.exists() and path.stat().st_size >= 2 * progress.tokens[s] for s, path in files.items())
-    return progress if intact else TokenisingState()
+    for split in SPLITS:
+        path = folder / f"{split}.bin"
+        if not path.exists() or path.stat().st_size < 2 * progress.tokens[split]:
+            return TokenisingState()
+    return progress
 
 
-def _write_tokens(corpus: Corpus, workers: int, saved: Callable[[TokenisingState], None]) -> TokenisingState:
+def _write_tokens(
+    corpus: Corpus, workers: int, on_save: Callable[[TokenisingState], None]
+) -> TokenisingState:
     progress = _saved_progress(corpus.folder)
     with ExitStack() as stack:
         files = {split: stack.enter_context((corpus.folder / f"{split}.bin").open("ab")) for split in SPLITS}
@@ -115,10 +152,10 @@ def _write_tokens(corpus: Corpus, workers: int, saved: Callable[[TokenisingState
                 file.flush()
                 os.fsync(file.fileno())
             write_json(corpus.folder / "progress.json", asdict(progress))
-            saved(progress)
+            on_save(progress)
 
         due = time.monotonic() + SAVE_SECONDS
-        for batch, encoded in _encoded(corpus, progress.documents, workers):
+        for batch, encoded in _encoded_batches(corpus, progress.documents, workers):
             for split, data in encoded.items():
                 progress.tokens[split] += files[split].write(data) // 2
             for source, _, document in batch:
@@ -131,11 +168,11 @@ def _write_tokens(corpus: Corpus, workers: int, saved: Callable[[TokenisingState
     return progress
 
 
-def _shortfall(corpus: Corpus, progress: TokenisingState) -> str | None:
-    """Why this is not the whole of a known data set, in the split that the paper used; None if it is."""
+def _why_incomplete(corpus: Corpus, progress: TokenisingState) -> str | None:
+    """Why this is not one of the paper's data sets in full and with the paper's split, or None if it is."""
     known = corpus.known
     if known is None:
-        return "it is none of the paper's data sets"
+        return "it is not one of the paper's data sets"
     if progress.rows != dict(known.rows):
         return f"it has the rows {progress.rows}, and the full data set {dict(known.rows)}"
     if corpus.recipe.tokenizer == "gpt2" and known.tokens and progress.tokens != dict(known.tokens):
@@ -144,25 +181,25 @@ def _shortfall(corpus: Corpus, progress: TokenisingState) -> str | None:
 
 
 def prepare(
-    corpus: Corpus, workers: int = 1, saved: Callable[[TokenisingState], None] = lambda _: None
+    corpus: Corpus, workers: int = 1, on_save: Callable[[TokenisingState], None] = lambda _: None
 ) -> TokenFiles:
-    """Makes the token files unless they exist. `saved` is called whenever a kill would lose nothing."""
+    """Makes the token files unless they exist. `on_save` is called each time that the progress is saved."""
     if not corpus.ready:
         with locked(corpus.folder / "lock"):
             if not corpus.ready:
-                _prepare(corpus, workers, saved)
+                _prepare(corpus, workers, on_save)
     return TokenFiles(corpus.folder)
 
 
-def _prepare(corpus: Corpus, workers: int, saved: Callable[[TokenisingState], None]) -> None:
+def _prepare(corpus: Corpus, workers: int, on_save: Callable[[TokenisingState], None]) -> None:
     require_space(
         corpus.folder, corpus.estimated_bytes() - bytes_under(corpus.folder), f"tokenising {corpus.name}"
     )
-    progress = _write_tokens(corpus, workers, saved)
-    shortfall = _shortfall(corpus, progress)
-    if shortfall and corpus.from_hub and not corpus.recipe.documents:
+    progress = _write_tokens(corpus, workers, on_save)
+    why_incomplete = _why_incomplete(corpus, progress)
+    if why_incomplete and corpus.from_hub and not corpus.recipe.documents:
         raise InputError(
-            f"{corpus.origin} is not as expected: {shortfall}. Delete the download to fetch it again, or pass "
+            f"{corpus.origin} is not as expected: {why_incomplete}. Delete the download to fetch it again, or pass "
             "its folder with --data to train on it as it is, without comparison to the paper"
         )
     manifest = {
@@ -170,10 +207,10 @@ def _prepare(corpus: Corpus, workers: int, saved: Callable[[TokenisingState], No
         "origin": corpus.origin,
         "recipe": corpus.recipe.model_dump(),
         "rows": progress.rows,
-        "complete": shortfall is None,
-        "shortfall": shortfall,
+        "complete": why_incomplete is None,
+        "shortfall": why_incomplete,
         "splits": {split: describe_split(corpus.folder / f"{split}.bin") for split in SPLITS},
     }
-    # The manifest comes last: it is what marks the files as whole.
+    # The manifest is written last, because it marks the token files as finished.
     write_json(corpus.folder / "manifest.json", manifest)
     (corpus.folder / "progress.json").unlink()

@@ -1,7 +1,6 @@
-"""GPT-2's BPE, the same cut down to its first ranks, and bytes."""
+"""The tokenizers: GPT-2's BPE, the same BPE with only its first merges, and raw bytes."""
 
 import os
-import shutil
 from pathlib import Path
 from typing import Protocol
 
@@ -10,14 +9,14 @@ from numpy.typing import NDArray
 
 from harness import places
 from harness.data import hub
-from harness.data.vocabulary import token_count
+from harness.data.hub import GPT2_REPOSITORY
 from harness.errors import InputError
-from harness.storage import file_digest, replacing
+from harness.spec import token_count
+from harness.storage import copy_file, file_digest
 
 Tokens = NDArray[np.uint16]
 
-GPT2_REPOSITORY = "openai-community/gpt2"
-# The hashes that tiktoken pins for its own copies, whose host many clusters cannot reach.
+# Many clusters cannot reach tiktoken's host, so we use the hub's files and check them against tiktoken's hashes.
 GPT2_FILES = {
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
@@ -43,7 +42,7 @@ class Bytes:
 
 
 class BytePairs:
-    """Any prefix of the ranks is a valid BPE, as a merge only ever builds on earlier ones."""
+    """GPT-2's BPE up to some rank. Every prefix is a valid BPE, because a merge builds only on earlier ones."""
 
     def __init__(self, name: str, folder: Path) -> None:
         import tiktoken
@@ -51,18 +50,18 @@ class BytePairs:
         from tiktoken_ext.openai_public import r50k_pat_str
 
         _verify(folder)
-        os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")  # or it copies even local files to /tmp
+        os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")  # Otherwise tiktoken copies local files to /tmp.
         ranks = data_gym_to_mergeable_bpe_ranks(*(str(folder / file) for file in GPT2_FILES))  # type: ignore[arg-type]
         self.end_of_text = token_count(name) - 1
         kept = {piece: rank for piece, rank in ranks.items() if rank < self.end_of_text}
-        # Never produced from text. Without any special token, tiktoken's search for one stops at every byte.
+        # Text never encodes to this token. It is declared because tiktoken is slow without any special token.
         special = {"<|endoftext|>": self.end_of_text}
         self.encoding = tiktoken.Encoding(
             name, pat_str=r50k_pat_str, mergeable_ranks=kept, special_tokens=special
         )
 
     def encode(self, text: str) -> Tokens:
-        # This form builds no Python list, so threads hardly wait for each other.
+        # This method builds no Python list, so it hardly holds the GIL and threads run in parallel.
         return self.encoding.encode_to_numpy(text, disallowed_special=()).astype(np.uint16)
 
     def decode(self, tokens: list[int]) -> str:
@@ -77,29 +76,16 @@ def _verify(folder: Path) -> None:
             raise InputError(f"{folder / name} is not GPT-2's file, as its SHA-256 differs: fetch it again")
 
 
-def gpt2_folder() -> Path:
-    return places.cache() / "gpt2"
-
-
 def fetch_gpt2(local: Path | None = None) -> Path:
-    """Puts the BPE's two files into the cache, from a local folder, the hub's own cache, or the hub."""
+    """Puts the two files of GPT-2's BPE into the cache, from a local folder or from the hub."""
+    folder = places.cache() / "gpt2"
     if local:
         _verify(local)
-    folder = gpt2_folder()
-    for name in (name for name in GPT2_FILES if not (folder / name).exists()):
-        import huggingface_hub
-
-        source = local / name if local else huggingface_hub.try_to_load_from_cache(GPT2_REPOSITORY, name)
-        if not isinstance(source, str | Path):
-            remedy = (
-                f"Pass a folder with {' and '.join(GPT2_FILES)} of {GPT2_REPOSITORY} as --data gpt2=FOLDER."
-            )
-            with hub.reaching("GPT-2's tokenizer", remedy):
-                source = huggingface_hub.hf_hub_download(
-                    GPT2_REPOSITORY, name, local_dir=places.cache() / "hub" / "gpt2"
-                )
-        with replacing(folder / name) as draft:
-            shutil.copyfile(source, draft)
+        for name in GPT2_FILES:
+            if not (folder / name).exists():
+                copy_file(local / name, folder / name)
+    remedy = f"Pass a folder with {' and '.join(GPT2_FILES)} of {GPT2_REPOSITORY} as --data gpt2=FOLDER."
+    hub.fetch(GPT2_REPOSITORY, GPT2_FILES, folder, remedy)
     return folder
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from harness import places
 from harness.data.tokenizers import Tokens
 from harness.errors import InputError
 from harness.storage import digest_of, file_digest, read_json, write_json
 
 SPLITS = ("train", "validation")
-# A larger file is hashed again only if its time has changed: a start must not wait for 18 GB to be read.
+# A larger file is hashed only if its modification time has changed, so that a run need not read 18 GB to start.
 ALWAYS_HASHED_BYTES = 1 << 28
 
 
@@ -45,26 +46,29 @@ class TokenFiles:
     def tokens(self, split: str) -> Tokens:
         with (self.folder / f"{split}.bin").open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapped.madvise(mmap.MADV_RANDOM)  # reading ahead of each 2 kB window would multiply the traffic
+        mapped.madvise(mmap.MADV_RANDOM)  # Read-ahead would fetch far more than each 2 kB block.
         return np.frombuffer(mapped, "<u2")
 
     def verify(self) -> None:
         for split in SPLITS:
-            path, recorded = self.folder / f"{split}.bin", self.manifest["splits"][split]
-            changed = InputError(
-                f"{path} has changed since it was made: delete {self.folder} to make it again"
-            )
-            if not path.exists() or path.stat().st_size != 2 * recorded["tokens"]:
-                raise changed
-            touched = path.stat().st_mtime_ns != recorded["modified"]
-            if (touched or path.stat().st_size <= ALWAYS_HASHED_BYTES) and file_digest(path) != recorded[
-                "sha256"
-            ]:
-                raise changed
-            if touched:  # a copy: spare the next start the read, unless the cache is read-only
-                recorded["modified"] = path.stat().st_mtime_ns
-                with suppress(OSError):
-                    write_json(self.folder / "manifest.json", self.manifest)
+            if not self._is_unchanged(split):
+                raise InputError(
+                    f"{self.folder / f'{split}.bin'} has changed since it was made: delete {self.folder} to "
+                    "make it again"
+                )
+
+    def _is_unchanged(self, split: str) -> bool:
+        path, recorded = self.folder / f"{split}.bin", self.manifest["splits"][split]
+        if not path.exists() or (status := path.stat()).st_size != 2 * recorded["tokens"]:
+            return False
+        touched = status.st_mtime_ns != recorded["modified"]
+        if (touched or status.st_size <= ALWAYS_HASHED_BYTES) and file_digest(path) != recorded["sha256"]:
+            return False
+        if touched:  # The file was copied. Recording its new time saves the next run from hashing it.
+            recorded["modified"] = status.st_mtime_ns
+            with suppress(OSError):  # The cache may be read-only.
+                write_json(self.folder / "manifest.json", self.manifest)
+        return True
 
     def require_length(self, context: int) -> None:
         for split, needed in (("train", 2 * context), ("validation", context + 1)):
@@ -74,3 +78,11 @@ class TokenFiles:
                     f"and a context of {context} needs {needed}. Give more text, or a validation file of its "
                     "own, or lower model.context"
                 )
+
+
+def cached_tokens(digest: str | None) -> TokenFiles | None:
+    """The token files with this digest, if the cache has them."""
+    for manifest in sorted(places.cache().glob("tokens/*/manifest.json")):
+        if (files := TokenFiles(manifest.parent)).digest == digest:
+            return files
+    return None

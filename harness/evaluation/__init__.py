@@ -1,1 +1,1 @@
-"""What is done with trained models: downstream tasks, GPT-2 as a reference, samples and exports."""
+"""Uses trained models: downstream tasks, GPT-2 as a reference, samples and exports."""

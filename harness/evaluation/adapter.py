@@ -1,4 +1,4 @@
-"""Our runs as a model of lm-evaluation-harness, named `yuriibench`.
+"""Registers our runs with lm-evaluation-harness as the model `yuriibench`.
 
 `python -m harness.evaluation.adapter` is lm-eval's own command line, with that model added.
 """
@@ -13,11 +13,11 @@ import torch
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
-from harness.evaluation.likelihood import Request, likelihoods, text_request
 from harness.evaluation.model import best_device, open_named
 from harness.evaluation.sampling import continuation
+from harness.evaluation.scoring import Request, likelihoods, text_request
 
-# lm-eval's default for a task that names none.
+# This is lm-eval's default for a task that sets no length.
 GENERATED_TOKENS = 256
 
 
@@ -31,13 +31,13 @@ class YuriibenchLM(LM):  # type: ignore[misc]
         batch_size: object = None,
         max_batch_size: object = None,
     ) -> None:
-        """`plugins` are joined as in $PATH. lm-eval always passes batch sizes; we batch by tokens instead."""
+        """`plugins` lists files as $PATH does. lm-eval's batch sizes are ignored, as we batch by tokens."""
         super().__init__()
-        # lm-eval's command line asks for cuda:0 unless it is told otherwise, on any machine.
-        opened = torch.device(device) if device and torch.cuda.is_available() else best_device()
+        # lm-eval's command line asks for cuda:0 by default, even on a machine without a GPU.
+        chosen = torch.device(device) if device and torch.cuda.is_available() else best_device()
         files = [Path(plugin) for plugin in plugins.split(os.pathsep) if plugin]
-        self.model = open_named(str(run), weights, files, opened)
-        self._draws = itertools.count()
+        self.model = open_named(str(run), weights, files, chosen)
+        self._seeds = itertools.count()
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         found = likelihoods(self.model, (text_request(self.model, *request.args) for request in requests))
@@ -54,16 +54,17 @@ class YuriibenchLM(LM):  # type: ignore[misc]
     def _generate(self, prompt: str, options: dict[str, Any]) -> str:
         until = options.get("until") or []
         stops = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
-        most = options.get("max_gen_toks") or options.get("max_new_tokens") or GENERATED_TOKENS
+        max_tokens = options.get("max_gen_toks") or options.get("max_new_tokens") or GENERATED_TOKENS
         temperature = float(options.get("temperature", 1)) if options.get("do_sample") else 0
-        drawn = continuation(self.model, prompt, temperature, options.get("top_k"), next(self._draws))
+        drawn = continuation(self.model, prompt, temperature, options.get("top_k"), next(self._seeds))
         tokenizer, tokens, text = self.model.tokenizer, [], ""
-        for token in itertools.islice(drawn, most):
+        for token in itertools.islice(drawn, max_tokens):
             tokens.append(token)
             text = tokenizer.decode(tokens)
             if token == tokenizer.end_of_text or any(stop in text for stop in stops):
                 break
-        return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+        first_stop = min((text.index(stop) for stop in stops if stop in text), default=len(text))
+        return text[:first_stop]
 
 
 register_model("yuriibench")(YuriibenchLM)

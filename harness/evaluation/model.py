@@ -1,4 +1,4 @@
-"""A run or a reference model, in the one form that scoring and sampling need."""
+"""Loads a run or a reference model behind the one interface that scoring and sampling use."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,18 +12,18 @@ from torch import Tensor
 from baselines.kernels import product
 from harness.data.tokenizers import Tokenizer, fetch_gpt2, load_tokenizer
 from harness.errors import InputError
-from harness.evaluation.catalogue import REFERENCES
 from harness.evaluation.references import fetch_reference
 from harness.runs.folder import RunFolder
+from harness.suites.downstream import REFERENCES
 from harness.training.weights import load_model
 
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """Always in float32: bf16 moves a log-likelihood by enough to flip a close choice."""
+    """The model always runs in float32, because bf16 moves a log-likelihood enough to flip a close choice."""
 
-    # Tokens (batch, time) to what the head reads (batch, time, width). Apart from the head, so that
-    # logits are made only where a target is scored.
+    # Maps tokens (batch, time) to the final hidden states (batch, time, width). The head is kept separate,
+    # so that logits are computed only at the positions that are scored.
     states: Callable[[Tensor], Tensor]
     head: Tensor  # (vocabulary, width)
     context: int
@@ -51,7 +51,7 @@ def open_run(run: Path, which: str, plugins: Iterable[Path], device: torch.devic
 
 
 def _affine(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
-    """GPT-2's linear layer, on the faster CPU product that our own models use."""
+    """GPT-2's linear layer, computed with the faster CPU matmul that our own models use."""
     return product(x, weight).add_(bias)
 
 
@@ -65,7 +65,7 @@ def open_reference(folder: Path, device: torch.device) -> LanguageModel:
         )
     except (OSError, RuntimeError, SafetensorError) as error:
         raise InputError(f"the model in {folder} cannot be loaded ({error}): fetch it again") from None
-    if missing := sorted(loading["missing_keys"]):  # transformers would go on with random ones
+    if missing := sorted(loading["missing_keys"]):  # transformers would initialise them at random.
         raise InputError(f"the model in {folder} lacks the weight {missing[0]}: fetch it again")
     model.to(device).eval()
     for layer in model.modules():
@@ -82,7 +82,7 @@ def open_reference(folder: Path, device: torch.device) -> LanguageModel:
 def open_named(
     name: str, which: str, plugins: Iterable[Path], device: torch.device, local_gpt2: Path | None = None
 ) -> LanguageModel:
-    """What a user calls MODEL: a reference model's name, or a run's folder."""
+    """Opens the command line's MODEL, which is a reference model's name or a run's folder."""
     if local_gpt2:
         fetch_gpt2(local_gpt2)
     if name in REFERENCES:

@@ -1,7 +1,6 @@
 """The token files that a set of runs needs, and the guard against mixing different ones."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
 from harness import places
 from harness.data.corpus import Corpus
@@ -10,18 +9,19 @@ from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.spec import DataSettings
 from harness.suites.planned import PlannedRun
+from harness.suites.selection import DataPaths
 from harness.terminal import notice, say
 
 
 class Inputs:
-    def __init__(self, data: Mapping[str, Path]) -> None:
+    def __init__(self, data: DataPaths) -> None:
         self.data = data
         self._corpora: dict[tuple[str, DataSettings], Corpus] = {}
 
     def of(self, planned: PlannedRun) -> Corpus:
         name, recipe = planned.spec.dataset, planned.spec.data
         if (name, recipe) not in self._corpora:
-            self._corpora[name, recipe] = Corpus.locate(name, recipe, self.data.get(name))
+            self._corpora[name, recipe] = Corpus.locate(name, recipe, self.data.corpora.get(name))
         return self._corpora[name, recipe]
 
     def distinct(self, planned_runs: Iterable[PlannedRun]) -> list[Corpus]:
@@ -34,7 +34,7 @@ class Inputs:
         missing = [corpus for corpus in self.distinct(planned_runs) if not corpus.ready]
         for corpus in missing:
             look_at(corpus)
-        return [corpus.fetched(self.data.get("gpt2")) for corpus in missing]
+        return [corpus.fetched(self.data.gpt2) for corpus in missing]
 
     def prepare(self, planned_runs: Iterable[PlannedRun], workers: int | None = None) -> None:
         from harness.data.preparation import TokenisingState, prepare

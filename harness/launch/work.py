@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from harness import jobs
-from harness.evaluation.stage import Stage
+from harness.evaluation.plan import EvalPlan
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
 from harness.runs.status import statuses, train_key
@@ -20,7 +20,7 @@ class Work:
     planned_runs: Sequence[PlannedRun]  # of this call
     todo: Sequence[PlannedRun]  # those to train now, each run once
     inputs: Inputs
-    evaluation: Stage
+    evaluation: EvalPlan
     snapshot: Path
     budget: float | None
 
@@ -62,4 +62,8 @@ class Work:
             if c.id in training or self.inputs.of(c).ready
         }
         on_gpu = has_gpu and any(planned.execution.device != "cpu" for planned in planned_runs)
-        return self.evaluation.tasks(planned_runs, self.snapshot, "cuda" if on_gpu else "cpu", tokens)
+        call = partial(jobs.evaluate, device="cuda" if on_gpu else "cpu")
+        return [
+            Task(f"evaluate/{each.name}", partial(call, evaluation=each), self.snapshot, each.labels)
+            for each in self.evaluation.evaluations(planned_runs, tokens)
+        ]

@@ -8,11 +8,11 @@ import pandas as pd
 
 import paper_tables
 from harness.errors import InputError, unknown
-from harness.evaluation.scores import reference_rows, score_columns
 from harness.reporting import recorded
 from harness.reporting.protocol import departures
 from harness.runs.folder import Attempt, RunFolder
 from harness.runs.output import Output
+from harness.runs.scores import reference_rows, score_columns
 from harness.runs.status import FINISHED, Status, statuses
 from harness.storage import digest_of
 from harness.suites.file import label

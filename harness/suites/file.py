@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveInt, ValidationError
+from pydantic import ValidationError
 
 from baselines.settings import Settings
 from harness.errors import InputError, invalid, unknown
 from harness.spec import flatten
 from harness.storage import read_toml
+from harness.suites.downstream import Downstream
 
 BUILT_IN = Path(__file__).parent
 
@@ -30,12 +31,6 @@ class Clause:
 
     def matches(self, planned: Mapping[str, Any]) -> bool:
         return all(planned.get(axis) in wanted for axis, wanted in self.when.items())
-
-
-class Downstream(Settings):
-    datasets: tuple[str, ...] = ()
-    limit: PositiveInt | None = None
-    references: tuple[str, ...] = ()
 
 
 class _Document(Settings):

@@ -14,7 +14,7 @@ from harness.spec import AXES, ExecSettings, RunSpec
 from harness.suites.file import Clause, Suite, label
 from harness.suites.names import LABEL_AXES, selected_axes
 from harness.suites.planned import PlannedRun
-from harness.suites.selection import Selection
+from harness.suites.selection import DataPaths, Selection
 
 MAIN_PAIR = ("gd-lie-trotter", "nesterov-lie-trotter")
 # Sweeps use a seed of their own, so that the runs which are reported were not the ones selected on.
@@ -45,9 +45,9 @@ def _described(values: Mapping[str, Any]) -> str:
 class Grid:
     def __init__(self, suite: Suite, selection: Selection | None = None) -> None:
         self.suite, self.selection = suite, selection or Selection()
-        self.data = {**suite.data, **self.selection.data}
+        self.data = DataPaths.parse({**suite.data, **self.selection.data})
         self.registry = RuleRegistry([*suite.plugins, *self.selection.plugins])
-        self.axes = selected_axes(suite, self.selection, self.registry)
+        self.axes = selected_axes(suite, self.selection, self.registry, self.data)
         self.wanted_controls = self.axes.pop("control", None)
         self._vetted: set[str] = set()
         for key in (key for key in [*self.selection.settings, *self.axes] if key.startswith("rule.")):

@@ -3,17 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from harness.data.catalogue import DATASETS, OTHER_SOURCES
+from harness.data.corpus import DATASETS
 from harness.errors import InputError, suggestion, unknown
 from harness.rules import RuleRegistry
 from harness.spec import AXES, SETTING_KEYS
+from harness.suites.downstream import BENCHMARKS
 from harness.suites.file import Suite, label
-from harness.suites.selection import Selection, parse_value
+from harness.suites.selection import DataPaths, Selection, parse_value
 
 LABEL_AXES = (*AXES, "variant")
 
 
-def selected_axes(suite: Suite, selection: Selection, registry: RuleRegistry) -> dict[str, list[Any]]:
+def selected_axes(
+    suite: Suite, selection: Selection, registry: RuleRegistry, data: DataPaths
+) -> dict[str, list[Any]]:
     """The suite's axes after --plugin, --seeds and --only."""
     axes = {axis: list(dict.fromkeys(values)) for axis, values in suite.axes.items()}
     if missing := [axis for axis in AXES if axis not in axes and not (axis == "rule" and registry.offered)]:
@@ -24,7 +27,7 @@ def selected_axes(suite: Suite, selection: Selection, registry: RuleRegistry) ->
         axes["rule"] = list(dict.fromkeys([*axes.get("rule", ()), *registry.offered]))
     if selection.seeds:
         axes["seed"] = list(range(selection.seeds))
-    known = _known_values(axes, suite, selection, registry)
+    known = _known_values(axes, suite, registry, data)
     _check_suite(suite, axes, known, _setting_keys(registry))
     _check_settings(suite, selection, axes, _setting_keys(registry))
     for axis, wanted in selection.only.items():
@@ -33,19 +36,16 @@ def selected_axes(suite: Suite, selection: Selection, registry: RuleRegistry) ->
         # A data set, rule or seed that the suite lacks may be asked for too.
         values = [_one_of(known[axis], word, axis) for word in dict.fromkeys(wanted)]
         axes[axis] = list(dict.fromkeys(values))
-    _check_sources(suite, selection, axes)
+    _check_corpora(suite, selection, axes, data)
     return axes
 
 
 def _known_values(
-    axes: Mapping[str, list[Any]], suite: Suite, selection: Selection, registry: RuleRegistry
+    axes: Mapping[str, list[Any]], suite: Suite, registry: RuleRegistry, data: DataPaths
 ) -> dict[str, list[Any]]:
     return {
         **axes,
-        "dataset": [
-            *DATASETS,
-            *(name for name in {**suite.data, **selection.data} if name not in OTHER_SOURCES),
-        ],
+        "dataset": [*DATASETS, *data.corpora],
         "rule": list(registry.rules),
         "teleport": ["off", "on"],
         **({"control": ["none", *(control.name for control in suite.controls)]} if suite.controls else {}),
@@ -77,9 +77,8 @@ def _check_suite(
             raise unknown("axis", axis, [*LABEL_AXES, *(k for k in keys if not k.startswith("exec."))], where)
         for value in values:
             if value not in known[axis]:
-                error = unknown(axis, label(value), map(label, known[axis]), where)
-                own_data = f" For text of your own, pass --data {value}=PATH." if axis == "dataset" else ""
-                raise InputError(f"{error}{own_data}")
+                hint = f"For text of your own, pass --data {value}=PATH." if axis == "dataset" else ""
+                raise unknown(axis, label(value), map(label, known[axis]), where, hint)
     clauses = (*suite.layers, *suite.excluded, *suite.controls, *suite.sweeps)
     for clause in clauses:
         for key in clause.values:
@@ -117,12 +116,12 @@ def _check_settings(
             raise InputError(f"the suite {suite.name} tunes {key}, so --set cannot fix it: edit its [[tune]]")
 
 
-def _check_sources(suite: Suite, selection: Selection, axes: Mapping[str, list[Any]]) -> None:
-    usable = [*dict.fromkeys([*axes["dataset"], *suite.axes["dataset"], *DATASETS, *OTHER_SOURCES])]
-    for name in selection.data:
-        if name not in usable:
-            error = unknown("data set", name, usable, "--data")
-            raise InputError(f"{error} To train on text of your own, add --only dataset={name}.")
-    for name, path in {**suite.data, **selection.data}.items():
-        if not path.exists():
-            raise InputError(f"the data of {name}, {path}, does not exist")
+def _check_corpora(
+    suite: Suite, selection: Selection, axes: Mapping[str, list[Any]], data: DataPaths
+) -> None:
+    """A corpus that --data names and no run trains on is probably a misspelling."""
+    datasets = [*dict.fromkeys([*axes["dataset"], *suite.axes["dataset"], *DATASETS])]
+    for name in data.corpora:
+        if name in selection.data and name not in datasets:
+            hint = f"To train on text of your own, add --only dataset={name}."
+            raise unknown("data set", name, [*datasets, "gpt2", *BENCHMARKS], "--data", hint)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.errors import InputError
+from harness.suites.downstream import BENCHMARKS
 
 
 def _pairs(option: str, form: str, arguments: Iterable[str]) -> list[tuple[str, str]]:
@@ -36,6 +37,27 @@ def parse_only(arguments: Iterable[str]) -> dict[str, list[str]]:
 
 def parse_data(arguments: Iterable[str]) -> dict[str, Path]:
     return {name: Path(path).expanduser() for name, path in _pairs("--data", "NAME=PATH", arguments)}
+
+
+@dataclass(frozen=True)
+class DataPaths:
+    """The local files that --data and a suite's [data] table give, sorted by what they replace."""
+
+    corpora: Mapping[str, Path] = field(default_factory=dict)
+    tasks: Mapping[str, Path] = field(default_factory=dict)
+    gpt2: Path | None = None  # A folder with GPT-2's tokenizer, and perhaps the reference models.
+
+    @classmethod
+    def parse(cls, paths: Mapping[str, Path]) -> Self:
+        for name, path in paths.items():
+            if not path.exists():
+                raise InputError(f"the path given for {name}, {path}, does not exist")
+        corpora = dict(paths)
+        tasks = {task: corpora.pop(task) for task in BENCHMARKS if task in corpora}
+        gpt2 = corpora.pop("gpt2", None)
+        if gpt2 and not gpt2.is_dir():
+            raise InputError(f"the path given for gpt2, {gpt2}, must be a folder that holds GPT-2's files")
+        return cls(corpora, tasks, gpt2)
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from harness.evaluation.stage import Stage
+from harness import jobs
+from harness.evaluation.plan import EvalPlan
 from harness.runs.output import Output
 from harness.storage import FORMAT, read_json, write_json
-from harness.suites.file import Downstream, load_suite
+from harness.suites.downstream import Downstream
+from harness.suites.file import load_suite
 from harness.suites.grid import Grid
+from harness.suites.selection import DataPaths
 from slurm.job import Interrupted, Job
 from tests.harness.evaluation.samples import task_folders
 from tests.tiny import COMMAND, ROOT, StopsAfter, train_in_process
@@ -59,9 +62,10 @@ def write_runs(sample, scratch):
     train_in_process(output.path, finished, data=grid.data)
     with suppress(Interrupted):
         train_in_process(output.path, paused, StopsAfter(steps=PAUSED_STEP), grid.data)
-    stage = Stage.fetch(Downstream(datasets=("sums",)), task_folders(scratch), output, [finished])
-    for task in stage.tasks([finished], ROOT, "cpu", {}):
-        task.call(Job())
+    data = DataPaths.parse(task_folders(scratch))
+    plan = EvalPlan.fetch(Downstream(datasets=("sums",)), data, output, [finished])
+    for evaluation in plan.evaluations([finished], {}):
+        jobs.evaluate(Job(), evaluation=evaluation, device="cpu")
     [tokens] = (scratch / "tokens").glob("sums-*/")
     shutil.copytree(tokens, sample / "tokens")
 

@@ -12,8 +12,7 @@ import pandas as pd
 import pytest
 
 from harness.data import hub
-from harness.data.catalogue import HUB_DATASETS
-from harness.data.corpus import Corpus
+from harness.data.corpus import HUB_DATASETS, Corpus
 from harness.data.preparation import prepare
 from harness.errors import InputError
 from harness.spec import DataSettings

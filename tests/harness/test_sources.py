@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from harness.data import documents, records
+from harness.data import documents
 from harness.data.corpus import Corpus
 from harness.data.preparation import look_at, prepare
 from harness.errors import InputError
@@ -158,7 +158,7 @@ def test_a_bad_source_is_named(case, tmp_path):
 
 
 def test_an_overlong_document_is_refused(tmp_path):
-    (tmp_path / "a.jsonl").write_text(jsonl(["a", "b" * records.LONGEST_DOCUMENT]))
+    (tmp_path / "a.jsonl").write_text(jsonl(["a", "b" * documents.LONGEST_DOCUMENT]))
     with pytest.raises(InputError, match=r"line 2: a document may have 16,000,000 characters"):
         tokens_of(tmp_path)
 

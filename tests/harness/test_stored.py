@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from harness.data.tokens import TokenFiles
-from harness.evaluation.texts import own_blocks
+from harness.evaluation.scoring import run_blocks
 from harness.runs.output import Output
 from harness.storage import FORMAT
 from harness.training.weights import load_model
@@ -37,6 +37,6 @@ def test_the_weights_give_the_stored_loss_on_the_stored_tokens(sample):
     run, files = Output(sample / "out").all_runs()[0], TokenFiles(sample / "tokens")
     files.verify()
     assert files.digest == run.data_digest()
-    blocks = torch.from_numpy(own_blocks(files, run.spec).astype("int64"))
+    blocks = torch.from_numpy(run_blocks(files, run.spec).astype("int64"))
     loss = load_model(run.path, "final")(blocks[:, :-1], blocks[:, 1:]) / blocks[:, 1:].numel()
     assert loss.item() == pytest.approx(run.result()["final_val_loss"], abs=1e-5)

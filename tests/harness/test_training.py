@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from harness import jobs
 from harness.bench import contenders
 from harness.errors import InputError
 from harness.rules import RuleRegistry
+from harness.runs.locks import LOCK_PATIENCE_SECONDS
 from harness.runs.output import Output
 from harness.runs.reuse import adopt
 from harness.storage import locked
@@ -187,7 +187,7 @@ def test_a_run_that_diverged_by_a_fault_can_be_resumed(trained, tmp_path, monkey
 
 
 def test_a_held_run_is_left_to_its_holder(tmp_path, monkeypatch):
-    monkeypatch.setitem(jobs.LOCK_PATIENCE_SECONDS, "local", 0)
+    monkeypatch.setitem(LOCK_PATIENCE_SECONDS, "local", 0)
     run = Output(tmp_path).run(tiny_run())
     with locked(run.lock):
         train_in_process(tmp_path, tiny_run())
@@ -244,7 +244,7 @@ def test_a_new_run_refuses_other_tokens_than_its_neighbours(trained, tmp_path):
 
 
 def test_a_cluster_job_that_finds_its_run_held_is_retried(tmp_path, monkeypatch):
-    monkeypatch.setitem(jobs.LOCK_PATIENCE_SECONDS, "cluster", 0)
+    monkeypatch.setitem(LOCK_PATIENCE_SECONDS, "cluster", 0)
     with locked(Output(tmp_path).run(tiny_run()).lock), pytest.raises(NodeFault, match="another process"):
         train_in_process(tmp_path, tiny_run(), Job(notes=tmp_path))
 

@@ -16,7 +16,7 @@ def trained_once(trained, tmp_path_factory):
 
 @pytest.fixture
 def run(trained_once, tmp_path):
-    """A finished run of `tiny_cell()`, in an output folder that the test may change."""
+    """A finished run of `tiny_run()`, in an output folder that the test may change."""
     out = shutil.copytree(trained_once.path.parent.parent, tmp_path / "out")
     return RunFolder(out / "runs" / trained_once.path.name)
 
@@ -30,9 +30,9 @@ def data(tmp_path):
 def offline(monkeypatch):
     """The hub does not answer, and its own cache is empty. The list has an entry for each time it was asked."""
     asked = []
-    monkeypatch.setattr(hub, "_answers", asked.append)
+    monkeypatch.setattr(hub, "_is_reachable", asked.append)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
     return asked
 
 

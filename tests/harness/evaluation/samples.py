@@ -1,13 +1,16 @@
 """Made-up task data and tiny models."""
 
 import json
+import pickle
 
 import torch
 
+from harness import jobs
 from harness.evaluation.model import LanguageModel
 from harness.rules import RuleRegistry
 from harness.runs.folder import RunFolder
 from harness.training.weights import build_model, model_weights, write_tensors
+from slurm.job import Job
 from tests.tiny import tiny_run
 
 CPU = torch.device("cpu")
@@ -51,6 +54,11 @@ def task_folders(root, items=20, examples=30):
         if examples:
             write_rows(root / task / "train.jsonl", map(row, range(100, 100 + examples)))
     return {task: root / task for task in ("arc_easy", "hellaswag")}
+
+
+def run_job(evaluation, job=None):
+    """A real job receives its evaluation as a pickle."""
+    jobs.evaluate(job or Job(), evaluation=pickle.loads(pickle.dumps(evaluation)), device="cpu")
 
 
 def untrained_run(folder, **settings):

@@ -8,12 +8,10 @@ from unittest.mock import NonCallableMock
 
 import pytest
 
-from harness.evaluation.copies import local_copy
-from harness.evaluation.exam import Exam
 from harness.evaluation.export import export_run
-from harness.evaluation.measures import accuracy, choice_likelihoods
 from harness.evaluation.model import open_named, open_run
-from harness.evaluation.tally import Tally
+from harness.evaluation.scoring import RunningMean, accuracy, choice_likelihoods
+from harness.evaluation.tasks import FewShotTask, TaskFiles
 from tests.harness.evaluation.samples import CPU, counting_model, untrained_run, write_rows
 
 lm_eval = pytest.importorskip("lm_eval")
@@ -70,8 +68,8 @@ def lm_evals_result(wrapped, task, folder, shots):
     )
 
 
-def assert_same_likelihoods(model, exam, result):
-    samples, items = result["samples"][exam.task], exam.prompted()
+def assert_same_likelihoods(model, few_shot, result):
+    samples, items = result["samples"][few_shot.name], few_shot.prompts()
     assert len(samples) == len(items) == ITEMS
     for sample, item, logs in zip(samples, items, choice_likelihoods(model, items), strict=True):
         assert list(sample["arguments"]) == [(item.query, f" {choice}") for choice in item.choices]
@@ -80,10 +78,13 @@ def assert_same_likelihoods(model, exam, result):
 
 @pytest.mark.parametrize(("task", "shots"), [("hellaswag", 10), ("arc_easy", 25)])
 def test_the_papers_shots_with_truncation(tiny, real, task, shots):
-    model, exam = open_run(tiny[0], "best", (), CPU), Exam.of(local_copy(task, real[task]), shots, ITEMS)
+    model, few_shot = (
+        open_run(tiny[0], "best", (), CPU),
+        FewShotTask.load(TaskFiles.at(task, real[task]), shots, ITEMS),
+    )
     result = lm_evals_result(tiny[1], task, real[task], shots)
-    assert_same_likelihoods(model, exam, result)
-    ours = accuracy(model, exam, Tally())
+    assert_same_likelihoods(model, few_shot, result)
+    ours = accuracy(model, few_shot, RunningMean())
     for key in ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr"):
         assert ours[key] == pytest.approx(result["results"][task][f"{key},none"])
 
@@ -94,9 +95,9 @@ def test_the_papers_shots_with_truncation(tiny, real, task, shots):
 )
 def test_gpt2(real, task, shots):
     wrapped = in_lm_evals_wrapper("openai-community/gpt2")
-    exam = Exam.of(local_copy(task, real[task]), shots, ITEMS)
+    few_shot = FewShotTask.load(TaskFiles.at(task, real[task]), shots, ITEMS)
     assert_same_likelihoods(
-        open_named("gpt2", "best", (), CPU), exam, lm_evals_result(wrapped, task, real[task], shots)
+        open_named("gpt2", "best", (), CPU), few_shot, lm_evals_result(wrapped, task, real[task], shots)
     )
 
 

@@ -35,7 +35,7 @@ def test_other_text_is_scored_in_file_order(run, evaluate, tmp_path, limit, bloc
         ("RUN", "arc-easy", {}, "Did you mean arc_easy"),
         ("RUN", "loss", {"shots": 2}, "--shots is for"),
         ("RUN", "loss", {"data": {"openwebtext": Path("text.txt")}}, "pass --data loss=PATH"),
-        ("RUN", "loss", {"data": {"loss": Path("typo.txt")}}, "no such file"),
+        ("RUN", "loss", {"data": {"loss": Path("typo.txt")}}, "typo.txt, does not exist"),
         ("RUN", "loss", {"data": {"loss": Path("text.txt")}}, "too short"),
         ("RUN", "loss", {"out": Path("out")}, "--out stores"),
         ("RUN", "arc_easy", {"data": {"arc_easy": Path("data/arc_easy")}, "shots": 31}, "this copy has 30"),

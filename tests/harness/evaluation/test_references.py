@@ -9,17 +9,16 @@ from harness.data.batches import validation_blocks
 from harness.data.tokens import SPLITS, TokenFiles, describe_split
 from harness.errors import InputError
 from harness.evaluation import references
-from harness.evaluation.catalogue import REFERENCES, Reference
 from harness.evaluation.model import open_reference
-from harness.evaluation.scores import reference_rows
-from harness.evaluation.stage import Stage
+from harness.evaluation.plan import EvalPlan
 from harness.runs.folder import Attempt
 from harness.runs.output import Output
+from harness.runs.scores import reference_rows
 from harness.storage import write_json
-from harness.suites.file import Downstream
-from slurm.job import Job
-from tests.harness.evaluation.samples import CPU
-from tests.tiny import ROOT, tiny_run
+from harness.suites.downstream import REFERENCES, Downstream, Reference
+from harness.suites.selection import DataPaths
+from tests.harness.evaluation.samples import CPU, run_job
+from tests.tiny import tiny_run
 
 transformers = pytest.importorskip("transformers")
 WANTED = Downstream(datasets=("sotu",), references=("gpt2", "gpt2-medium"))
@@ -60,22 +59,22 @@ def listed(out, *planned_runs):
     return output
 
 
-def test_the_stage_scores_a_reference_on_tokens_that_are_made_later(tmp_path, network):
+def test_the_plan_scores_a_reference_on_tokens_that_are_made_later(tmp_path, network):
     planned, tokens = tiny_run(**GPT2_TOKENS), tmp_path / "cache/tokens/sotu"
     output = listed(tmp_path / "out", planned)
-    stage = Stage.fetch(WANTED, {}, output, [planned])
-    assert "going on without gpt2-medium" in stage.notices[-1]
-    [task] = stage.tasks([planned], ROOT, "cpu", {planned.id: tokens})
-    assert task.key == "evaluate/gpt2-sotu"
+    plan = EvalPlan.fetch(WANTED, DataPaths(), output, [planned])
+    assert "going on without gpt2-medium" in plan.notices[-1]
+    [evaluation] = plan.evaluations([planned], {planned.id: tokens})
+    assert evaluation.name == "gpt2-sotu"
 
-    task.call(Job())
+    run_job(evaluation)
     assert reference_rows(output) == []
     files = tokenise(tokens)
-    task.call(Job())
+    run_job(evaluation)
     assert reference_rows(output) == [expected_row(network, files)]
-    assert stage.tasks([planned], ROOT, "cpu", {planned.id: tokens}) == []
+    assert plan.evaluations([planned], {planned.id: tokens}) == []
 
-    # A run that validates on other blocks of the same files must not be set beside that loss.
+    # A run that validates on other blocks of the same files must not be compared with that loss.
     output.add([tiny_run(seed=1, **GPT2_TOKENS, **{"eval.tokens": 64})])
     assert reference_rows(output) == []
 
@@ -92,15 +91,17 @@ def test_eval_stores_the_reports_rows(tmp_path, network, evaluate):
 
 
 def test_runs_on_another_vocabulary_need_no_reference(tmp_path, data, offline):
-    assert Stage.fetch(WANTED, data, Output(tmp_path / "out"), [tiny_run()]).references == {}
+    assert (
+        EvalPlan.fetch(WANTED, DataPaths.parse(data), Output(tmp_path / "out"), [tiny_run()]).references == {}
+    )
     assert not offline
 
 
-def test_without_transformers_the_stage_says_how_to_get_it(tmp_path, monkeypatch):
+def test_without_transformers_the_plan_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setattr(references, "find_spec", lambda _: None)
-    stage = Stage.fetch(WANTED, {}, Output(tmp_path / "out"), [tiny_run(**GPT2_TOKENS)])
-    assert stage.references == {}
-    assert "pip install" in stage.notices[-1]
+    plan = EvalPlan.fetch(WANTED, DataPaths(), Output(tmp_path / "out"), [tiny_run(**GPT2_TOKENS)])
+    assert plan.references == {}
+    assert "pip install" in plan.notices[-1]
 
 
 def test_a_local_folder_counts_only_for_the_model_of_its_shape(tmp_path):

@@ -1,19 +1,32 @@
-"""The downstream tasks and the reference models. Pins and counts come from public data set cards."""
+"""The downstream tasks and reference models that a suite can ask for.
+
+The revisions and row counts come from the public data set cards.
+"""
 
 from dataclasses import dataclass
 
-from harness.data.catalogue import HubDataset
-from harness.data.tokenizers import GPT2_REPOSITORY
+from pydantic import PositiveInt
+
+from baselines.settings import Settings
+from harness.data.hub import GPT2_REPOSITORY, HubDataset
+
+
+class Downstream(Settings):
+    """A suite's [downstream] table."""
+
+    datasets: tuple[str, ...] = ()  # Runs that train on these are scored.
+    limit: PositiveInt | None = None  # Only the first items of each task are scored.
+    references: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Benchmark:
     hub: HubDataset
-    # The split that is scored. Examples come from `train`.
+    # The split that is scored. Few-shot examples always come from `train`.
     split: str
-    # The paper's settings.
+    # The numbers of shots that the paper reports.
     shots: tuple[int, ...]
-    # lm-eval draws one example too many, and drops it, for a task that declares no test split.
+    # If a task declares no test split, lm-eval draws one example too many and drops it.
     spare_examples: int = 0
 
 
@@ -54,6 +67,6 @@ class Reference:
 
 REFERENCE_CONTEXT = 1024
 REFERENCES = {
-    "gpt2": Reference(GPT2_REPOSITORY, 12, 768, 5.5e8),
-    "gpt2-medium": Reference("openai-community/gpt2-medium", 24, 1024, 1.6e9),
+    "gpt2": Reference(GPT2_REPOSITORY, layers=12, width=768, download_bytes=5.5e8),
+    "gpt2-medium": Reference("openai-community/gpt2-medium", layers=24, width=1024, download_bytes=1.6e9),
 }

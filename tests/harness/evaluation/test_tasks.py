@@ -6,18 +6,16 @@ from pyarrow import parquet
 
 from harness.data import hub
 from harness.errors import InputError
-from harness.evaluation.catalogue import BENCHMARKS
-from harness.evaluation.copies import hub_copy, local_copy
-from harness.evaluation.exam import Exam
-from harness.evaluation.items import Item
+from harness.evaluation.tasks import FewShotTask, Item, TaskFiles
 from harness.storage import write_json
+from harness.suites.downstream import BENCHMARKS
 from tests.harness.evaluation.samples import arc_row, hellaswag_row, task_folders, write_rows
 
 ARC = {"question": "Why?", "choices": {"text": ["so", "no"], "label": ["1", "2"]}, "answerKey": "2"}
 
 
 def items_of(task, path, *rows):
-    return local_copy(task, write_rows(path / "rows.jsonl", rows)).items()
+    return TaskFiles.at(task, write_rows(path / "rows.jsonl", rows)).items()
 
 
 def write_parquet(path, rows):
@@ -83,7 +81,6 @@ def test_a_bad_row_is_named_with_its_cause(tmp_path, task, bad, cause):
 @pytest.mark.parametrize(
     ("files", "given", "cause"),
     [
-        ({}, "nowhere", "no such file"),
         ({"test.csv": 1}, "test.csv", "use JSON Lines"),
         ({"test.jsonl": 0}, ".", "is empty"),
         ({"validation.jsonl": 1}, ".", "with `test` in its name"),
@@ -95,7 +92,7 @@ def test_an_unusable_source_is_refused(tmp_path, files, given, cause):
     for name, rows in files.items():
         write_rows(tmp_path / name, [ARC] * rows)
     with pytest.raises(InputError, match=cause):
-        local_copy("arc_easy", tmp_path / given).items()
+        TaskFiles.at("arc_easy", tmp_path / given).items()
 
 
 def test_the_hubs_layout_in_a_clone_and_in_the_cache(tmp_path, monkeypatch, offline):
@@ -107,29 +104,29 @@ def test_the_hubs_layout_in_a_clone_and_in_the_cache(tmp_path, monkeypatch, offl
     write_parquet(folder / "ARC-Challenge/test-00000-of-00001.parquet", [arc_row(3)])
     write_json(folder / "files.json", {"splits": names})
 
-    copy = hub_copy("arc_easy")
-    assert copy == local_copy("arc_easy", folder)
-    assert copy.items() == items_of("arc_easy", tmp_path, ARC)
-    assert len(copy.examples()) == 2
+    files = TaskFiles.from_hub("arc_easy")
+    assert files == TaskFiles.at("arc_easy", folder)
+    assert files.items() == items_of("arc_easy", tmp_path, ARC)
+    assert len(files.examples()) == 2
     assert not offline
 
 
 def test_only_both_whole_splits_are_complete(tmp_path):
-    copy = local_copy("arc_easy", task_folders(tmp_path, items=2376, examples=30)["arc_easy"])
-    assert Exam.of(copy, 0).shortfall is None
-    assert "50 of the 2,376" in Exam.of(copy, 0, limit=50).shortfall
-    assert "30 of the 2,251" in Exam.of(copy, 25).shortfall
+    files = TaskFiles.at("arc_easy", task_folders(tmp_path, items=2376, examples=30)["arc_easy"])
+    assert FewShotTask.load(files, 0).why_incomplete is None
+    assert "50 of the 2,376" in FewShotTask.load(files, 0, limit=50).why_incomplete
+    assert "30 of the 2,251" in FewShotTask.load(files, 25).why_incomplete
 
 
 def test_a_limit_changes_no_prompt(data):
-    copy = local_copy("hellaswag", data["hellaswag"])
-    prompts = Exam.of(copy, 10).prompted()
-    assert Exam.of(copy, 10, limit=3).prompted() == prompts[:3]
+    files = TaskFiles.at("hellaswag", data["hellaswag"])
+    prompts = FewShotTask.load(files, 10).prompts()
+    assert FewShotTask.load(files, 10, limit=3).prompts() == prompts[:3]
     assert len({item.query.rpartition("\n\n")[0] for item in prompts}) == len(prompts)
 
 
 def test_the_real_arc_is_whole_and_keeps_its_answers(shared):
-    exam = Exam.of(local_copy("arc_easy", shared / "data/arc_easy"), 25)
-    assert exam.shortfall is None
+    task = FewShotTask.load(TaskFiles.at("arc_easy", shared / "data/arc_easy"), 25)
+    assert task.why_incomplete is None
     rows = map(json.loads, (shared / "data/arc_easy/test.jsonl").read_text().splitlines())
-    assert [item.answer for item in exam.items] == [r["choices"]["label"].index(r["answerKey"]) for r in rows]
+    assert [item.answer for item in task.items] == [r["choices"]["label"].index(r["answerKey"]) for r in rows]

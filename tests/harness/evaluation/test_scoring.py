@@ -6,13 +6,17 @@ import pytest
 import torch
 
 from harness.errors import InputError
-from harness.evaluation.copies import local_copy
-from harness.evaluation.exam import Exam
-from harness.evaluation.items import Item
-from harness.evaluation.likelihood import Request, likelihoods, text_request
-from harness.evaluation.measures import accuracy, choice_likelihoods, correct_answers
 from harness.evaluation.model import open_run
-from harness.evaluation.tally import Tally
+from harness.evaluation.scoring import (
+    Request,
+    RunningMean,
+    accuracy,
+    choice_likelihoods,
+    correct_answers,
+    likelihoods,
+    text_request,
+)
+from harness.evaluation.tasks import FewShotTask, Item, TaskFiles
 from harness.training.weights import load_model
 from tests.harness.evaluation.samples import CPU, counting_model, untrained_run
 
@@ -66,10 +70,10 @@ def test_normalising_divides_by_characters():
 
 
 def test_accuracy_is_the_mean_over_items_with_its_standard_error(model, data):
-    exam = Exam.of(local_copy("arc_easy", data["arc_easy"]), 2)
-    items = exam.prompted()
+    few_shot = FewShotTask.load(TaskFiles.at("arc_easy", data["arc_easy"]), 2)
+    items = few_shot.prompts()
     marks = [correct_answers([item], choice_likelihoods(model, [item])) for item in items]
-    score = accuracy(model, exam, Tally())
+    score = accuracy(model, few_shot, RunningMean())
     for key in ("acc", "acc_norm"):
         values = [mark[key] for mark in marks]
         assert 0 < score[key] == pytest.approx(statistics.mean(values))

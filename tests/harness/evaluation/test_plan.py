@@ -1,4 +1,3 @@
-import pickle
 import shutil
 import signal
 import subprocess
@@ -10,37 +9,38 @@ import pytest
 
 from harness.commands.clean import clean
 from harness.errors import InputError
-from harness.evaluation import measures
-from harness.evaluation.scores import score_columns, score_file
-from harness.evaluation.stage import Stage, still_to_download
-from harness.jobs import LOCK_PATIENCE_SECONDS
+from harness.evaluation import scoring
+from harness.evaluation.plan import EvalPlan, still_to_download
+from harness.runs.locks import LOCK_PATIENCE_SECONDS
 from harness.runs.output import Output
+from harness.runs.scores import score_columns, score_file
 from harness.storage import locked, read_json, write_json
-from harness.suites.file import Downstream
+from harness.suites.downstream import Downstream
+from harness.suites.selection import DataPaths
 from slurm.job import Interrupted, Job
-from tests.harness.evaluation.samples import task_folders
-from tests.tiny import ROOT, tiny_run
+from tests.harness.evaluation.samples import run_job, task_folders
+from tests.tiny import tiny_run
 
 pytestmark = pytest.mark.usefixtures("offline")
 SOTU = Downstream(datasets=("sotu",))
 
 
-def tasks_for(run, data, downstream=SOTU, planned_runs=None):
+def evaluations_for(run, data, downstream=SOTU, planned_runs=None):
     planned_runs = planned_runs or [tiny_run()]
-    stage = Stage.fetch(downstream, data, Output(run.path.parent.parent), planned_runs)
-    return stage.tasks(planned_runs, ROOT, "cpu", {}), stage.notices
+    plan = EvalPlan.fetch(downstream, DataPaths.parse(data), Output(run.path.parent.parent), planned_runs)
+    return plan.evaluations(planned_runs, {}), plan.notices
 
 
 def score(run, data, downstream=SOTU):
-    [task], _ = tasks_for(run, data, downstream)
-    pickle.loads(pickle.dumps(task.call))(Job())
+    [evaluation], _ = evaluations_for(run, data, downstream)
+    run_job(evaluation)
     return score_columns(run)
 
 
 def test_a_run_is_scored_once_and_as_eval_scores_it(run, data, evaluate, offline):
     assert score_columns(run) == {}
-    [task], notices = tasks_for(run, data)
-    assert (task.key, task.labels["rule"]) == (f"evaluate/{run.spec.id}", "gd-lie-trotter")
+    [evaluation], notices = evaluations_for(run, data)
+    assert (evaluation.name, evaluation.labels["rule"]) == (run.spec.id, "gd-lie-trotter")
     assert [line.split(",")[0] for line in notices] == [
         "hellaswag uses 20 of the 10",
         "arc_easy uses 20 of the 2",
@@ -53,35 +53,35 @@ def test_a_run_is_scored_once_and_as_eval_scores_it(run, data, evaluate, offline
         alone = evaluate(run.path, name, shots=shots, data=data)
         for key in ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items"):
             assert columns[f"{name}_{shots}shot_{key}"] == alone[key]
-    assert tasks_for(run, data)[0] == []
-    assert tasks_for(run, {}) == ([], [])
+    assert evaluations_for(run, data)[0] == []
+    assert evaluations_for(run, {}) == ([], [])
     assert not offline
 
 
 def test_an_interrupted_job_repeats_no_item(run, data, tmp_path, monkeypatch):
     undisturbed = score(run, data)
     shutil.rmtree(run.path / "scores")
-    [task], _ = tasks_for(run, data)
-    asked, real = [], measures.choice_likelihoods
+    [evaluation], _ = evaluations_for(run, data)
+    asked, real = [], scoring.choice_likelihoods
 
-    def stopped_after_each_piece(model, items):
+    def stopped_after_each_chunk(model, items):
         asked.extend(items)
         job.signals.add(signal.SIGTERM)
         return real(model, items)
 
-    monkeypatch.setattr(measures, "choice_likelihoods", stopped_after_each_piece)
-    for _ in range(4 * 2):  # four exams of two pieces
+    monkeypatch.setattr(scoring, "choice_likelihoods", stopped_after_each_chunk)
+    for _ in range(4 * 2):  # Two tasks at two numbers of shots, of two chunks each.
         job = Job(notes=tmp_path)
         with pytest.raises(Interrupted):
-            task.call(job)
-    task.call(Job())
+            run_job(evaluation, job)
+    run_job(evaluation)
     assert score_columns(run) == undisturbed
     assert len(asked) == 4 * 20
     assert {"beat", "progress"} <= {note.name for note in tmp_path.iterdir()}
     assert not list(run.path.glob("scores/*.partial"))
 
 
-def test_partial_scores_give_way_to_other_items_and_whole_ones_do_not(run, data):
+def test_a_partial_score_is_recomputed_on_other_items_and_a_complete_one_is_kept(run, data):
     assert score(run, data, SOTU.model_copy(update={"limit": 3}))["arc_easy_0shot_items"] == 3
     whole = score_file(run, "hellaswag", 0)
     write_json(whole, read_json(whole) | {"complete": True})
@@ -93,9 +93,9 @@ def test_partial_scores_give_way_to_other_items_and_whole_ones_do_not(run, data)
     assert columns["arc_easy_0shot_acc"] <= 1
 
 
-def test_what_cannot_be_had_is_announced_and_left_out(run, tmp_path):
+def test_unavailable_data_is_announced_and_left_out(run, tmp_path):
     only_test = {"arc_easy": task_folders(tmp_path, examples=0)["arc_easy"]}
-    notices = "\n".join(tasks_for(run, only_test)[1])
+    notices = "\n".join(evaluations_for(run, only_test)[1])
     assert "going on without hellaswag: cannot download" in notices
     assert "--data hellaswag=PATH" in notices
     assert "going on without arc_easy 25-shot" in notices
@@ -104,40 +104,42 @@ def test_what_cannot_be_had_is_announced_and_left_out(run, tmp_path):
 
 def test_without_the_tokenizer_no_job_is_sent_to_look_for_it(run, data, tmp_path, monkeypatch):
     monkeypatch.setenv("YURIIBENCH_CACHE", str(tmp_path / "empty"))
-    tasks, notices = tasks_for(run, data, planned_runs=[tiny_run(**{"data.tokenizer": "gpt2-512"})])
-    assert tasks == []
+    evaluations, notices = evaluations_for(
+        run, data, planned_runs=[tiny_run(**{"data.tokenizer": "gpt2-512"})]
+    )
+    assert evaluations == []
     assert "--data gpt2=FOLDER" in notices[-1]
 
 
 @pytest.mark.parametrize("name", ["hellaswag", "gpt2"])
 def test_a_bad_path_is_an_error(run, data, tmp_path, name):
-    with pytest.raises(InputError, match="no such"):
-        tasks_for(run, data | {name: tmp_path / "typo"})
+    with pytest.raises(InputError, match="typo, does not exist"):
+        evaluations_for(run, data | {name: tmp_path / "typo"})
 
 
 def test_other_data_sets_and_diverged_runs_need_nothing(run, offline):
-    assert tasks_for(run, {}, Downstream(datasets=("openwebtext",))) == ([], [])
+    assert evaluations_for(run, {}, Downstream(datasets=("openwebtext",))) == ([], [])
     run.write_result({"status": "diverged"})
-    assert tasks_for(run, {}) == ([], [])
+    assert evaluations_for(run, {}) == ([], [])
     assert not offline
 
 
 def test_a_sweep_is_not_scored_but_the_runs_after_it_are(run, data):
     sweep, after = replace(tiny_run(seed=1), tuning=True), tiny_run(seed=2)
-    stage = Stage.fetch(SOTU, data, Output(run.path.parent.parent), [sweep])
-    assert [task.key for task in stage.tasks([sweep, after], ROOT, "cpu", {})] == [f"evaluate/{after.id}"]
+    plan = EvalPlan.fetch(SOTU, DataPaths.parse(data), Output(run.path.parent.parent), [sweep])
+    assert [evaluation.name for evaluation in plan.evaluations([sweep, after], {})] == [after.id]
 
 
 def test_a_job_leaves_a_run_that_is_unfinished_or_cleaned(run, data):
-    [task], _ = tasks_for(run, data)
+    [evaluation], _ = evaluations_for(run, data)
     result = (run.path / "result.json").rename(run.path / "aside")
-    task.call(Job())
+    run_job(evaluation)
     result.rename(run.path / "result.json")
     run.weights("best").unlink()
-    task.call(Job())
+    run_job(evaluation)
     assert score_columns(run) == {}
-    tasks, notices = tasks_for(run, data)
-    assert (tasks, notices[-1]) == ([], "1 run(s) cannot be scored, as their weights were removed")
+    evaluations, notices = evaluations_for(run, data)
+    assert (evaluations, notices[-1]) == ([], "1 run(s) cannot be scored, as their weights were removed")
 
 
 @pytest.mark.parametrize("way_out", ["score", "drop"])
@@ -164,15 +166,18 @@ def test_a_second_job_leaves_the_run_to_the_first(run, data, monkeypatch):
 def test_still_to_download_only_looks(data, tmp_path, monkeypatch, offline):
     monkeypatch.setenv("YURIIBENCH_CACHE", str(tmp_path / "cache"))
     wanted = Downstream(datasets=("sotu",), references=("gpt2",))
-    assert still_to_download(wanted, {"hellaswag": data["hellaswag"]}) == ["arc_easy", "gpt2"]
-    assert still_to_download(Downstream(), {}) == []
+    assert still_to_download(wanted, DataPaths(tasks={"hellaswag": data["hellaswag"]})) == [
+        "arc_easy",
+        "gpt2",
+    ]
+    assert still_to_download(Downstream(), DataPaths()) == []
     assert not offline
     assert not (tmp_path / "cache").exists()
     with pytest.raises(InputError, match="Did you mean gpt2-medium"):
-        still_to_download(Downstream(datasets=("sotu",), references=("gpt2_medium",)), {})
+        still_to_download(Downstream(datasets=("sotu",), references=("gpt2_medium",)), DataPaths())
 
 
 def test_planning_loads_nothing_heavy():
-    code = "import sys, harness.evaluation.scores, harness.evaluation.stage; print(*sys.modules)"
+    code = "import sys, harness.runs.scores, harness.evaluation.plan; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "pandas", "datasets", "transformers"} & set(loaded.split())

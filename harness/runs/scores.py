@@ -1,47 +1,60 @@
-"""Stored scores: where they are, whether they still stand, and their place in the results table."""
+"""Stored scores: where they are, whether they are up to date, and their columns in the results table."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from harness.evaluation.catalogue import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES
-from harness.evaluation.exam import Exam
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.spec import RunSpec
 from harness.storage import digest_of, read_json
+from harness.suites.downstream import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES
 from harness.suites.planned import PlannedRun
 
 _COLUMNS = ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items")
+
+
+def trained_successfully(run: RunFolder) -> bool:
+    result = run.result()
+    return result is not None and result["status"] == "done"
+
+
+def is_scorable(run: RunFolder) -> bool:
+    return trained_successfully(run) and run.weights("best").exists()
 
 
 def score_file(run: RunFolder, task: str, shots: int) -> Path:
     return run.path / "scores" / f"{task}-{shots}shot.json"
 
 
-def has_score(run: RunFolder, task: str, shots: int, limit: int | None) -> bool:
-    """For when the task's data are not at hand: whether the run was scored on some copy, at this limit."""
-    file = score_file(run, task, shots)
-    return file.exists() and ((score := read_json(file))["complete"] or score["limit"] == limit)
+def _has_score(file: Path, key: str, value: object) -> bool:
+    """A score on the whole task is final. A partial score is up to date only if it was made the same way."""
+    if not file.exists():
+        return False
+    score = read_json(file)
+    return bool(score["complete"] or score[key] == value)
 
 
-def has_taken(run: RunFolder, exam: Exam) -> bool:
-    """A score on part of a task gives way to one on other items. A score on the whole task never does."""
-    file = score_file(run, exam.task, exam.shots)
-    return file.exists() and ((score := read_json(file))["complete"] or score["exam"] == exam.digest)
+def has_score_on_items(run: RunFolder, task: str, shots: int, items_digest: str) -> bool:
+    return _has_score(score_file(run, task, shots), "exam", items_digest)
+
+
+def has_score_at_limit(run: RunFolder, task: str, shots: int, limit: int | None) -> bool:
+    """This weaker test needs no task data, so it can decide whether to download them."""
+    return _has_score(score_file(run, task, shots), "limit", limit)
 
 
 def awaiting_scores(output: Output) -> set[str]:
     """The ids of the runs that lack a score which their suite asks for."""
     datasets = output.scored_datasets()
-    exams = [(task, shots) for task, benchmark in BENCHMARKS.items() for shots in benchmark.shots]
+    wanted = [(task, shots) for task, benchmark in BENCHMARKS.items() for shots in benchmark.shots]
     return {
         planned.id
         for planned in output.planned_runs()
         if planned.spec.dataset in datasets
         and not planned.tuning
-        and not all(score_file(output.run(planned), *exam).exists() for exam in exams)
+        and not all(score_file(output.run(planned), task, shots).exists() for task, shots in wanted)
     }
 
 
@@ -57,15 +70,16 @@ def score_columns(run: RunFolder) -> dict[str, Any]:
     return columns
 
 
-def _blocks_key(spec: RunSpec) -> str:
-    """Equal for the runs of an output folder that validate on the same blocks."""
+def _validation_key(spec: RunSpec) -> str:
+    """Runs of one output folder have the same key if they validate on the same blocks."""
     return digest_of([spec.dataset, spec.data.model_dump(), spec.model.context, spec.eval.tokens], 10)
 
 
 def reference_groups(planned_runs: Iterable[PlannedRun]) -> list[list[PlannedRun]]:
-    """The runs that GPT-2 can be set beside, grouped by their token files.
+    """The runs that can be compared with GPT-2, grouped by their token files.
 
-    The report finds a reference by those files alone, so all of a group must validate on the same blocks.
+    The report looks up a reference loss by the token files alone, so a group is left out unless all of its
+    runs validate on the same blocks.
     """
     groups = defaultdict(list)
     for planned in planned_runs:
@@ -74,19 +88,26 @@ def reference_groups(planned_runs: Iterable[PlannedRun]) -> list[list[PlannedRun
     return [
         group
         for group in groups.values()
-        if len({_blocks_key(planned.spec) for planned in group}) == 1
+        if len({_validation_key(planned.spec) for planned in group}) == 1
         and group[0].spec.model.context <= REFERENCE_CONTEXT
     ]
 
 
 def reference_file(output: Output, model: str, spec: RunSpec) -> Path:
-    return output.path / "references" / f"{model}-{spec.dataset}-{_blocks_key(spec)}.json"
+    return output.path / "references" / f"{model}-{spec.dataset}-{_validation_key(spec)}.json"
+
+
+def first_started(output: Output, group: Iterable[PlannedRun]) -> RunFolder | None:
+    """The first run that has recorded which token files it trains on."""
+    return next((run for run in map(output.run, group) if run.data_digest()), None)
 
 
 def has_reference(output: Output, model: str, group: list[PlannedRun]) -> bool:
     file = reference_file(output, model, group[0].spec)
-    trained_on = next(filter(None, (output.run(planned).data_digest() for planned in group)), None)
-    return file.exists() and trained_on in (None, read_json(file)["data_digest"])
+    if not file.exists():
+        return False
+    started = first_started(output, group)
+    return started is None or started.data_digest() == read_json(file)["data_digest"]
 
 
 def reference_rows(output: Output) -> list[dict[str, Any]]:
