@@ -80,19 +80,21 @@ def reproduce(
     ] = None,
 ) -> None:
     """Prepare, train what is unfinished, evaluate, report and check. Always safe to run again."""
+    from harness.launch.local import LocalMachine
     from harness.launch.profile import ClusterProfile
     from harness.runs.output import Output
 
     grid = _grid(suite, only, settings, seeds, data, plugin)
     if no_wait and not cluster:
         raise InputError("--no-wait goes with --cluster: local runs end when this command does")
-    site = ClusterProfile.load(cluster, jobs) if cluster else None
+    target = ClusterProfile.load(cluster, jobs) if cluster else LocalMachine(jobs)
     others = [Output.existing(folder) for folder in reuse or ()]
 
-    from harness.commands.reproduce import Options, Reproduction
+    from harness.commands.reproduce import reproduce
+    from harness.launch.rounds import Launch
 
-    options = Options(site, not no_wait, jobs, others, max_gpu_hours)
-    raise typer.Exit(Reproduction(grid, _out(out, grid), options).run())
+    launch = Launch(grid, Output(_out(out, grid)), target, others, max_gpu_hours)
+    raise typer.Exit(reproduce(launch, wait=not no_wait))
 
 
 @app.command()

@@ -42,7 +42,7 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
         attempt_log = None
         if job.rank == 0:
             is_mine = stack.enter_context(alone(job, run.lock))
-            if is_mine and not run.finished and (budget is None or output.gpu_hours() < budget):
+            if is_mine and not run.finished and output.gpu_hours_left(budget) > 0:
                 attempt_log = AttemptLog(run, job, own_snapshot().name, budget)
                 stack.enter_context(attempt_log.recording())
         if attempt_log is None and job.ranks == 1:

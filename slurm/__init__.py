@@ -1,1 +1,4 @@
-"""Runs callables to completion on SLURM or on this machine. It knows nothing of what they compute."""
+"""Runs callables to completion, on SLURM or on this machine. It knows nothing of what they compute.
+
+Start reading at `executor.py`.
+"""

@@ -2,11 +2,14 @@
 
 import os
 import re
+import shlex
 import subprocess
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+TIMEOUT_SECONDS = 120
 ENDED = frozenset(
     {
         "BOOT_FAIL",
@@ -20,8 +23,8 @@ ENDED = frozenset(
         "TIMEOUT",
     }
 )
-# These override a job's own options, or carry an enclosing job's resources into a new one.
-_MEDDLING = ("SBATCH_", "SCANCEL_", "SLURM_", "SLURMD_", "SQUEUE_", "SRUN_", "SUBMITIT_")
+# Variables with these prefixes would override a job's own options, or pass an enclosing job's on to it.
+_HIDDEN = ("JOB_NOTES", "SBATCH_", "SCANCEL_", "SLURM_", "SLURMD_", "SQUEUE_", "SRUN_", "SUBMITIT_")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
 
@@ -42,32 +45,55 @@ class QueuedJob:
         return self.state not in ENDED
 
 
-@contextmanager
-def clean_environment() -> Iterator[None]:
-    hidden = {k: v for k, v in os.environ.items() if k.startswith(_MEDDLING) and k not in _KEPT}
-    for name in hidden:
-        del os.environ[name]
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
+def write_atomically(path: Path, content: bytes) -> None:
+    """Another process sees either no file or all of it."""
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_bytes(content)
+    draft.replace(path)
 
 
-def _run(*command: str, script: str | None = None) -> str:
+def _run(*command: str, script: str = "") -> str:
+    notes = os.environ.get("JOB_NOTES")
     try:
-        with clean_environment():
-            done = subprocess.run(command, input=script, capture_output=True, text=True, timeout=120)
+        done = _run_by_supervisor(command, script, Path(notes)) if notes else _run_here(command, script)
     except FileNotFoundError:
         raise SlurmError(f"`{command[0]}` is not on the PATH: run this on a SLURM login node") from None
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"`{command[0]}` gave no answer in two minutes") from None
+        raise SlurmError(f"`{command[0]}` gave no answer in {TIMEOUT_SECONDS} seconds") from None
     if done.returncode:
         raise SlurmError(" ".join(done.stderr.split()) or f"`{command[0]}` failed")
     return done.stdout
 
 
+def _run_here(command: Sequence[str], script: str) -> subprocess.CompletedProcess[str]:
+    env = {name: value for name, value in os.environ.items() if name in _KEPT or not name.startswith(_HIDDEN)}
+    return subprocess.run(
+        command, input=script, env=env, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
+    )
+
+
+def _run_by_supervisor(command: Sequence[str], script: str, notes: Path) -> subprocess.CompletedProcess[str]:
+    """A task may be in a container without SLURM's commands, so it asks `supervise.sh`, which is outside."""
+    hidden = " ".join(f"${{!{prefix}@}}" for prefix in _HIDDEN)
+    request = (
+        f'for name in {hidden}; do [[ " {" ".join(_KEPT)} " == *" $name "* ]] || unset "$name"; done\n'
+        f"exec {shlex.join(command)}\n"
+    )
+    reply = notes / "command.status"
+    reply.unlink(missing_ok=True)
+    (notes / "command.in").write_text(script)
+    write_atomically(notes / "command", request.encode())
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while not (reply.exists() and (status := reply.read_text())):
+        if time.monotonic() > deadline:
+            raise subprocess.TimeoutExpired(command, TIMEOUT_SECONDS)
+        time.sleep(0.05)
+    stdout, stderr = ((notes / name).read_text() for name in ("command.out", "command.err"))
+    return subprocess.CompletedProcess(command, int(status), stdout, stderr)
+
+
 def jobs_named(names: Iterable[str]) -> list[QueuedJob]:
-    """By name, because ids repeat when a cluster is restarted. Jobs that ended lately are included."""
+    """Includes jobs that ended recently. It asks by name, because ids repeat when a cluster is restarted."""
     wanted = ",".join(names)
     if not wanted:
         return []
@@ -84,7 +110,15 @@ def cancel(jobs: Iterable[QueuedJob]) -> None:
         _run("scancel", "--quiet", *ids)
 
 
-def rehearse(script: str) -> None:
+def submit(script: str) -> str:
+    """Returns the id of the job, or of the whole array."""
+    answer = _run("sbatch", script=script)
+    if match := re.search(r"^(?:Submitted batch job )?(\d+)\b", answer, re.MULTILINE):
+        return match[1]
+    raise SlurmError(f"`sbatch` printed no job id: {answer.strip()}")
+
+
+def dry_run(script: str) -> None:
     """Asks whether the script could ever run, without queueing it. Some impossible jobs would wait for ever."""
     _run("sbatch", "--test-only", script=script)
 

@@ -1,10 +1,9 @@
-"""What a task knows of the place where it runs, and how it answers a request to stop.
+"""What a running task knows about its job, and how it learns that it should stop.
 
-Jobs import this module first, so it needs nothing but the standard library.
+A job imports this module before its signal handlers are in place, so it uses only the standard library.
 """
 
 import signal
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -15,7 +14,7 @@ class Interrupted(Exception):
 
 
 class NodeFault(Exception):
-    """The machine or a peer failed, not the task: another node may well succeed."""
+    """The machine or another rank failed, not the task, so a retry on another node may succeed."""
 
 
 @dataclass
@@ -25,12 +24,12 @@ class Job:
     ranks: int = 1
     rank_on_node: int = 0
     cpus: int = 1
-    # Shared by the ranks, and new for each attempt. `supervise.sh` reads and writes notes here.
+    # On SLURM, the ranks and `supervise.sh` talk through small files in this folder. Each attempt has its own.
     notes: Path | None = None
     signals: set[int] = field(default_factory=set)
 
     def catch_signals(self) -> None:
-        """Only sets a flag: the task knows when it is safe to save."""
+        """The handler only sets a flag, because only the task knows when it is safe to save."""
 
         def remember(number: int, _: FrameType | None) -> None:
             self.signals.add(number)
@@ -43,21 +42,21 @@ class Job:
         return bool(self.signals) or (self.notes is not None and (self.notes / "stop").exists())
 
     def stop_if_requested(self) -> None:
-        """For tasks of one rank whose work is saved as they go."""
+        """This suits a task with one rank that has just saved its work."""
         if self.stop_requested:
             raise Interrupted
 
     def beat(self) -> None:
-        """Tells the watchdog that work goes on. One rank suffices, as it waits for all the others."""
+        """Sends the watchdog a heartbeat. Rank 0 is enough, because it hangs whenever another rank does."""
         if self.rank == 0:
             self.note("beat")
 
     def saved_progress(self) -> None:
-        """Tells the supervisor that a restart would not begin where this attempt did."""
+        """Tells the supervisor that this attempt has saved some work, so another one is worth starting."""
         self.note("progress")
 
     def take_stalled_seconds(self) -> float:
-        """How long earlier attempts of this job hung before the watchdog ended them. Each is told once."""
+        """How long earlier attempts hung before the watchdog ended them. Each stall is reported only once."""
         if self.notes is None or not (stalls := self.notes.parent / "stalls").exists():
             return 0.0
         seconds = sum(map(float, stalls.read_text().split()))
@@ -67,17 +66,3 @@ class Job:
     def note(self, name: str, text: str = "") -> None:
         if self.notes is not None:
             (self.notes / name).write_text(text)
-
-
-@dataclass(frozen=True)
-class Task:
-    """`call` is pickled, so keep it tiny and let it import what is heavy. It must be safe to call again."""
-
-    key: str
-    call: Callable[[Job], object]
-    # A folder that goes first on the import path.
-    code: Path
-    # What a profile's overrides select by.
-    labels: Mapping[str, str] = field(default_factory=dict)
-    # The ids of SLURM jobs that must succeed first.
-    needs: tuple[str, ...] = ()

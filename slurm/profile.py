@@ -37,7 +37,7 @@ def _minutes(limit: object) -> object:
         return limit
     match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit.strip())
     if not match:
-        raise ValueError(f'{limit!r} is no time: give minutes, "HH:MM:SS" or "D-HH:MM:SS"')
+        raise ValueError(f'{limit!r} is not a time: give minutes, "HH:MM:SS" or "D-HH:MM:SS"')
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
@@ -49,7 +49,7 @@ def _listed(value: object) -> list[object]:
 
 
 Lines = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-Wanted = Annotated[tuple[str, ...], BeforeValidator(lambda v: [str(x) for x in _listed(v)])]
+Choices = Annotated[tuple[str, ...], BeforeValidator(lambda v: [str(x) for x in _listed(v)])]
 
 
 class Resources(BaseModel):
@@ -119,7 +119,7 @@ def _option_name(key: str) -> str:
 class Override(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
 
-    when: dict[str, Wanted]
+    when: dict[str, Choices]
     sbatch: dict[str, str | int | bool] = {}
 
     @property
@@ -131,12 +131,12 @@ class Override(BaseModel):
 
 
 class Profile(Resources):
-    """The usual request, and overrides for the tasks whose labels match."""
+    """The default request, with overrides for the tasks whose labels match."""
 
     override: tuple[Override, ...] = ()
 
     def resources(self, labels: Mapping[str, str], stage_needs: Mapping[str, Any] | None = None) -> Resources:
-        """Later layers win: the profile, plain overrides, the stage's needs, overrides that name a stage."""
+        """Applies, in this order: overrides that name no stage, `stage_needs`, and overrides that name one."""
         values = self.model_dump(exclude={"override"})
         matching = [override for override in self.override if override.applies_to(labels)]
         layers = [

@@ -1,4 +1,4 @@
-"""The start of each rank of a SLURM job. It leaves notes, from which `supervise.sh` decides what follows."""
+"""The entry point of each rank of a SLURM job. It notes how the task ended, for `supervise.sh` to act on."""
 
 import os
 import signal
@@ -33,3 +33,5 @@ def run(call: Callable[[Job], object]) -> None:
         job.note(f"{'fault' if isinstance(error, NodeFault) else 'error'}.{job.rank}", str(error))
         sys.stdout.flush()
         os._exit(1)  # an orderly exit can hang on a broken process group
+    else:
+        job.note("finished")

@@ -1,4 +1,4 @@
-"""Turns a request into submitit's parameters, and into the sbatch script that they give."""
+"""The sbatch script of a job. submitit writes it, and its entry point loads and calls the pickled task."""
 
 import shlex
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Any
 
 from slurm.profile import Resources
 
-# Shells and launchers between srun and Python inherit this, so a signal ends none of them early.
-_DEAF_TO_SIGNALS = ("bash", "-c", 'trap "" TERM USR2; exec "$@"', "rank")
+# Any shell or launcher between srun and Python inherits this, so a signal cannot end it before the task saves.
+_IGNORING_SIGNALS = ("bash", "-c", 'trap "" TERM USR2; exec "$@"', "rank")
 _STOP_AT_A_FAILED_LINE = """trap 'echo "error: the set-up line failed: $BASH_COMMAND" >&2; exit 1' ERR"""
 
 
@@ -20,22 +20,22 @@ class Script:
     resources: Resources
     dependency: str | None = None
 
-    def launch(self) -> str:
-        """The shell words before `-m submitit…`: supervisor, srun, launcher and Python."""
+    def _launch(self) -> str:
+        """The start of the job's command: the supervisor, srun, the profile's launcher, and Python."""
         asked = self.resources
         supervisor = self.code / "slurm" / "supervise.sh"
         limits = [asked.retries, round(asked.stall_minutes * 60), asked.warning_seconds]
         supervise = ["bash", supervisor, self.folder, *limits]
-        # srun does not inherit --cpus-per-task, and by default outlives a crashed rank.
+        # srun does not inherit --cpus-per-task, and by default it keeps the other ranks running when one crashes.
         srun = ["srun", "--unbuffered", "--kill-on-bad-exit=1", f"--cpus-per-task={asked.cpus}"]
         extra = [word for argument in asked.srun for word in shlex.split(argument)]
-        outside = shlex.join(map(str, [*supervise, *srun, *extra, *_DEAF_TO_SIGNALS]))
-        # Set behind the launcher, to reach into a container. -P keeps the working folder off the path.
+        outside = shlex.join(map(str, [*supervise, *srun, *extra, *_IGNORING_SIGNALS]))
+        # The path is set after the launcher, so that it holds inside a container. -P keeps the working folder off it.
         path = f'PYTHONPATH={shlex.quote(str(self.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
         inside = f"env {path} {shlex.quote(asked.python)} -P"
         return " ".join(filter(None, ["exec", outside, asked.launcher, inside]))
 
-    def parameters(self) -> dict[str, Any]:
+    def _parameters(self) -> dict[str, Any]:
         asked = self.resources
         gpus = ":".join(filter(None, ["gpu", asked.gpu_type, str(asked.gpus)]))
         return {
@@ -65,10 +65,10 @@ class Script:
         }
 
     def text(self, tasks: int = 1) -> str:
-        # submitit has no public way to show a script, and its executor wants srun on the PATH.
+        # submitit's own executor cannot show a script, and it needs SLURM's commands, which a container lacks.
         from submitit.slurm.slurm import _make_sbatch_string
 
         folder = shlex.quote(str(self.folder))
-        command = f"{self.launch()} -u -m submitit.core._submit {folder}"
+        command = f"{self._launch()} -u -m submitit.core._submit {folder}"
         count = tasks if tasks > 1 else None
-        return _make_sbatch_string(command, self.folder, map_count=count, **self.parameters())
+        return _make_sbatch_string(command, self.folder, map_count=count, **self._parameters())

@@ -2,11 +2,11 @@
 # Runs a job's srun command, and decides whether the job is requeued.
 #   supervise.sh FOLDER RETRIES STALL_SECONDS WARNING_SECONDS srun ...
 # It runs in the batch script, outside any container, so the task never needs SLURM's commands.
-# It talks to the ranks through notes in $JOB_NOTES: see job.py and rank.py.
+# It talks to the ranks through small files in $JOB_NOTES, which docs/formats.md lists.
 set -u
 history=$1/notes/${SLURM_ARRAY_TASK_ID:-0} retries=$2 stall_seconds=$3 warning_seconds=$4
 shift 4
-# The plain id of an array's last task is that of the whole array.
+# The last task of an array shares its plain id with the whole array, so name it as ARRAY_INDEX.
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job=${job:-$SLURM_JOB_ID}
 mkdir -p "$history" && JOB_NOTES=$(mktemp -d "$history/attempt-XXXXXX") || exit 1
@@ -15,30 +15,30 @@ export JOB_NOTES
 noted() { compgen -G "$1" >/dev/null; }
 say() { echo "supervisor: $*" >&2; }
 give_up() { say "$*"; echo "$*" >"$history/failure"; exit 1; }
-# Adds a line to a tally, and succeeds while retries are left.
+# Counts one more retry of the given kind, and succeeds unless that is one too many.
 may_retry() { date >>"$history/$1"; (($(wc -l <"$history/$1") <= retries)); }
 
-# A controller that is busy, as when many jobs reach their limit together, has not said no.
-patiently() {
+# Retries a SLURM command. The controller can be too busy to answer when many jobs reach their limit together.
+with_retries() {
   local pause
   for pause in 1 2 4 8 16; do "$@" && return; sleep "$pause"; done
   "$@"
 }
 
-leave_if_ended() {
+exit_unless_running() {
   local state
-  state=$(patiently squeue -h -j "$job" -o %T) || give_up "squeue does not answer"
+  state=$(with_retries squeue -h -j "$job" -o %T) || give_up "squeue does not answer"
   [[ $state == RUNNING ]] || exit 0
 }
 
 requeue() {
-  leave_if_ended # requeueing a cancelled job would revive it
-  trap '' TERM   # requeueing ends this script too, and it may have more to do
-  patiently scontrol requeue "$job" || give_up "$1, and SLURM refused to requeue the job"
+  exit_unless_running # requeueing a cancelled job would revive it
+  trap '' TERM   # requeueing sends this script SIGTERM, but it may still have nodes to exclude
+  with_retries scontrol requeue "$job" || give_up "$1, and SLURM refused to requeue the job"
   say "$1: requeued"
 }
 
-# Prints these nodes with those excluded so far, but only if the job could run without them all.
+# Prints the job's nodes and those excluded earlier, but only if the job could run without all of them.
 nodes_to_avoid() {
   local earlier bad working
   earlier=$(scontrol show job "$job" | grep -oP 'ExcNodeList=\K[^ (]+')
@@ -50,9 +50,17 @@ nodes_to_avoid() {
     sbatch --test-only --exclude="$bad" &>/dev/null && echo "$bad"
 }
 
+# Runs a SLURM command that the task has asked for: see commands.py.
+run_requested_command() {
+  exit_unless_running # a cancelled job must not queue more jobs
+  mv "$JOB_NOTES/command" "$JOB_NOTES/command.sh"
+  bash "$JOB_NOTES/command.sh" <"$JOB_NOTES/command.in" >"$JOB_NOTES/command.out" 2>"$JOB_NOTES/command.err"
+  echo $? >"$JOB_NOTES/command.status"
+}
+
 deadline=
 trap ': >"$JOB_NOTES/stop"; deadline=$((SECONDS + warning_seconds * 9 / 10))' USR2
-# When SLURM ends the job, the ranks still need their seconds to save.
+# When SLURM ends the job, this script stays alive, so that the ranks have time to save.
 trap ': >"$JOB_NOTES/terminated"' TERM
 "$@" &
 step=$!
@@ -60,13 +68,14 @@ step=$!
 stalled= beat= last_change=$SECONDS
 while kill -0 "$step" 2>/dev/null; do
   sleep 0.5
+  [[ -e $JOB_NOTES/command ]] && run_requested_command
   now=$(stat -c %y "$JOB_NOTES/beat" 2>/dev/null)
   [[ $now == "$beat" ]] || beat=$now last_change=$SECONDS
   if ((stall_seconds > 0 && SECONDS - last_change > stall_seconds)); then
     stalled="no progress for $stall_seconds s"
     echo "$stall_seconds" >>"$history/stalls"
   elif [[ $deadline ]] && ((SECONDS > deadline)); then
-    # A job that runs into its limit is never requeued, so the last checkpoint will have to do.
+    # SLURM never requeues a job that reaches its limit, so end it now and resume from the last checkpoint.
     stalled="no checkpoint within warning_seconds" && : >"$JOB_NOTES/paused"
   fi
   [[ $stalled ]] && { say "$stalled"; scancel --signal=KILL "$job.0"; break; }
@@ -75,19 +84,20 @@ status=1
 [[ $stalled ]] || { wait "$step"; status=$?; }
 
 cd "$JOB_NOTES" || exit 1
-noted progress && rm -f "$history/fruitless"
+noted progress && rm -f "$history/attempts-without-progress"
 if noted terminated; then
-  # Leaving during a preemption's grace time would count as a failure, and SLURM would not requeue.
+  # Wait to be killed. A job that exits during a preemption's grace time has failed, and is not requeued.
   trap - TERM
   for _ in {1..900}; do
-    leave_if_ended
+    exit_unless_running
     sleep 4
   done
-  requeue "a SIGTERM came, but not from SLURM"
+  requeue "the job got a SIGTERM that was not from SLURM"
 elif noted 'error.*'; then
   give_up "$(cat error.* | head -n 1)"
 elif noted paused; then
-  noted progress || may_retry fruitless || give_up "the time limit keeps coming before a checkpoint: raise time_limit or warning_seconds"
+  noted progress || may_retry attempts-without-progress ||
+    give_up "the job keeps reaching its time limit before it saves a checkpoint: raise time_limit or warning_seconds"
   requeue "the time limit is near"
 elif ((status == 0)); then
   exit 0

@@ -1,4 +1,7 @@
-"""A local worker: runs the tasks that arrive on standard input, one at a time, and dies with its parent."""
+"""A local worker process. It runs the tasks that arrive on standard input, and dies with its parent.
+
+Later releases start this file in old code snapshots, so its pipe protocol is fixed: see docs/formats.md.
+"""
 
 import os
 import pickle
@@ -28,7 +31,7 @@ def _attempt(call: Callable[[Job], object], job: Job) -> str:
     except Interrupted:
         return "interrupted"
     except Exception as error:
-        with suppress(OSError):  # on a full disk the reply is the only way out for the cause
+        with suppress(OSError):  # on a full disk, only the reply can still carry the cause
             traceback.print_exc()
         return f"failed {' '.join(str(error).split()) or type(error).__name__}"
     return "finished"

@@ -13,7 +13,7 @@ from harness.terminal import notice, print_table
 
 
 def _removable(output: Output, keeping_best: Container[str]) -> Iterator[tuple[Path, list[Path]]]:
-    live = {key.partition("/")[2] for key, job in output.submissions.latest().items() if job.live}
+    live = {key.name for key, job in output.submissions.latest().items() if job.live}
     runs = output.all_runs()
     for run in runs:
         if run.finished and not run.held and run.path.name not in live:

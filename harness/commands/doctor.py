@@ -11,7 +11,6 @@ from harness.cost import save_speed
 from harness.data.corpus import EMBEDDED, Corpus
 from harness.data.preparation import prepare
 from harness.errors import InputError
-from harness.launch.cluster import wait_for
 from harness.launch.profile import ClusterProfile
 from harness.launch.rehearsal import REMEDIES, finding, python_version, rehearse
 from harness.runs.folder import RunFolder
@@ -21,12 +20,12 @@ from harness.spec import DataSettings, RunSpec
 from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun
 from harness.terminal import count, say
-from slurm.job import Task
-from slurm.submissions import Submitted
+from slurm.cluster import SlurmExecutor
+from slurm.executor import Executor, Outcome, Task, TaskKey
 
 STEPS = 6
 MINUTES = 20
-KEY = "rehearsal"
+KEY = TaskKey("doctor", "rehearsal")
 
 
 def _shortened(planned: PlannedRun) -> PlannedRun:
@@ -36,7 +35,7 @@ def _shortened(planned: PlannedRun) -> PlannedRun:
     return replace(planned, spec=RunSpec.model_validate(stored))
 
 
-def _submit(cluster: ClusterProfile, grid: Grid, output: Output, planned: PlannedRun) -> None:
+def _submit(cluster: ClusterProfile, grid: Grid, output: Output, planned: PlannedRun) -> Executor:
     asked = cluster.resources("train", planned.labels())
     short = {"time_limit": min(asked.time_limit, MINUTES), "warning_seconds": min(asked.warning_seconds, 60)}
     # The embedded corpus's bytes are tokens of any vocabulary, and need no download.
@@ -54,17 +53,20 @@ def _submit(cluster: ClusterProfile, grid: Grid, output: Output, planned: Planne
         rehearse, out=str(output.path), cache=str(places.cache()), python=python_version(), training=training
     )
     task = Task(KEY, call, take_snapshot(output.path / "code", grid.registry.sources))
-    [job] = output.submissions.submit("doctor", [(task, asked.model_copy(update=short | {"retries": 0}))])
-    say(f"Rehearsing {planned.title} as job {job}: {asked.describe()}")
+    resources = asked.model_copy(update=short | {"retries": 0})
+    executor = SlurmExecutor(output.submissions, lambda *_: resources, say=say)
+    say(f"Rehearsing {planned.title}: {asked.describe()}")
+    executor.submit([task])
+    return executor
 
 
-def _show_findings(folder: Path, job: Submitted) -> bool:
+def _show_findings(folder: Path, job: Outcome) -> bool:
     for check, remedy in REMEDIES.items():
         passed, failed = (finding(folder, check).with_suffix(end) for end in (".passed", ".failed"))
         if passed.exists() and not failed.exists():
             print(f"ok      {check}: {passed.read_text()}")
             continue
-        cause = failed.read_text() if failed.exists() else job.failure() or "the job was ended"
+        cause = failed.read_text() if failed.exists() else job.cause or "the job was ended"
         print(
             f"FAILED  {check}: {cause}\n        remedy: {remedy}\n        log: {job.log or 'none was written'}"
         )
@@ -95,11 +97,11 @@ def doctor(cluster: ClusterProfile, grid: Grid, out: Path) -> int:
     out.mkdir(parents=True, exist_ok=True)
     output = Output(Path(tempfile.mkdtemp(prefix=f"{cluster.name}-", dir=out)))
     planned = _shortened(max(planned_runs, key=lambda planned: (planned.parameters, planned.flops_per_step)))
-    _submit(cluster, grid, output, planned)
+    executor = _submit(cluster, grid, output, planned)
     try:
-        job = wait_for(output, [KEY], lambda _: None)[KEY]
+        job = executor.wait([KEY])[KEY]
     except KeyboardInterrupt:
-        output.submissions.cancel()
+        executor.cancel()
         raise
     run = output.run(planned)
     shutil.rmtree(run.checkpoints, ignore_errors=True)

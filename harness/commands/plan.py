@@ -10,7 +10,8 @@ from harness.cost import Speed, output_bytes
 from harness.data import hub
 from harness.evaluation.plan import still_to_download
 from harness.launch.inputs import Inputs
-from harness.launch.profile import STAGES, ClusterProfile, labels_for, runs_at_once
+from harness.launch.local import LocalMachine
+from harness.launch.profile import STAGES, ClusterProfile, labels_for
 from harness.runs.output import Output, why_another_id
 from harness.runs.reuse import reusable
 from harness.runs.status import FINISHED, statuses
@@ -128,7 +129,7 @@ def plan(
     total = sum(run.hours_left for run in runs) + sum(map(speed.gpu_hours, expansion.awaited))
     if cluster:
         cluster.check(expansion.planned_runs)
-    storage = list(_storage(grid, output, todo, runs_at_once(cluster, jobs, len(todo))))
+    storage = list(_storage(grid, output, todo, (cluster or LocalMachine(jobs)).runs_at_once(len(todo))))
     downstream = grid.suite.downstream
     layout = _layout(cluster, output, todo or expansion.planned_runs, downstream.datasets) if cluster else []
     evaluates = any(planned.spec.dataset in downstream.datasets for planned in expansion.planned_runs)

@@ -4,17 +4,18 @@ import os
 import signal
 import socket
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from harness.cost import Speed
 from harness.runs.output import Output
-from harness.runs.status import Status, statuses
-from harness.storage import locked
+from harness.runs.status import REPORT_KEY, Status, statuses
 from harness.terminal import duration, hours, notice, print_json, print_table
 from slurm.commands import SlurmError
+from slurm.executor import TaskKey
+from slurm.submissions import Submitted
 
 
 def explain_trouble(found: Sequence[Status]) -> None:
@@ -90,16 +91,23 @@ def status(path: Path, as_json: bool) -> None:
     if ranks := sum(one.attempts[-1].ranks for one in found if one.state == "running" and one.attempts):
         print(f"With the {ranks} device(s) now at work, that is about {duration(3600 * sum(left) / ranks)}.")
     explain_trouble(found)
+    _show_other_jobs({key: job for key, job in jobs.items() if key.stage != "train"})
+
+
+def _show_other_jobs(jobs: Mapping[TaskKey, Submitted]) -> None:
+    # Each round ends in report jobs. Once a later round is queued, their failures are of no more interest.
+    last_report = max((job.time for key, job in jobs.items() if key == REPORT_KEY), default=0)
     for key, job in jobs.items():
-        if not key.startswith("train/") and job.job and job.live:
+        is_outdated = key.stage == "report" and job.time < last_report
+        if job.job and job.live:
             print(f"{key}: {job.job.state.lower()} as job {job.job.id}")
-        elif not key.startswith("train/") and (cause := job.failure()):
+        elif not is_outdated and (cause := job.failure()):
             print(f"failed: {key}: {cause}\n  log: {job.log}")
 
 
 def cancel(path: Path) -> None:
     output = Output.existing(path)
-    with locked(output.path / "submit.lock"):
+    with output.submit_lock():
         cancelled = output.submissions.cancel()
     stopped = 0
     for run in (run for run in output.all_runs() if run.held):

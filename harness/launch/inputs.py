@@ -1,6 +1,7 @@
 """The token files that a set of runs needs, and the guard against mixing different ones."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from harness import places
 from harness.data.corpus import Corpus
@@ -17,6 +18,8 @@ class Inputs:
     def __init__(self, data: DataPaths) -> None:
         self.data = data
         self._corpora: dict[tuple[str, DataSettings], Corpus] = {}
+        # By token folder. A job that plans a later round finds these here, and so needs no network.
+        self._fetched: dict[Path, Corpus] = {}
 
     def of(self, planned: PlannedRun) -> Corpus:
         name, recipe = planned.spec.dataset, planned.spec.data
@@ -32,9 +35,11 @@ class Inputs:
         from harness.data.preparation import look_at
 
         missing = [corpus for corpus in self.distinct(planned_runs) if not corpus.ready]
-        for corpus in missing:
+        new = [corpus for corpus in missing if corpus.folder not in self._fetched]
+        for corpus in new:
             look_at(corpus)
-        return [corpus.fetched(self.data.gpt2) for corpus in missing]
+        self._fetched |= {corpus.folder: corpus.fetched(self.data.gpt2) for corpus in new}
+        return [self._fetched[corpus.folder] for corpus in missing]
 
     def prepare(self, planned_runs: Iterable[PlannedRun], workers: int | None = None) -> None:
         from harness.data.preparation import TokenisingState, prepare

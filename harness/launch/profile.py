@@ -10,13 +10,18 @@ from pydantic import ValidationError
 
 import slurm
 from baselines.rule_info import BUILT_IN_RULES
-from harness import places
+from harness.data.corpus import Corpus
 from harness.errors import InputError, invalid, unknown
+from harness.launch.inputs import Inputs
 from harness.runs.output import Output
 from harness.spec import AXES
 from harness.storage import read_toml
+from harness.suites.file import Suite
 from harness.suites.planned import PlannedRun
+from harness.terminal import say
 from slurm import commands
+from slurm.cluster import SlurmExecutor
+from slurm.executor import Executor
 from slurm.profile import Profile, Resources
 
 BUILT_IN = Path(slurm.__file__).parent / "profiles"
@@ -83,6 +88,26 @@ class ClusterProfile:
             )
         return resources
 
+    def executor(self, output: Output, planned_runs: Sequence[PlannedRun]) -> Executor:
+        return SlurmExecutor(output.submissions, self.resources, output.submit_lock, say)
+
+    def runs_at_once(self, runs: int) -> int:
+        return min(runs, self.profile.max_jobs or runs)
+
+    def get_data(self, inputs: Inputs, planned_runs: Sequence[PlannedRun]) -> list[Corpus]:
+        """Only downloads. Tokenising is too heavy for a login node."""
+        return inputs.fetch(planned_runs)
+
+    def after_ctrl_c(self, output: Output) -> str:
+        return (
+            f"Detached: the queued jobs go on. See `yuriibench status {output.shown}`, or stop them with "
+            "`cancel`. The same command attaches to them again."
+        )
+
+    def refuse_impossible(self, suite: Suite, output: Output, planned_runs: Sequence[PlannedRun]) -> None:
+        self.check(planned_runs)
+        self.rehearse_all(output, planned_runs, evaluates=bool(suite.downstream.datasets))
+
     def check(self, planned_runs: Sequence[PlannedRun]) -> None:
         """What can be told without SLURM."""
         for planned in planned_runs:
@@ -110,15 +135,10 @@ class ClusterProfile:
         """Asks SLURM whether such a job could ever run. Nothing is queued."""
         script = output.submissions.script(stage, Path(slurm.__file__).parent.parent, resources)
         try:
-            commands.rehearse(script.text())
+            commands.dry_run(script.text())
         except commands.SlurmError as error:
             local = ' Start it with `slurm/local-slurm.sh up` and `eval "$(slurm/local-slurm.sh env)"`.'
             remedy = local if self.name == "local-slurm" else f" Compare {self.origin} with `sinfo`."
             raise InputError(
                 f"SLURM cannot run a {stage} job of {resources.describe()}: {error}.{remedy}"
             ) from None
-
-
-def runs_at_once(cluster: ClusterProfile | None, jobs: int | None, runs: int) -> int:
-    """At most, for estimates of disk space."""
-    return min(runs, (cluster.profile.max_jobs or runs) if cluster else jobs or min(8, places.usable_cpus()))

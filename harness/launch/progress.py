@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 from rich.console import Console
@@ -15,7 +15,6 @@ from harness.runs.output import Output
 from harness.runs.status import FINISHED, Status, statuses
 from harness.suites.planned import PlannedRun
 from harness.terminal import duration
-from slurm.submissions import Submitted
 
 REFRESH_SECONDS = 1
 PLAIN_LINE_SECONDS = 30
@@ -42,7 +41,7 @@ class ProgressDisplay:
         if self.live:
             self.live.stop()
 
-    def update(self, jobs: Mapping[str, Submitted] | None = None, force: bool = False) -> None:
+    def update(self, force: bool = False) -> None:
         now = time.monotonic()
         if now - self.refreshed < REFRESH_SECONDS and not force:
             return
@@ -50,7 +49,7 @@ class ProgressDisplay:
         unfinished = [
             c for c in self.planned_runs if c.id not in self.known or self.known[c.id].state not in FINISHED
         ]
-        for status in statuses(self.output, unfinished, jobs or {}):
+        for status in statuses(self.output, unfinished, self.output.submissions.recent()):
             self._announce(self.known.get(status.planned.id), status)
             self.known[status.planned.id] = status
         if self.live:

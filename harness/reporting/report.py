@@ -13,13 +13,14 @@ from harness.runs.output import Output
 from harness.runs.snapshot import source_digest
 from harness.storage import digest_of, locked, read_json, write_json
 from paper_tables import Check, Paper, Results
+from slurm.executor import TaskKey
 from slurm.submissions import Submitted
 
 # Lists the report's files and holds a digest of what they were made from.
 _STAMP = ".inputs.json"
 
 
-def refresh_report(output: Output, jobs: Mapping[str, Submitted] | None = None) -> Path:
+def refresh_report(output: Output, jobs: Mapping[TaskKey, Submitted] | None = None) -> Path:
     """Brings the report of all the folder's runs up to date, and returns the path of its page.
 
     Drawing the figures takes seconds, so nothing is written if the results have not changed.

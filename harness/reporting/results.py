@@ -17,6 +17,7 @@ from harness.runs.status import FINISHED, Status, statuses
 from harness.storage import digest_of
 from harness.suites.file import label
 from paper_tables import Check, Paper, Results
+from slurm.executor import TaskKey
 from slurm.submissions import Submitted
 
 FoundRun = tuple[Output, Status]
@@ -24,7 +25,7 @@ FoundRun = tuple[Output, Status]
 _MEASURED = ("best_val_loss", "final_val_loss", "final_train_loss", "batch_digest", "best_step", "seconds")
 
 
-def runs_in(output: Output, jobs: Mapping[str, Submitted] | None = None) -> list[FoundRun]:
+def runs_in(output: Output, jobs: Mapping[TaskKey, Submitted] | None = None) -> list[FoundRun]:
     return [(output, status) for status in statuses(output, output.planned_runs(), jobs)]
 
 

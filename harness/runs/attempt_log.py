@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from harness.errors import InputError
 from harness.runs.folder import Attempt, Outcome, RunFolder
 from harness.runs.output import Output
+from harness.storage import Busy, locked
 from slurm.job import Interrupted, Job, NodeFault
 
 LOCAL_WRITE_SECONDS = 0.5
@@ -55,7 +56,7 @@ class AttemptLog:
         if self.budget is None or time.monotonic() < self._next_count:
             return False
         self.write()
-        hours_left = self.budget - Output(self.run.path.parent.parent).gpu_hours()
+        hours_left = Output(self.run.path.parent.parent).gpu_hours_left(self.budget)
         # Soon enough even if a hundred jobs like this one draw on what is left.
         self._next_count = time.monotonic() + min(60, max(0.2, 3600 * hours_left / self.job.ranks / 100))
         return hours_left <= 0
@@ -77,3 +78,19 @@ class AttemptLog:
             with suppress(OSError):  # a full disk must not hide the first error
                 self.end(outcome, cause)
             raise
+
+
+def record_failure(run: RunFolder, code: str, cause: str) -> None:
+    """Records a failure on behalf of a local worker that died, or could not write, before it did so itself."""
+    with suppress(Busy), locked(run.lock, patience=1):
+        attempts = run.attempts()
+        if not attempts or attempts[-1].outcome is not None:
+            saved = attempts[-1].saved_step if attempts else 0
+            attempts.append(Attempt("local", code, from_step=saved, step=saved, saved_step=saved))
+        attempts[-1].outcome, attempts[-1].cause = "failed", cause
+        try:
+            run.write_attempts(attempts)
+        except OSError as error:
+            raise InputError(
+                f"{run.path} failed, as {cause}, and cannot be written to: {error.strerror}"
+            ) from None

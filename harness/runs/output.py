@@ -1,6 +1,8 @@
 """An output folder: the runs asked for so far, their folders, code snapshots, SLURM's files and the report."""
 
+import math
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -38,7 +40,10 @@ class Output:
         return output
 
     def run(self, planned: PlannedRun) -> RunFolder:
-        return RunFolder(self.path / "runs" / planned.id)
+        return self.run_with_id(planned.id)
+
+    def run_with_id(self, run_id: str) -> RunFolder:
+        return RunFolder(self.path / "runs" / run_id)
 
     def all_runs(self) -> list[RunFolder]:
         """Those that other runs have replaced in the list too."""
@@ -46,6 +51,14 @@ class Output:
 
     def gpu_hours(self) -> float:
         return sum(run.gpu_hours() for run in self.all_runs())
+
+    def gpu_hours_left(self, budget: float | None) -> float:
+        """A budget covers all training in this folder, that of earlier commands included."""
+        return math.inf if budget is None else budget - self.gpu_hours()
+
+    def submit_lock(self) -> AbstractContextManager[None]:
+        """Only its holder may queue or cancel this folder's SLURM jobs."""
+        return locked(self.path / "submit.lock")
 
     def require_same_tokens(self, spec: RunSpec, files: "TokenFiles", more: Iterable[RunFolder] = ()) -> None:
         """An id names the data set but not its copy, so only the digest can tell that the text is another."""

@@ -8,11 +8,13 @@ from typing import Literal
 from harness.runs.folder import Attempt
 from harness.runs.output import Output
 from harness.suites.planned import PlannedRun
+from slurm.executor import TaskKey
 from slurm.submissions import Submitted
 
 State = Literal["pending", "queued", "running", "interrupted", "done", "diverged", "failed"]
 FINISHED = ("done", "diverged")
 LIVE = ("queued", "running")
+REPORT_KEY = TaskKey("report", "all")
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,12 @@ class Status:
         return None
 
 
-def train_key(planned: PlannedRun) -> str:
-    return f"train/{planned.id}"
+def train_key(planned: PlannedRun) -> TaskKey:
+    return TaskKey("train", planned.id)
 
 
 def statuses(
-    output: Output, planned_runs: Iterable[PlannedRun], jobs: Mapping[str, Submitted] | None = None
+    output: Output, planned_runs: Iterable[PlannedRun], jobs: Mapping[TaskKey, Submitted] | None = None
 ) -> list[Status]:
     """`jobs` must be read before the folders: a job that ends in between then still shows its result."""
     planned_runs = list(planned_runs)
@@ -64,7 +66,7 @@ def statuses(
     return [_status(output, planned, jobs) for planned in planned_runs]
 
 
-def _status(output: Output, planned: PlannedRun, jobs: Mapping[str, Submitted]) -> Status:
+def _status(output: Output, planned: PlannedRun, jobs: Mapping[TaskKey, Submitted]) -> Status:
     run = output.run(planned)
     held, result, attempts = run.held, run.result(), run.attempts()
     last = attempts[-1] if attempts else None
@@ -83,7 +85,8 @@ def _status(output: Output, planned: PlannedRun, jobs: Mapping[str, Submitted]) 
         return replace(status, state="failed", cause=cause)
     if job and not job.log:  # it never started: see whether the tokenising that it waited for failed
         for key, earlier in jobs.items():
-            if key.startswith(f"prepare/{planned.spec.dataset}-") and (cause := earlier.failure()):
+            is_its_data = key.stage == "prepare" and key.name.startswith(f"{planned.spec.dataset}-")
+            if is_its_data and (cause := earlier.failure()):
                 return replace(status, state="failed", cause=f"tokenising failed: {cause}", log=earlier.log)
     if last is None:
         return status

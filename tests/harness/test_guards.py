@@ -3,9 +3,10 @@
 import pytest
 
 from harness.commands.report import report
-from harness.commands.reproduce import Options, Reproduction
 from harness.cost import runs_within
 from harness.errors import InputError
+from harness.launch.local import LocalMachine
+from harness.launch.rounds import Launch
 from harness.runs.output import Output
 from harness.storage import locked
 from harness.suites.file import load_suite
@@ -31,7 +32,7 @@ def test_a_run_that_does_not_fit_the_budget_starts_only_alone(budget, runs):
 
 def test_twelve_hours_of_published_go_to_the_main_pair(tmp_path):
     grid = Grid(load_suite("published"))
-    chosen = Reproduction(grid, tmp_path, Options(budget=12))._affordable(grid.expand().planned_runs)
+    chosen = Launch(grid, Output(tmp_path), LocalMachine(), budget=12).affordable(grid.expand().planned_runs)
     assert [(planned.spec.dataset, planned.spec.rule) for planned in chosen] == [
         ("tinystories", "gd-lie-trotter"),
         ("tinystories", "nesterov-lie-trotter"),

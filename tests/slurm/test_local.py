@@ -1,4 +1,4 @@
-"""The pool by itself, with callables that know nothing of training."""
+"""The local executor by itself, with callables that know nothing of training."""
 
 import signal
 import time
@@ -6,13 +6,17 @@ from functools import partial
 
 import pytest
 
-from slurm.job import Task
-from slurm.local import Outcome, Pool, Slot
+from slurm.executor import Outcome, Task, TaskKey
+from slurm.local import LocalExecutor, Slot
 from tests.tiny import ROOT
 
 
 def shout(job, text):
     print(text, job.cpus)
+
+
+def show(job, file):
+    print(file.read_text(), end="")
 
 
 def fail(job):
@@ -30,24 +34,51 @@ def wait_for_a_stop(job, started):
         time.sleep(0.01)
 
 
-def pool(tmp_path, slots=1):
-    return Pool([Slot(cpus=3, reuse_worker=True)] * slots, lambda task: tmp_path / task.key)
+def key(name):
+    return TaskKey("test", name)
+
+
+def task(name, call, **dependencies):
+    return Task(key(name), call, ROOT, **{kind: (key(other),) for kind, other in dependencies.items()})
+
+
+def local(folder, slots=1, **more):
+    return LocalExecutor([Slot(cpus=3)] * slots, lambda key: folder / key.name, **more)
+
+
+def run(executor, tasks, **more):
+    executor.submit(tasks)
+    return {key.name: ended for key, ended in executor.wait([one.key for one in tasks], **more).items()}
 
 
 def test_a_failure_or_a_crash_spares_the_other_tasks(tmp_path):
     calls = {"a": partial(shout, text="first"), "b": fail, "c": crash, "d": partial(shout, text="last")}
-    outcomes = pool(tmp_path).run([Task(key, call, ROOT) for key, call in calls.items()])
-    assert outcomes == {
-        "a": Outcome("finished"),
-        "b": Outcome("failed", "two lines"),
-        "c": Outcome("failed", "its process died with status -9 (perhaps the machine ran out of memory)"),
-        "d": Outcome("finished"),
+    died = "its process died with status -9 (perhaps the machine ran out of memory)"
+    assert run(local(tmp_path), [task(name, call) for name, call in calls.items()]) == {
+        "a": Outcome("finished", "", tmp_path / "a"),
+        "b": Outcome("failed", "two lines", tmp_path / "b"),
+        "c": Outcome("failed", died, tmp_path / "c"),
+        "d": Outcome("finished", "", tmp_path / "d"),
     }
-    assert [(tmp_path / key).read_text() for key in "ad"] == ["first 3\n", "last 3\n"]
+    assert [(tmp_path / name).read_text() for name in "ad"] == ["first 3\n", "last 3\n"]
+
+
+def test_a_failure_blocks_the_tasks_that_need_it_but_not_those_after_it(tmp_path):
+    reads_the_log = partial(show, file=tmp_path / "a")
+    tasks = [task("a", fail), task("b", crash, needs="a"), task("c", reads_the_log, after="a")]
+    outcomes = run(local(tmp_path, slots=3), tasks)
+    assert [outcomes[name].kind for name in "abc"] == ["failed", "interrupted", "finished"]
+    assert "ValueError" in (tmp_path / "c").read_text()
+
+
+def test_a_task_that_another_process_has_taken_waits_while_the_others_run(tmp_path):
+    executor = local(tmp_path, is_taken=lambda key: key.name == "a" and not (tmp_path / "b").exists())
+    run(executor, [task("a", partial(show, file=tmp_path / "b")), task("b", partial(shout, text="first"))])
+    assert (tmp_path / "a").read_text() == "first 3\n"
 
 
 def test_ctrl_c_lets_running_tasks_stop_and_starts_no_more(tmp_path):
-    started, pressed, runner = tmp_path / "started", [], pool(tmp_path)
+    started, pressed, executor = tmp_path / "started", [], local(tmp_path)
 
     def press_once():
         if started.exists() and not pressed:
@@ -55,7 +86,10 @@ def test_ctrl_c_lets_running_tasks_stop_and_starts_no_more(tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        runner.run(
-            [Task("a", partial(wait_for_a_stop, started=started), ROOT), Task("b", fail, ROOT)], press_once
+        run(
+            executor, [task("a", partial(wait_for_a_stop, started=started)), task("b", fail)], tick=press_once
         )
-    assert runner.outcomes == {"a": Outcome("interrupted")}
+    assert executor.outcomes() == {
+        key("a"): Outcome("interrupted", "", tmp_path / "a"),
+        key("b"): Outcome("interrupted"),
+    }

@@ -31,18 +31,21 @@ def test_overrides_go_by_axis_and_by_stage():
         cluster.resources("train", {"size": "small"}).total_ranks,
         cluster.resources("train", medium).total_ranks,
     ) == (8, 16)
-    assert (cluster.resources("evaluate", medium).total_ranks, site.resources("evaluate", medium).gpus) == (
+    assert (
+        cluster.resources("evaluate", medium).total_ranks,
+        cluster.resources("evaluate", medium).gpus,
+    ) == (
         1,
         1,
     )
-    assert (cluster.resources("prepare").partition, site.resources("prepare").gpus) == (("cpu",), 0)
+    assert (cluster.resources("prepare").partition, cluster.resources("prepare").gpus) == (("cpu",), 0)
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ('partiton = "gpu"', "Did you mean partition"),
-        ('time_limit = "a day"', "is no time"),
+        ('time_limit = "a day"', "is not a time"),
         ("time_limit = 3", "leaves no time to work"),
         ("gpus = 4\nranks = 2", "gets one rank"),
         ("nodes = 0", "nodes = 0"),

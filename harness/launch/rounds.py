@@ -1,0 +1,253 @@
+"""Plans and runs the jobs of one `reproduce`, in as many rounds as that takes.
+
+Most commands need one round. A run is left for a later one if its settings depend on a sweep, if the budget
+may not cover it, or if it can be reused but the token files that it must be checked against do not exist yet.
+Each round must take up a run that no earlier round did, so the rounds always end.
+"""
+
+import io
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from harness.cost import Speed, output_bytes, runs_within
+from harness.data.corpus import Corpus
+from harness.errors import InputError
+from harness.evaluation.plan import EvalPlan
+from harness.launch.inputs import Inputs
+from harness.launch.job_plan import JobPlan
+from harness.launch.progress import ProgressDisplay
+from harness.launch.target import Target
+from harness.rules import RuleRegistry
+from harness.runs.attempt_log import record_failure
+from harness.runs.folder import RunFolder
+from harness.runs.output import Output, require_one_text
+from harness.runs.reuse import adopt, reusable
+from harness.runs.snapshot import own_snapshot, plugins_in, take_snapshot
+from harness.runs.status import LIVE, statuses, train_key
+from harness.storage import digest_of, require_space
+from harness.suites.grid import Expansion, Grid
+from harness.suites.planned import PlannedRun, once_each
+from harness.terminal import notice, say
+from slurm.executor import Executor, Outcome, Task, TaskKey
+from slurm.job import Job
+
+
+@dataclass(frozen=True)
+class Round:
+    plan: JobPlan
+    executor: Executor
+    tasks: list[Task]
+    reading: list[PlannedRun]  # the runs whose token files must be checked
+
+
+class Launch:
+    def __init__(
+        self,
+        grid: Grid,
+        output: Output,
+        target: Target,
+        reuse: Sequence[Output] = (),
+        budget: float | None = None,
+    ) -> None:
+        self.grid, self.output, self.target, self.reuse, self.budget = grid, output, target, reuse, budget
+        self.inputs = Inputs(grid.data)
+        # The ids of the runs that some round has trained or reused. One command never retries a run.
+        self.taken_up: set[str] = set()
+        # The jobs other than training that failed. A run's own folder says why it did.
+        self.failures: dict[TaskKey, Outcome] = {}
+
+    def expand(self) -> Expansion:
+        return self.grid.expand(self.output.final_loss)
+
+    def run(self) -> None:
+        """Waits for each round's jobs, and then plans the next round."""
+        while True:
+            current = self._plan_round()
+            current.executor.submit(current.tasks)
+            outcomes = self._wait_for(current)
+            if not self._needs_another_round(current, outcomes):
+                return
+
+    def queue(self) -> list[PlannedRun]:
+        """Queues one round, and a job that will queue the next. Returns the runs that are left to that job."""
+        current = self._plan_round()
+        later = self._left_for_later() if current.tasks else []
+        continuation = [self._continuation(current, later)] if later else []
+        current.executor.submit([*current.tasks, *continuation])
+        return later
+
+    def missing_scores(self) -> list[TaskKey]:
+        """The evaluations of finished runs that have their data, and have neither been done nor failed."""
+        planned_runs = self.expand().planned_runs
+        tasks = self._job_plan(planned_runs).evaluation_tasks(self.target.executor(self.output, planned_runs))
+        return [task.key for task in tasks if task.key not in self.failures]
+
+    def affordable(self, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+        """The runs to train next. Under a budget these are the first few, so that some runs get to finish."""
+        todo = self._not_taken_up(planned_runs)
+        if self.budget is None:
+            return todo
+        speed = Speed.known_for(self.target.name)
+        costs = [speed.gpu_hours(status.planned, status.step) for status in statuses(self.output, todo, {})]
+        return todo[: runs_within(self.output.gpu_hours_left(self.budget), costs)]
+
+    @cached_property
+    def _snapshot(self) -> Path:
+        return take_snapshot(self.output.path / "code", self.grid.registry.sources)
+
+    @cached_property
+    def _evaluation(self) -> EvalPlan:
+        """Downloads what evaluation needs, once, before the first round's jobs."""
+        downstream = self.grid.suite.downstream
+        evaluation = EvalPlan.fetch(downstream, self.grid.data, self.output, self.expand().planned_runs)
+        notice(evaluation.notices)
+        return evaluation
+
+    def _job_plan(self, planned_runs: Sequence[PlannedRun]) -> JobPlan:
+        evaluation = self._evaluation  # first, because it can still refuse the command
+        return JobPlan(self.output, self._snapshot, self.inputs, evaluation, self.budget, planned_runs)
+
+    def _plan_round(self) -> Round:
+        """Checks all that can be checked before it writes to the output folder."""
+        suite, expansion = self.grid.suite, self.expand()
+        planned_runs = expansion.planned_runs
+        self._refuse_replacing_live_runs(planned_runs)
+        elsewhere = reusable(self.output, planned_runs, self.reuse)
+        if elsewhere:
+            here = map(self.output.run, self.output.planned_runs())
+            require_one_text([*here, *elsewhere.values()], "drop that --reuse, or use another --out")
+        to_train = self.affordable([planned for planned in planned_runs if planned.id not in elsewhere])
+        self._refuse_impossible([*to_train, *expansion.awaited])
+        # Finished runs need no data, but a file that the user names must be the one that they trained on.
+        reading = [
+            *to_train,
+            *(planned for planned in planned_runs if planned.spec.dataset in self.grid.data.corpora),
+        ]
+        to_tokenise = self.target.get_data(self.inputs, reading)
+        self.inputs.check(reading, self.output, elsewhere.values())
+        plan = self._job_plan(planned_runs)
+
+        notice(self.output.add(planned_runs, suite.downstream.datasets))
+        reused = self._reuse(once_each(planned_runs), elsewhere, to_tokenise)
+        counts = f"{len(once_each(planned_runs))} runs, {len(to_train)} to train"
+        say(f"{suite.name}: {counts}" + (f", {reused} reused" if reused else ""))
+        self.taken_up.update(planned.id for planned in to_train)
+        plan = replace(plan, to_tokenise=to_tokenise, to_train=to_train, reused=reused)
+        executor = self.target.executor(self.output, to_train or planned_runs)
+        return Round(plan, executor, plan.tasks(executor), reading)
+
+    def _wait_for(self, current: Round) -> dict[TaskKey, Outcome]:
+        with ProgressDisplay(self.output, current.plan.planned_runs) as progress:
+            outcomes = current.executor.wait([task.key for task in current.tasks], progress.update)
+            # A worker that was killed, or whose disk was full, could not record its own failure.
+            for status in statuses(self.output, current.plan.to_train):
+                outcome = outcomes[train_key(status.planned)]
+                if outcome.kind == "failed" and status.state != "failed":
+                    [code] = (task.code for task in current.tasks if task.key == train_key(status.planned))
+                    record_failure(self.output.run(status.planned), code.name, outcome.cause)
+            progress.update(force=True)
+        return outcomes
+
+    def _needs_another_round(self, ended: Round, outcomes: Mapping[TaskKey, Outcome]) -> bool:
+        """Takes stock after a round. Work that was cancelled, or that the budget stopped, ends the rounds."""
+        plan = ended.plan
+        others = {key: outcome for key, outcome in outcomes.items() if key.stage != "train"}
+        self.failures = {key: outcome for key, outcome in self.failures.items() if key not in others}
+        self.failures |= {key: outcome for key, outcome in others.items() if outcome.kind == "failed"}
+        if plan.to_tokenise:
+            self.inputs.check(ended.reading, self.output)
+        was_cancelled = any(outcome.kind == "interrupted" for outcome in others.values())
+        was_stopped = any(
+            run.state in ("pending", "interrupted") for run in statuses(self.output, plan.to_train)
+        )
+        if was_cancelled or was_stopped or not all(corpus.ready for corpus in plan.to_tokenise):
+            return False
+        left = self._not_taken_up(self.expand().planned_runs)
+        return bool(reusable(self.output, left, self.reuse) or self.affordable(left))
+
+    def _not_taken_up(self, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+        unfinished = (planned for planned in once_each(planned_runs) if not self.output.run(planned).finished)
+        return [planned for planned in unfinished if planned.id not in self.taken_up]
+
+    def _left_for_later(self) -> list[PlannedRun]:
+        expansion = self.expand()
+        return [*self._not_taken_up(expansion.planned_runs), *expansion.awaited]
+
+    def _reuse(
+        self,
+        planned_runs: Sequence[PlannedRun],
+        elsewhere: Mapping[str, RunFolder],
+        to_tokenise: Sequence[Corpus],
+    ) -> int:
+        """Copies finished runs in. One whose token files do not exist yet waits, to be checked against them."""
+        missing = {(corpus.name, corpus.recipe) for corpus in to_tokenise}
+        ready = [
+            planned
+            for planned in planned_runs
+            if planned.id in elsewhere and (planned.spec.dataset, planned.spec.data) not in missing
+        ]
+        self.taken_up.update(planned.id for planned in ready)
+        reused = sum(adopt(elsewhere[planned.id], self.output.run(planned)) for planned in ready)
+        if busy := len(ready) - reused:
+            notice([f"{busy} run(s) are not reused, as they are being trained here: `cancel` stops them"])
+        return reused
+
+    def _refuse_replacing_live_runs(self, planned_runs: Sequence[PlannedRun]) -> None:
+        """A replaced run would keep spending GPU-hours, but `status` would no longer show it."""
+        replaced = statuses(self.output, self.output.replaced_by(planned_runs))
+        if live := [status for status in replaced if status.state in LIVE]:
+            raise InputError(
+                f"{len(live)} run(s) with the same axes and other settings are still queued or running, such as "
+                f"{live[0].planned.title}: stop them with `yuriibench cancel {self.output.shown}`, "
+                "or use another --out"
+            )
+
+    def _refuse_impossible(self, planned_runs: Sequence[PlannedRun]) -> None:
+        if not planned_runs:
+            return
+        self.target.refuse_impossible(self.grid.suite, self.output, planned_runs)
+        at_once = self.target.runs_at_once(len(planned_runs))
+        purpose = f"training {len(planned_runs)} runs, {at_once} at once (--jobs lowers that),"
+        require_space(self.output.path, output_bytes(planned_runs, at_once), purpose)
+
+    def _continuation(self, current: Round, later: Sequence[PlannedRun]) -> Task:
+        """The job that runs after this round's, and goes on as `run` would have."""
+        elsewhere = reusable(self.output, later, self.reuse)
+        if to_train := [planned for planned in later if planned.id not in elsewhere]:
+            # Nobody will be watching that job, and it has no network, so check and download for it now.
+            self.target.refuse_impossible(self.grid.suite, self.output, to_train)
+            self.target.get_data(self.inputs, to_train)
+        # It needs no GPU, so it asks for what the report does. Its name lets a repeated command attach to it.
+        name = digest_of([sorted(planned.id for planned in later), self.budget], 8)
+        call = partial(_continue_in_job, state=_pickled((self, current)))
+        after = tuple(task.key for task in current.tasks)
+        return Task(TaskKey("report", f"next-round-{name}"), call, self._snapshot, after=after)
+
+
+def _continue_in_job(job: Job, *, state: bytes) -> None:
+    launch: Launch
+    ended: Round
+    launch, ended = pickle.loads(state)
+    known = ended.executor.outcomes()
+    outcomes = {task.key: known[task.key] for task in ended.tasks if task.key in known}
+    if launch._needs_another_round(ended, outcomes):
+        job.stop_if_requested()
+        launch.queue()
+    else:
+        say("No more runs are queued: all are done, the budget is spent, or a job failed or was cancelled.")
+
+
+def _pickled(state: object) -> bytes:
+    """A plugin's classes cannot be pickled, so the job loads the plugins again, from its code snapshot."""
+    buffer = io.BytesIO()
+    pickler = pickle.Pickler(buffer)
+    pickler.dispatch_table = {RuleRegistry: lambda _: (_rules_of_own_snapshot, ())}
+    pickler.dump(state)
+    return buffer.getvalue()
+
+
+def _rules_of_own_snapshot() -> RuleRegistry:
+    return RuleRegistry(plugins_in(own_snapshot()))

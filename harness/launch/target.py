@@ -1,0 +1,32 @@
+"""Where the jobs of a command run: `LocalMachine` or a `ClusterProfile`."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from harness.data.corpus import Corpus
+from harness.launch.inputs import Inputs
+from harness.runs.output import Output
+from harness.suites.file import Suite
+from harness.suites.planned import PlannedRun
+from slurm.executor import Executor
+
+
+class Target(Protocol):
+    @property
+    def name(self) -> str | None:
+        """The cluster profile's name, or None for this machine. `doctor` saves its findings under it."""
+
+    def executor(self, output: Output, planned_runs: Sequence[PlannedRun]) -> Executor:
+        """An executor that suits these runs, and keeps its logs and records in the output folder."""
+
+    def refuse_impossible(self, suite: Suite, output: Output, planned_runs: Sequence[PlannedRun]) -> None:
+        """Raises `InputError` if the runs could never finish here."""
+
+    def runs_at_once(self, runs: int) -> int:
+        """An upper bound, for estimates of disk space."""
+
+    def get_data(self, inputs: Inputs, planned_runs: Sequence[PlannedRun]) -> list[Corpus]:
+        """Downloads the runs' data, and returns the corpora that a job still has to tokenise."""
+
+    def after_ctrl_c(self, output: Output) -> str:
+        """Tells the user what has become of the jobs."""
