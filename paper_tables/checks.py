@@ -1,4 +1,4 @@
-"""One verdict, and what a list of them means for the exit code."""
+"""A check, which is one verdict with its evidence, and the exit code that a list of checks gives."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from paper_tables.names import METRIC_TITLES, place
+from paper_tables.names import METRIC_TITLES, setting_label
 from paper_tables.results import UNFINISHED, parse_runs
 from paper_tables.study import arm_label
 
@@ -24,6 +24,7 @@ Verdict = Literal[
     "inconclusive",
 ]
 JUDGED = ("match", "close", "mismatch")
+DIVERGED = "diverged: the loss is not finite"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,22 +46,26 @@ class Check:
     teleport: str | None = None
     control: str | None = None
     version: str | None = None
-    swept: str | None = None  # What a tuning run tried.
+    swept: str | None = None  # The values that a run of a sweep tried.
     seed: int | None = None
     metric: str | None = None
     expected: float | None = None
     measured: float | None = None
     tolerance: float | None = None
-    margin: float | None = None  # Half the 95% interval of a level or gap over several seeds.
+    margin: float | None = None  # Half the width of the 95% interval over seeds, for a level or a gap.
     seeds: int | None = None
     mark: str | None = None  # How `expected` is known: stated, cited or corrected.
-    comparable: bool | None = None  # Whether a claim was tested as the paper made it, and so can fail.
+    comparable: bool | None = None  # Whether a claim was tested under the paper's protocol, and so can fail.
     note: str | None = None
-    parts: tuple["Check", ...] = ()  # A claim's single comparisons.
+    parts: tuple["Check", ...] = ()  # The comparisons that a claim is made of.
+    # The summary chooses its wording by these three. JSON and verdicts.csv leave them out.
+    some_pairs_only: bool = False  # The runs cover only some of the pairs of rules that the claim compares.
+    other_split: bool = False  # The reference model's loss was measured on other validation data.
+    recorded: bool = False  # `expected` is a loss that was recorded for this release.
 
     @property
     def setting(self) -> str:
-        return place(self.dataset, self.size, self.variant)
+        return setting_label(self.dataset, self.size, self.variant)
 
     @property
     def arm(self) -> str:
@@ -75,7 +80,7 @@ class Check:
 
     @property
     def judged(self) -> bool:
-        """Whether a result met a reference. Equal batches alone say nothing about a result."""
+        """Whether a result was compared with a reference. A pairing check does not count, as it compares no loss."""
         if self.kind == "claim":
             return bool(self.comparable) and self.verdict != "inconclusive"
         return self.kind != "pairing" and self.verdict in JUDGED
@@ -89,8 +94,8 @@ class Check:
         )
 
     def as_dict(self) -> dict[str, Any]:
-        """The fields that are set, as strict JSON takes them: it has no NaN or infinity."""
-        values = {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+        """The fields that are set. NaN and infinity are left out, because strict JSON has neither."""
+        values = {name: _json_value(getattr(self, name)) for name in (*CHECK_COLUMNS, "parts")}
         return {name: value for name, value in values.items() if value not in (None, "", [])}
 
     def describe(self) -> str:
@@ -112,8 +117,12 @@ class Check:
         return f"{', '.join(filter(None, subject))}: {self.verdict}" + (f" ({details})" if details else "")
 
 
+_NOT_COLUMNS = ("parts", "some_pairs_only", "other_split", "recorded")
+CHECK_COLUMNS = [field.name for field in fields(Check) if field.name not in _NOT_COLUMNS]
+
+
 def claim_verdict(checks: Iterable[Check]) -> Verdict:
-    """A claim holds if all its parts do, and one reversed part reverses it."""
+    """A claim holds if all its comparisons hold, and is reversed if any of them is."""
     verdicts = {check.verdict for check in checks}
     if "reversed" in verdicts:
         return "reversed"
@@ -121,19 +130,19 @@ def claim_verdict(checks: Iterable[Check]) -> Verdict:
 
 
 def decisive(checks: Sequence[Check]) -> Sequence[Check]:
-    """Evidence under the paper's protocol outranks any other."""
+    """The checks that decide a claim: those made under the paper's protocol, or all if there are none."""
     return [check for check in checks if check.comparable] or checks
 
 
 def exit_code(checks: Sequence[Check], runs: pd.DataFrame, strict: bool = False) -> int:
-    """1 if a check fails; else 3 if runs are unfinished or nothing was judged; else 0."""
+    """Returns 1 if a check fails, 3 if runs are unfinished or nothing was judged, and 0 otherwise."""
     if any(check.fails(strict) for check in checks):
         return 1
     unfinished = any(run.status in UNFINISHED for run in parse_runs(runs))
     return 3 if unfinished or not any(check.judged for check in checks) else 0
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     if isinstance(value, tuple):
         return [part.as_dict() for part in value]
     if hasattr(value, "item"):  # A NumPy scalar.

@@ -1,115 +1,288 @@
-"""Judge the paper's claims: one check for each claim in each setting, made of single comparisons."""
+"""Judges the paper's claims.
+
+A claim is split into comparisons, such as "polyak-euler beats gd-euler". Each comparison is a difference
+between paired runs that the claim expects to be positive. A claim gets one check in each setting.
+"""
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 from paper_tables.checks import Check, Verdict, claim_verdict, decisive
-from paper_tables.evidence import Contrast, contrasts, interactions, paper_arms, rule_pairs
-from paper_tables.intervals import estimate
-from paper_tables.levels import obstacle
-from paper_tables.paper import Claim, Paper
+from paper_tables.intervals import binomial_error, estimate
+from paper_tables.names import ACCURACIES, BEST, DATASETS, METRIC_TITLES, PAPER_RULES, TRAIN
+from paper_tables.paper import Claim, NumberKey, Pairs, Paper, Throughout
 from paper_tables.study import Arm, Setting, Study, grouped
 
-SOME_PAIRS = "pairs of rules"
 WORST_FIRST = ("reversed", "inconclusive", "holds")
 
 
+@dataclass(frozen=True)
+class Comparison:
+    statement: str
+    metric: str
+    arms: tuple[Arm, ...]
+    by_seed: dict[int, float]
+    noise: float  # The standard deviation of one seed's difference, at the paper's scale.
+    sampling: float = 0.0  # The standard error from a finite test set, which more seeds do not reduce.
+    remark: str = ""
+    other_split: bool = False  # Whether the reference loss was measured on other validation data than ours.
+
+
 def claim_checks(study: Study, paper: Paper) -> Iterator[Check]:
-    """A claim on which the runs hold no evidence gets no check."""
+    """A claim gets no check in a setting whose runs say nothing about it."""
     for claim in paper.claims:
-        concerned = [setting for setting in study.settings if claim.dataset in (None, setting.dataset)]
-        for settings in grouped(concerned, lambda setting: setting.variant).values():
+        relevant = [setting for setting in study.settings if claim.dataset in (None, setting.dataset)]
+        for settings in grouped(relevant, lambda setting: setting.variant).values():
             if claim.best_step:
                 yield from _best_step_checks(claim, claim.best_step, settings, study, paper)
             else:
-                yield from _contrast_checks(claim, settings, study, paper)
+                yield from _comparison_checks(claim, settings, study, paper)
 
 
-def _contrast_checks(claim: Claim, settings: list[Setting], study: Study, paper: Paper) -> Iterator[Check]:
-    evidence = [(setting.axes, contrasts(claim, setting, study, paper)) for setting in settings]
+def _comparison_checks(claim: Claim, settings: list[Setting], study: Study, paper: Paper) -> Iterator[Check]:
+    groups = [(setting.axes, _comparisons(claim, setting, study, paper)) for setting in settings]
     for one, other in product(settings, settings):
         if (one.dataset, other.dataset) == claim.more_on and one.size == other.size:
-            evidence.append((one.axes | {"dataset": None}, interactions(claim, one, other, paper)))
-    found = [(axes, [contrast for contrast in each if contrast.by_seed]) for axes, each in evidence]
-    # The family that the intervals are corrected for: one claim's comparisons in all settings.
-    family = sum(len(each) for _, each in found)
-    for axes, each in found:
-        # A statement about curves is tested in many windows, and is as strong as its weakest.
-        statements = grouped(each, lambda contrast: contrast.statement).values()
-        parts = [
-            min((_tested(one, family, paper) for one in windows), key=_strength) for windows in statements
-        ]
+            groups.append((one.axes | {"dataset": None}, list(_larger_gains(claim, one, other, paper))))
+    # The intervals get a Bonferroni correction for the claim's comparisons in all settings together.
+    count = sum(len(comparisons) for _, comparisons in groups)
+    for axes, comparisons in groups:
+        parts = []
+        # A statement about curves is tested in many windows of steps, and its weakest window decides it.
+        for windows in grouped(comparisons, lambda comparison: comparison.statement).values():
+            parts.append(min((_tested(window, count, paper) for window in windows), key=_strength))
         if parts:
-            yield _combined(claim, axes, parts, _coverage(claim, each) if axes["dataset"] else "")
+            yield _combined(claim, axes, parts, comparisons if axes["dataset"] else None)
 
 
-def _tested(contrast: Contrast, family: int, paper: Paper) -> Check:
-    at_scale = not any(obstacle(arm, contrast.metric) for arm in contrast.arms)
-    noise = contrast.noise if at_scale else None
-    found = estimate(contrast.by_seed.values(), noise=noise, sampling=contrast.sampling, comparisons=family)
-    # The seeds that survive are the luckier ones.
-    survivors_only = any(arm.diverged for arm in contrast.arms)
+def _tested(comparison: Comparison, count: int, paper: Paper) -> Check:
+    arms = comparison.arms
+    at_scale = not any(arm.why_not_comparable(comparison.metric) for arm in arms)
+    difference = estimate(
+        comparison.by_seed.values(),
+        noise=comparison.noise if at_scale else None,
+        sampling=comparison.sampling,
+        comparisons=count,
+    )
+    # If some seeds diverged, the remaining ones are a biased sample.
+    biased = any(arm.diverged for arm in arms)
+    # A published loss says nothing about a run that used other data or another context length.
+    unrelated = comparison.other_split and not at_scale
     verdict: Verdict = "inconclusive"
-    if found.excludes_zero and contrast.decidable and not survivors_only:
-        verdict = "holds" if found.mean > 0 else "reversed"
-    remarks = (contrast.statement, contrast.remark, survivors_only and "some seeds diverged")
+    if difference.excludes_zero and not (biased or unrelated):
+        verdict = "holds" if difference.mean > 0 else "reversed"
+    remarks = (comparison.statement, comparison.remark, "some seeds diverged" if biased else "")
     return Check(
         kind="claim",
         verdict=verdict,
-        metric=contrast.metric,
-        measured=found.mean,
-        tolerance=found.margin,
-        seeds=found.seeds,
-        comparable=at_scale and all(_in_paper(arm, paper) for arm in contrast.arms),
-        note=", ".join(remark for remark in remarks if remark),
+        metric=comparison.metric,
+        measured=difference.mean,
+        tolerance=difference.margin,
+        seeds=difference.seeds,
+        comparable=at_scale and all(_trained_in_paper(arm, paper) for arm in arms),
+        note=", ".join(filter(None, remarks)),
+        other_split=comparison.other_split,
     )
 
 
-def _in_paper(arm: Arm, paper: Paper) -> bool:
-    return arm.at_paper_scale and paper.trained(arm.first.dataset, arm.first.size)
+def _combined(
+    claim: Claim, axes: dict[str, Any], parts: list[Check], made: list[Comparison] | None = None
+) -> Check:
+    """The claim's check in one setting. It carries the numbers of the weakest comparison.
+
+    If the comparisons that were `made` cover only part of the claim, the note says so.
+    """
+    counted = decisive(parts)
+    weakest = min(counted, key=_strength)
+    limits, some_pairs_only = [], False
+    if made is not None:
+        wanted = set(_rule_pairs(claim.beats))
+        covered = wanted & {tuple(arm.first.rule for arm in comparison.arms) for comparison in made}
+        if some_pairs_only := covered != wanted:
+            limits.append(f"{len(covered)} of {len(wanted)} pairs of rules")
+        if claim.throughout and all(comparison.metric != "val_loss" for comparison in made):
+            limits.append("end of training only, as there are no curves")
+    caveat = "" if weakest.comparable else "outside the paper's protocol or settings"
+    return replace(
+        weakest,
+        verdict=claim_verdict(counted),
+        claim=claim.number,
+        note="; ".join(filter(None, (weakest.note, ", ".join(limits), caveat))),
+        parts=tuple(parts),
+        some_pairs_only=some_pairs_only,
+        **axes,
+    )
 
 
 def _strength(part: Check) -> tuple[int, float]:
     return WORST_FIRST.index(part.verdict), part.measured or 0.0
 
 
-def _combined(claim: Claim, axes: dict[str, Any], parts: list[Check], coverage: str = "") -> Check:
-    """The claim's check carries the numbers of its weakest comparison."""
-    counted = decisive(parts)
-    weakest = min(counted, key=_strength)
-    caveat = "" if weakest.comparable else "outside the paper's protocol or settings"
-    note = "; ".join(filter(None, (weakest.note, coverage, caveat)))
-    return replace(
-        weakest, verdict=claim_verdict(counted), claim=claim.number, note=note, parts=tuple(parts), **axes
-    )
+def _trained_in_paper(arm: Arm, paper: Paper) -> bool:
+    return arm.at_paper_scale and paper.trained(arm.first.dataset, arm.first.size)
 
 
-def _coverage(claim: Claim, found: list[Contrast]) -> str:
-    """Say where a verdict rests on less than the whole claim."""
-    wanted = set(rule_pairs(claim.beats))
-    made = wanted & {tuple(arm.first.rule for arm in contrast.arms) for contrast in found}
-    limits = [f"{len(made)} of {len(wanted)} {SOME_PAIRS}"] if made != wanted else []
-    if claim.throughout and all(contrast.metric != "val_loss" for contrast in found):
-        limits.append("end of training only, for want of curves")
-    return ", ".join(limits)
+# The comparisons that a claim is made of.
+
+
+def _comparisons(claim: Claim, setting: Setting, study: Study, paper: Paper) -> list[Comparison]:
+    found = list(_orderings(claim, setting, paper))
+    if claim.throughout:
+        found += _orderings_by_window(claim.throughout, setting, study, paper)
+    if claim.accuracy_of:
+        found += _accuracies(claim.accuracy_of, setting, paper)
+    if claim.beats_references:
+        found += _against_references(setting, study, paper)
+    return [comparison for comparison in found if comparison.by_seed]
+
+
+def _paper_arms(setting: Setting) -> list[Arm]:
+    """The claims are about the paper's six rules, with teleportation off and no control applied."""
+    return [arm for rule in PAPER_RULES for arm in setting.find(rule)]
+
+
+def _rule_pairs(pairs: Pairs) -> list[tuple[str, str]]:
+    """Replaces each "*" with every other rule of the paper."""
+
+    def expanded(rule: str) -> tuple[str, ...]:
+        return PAPER_RULES if rule == "*" else (rule,)
+
+    all_pairs = (pair for better, worse in pairs for pair in product(expanded(better), expanded(worse)))
+    return [(better, worse) for better, worse in dict.fromkeys(all_pairs) if better != worse]
+
+
+def _arm_pairs(pairs: Pairs, setting: Setting) -> Iterator[tuple[Arm, Arm]]:
+    for better_rule, worse_rule in _rule_pairs(pairs):
+        for better, worse in product(setting.find(better_rule), setting.find(worse_rule)):
+            if better.pairs_with(worse):
+                yield better, worse
+
+
+def _beats(better: Arm, worse: Arm, metric: str, paper: Paper) -> Comparison:
+    # Pairing probably cancels some seed noise. We do not know how much, so we treat the runs as independent.
+    noise = math.sqrt(2) * paper.noise.seed
+    statement = f"{better.label} beats {worse.label}"
+    return Comparison(statement, metric, (better, worse), worse.minus(better, metric), noise)
+
+
+def _orderings(claim: Claim, setting: Setting, paper: Paper) -> Iterator[Comparison]:
+    """Whether one rule reaches a lower validation loss than another."""
+
+    def is_doubtful(arm: Arm) -> bool:
+        number = paper.numbers.get(NumberKey(setting.dataset, setting.size, arm.first.rule, BEST))
+        return arm.at_paper_scale and number is not None and bool(number.doubt)
+
+    if setting.loss == TRAIN:
+        return
+    for better, worse in _arm_pairs(claim.beats, setting):
+        if not (claim.skips_doubtful and (is_doubtful(better) or is_doubtful(worse))):
+            yield _beats(better, worse, setting.loss, paper)
+
+
+def _larger_gains(claim: Claim, larger: Setting, smaller: Setting, paper: Paper) -> Iterator[Comparison]:
+    """Whether each gain that the claim names is larger in one setting than in the other."""
+    for here, there in product(_orderings(claim, larger, paper), _orderings(claim, smaller, paper)):
+        same_arms = [arm.label for arm in here.arms] == [arm.label for arm in there.arms]
+        seeds = [seed for seed in here.by_seed if seed in there.by_seed]
+        if same_arms and here.metric == there.metric and seeds:
+            yield replace(
+                here,
+                statement=f"{here.statement} by more on {DATASETS[larger.dataset]}",
+                arms=here.arms + there.arms,
+                by_seed={seed: here.by_seed[seed] - there.by_seed[seed] for seed in seeds},
+                noise=math.hypot(here.noise, there.noise),
+            )
+
+
+def _orderings_by_window(
+    throughout: Throughout, setting: Setting, study: Study, paper: Paper
+) -> Iterator[Comparison]:
+    """Whether one rule has the lower mean validation loss in each window of steps after warm-up."""
+    if not study.curves:
+        return
+    curves = {arm: study.curve(arm, "val_loss") for arm in _paper_arms(setting)}
+    for better, worse in _arm_pairs(throughout.beats, setting):
+        gaps = (curves[worse] - curves[better]).dropna(axis="columns", how="all").dropna()
+        if gaps.empty:
+            continue
+        scale = gaps.index[-1] / throughout.steps
+        warmup = better.mean("warmup_steps")
+        start = round(throughout.warmup * scale if warmup is None else warmup)
+        width = max(1, round(throughout.window * scale))
+        gaps = gaps[gaps.index > start]
+        overall = _beats(better, worse, "val_loss", paper)
+        means = gaps.groupby((gaps.index - start - 1) // width).mean()
+        for first, by_seed in zip(start + width * means.index, means.to_numpy().tolist(), strict=True):
+            yield replace(
+                overall,
+                statement=f"{overall.statement} throughout",
+                by_seed=dict(zip(map(int, means.columns), by_seed, strict=True)),
+                remark=f"weakest in steps {first + 1:,} to {first + width:,}",
+            )
+
+
+def _accuracies(rules: tuple[str, str], setting: Setting, paper: Paper) -> Iterator[Comparison]:
+    """Whether the rule with the lower loss has the higher accuracy on each benchmark."""
+    for pair in _arm_pairs((rules,), setting):
+        better, worse = pair
+        if sum(worse.minus(better, setting.loss).values()) < 0:
+            better, worse = worse, better
+        for metric, benchmark in ACCURACIES.items():
+            if not (by_seed := better.minus(worse, metric)):
+                continue
+            errors = []
+            for arm in pair:
+                items = arm.mean(benchmark.column("items")) or paper.task_items[benchmark.task]
+                errors.append(binomial_error(arm.mean(metric) or 0, items))
+            statement = f"{better.label}, with the lower loss, leads {worse.label} on {METRIC_TITLES[metric]}"
+            yield Comparison(statement, metric, pair, by_seed, noise=0.0, sampling=math.hypot(*errors))
+
+
+def _against_references(setting: Setting, study: Study, paper: Paper) -> Iterator[Comparison]:
+    """Whether the best rule beats the GPT-2 checkpoint of its size."""
+    metric, noise = setting.loss, paper.noise
+    arms = [arm for arm in _paper_arms(setting) if arm.values(metric)]
+    if metric == TRAIN or not arms:
+        return
+    best = min(arms, key=lambda arm: (not arm.at_paper_scale, arm.mean(metric)))
+    for reference in paper.references:
+        if reference.size != setting.size:
+            continue
+        loss = study.reference_loss(best, reference.model)
+        sampling, remark, other_split = 0.0, "on the same validation tokens", loss is None
+        if loss is None:
+            if best.first.text("tokenizer") not in ("", "gpt2"):
+                continue  # Losses over different vocabularies cannot be compared.
+            loss, remark = reference.val_loss, "against its published loss, on another split"
+            sampling = noise.block * math.sqrt(1 / noise.our_blocks + 1 / noise.reference_blocks)
+        by_seed = {seed: loss - ours for seed, ours in best.values(metric).items()}
+        statement = f"{best.label} beats {reference.model}"
+        yield Comparison(statement, metric, (best,), by_seed, noise.seed, sampling, remark, other_split)
+
+
+# A claim about the step at which the validation loss is lowest.
 
 
 def _best_step_checks(
-    claim: Claim, band: tuple[int, int], settings: list[Setting], study: Study, paper: Paper
+    claim: Claim, claimed: tuple[int, int], settings: list[Setting], study: Study, paper: Paper
 ) -> Iterator[Check]:
-    arms = {setting: [arm for arm in paper_arms(setting) if arm.values("best_step")] for setting in settings}
-    family = sum(map(len, arms.values()))
-    for setting, each in arms.items():
-        if parts := [_best_step(arm, band, family, study, paper) for arm in each]:
+    arms = {setting: [arm for arm in _paper_arms(setting) if arm.values("best_step")] for setting in settings}
+    count = sum(map(len, arms.values()))
+    for setting in settings:
+        if parts := [_best_step(arm, claimed, count, study, paper) for arm in arms[setting]]:
             yield _combined(claim, setting.axes, parts)
 
 
-def _best_step(arm: Arm, band: tuple[int, int], family: int, study: Study, paper: Paper) -> Check:
-    """Holds inside the band. A minimum is flat, so only a clearly lower loss outside reverses it."""
-    (first, last), step = band, arm.mean("best_step") or 0.0
+def _best_step(arm: Arm, claimed: tuple[int, int], count: int, study: Study, paper: Paper) -> Check:
+    """The claim holds if the best step is in the claimed range.
+
+    A curve is flat near its minimum, so the claim is reversed only by a clearly lower loss outside the range.
+    """
+    first, last = claimed
+    step = arm.mean("best_step") or 0.0
     note = f"{arm.label} is lowest at step {step:,.0f}"
     if steps := arm.mean("steps"):
         note += f" of {steps:,.0f}"
@@ -120,17 +293,18 @@ def _best_step(arm: Arm, band: tuple[int, int], family: int, study: Study, paper
             verdict = "holds"
         else:
             note += ", but train loss has stopped falling"
-    elif arm.at_paper_scale and not (validation := study.curve(arm, "val_loss")).loc[first:last].empty:
-        excess = validation.loc[first:last].min() - validation.min()
-        found = estimate(list(excess), noise=math.sqrt(2) * paper.noise.seed, comparisons=family)
-        if found.excludes_zero:
-            verdict = "reversed"
+    elif arm.at_paper_scale:
+        validation = study.curve(arm, "val_loss")
+        if not (in_range := validation.loc[first:last]).empty:
+            excess = list(in_range.min() - validation.min())
+            if estimate(excess, noise=math.sqrt(2) * paper.noise.seed, comparisons=count).excludes_zero:
+                verdict = "reversed"
     return Check(
         kind="claim",
         verdict=verdict,
         metric="best_step",
         measured=step,
         seeds=len(arm.done),
-        comparable=_in_paper(arm, paper),
+        comparable=_trained_in_paper(arm, paper),
         note=note,
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
 CONFIDENCE = 0.95
-# In binary 1.116 − 1.106 exceeds 0.01, yet it is within a band of 0.01.
+# In floating point, 1.116 − 1.106 is slightly above 0.01. This slack keeps it within a tolerance of 0.01.
 ROUNDING = 1e-12
 
 
@@ -14,7 +14,7 @@ ROUNDING = 1e-12
 class Estimate:
     mean: float
     seeds: int
-    margin: float | None  # Half the interval's width; None where nothing is known about the noise.
+    margin: float | None  # Half the interval's width, or None if the noise is unknown.
 
     @property
     def excludes_zero(self) -> bool:
@@ -26,15 +26,15 @@ def estimate(
 ) -> Estimate:
     """The mean over seeds, with a two-sided interval that is Bonferroni-corrected for `comparisons`.
 
-    Several seeds give a t interval. One seed relies on `noise`, a sample's known standard deviation, and so
-    do seeds that tie, as those of a rounded table can: their spread says nothing.
-    `sampling` is a standard error that all seeds share and so cannot average away, as a finite test set's.
+    Several seeds give a t interval. A single seed has no spread, and neither do seeds that tie in a rounded
+    table, so these use `noise`, the known standard deviation of one sample.
+    `sampling` is a standard error that all seeds share, such as that of a finite test set.
     """
     count, mean = len(samples), fmean(samples)
     quantile = 1 - (1 - CONFIDENCE) / (2 * comparisons)
     normal = NormalDist().inv_cdf(quantile)
     if max(samples) - min(samples) > ROUNDING:
-        # Late, so that checking a single seed never waits for scipy.
+        # scipy is slow to import, and a single seed does not need it.
         from scipy.special import stdtrit
 
         variance = sum((sample - mean) ** 2 for sample in samples) / (count - 1)

@@ -4,6 +4,7 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Iterable
+from typing import NamedTuple
 
 TEMPLATES = ("gd", "polyak", "nesterov")
 SPLITTINGS = ("euler", "lie-trotter", "strang")
@@ -15,28 +16,41 @@ SIZES = ("small", "medium")
 
 BEST, FINAL, TRAIN = LOSSES = ("best_val_loss", "final_val_loss", "final_train_loss")
 TASKS = {"hellaswag": "HellaSwag", "arc_easy": "ARC-Easy"}
-BENCHMARKS = {
-    f"{task}_{shots}shot": (task, shots)
-    for task, shots in (("hellaswag", 0), ("hellaswag", 10), ("arc_easy", 0), ("arc_easy", 25))
-}
-# The paper reports length-normalised accuracy, so only that is judged. Each column's task:
-ACCURACIES = {f"{benchmark}_acc_norm": task for benchmark, (task, _) in BENCHMARKS.items()}
+
+
+class Benchmark(NamedTuple):
+    task: str
+    shots: int
+
+    def column(self, score: str) -> str:
+        """The column of the results table that holds one of its scores, such as `hellaswag_10shot_acc`."""
+        return f"{self.task}_{self.shots}shot_{score}"
+
+
+BENCHMARKS = (
+    Benchmark("hellaswag", 0),
+    Benchmark("hellaswag", 10),
+    Benchmark("arc_easy", 0),
+    Benchmark("arc_easy", 25),
+)
+# The columns that are judged. They hold length-normalised accuracy, because the paper reports that.
+ACCURACIES = {benchmark.column("acc_norm"): benchmark for benchmark in BENCHMARKS}
 METRIC_TITLES = {
     BEST: "best val",
     FINAL: "final val",
     TRAIN: "final train",
-    **{f"{name}_acc_norm": f"{TASKS[task]} {shots}-shot" for name, (task, shots) in BENCHMARKS.items()},
+    **{column: f"{TASKS[task]} {shots}-shot" for column, (task, shots) in ACCURACIES.items()},
 }
 
 
-def squash(name: str) -> str:
-    """Drop case and punctuation, so that `Nesterov+Lie–Trotter` equals `nesterov-lie-trotter`."""
+def normalise(name: str) -> str:
+    """Drops case and punctuation, so that `Nesterov+Lie–Trotter` equals `nesterov-lie-trotter`."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def spellings(names: Iterable[str], **aliases: str) -> dict[str, str]:
-    """Map each squashed spelling to the name that it stands for."""
-    return {squash(name): name for name in names} | aliases
+    """Maps each normalised spelling to the name that it stands for."""
+    return {normalise(name): name for name in names} | aliases
 
 
 SPELLINGS = {
@@ -48,17 +62,17 @@ SPELLINGS = {
 }
 
 
-def nearest(name: str, known: dict[str, str], similarity: float) -> str | None:
-    """The known name that `name` looks like a slip for. `gd-euler-v2` extends a name, and is no slip."""
-    squashed = squash(name)
-    for spelling in difflib.get_close_matches(squashed, known, n=1, cutoff=similarity):
-        if not squashed.startswith(spelling) or len(squashed) == len(spelling) + 1:
+def likely_typo_of(name: str, known: dict[str, str], similarity: float) -> str | None:
+    """The known name that `name` seems to misspell. A name with a suffix, like `gd-euler-v2`, is not a typo."""
+    normalised = normalise(name)
+    for spelling in difflib.get_close_matches(normalised, known, n=1, cutoff=similarity):
+        if not normalised.startswith(spelling) or len(normalised) == len(spelling) + 1:
             return known[spelling]
     return None
 
 
 def split_rule(rule: str) -> tuple[str, str]:
-    """A rule's template and splitting. One that names no known splitting is a template of its own."""
+    """A rule's template and splitting. A rule whose name has no known splitting counts as a template."""
     for splitting in SPLITTINGS:
         if rule.endswith(f"-{splitting}"):
             return rule.removesuffix(f"-{splitting}"), splitting
@@ -71,7 +85,7 @@ def rank(name: str, order: Iterable[str]) -> tuple[int, str]:
     return (known.index(name) if name in known else len(known)), name
 
 
-def place(dataset: str | None, size: str | None, variant: str | None = None) -> str:
-    """A setting as the reader sees it: `OpenWebText small [untied-head]`."""
+def setting_label(dataset: str | None, size: str | None, variant: str | None = None) -> str:
+    """A data set, size and variant as tables show them, such as `OpenWebText small [untied-head]`."""
     parts = (DATASETS.get(dataset or "", dataset), size, variant and f"[{variant}]")
     return " ".join(part for part in parts if part)

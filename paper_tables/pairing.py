@@ -1,4 +1,4 @@
-"""Verify that runs which are compared differ only in what is being compared."""
+"""Checks that compared runs are paired, which means that they saw the same batches and validation tokens."""
 
 from collections.abc import Iterator
 from itertools import combinations
@@ -8,13 +8,13 @@ from paper_tables.checks import Check, Verdict
 from paper_tables.results import Run
 from paper_tables.study import PAIRED, Arm, Setting, arm_label, grouped
 
-# These may move a loss a little and a time a lot. They are flagged, but fail nothing.
+# A difference in these can change a loss slightly and a timing a lot. It is flagged, but fails no check.
 CONFOUNDERS = ("code", "hardware")
 
 
 def pairing_checks(setting: Setting) -> Iterator[Check]:
     """One check for each seed on which several arms recorded their batches."""
-    runs = [run for arm in setting.arms for run in arm.done.values() if run.text("batch_digest")]
+    runs = [run for run in setting.finished_runs if run.text("batch_digest")]
     for seed, paired in sorted(grouped(runs, lambda run: run.seed).items()):
         if len(set(map(_label, paired))) < 2:
             continue
@@ -29,14 +29,14 @@ def pairing_checks(setting: Setting) -> Iterator[Check]:
 
 
 def _is_broken(runs: list[Run], digest: str) -> bool:
-    # An arm that was run in several versions needs only one that the others can pair with.
+    # If an arm was run in several versions, it is enough that one of them pairs with the other arms.
     arms = grouped((run for run in runs if run.text(digest)), _label).values()
     digests = [{run.text(digest) for run in versions} for versions in arms]
     return any(one.isdisjoint(other) for one, other in combinations(digests, 2))
 
 
 def flags(arm: Arm, other: Arm | None) -> str:
-    """What a reader must know before trusting the comparison of two arms."""
+    """The reasons to be careful with a comparison of two arms, for a table's Flags column."""
     found = [f"{arm.diverged} diverged"] if arm.diverged else []
     if other is not None and other is not arm and arm.done:
         names = PAIRED | {what: what for what in CONFOUNDERS}

@@ -1,23 +1,30 @@
-"""The paper as data: its numbers, claims and protocol, each marked with how we know it."""
+"""The paper as data: its numbers, claims and protocol, each marked with where it comes from."""
 
 import csv
 import tomllib
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from paper_tables.errors import TableError
-from paper_tables.names import ACCURACIES, DATASETS, LOSSES, RULES, SIZES, place
+from paper_tables.names import ACCURACIES, DATASETS, LOSSES, RULES, SIZES, setting_label
 from paper_tables.reading import read_results
-from paper_tables.results import parse_runs
+from paper_tables.results import TableError, parse_runs
 
 Mark = Literal["stated", "cited", "assumed", "corrected"]
-Cell = tuple[str, str, str, str]  # dataset, size, rule, metric
 Pairs = tuple[tuple[str, str], ...]
 DATA = files("paper_tables") / "data"
+
+
+class NumberKey(NamedTuple):
+    """Identifies one number in the paper's tables."""
+
+    dataset: str
+    size: str
+    rule: str
+    metric: str
 
 
 class Record(BaseModel):
@@ -47,6 +54,8 @@ class Reference(Record):
 
 
 class Band(Record):
+    """How far a number may lie from the paper's for the verdicts `match` and `close`."""
+
     match: float
     close: float
     reason: str
@@ -60,7 +69,7 @@ class Noise(Record):
 
 
 class Throughout(Record):
-    """An ordering that holds in every window after warm-up. Runs of another length scale the window."""
+    """An ordering that holds in every window of steps after warm-up. The window scales with a run's length."""
 
     beats: Pairs
     window: int
@@ -69,7 +78,7 @@ class Throughout(Record):
 
 
 class Claim(Record):
-    """Each field after `dataset` that is set adds one kind of evidence; see evidence.py."""
+    """One of the paper's claims. The fields after `dataset` say which comparisons claims.py makes for it."""
 
     number: int
     title: str
@@ -77,20 +86,20 @@ class Claim(Record):
     mark: Mark = "stated"
     source: str = "summary"
     dataset: str | None = None
-    beats: Pairs = ()
-    skips_doubtful: bool = False
+    beats: Pairs = ()  # In each pair of rules, the first has the lower loss.
+    skips_doubtful: bool = False  # Whether to leave out a rule whose published loss we doubt.
     throughout: Throughout | None = None
-    more_on: tuple[str, str] | None = None
-    accuracy_of: tuple[str, str] | None = None
-    best_step: tuple[int, int] | None = None
-    beats_references: bool = False
+    more_on: tuple[str, str] | None = None  # The gains are larger on the first data set than on the second.
+    accuracy_of: tuple[str, str] | None = None  # Of these rules, the one with the lower loss scores higher.
+    best_step: tuple[int, int] | None = None  # The validation loss is lowest within this range of steps.
+    beats_references: bool = False  # The best rule beats the reference model of its size.
 
 
 class Paper(Record):
     citation: str
     marks: dict[str, str]
     sources: dict[str, str]
-    numbers: dict[Cell, Number]
+    numbers: dict[NumberKey, Number]
     references: tuple[Reference, ...]
     claims: tuple[Claim, ...]
     facts: tuple[Fact, ...]
@@ -100,11 +109,11 @@ class Paper(Record):
     corrections: str = ""  # The name of the user's corrected table.
 
     def trained(self, dataset: str, size: str) -> bool:
-        return any(cell[:2] == (dataset, size) for cell in self.numbers)
+        return any((key.dataset, key.size) == (dataset, size) for key in self.numbers)
 
 
 def load_paper(corrections: Path | None = None) -> Paper:
-    """The published record. Cells of `corrections`, a CSV like any table of results, replace or add to it."""
+    """The paper's numbers and claims. Numbers in `corrections`, a CSV of results, replace or add to them."""
     paper = _published()
     if corrections is None:
         return paper
@@ -126,24 +135,20 @@ def _rows(name: str) -> list[dict[str, Any]]:
     return list(csv.DictReader((DATA / name).read_text(encoding="utf-8").splitlines()))
 
 
-def _corrected_numbers(path: Path) -> dict[Cell, Number]:
+def _corrected_numbers(path: Path) -> dict[NumberKey, Number]:
     numbers = {}
     for run in parse_runs(read_results(path)):
-        where = f"{path}: {place(run.dataset, run.size)}, {run.rule}"
-        if (
-            run.dataset not in DATASETS
-            or run.size not in SIZES
-            or run.rule not in RULES
-            or run.teleport == "on"
-        ):
+        where = f"{path}: {setting_label(run.dataset, run.size)}, {run.rule}"
+        has_known_axes = run.dataset in DATASETS and run.size in SIZES and run.rule in RULES
+        if not has_known_axes or run.teleport == "on":
             raise TableError(f"{where} is not a cell of the paper's tables. Remove the row.")
         if run.status == "diverged":
             raise TableError(f"{where} has a loss that is not finite. Leave unknown cells empty.")
         for metric in (*LOSSES, *ACCURACIES):
-            cell = (run.dataset, run.size, run.rule, metric)
+            key = NumberKey(run.dataset, run.size, run.rule, metric)
             if (value := run.number(metric)) is None:
                 continue
-            if cell in numbers:
+            if key in numbers:
                 raise TableError(f"{where} is corrected twice. Keep one row for it.")
-            numbers[cell] = Number(value=value, mark="corrected", source=path.name)
+            numbers[key] = Number(value=value, mark="corrected", source=path.name)
     return numbers

@@ -1,14 +1,14 @@
-"""The tables that the library is given, and a typed view of one row."""
+"""The tables that the library takes as input, and a typed view of one run's row."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 
-from paper_tables.errors import TableError
-from paper_tables.names import DATASETS, LOSSES, RULES, SIZES, rank
+from paper_tables.names import DATASETS, LOSSES, RULES, SIZES, rank, setting_label
 
 REQUIRED = ("dataset", "size", "rule")
 DEFAULTS: dict[str, Any] = {
@@ -22,8 +22,12 @@ DEFAULTS: dict[str, Any] = {
     "tuned": "",
 }
 UNFINISHED = ("pending", "queued", "running", "interrupted", "failed")
-# `unreported` is a row of someone's CSV with no number in it: a cell they lack, not a run that is late.
+# A row of a CSV that holds no loss is `unreported`. Unlike an unfinished run, nobody is waiting for it.
 STATUSES = ("done", "diverged", "unreported", *UNFINISHED)
+
+
+class TableError(ValueError):
+    """A table cannot be used. The message says where the problem is, what it is and how to fix it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,18 +54,20 @@ class Run:
     control: str
     tuning: bool
     status: str
+    tuned: Mapping[str, str]  # The settings that a sweep chose or is trying, with their values.
     cells: Mapping[str, Any]
 
     @classmethod
     def from_row(cls, row: Mapping[Any, Any]) -> "Run":
         cells = DEFAULTS | {column: cell for column, cell in row.items() if not _is_empty(cell)}
-        if lacking := [column for column in REQUIRED if column not in cells]:
-            raise TableError(f"A run has no {lacking[0]}. Give every run a dataset, a size and a rule.")
+        if missing := [column for column in REQUIRED if column not in cells]:
+            raise TableError(f"A run has no {missing[0]}. Give every run a dataset, a size and a rule.")
         losses = [cells[loss] for loss in LOSSES if loss in cells]
         if cells["status"] == "done" and not (losses and all(map(math.isfinite, losses))):
             cells["status"] = "diverged"
         texts = {name: str(cells[name]) for name in (*REQUIRED, "teleport", "variant", "control", "status")}
-        return cls(**texts, seed=int(cells["seed"]), tuning=bool(cells["tuning"]), cells=cells)
+        tuned = _parse_tuned(str(cells["tuned"]))
+        return cls(**texts, seed=int(cells["seed"]), tuning=bool(cells["tuning"]), tuned=tuned, cells=cells)
 
     def text(self, column: str) -> str:
         return str(self.cells.get(column, ""))
@@ -74,31 +80,41 @@ class Run:
         return self.text("id")
 
     @property
+    def setting(self) -> str:
+        return setting_label(self.dataset, self.size, self.variant)
+
+    @property
     def done(self) -> bool:
         return self.status == "done"
 
     @property
     def swept(self) -> str:
-        """The setting and value that a tuning run tries. For any other run they are not an axis."""
+        """What a run of a sweep tries. It is empty for other runs, whose tuned values do not identify them."""
         return self.text("tuned") if self.tuning else ""
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """The axes: what identifies a run across tables, in the order in which runs are listed."""
+        """The run's axes, which identify it across tables. Runs are listed in the order of this key."""
         names = rank(self.dataset, DATASETS), rank(self.size, SIZES), self.variant, rank(self.rule, RULES)
         return (*names, self.teleport, self.control, self.tuning, self.swept, self.seed)
 
 
 def parse_runs(runs: pd.DataFrame) -> list[Run]:
-    """The rows in a fixed order, so that nothing depends on how the table was put together."""
+    """The rows, sorted so that no output depends on their order in the table."""
     by_identity = {}
     for index, row in enumerate(runs.to_dict("records")):
         run = Run.from_row(row)
-        # Merged folders may list one run twice. The finished copy is the result.
+        # Merged folders may list one run twice. We keep the finished copy.
         identity = (run.key, run.id) if run.id else (run.key, index)
         if identity not in by_identity or run.done:
             by_identity[identity] = run
     return sorted(by_identity.values(), key=lambda run: (run.key, run.id))
+
+
+def _parse_tuned(cell: str) -> dict[str, str]:
+    """Reads `a=1, b=[0.9, 0.95]`, the form in which the `tuned` column stores a sweep's values."""
+    assignments = re.split(r", (?=[\w.-]+=)", cell) if cell else []
+    return {name: value for name, _, value in (each.partition("=") for each in assignments)}
 
 
 def _is_empty(cell: object) -> bool:

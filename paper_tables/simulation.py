@@ -1,6 +1,6 @@
 """How often the check fails a true reproduction, and how often it catches a wrong one.
 
-Run as `python -m paper_tables.simulation`. Each trial makes up the 18 cells that the paper trained and puts
+Run as `python -m paper_tables.simulation`. Each trial makes up results for the 18 runs that the paper trained and puts
 them through `judge` and `exit_code`. Only seed noise is simulated, not the effect of a wrong assumption.
 """
 
@@ -13,33 +13,33 @@ import pandas as pd
 
 from paper_tables.checks import exit_code
 from paper_tables.names import BEST, LOSSES, PAPER_RULES, split_rule
-from paper_tables.paper import Cell, Paper, load_paper
+from paper_tables.paper import NumberKey, Paper, load_paper
 from paper_tables.results import Results
 from paper_tables.verdicts import judge
 
-Losses = dict[Cell, float]
-Fault = Callable[[Losses, Cell], Losses]  # Given the true losses and a cell drawn at random.
+Losses = dict[NumberKey, float]
+Fault = Callable[[Losses, NumberKey], Losses]  # Takes the true losses and the key of a run drawn at random.
 ERROR = 0.05
 
 
-def no_fault(losses: Losses, _: Cell) -> Losses:
+def no_fault(losses: Losses, _: NumberKey) -> Losses:
     return losses
 
 
-def error_everywhere(losses: Losses, _: Cell) -> Losses:
-    return {cell: loss + ERROR for cell, loss in losses.items()}
+def error_everywhere(losses: Losses, _: NumberKey) -> Losses:
+    return {key: loss + ERROR for key, loss in losses.items()}
 
 
-def error_in_one_cell(losses: Losses, faulty: Cell) -> Losses:
-    return {cell: loss + ERROR * (cell[:3] == faulty[:3]) for cell, loss in losses.items()}
+def error_in_one_run(losses: Losses, faulty: NumberKey) -> Losses:
+    return {key: loss + ERROR * _same_run(key, faulty) for key, loss in losses.items()}
 
 
-def no_gain_anywhere(losses: Losses, _: Cell) -> Losses:
-    return {cell: losses[_without_momentum(cell)] for cell in losses}
+def no_gain_anywhere(losses: Losses, _: NumberKey) -> Losses:
+    return {key: losses[_without_momentum(key)] for key in losses}
 
 
-def no_gain_in_one_cell(losses: Losses, faulty: Cell) -> Losses:
-    return {cell: losses[_without_momentum(cell) if cell[:3] == faulty[:3] else cell] for cell in losses}
+def no_gain_in_one_run(losses: Losses, faulty: NumberKey) -> Losses:
+    return {key: losses[_without_momentum(key) if _same_run(key, faulty) else key] for key in losses}
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ SCENARIOS = {
     "True reproduction, 3 seeds": Scenario(seeds=3),
     "True reproduction, 1 seed, the paper's numbers noisy too": Scenario(noisy_paper=True),
     "Every loss 0.05 too high": Scenario(error_everywhere),
-    "One momentum cell 0.05 too high": Scenario(error_in_one_cell),
+    "One momentum run 0.05 too high": Scenario(error_in_one_run),
     "No momentum gain anywhere": Scenario(no_gain_anywhere),
-    "No momentum gain in one cell": Scenario(no_gain_in_one_cell),
+    "No momentum gain in one run": Scenario(no_gain_in_one_run),
 }
 
 
@@ -64,13 +64,14 @@ def failures(scenario: Scenario, trials: int, seed: int = 0) -> tuple[int, int]:
     """The number of trials in which `check` exits 1, without and with `--strict`."""
     rng, paper = random.Random(seed), load_paper()
     truth = _true_losses(paper)
-    with_momentum = [cell for cell in paper.numbers if cell[3] == BEST and cell != _without_momentum(cell)]
+    with_momentum = [key for key in paper.numbers if key.metric == BEST and key != _without_momentum(key)]
     plain = strict = 0
     for _ in range(trials):
         losses = scenario.fault(truth, rng.choice(with_momentum))
-        runs = pd.DataFrame(
-            [row for k in range(scenario.seeds) for row in _rows(_noisy(losses, paper, rng), k)]
-        )
+        rows = []
+        for run_seed in range(scenario.seeds):
+            rows += _rows(_noisy(losses, paper, rng), run_seed)
+        runs = pd.DataFrame(rows)
         checks = judge(Results(runs), _reported(paper, truth, rng) if scenario.noisy_paper else paper)
         plain += exit_code(checks, runs) == 1
         strict += exit_code(checks, runs, strict=True) == 1
@@ -78,38 +79,46 @@ def failures(scenario: Scenario, trials: int, seed: int = 0) -> tuple[int, int]:
 
 
 def _true_losses(paper: Paper) -> Losses:
-    """The published losses, with TinyStories' Euler cells at the hardest value that claim 5 allows.
+    """The published losses, with TinyStories' Euler losses filled in.
 
-    Two of those cells are unknown. The third is doubtful: were it true, claims 3 and 5 could not both be.
+    Two of those are unknown, and the third contradicts the paper's claims. We give Euler the same disadvantage
+    as on OpenWebText, the smallest that the paper's claim about splittings allows and so the hardest to detect.
     """
     truth = {
-        cell: number.value for cell, number in paper.numbers.items() if cell[3] in LOSSES and not number.doubt
+        key: number.value
+        for key, number in paper.numbers.items()
+        if key.metric in LOSSES and not number.doubt
     }
+
+    def small(dataset: str, rule: str) -> NumberKey:
+        return NumberKey(dataset, "small", rule, BEST)
+
     for rule in PAPER_RULES:
-        rival = f"{split_rule(rule)[0]}-lie-trotter"
-        penalty = truth["openwebtext", "small", rule, BEST] - truth["openwebtext", "small", rival, BEST]
-        truth.setdefault(
-            ("tinystories", "small", rule, BEST), truth["tinystories", "small", rival, BEST] + penalty
-        )
+        lie_trotter = f"{split_rule(rule)[0]}-lie-trotter"
+        disadvantage = truth[small("openwebtext", rule)] - truth[small("openwebtext", lie_trotter)]
+        truth.setdefault(small("tinystories", rule), truth[small("tinystories", lie_trotter)] + disadvantage)
     return truth
 
 
-def _without_momentum(cell: Cell) -> Cell:
-    dataset, size, rule, metric = cell
-    return dataset, size, f"gd-{split_rule(rule)[1]}", metric
+def _same_run(one: NumberKey, other: NumberKey) -> bool:
+    return (one.dataset, one.size, one.rule) == (other.dataset, other.size, other.rule)
+
+
+def _without_momentum(key: NumberKey) -> NumberKey:
+    return key._replace(rule=f"gd-{split_rule(key.rule)[1]}")
 
 
 def _noisy(losses: Losses, paper: Paper, rng: random.Random) -> Losses:
     """Independent noise for every number, which is the worst case for paired differences."""
-    return {cell: rng.gauss(loss, paper.noise.seed) for cell, loss in losses.items()}
+    return {key: rng.gauss(loss, paper.noise.seed) for key, loss in losses.items()}
 
 
 def _reported(paper: Paper, truth: Losses, rng: random.Random) -> Paper:
     drawn = _noisy(truth, paper, rng)
     numbers = {
-        cell: n.model_copy(update={"value": drawn[cell]})
-        for cell, n in paper.numbers.items()
-        if cell in drawn
+        key: number.model_copy(update={"value": drawn[key]})
+        for key, number in paper.numbers.items()
+        if key in drawn
     }
     return paper.model_copy(update={"numbers": numbers})
 

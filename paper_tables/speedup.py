@@ -1,4 +1,4 @@
-"""How much sooner a run with teleportation reaches the final loss of its twin without."""
+"""How much sooner a run with teleportation reaches the final loss of the same run without it."""
 
 import math
 from collections.abc import Iterator
@@ -27,30 +27,30 @@ class Speedup:
     on: Arm
     off: Arm
     seeds: int
-    reached: int  # Seeds on which the teleported run got down to its twin's final loss.
-    ratios: dict[str, Ratio]  # By clock; absent where some seed cannot be timed.
+    reached: int  # The number of seeds on which `on` reached the final loss of `off`.
+    ratios: dict[str, Ratio]  # In steps and in seconds. A ratio is absent if some seed cannot be timed.
 
 
 def speedups(study: Study) -> Iterator[Speedup]:
     for setting in study.settings:
         for on in setting.arms:
-            if on.first.teleport == "on" and (off := twin(setting, on)):
+            if on.first.teleport == "on" and (off := without_teleport(setting, on)):
                 found = _speedup(study, setting, on, off)
                 if found.seeds:
                     yield found
 
 
-def twin(setting: Setting, on: Arm) -> Arm | None:
-    """The same rule without teleportation; under the same control, if that was run too."""
+def without_teleport(setting: Setting, on: Arm) -> Arm | None:
+    """The arm with the same rule and no teleportation. One with the same control is preferred."""
     return setting.partner(on, on.first.rule, on.first.control) or setting.partner(on, on.first.rule)
 
 
 def _speedup(study: Study, setting: Setting, on: Arm, off: Arm) -> Speedup:
-    fast, slow = _validations(study, on), _validations(study, off)
-    pairs = [(fast[seed], slow[seed]) for seed in fast if seed in slow]
+    on_curves, off_curves = _validations(study, on), _validations(study, off)
+    pairs = [(on_curves[seed], off_curves[seed]) for seed in on_curves if seed in off_curves]
     reached = sum(_reaches(*pair) for pair in pairs)
     ratios = {}
-    # A diverged seed has no time, and the others alone would flatter their arm.
+    # A diverged seed cannot be timed, and leaving it out would bias the mean.
     if pairs and not (on.diverged or off.diverged):
         for clock in CLOCKS:
             logs = [_log_ratio(*pair, clock) for pair in pairs]
@@ -71,17 +71,18 @@ def _reaches(on: pd.DataFrame, off: pd.DataFrame) -> bool:
 
 
 def _log_ratio(on: pd.DataFrame, off: pd.DataFrame, clock: str) -> float:
-    """Both runs are timed to their first crossing, so a twin that overfits late gives no gain for free.
+    """The log of the speed-up on one seed. The target is the final loss of the run without teleportation.
 
-    Dropping the seeds that never reach the target would leave only wins. They are timed to their own
-    final loss instead, which the twin did reach.
+    Both runs are timed to when they first reach the target, so that late overfitting is not taken for a gain.
+    If the teleported run never reaches it, its own final loss is the target: dropping the seed would keep only wins.
     """
     target = float((off if _reaches(on, off) else on)["val_loss"].iloc[-1])
-    fast, slow = _time_to(on, target, clock), _time_to(off, target, clock)
-    return math.log(slow / fast) if fast > 0 and slow > 0 else math.nan
+    on_time, off_time = _time_to(on, target, clock), _time_to(off, target, clock)
+    return math.log(off_time / on_time) if on_time > 0 and off_time > 0 else math.nan
 
 
 def _time_to(curve: pd.DataFrame, target: float, clock: str) -> float:
+    """When the loss first reaches the target, interpolated between two validations."""
     losses, times = curve["val_loss"].to_numpy(), curve[clock].to_numpy()
     after = int(np.argmax(losses <= target))
     if after == 0:

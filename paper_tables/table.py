@@ -1,10 +1,12 @@
-"""A table of plain text, and how numbers are written in it."""
+"""A table of plain text, and helpers that format its numbers and lists."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from paper_tables.names import ACCURACIES
 
 BLANK = "–"
+MAX_LISTED = 10
 
 
 @dataclass(frozen=True)
@@ -13,36 +15,43 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     caption: str = ""
-    name: str = ""  # The stem of its LaTeX file; a table without one is not meant for a manuscript.
+    name: str = ""  # The stem of its LaTeX file. A table without a name gets no such file.
 
     def without_empty_columns(self) -> "Table":
-        kept = [
-            index
-            for index in range(len(self.header))
-            if any(row[index] not in ("", BLANK) for row in self.rows)
-        ]
+        columns = range(len(self.header))
+        kept = [index for index in columns if any(row[index] not in ("", BLANK) for row in self.rows)]
         rows = [[row[index] for index in kept] for row in self.rows]
-        return Table(self.title, [self.header[index] for index in kept], rows, self.caption, self.name)
+        return replace(self, header=[self.header[index] for index in kept], rows=rows)
 
 
-def shown(
+def format_number(
     value: float | None,
     metric: str | None = None,
     margin: float | None = None,
     signed: bool = False,
     digits: int = 0,
 ) -> str:
-    """Losses to the paper's three decimals, or four for a difference or an interval; accuracies in %."""
+    """A loss gets the paper's three decimals, a difference or an interval four, and an accuracy is in percent."""
     if value is None:
         return BLANK
     if metric == "best_step":
         return f"{value:,.0f}"
-    scale, digits = (
-        (100, 1) if metric in ACCURACIES else (1, digits or (4 if signed or margin is not None else 3))
-    )
-    text = f"{value * scale:{'+' if signed else ''}z.{digits}f}".replace("-", "−")
+    scale = 1
+    if metric in ACCURACIES:
+        scale, digits = 100, 1
+    elif not digits:
+        digits = 4 if signed or margin is not None else 3
+    sign = "+" if signed else ""
+    text = f"{value * scale:{sign}z.{digits}f}".replace("-", "−")
     return text if margin is None else f"{text} ± {margin * scale:.{digits}f}"
 
 
-def counted(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def join_distinct(names: Iterable[str], separator: str = ", ") -> str:
+    """Joins the distinct names, and cuts the list short if it is too long to read."""
+    distinct = [name for name in dict.fromkeys(names) if name]
+    rest = len(distinct) - MAX_LISTED
+    return separator.join(distinct[:MAX_LISTED]) + (f" and {rest} more" if rest > 0 else "")

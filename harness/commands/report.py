@@ -26,6 +26,7 @@ def report(
     if baseline is not None and baseline not in rules:
         raise unknown("baseline", baseline, rules, "these results")
     folder = out or outputs[0].shown / "report"
-    results, checks = write_custom_report(found, folder, paper_tables.load_paper(paper), baseline)
-    print_summary(results, checks)
+    published = paper_tables.load_paper(paper)
+    results, checks = write_custom_report(found, folder, published, baseline)
+    print_summary(results, checks, published)
     print(f"\nReport: {folder / 'report.html'}")

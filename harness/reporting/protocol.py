@@ -8,7 +8,8 @@ from harness.spec import RunSpec
 from harness.suites.file import label, load_suite
 from harness.suites.grid import Grid
 
-# Our choices, where neither the paper nor a reproduction gives a value. Changing one keeps a run comparable.
+# We chose these settings' defaults, as neither the paper nor a reproduction gives them. A run that changes one
+# is still compared with the paper.
 ASSUMED = (
     "data.split_seed",
     "model.init_std",
@@ -19,7 +20,8 @@ ASSUMED = (
     "optim.stream_table_decay",
     "rule.gamma",
 )
-_WITHOUT_EFFECT = ("seed", "rule", "rule_code", "optim.sgd_lr", "optim.sgd_momentum", "schedule.decay")
+# A difference in these is no departure: they are axes, or have no effect under the paper's optimiser and schedule.
+_IGNORED = ("seed", "rule", "rule_code", "optim.sgd_lr", "optim.sgd_momentum", "schedule.decay")
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,13 @@ class Departures:
 
 @cache
 def _paper_specs() -> dict[tuple[str, str, str], RunSpec]:
-    """Nesterov's specs, because they hold every setting that any of the six rules has."""
+    """The paper's specs by data set, size and teleport. We take Nesterov's, which have every rule's settings."""
     specs = (planned.spec for planned in Grid(load_suite("paper")).expand().planned_runs)
-    return {(s.dataset, s.size, s.teleport): s for s in specs if s.rule == "nesterov-lie-trotter"}
+    return {
+        (spec.dataset, spec.size, spec.teleport): spec
+        for spec in specs
+        if spec.rule == "nesterov-lie-trotter"
+    }
 
 
 def _is_assumed(spec: RunSpec, key: str, value: object) -> bool:
@@ -51,7 +57,9 @@ def departures(spec: RunSpec, complete_data: bool = True) -> Departures:
         return Departures([f"the paper has no {spec.dataset} {spec.size}"], [])
     found = Departures([] if complete_data else ["not the full data set"], [])
     for key, (ours, theirs) in spec.differences(paper).items():
-        if key not in _WITHOUT_EFFECT and not (key.startswith("rule.") and None in (ours, theirs)):
-            listed = found.changed_assumptions if _is_assumed(spec, key, ours) else found.deviations
-            listed.append(f"{key}={label(ours)}")
+        only_one_rule_has_it = key.startswith("rule.") and None in (ours, theirs)
+        if key in _IGNORED or only_one_rule_has_it:
+            continue
+        changes = found.changed_assumptions if _is_assumed(spec, key, ours) else found.deviations
+        changes.append(f"{key}={label(ours)}")
     return found

@@ -1,22 +1,25 @@
-"""The recorded losses of the `quick` runs, by platform and run id, and the check of a run against them."""
+"""Checks runs against the losses of the `quick` suite that were recorded for this release."""
 
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from harness.runs.folder import RunFolder
-from harness.runs.status import Status
-from harness.storage import read_json
-from paper_tables import Check
+import pandas as pd
 
+from harness.runs.folder import RunFolder
+from harness.storage import read_json
+from paper_tables import Check, compare
+
+# Holds the losses by platform and then by run id. `make record` writes it.
 RECORD = Path(__file__).with_name("recorded.json")
-LOSSES = ("best_val_loss", "final_val_loss", "final_train_loss")
 
 
 def platform_of(run: RunFolder) -> str:
-    """Where the run was trained, which need not be where it is checked."""
+    """The platform that trained the run, which may differ from the one that checks it."""
     versions = run.attempts()[-1].versions
-    return f"{versions['platform']}, torch {'.'.join(versions['torch'].split('.')[:2])}"
+    major, minor = versions["torch"].split(".")[:2]
+    return f"{versions['platform']}, torch {major}.{minor}"
 
 
 @cache
@@ -24,32 +27,19 @@ def _record() -> dict[str, Any]:
     return read_json(RECORD)
 
 
-def checks(run: RunFolder, status: Status) -> list[Check]:
-    by_platform = {
-        name: runs[status.planned.id]
-        for name, runs in _record()["losses"].items()
-        if status.planned.id in runs
-    }
-    result = run.result()
-    if not by_platform or result is None or status.state != "done":
+def checks(run: RunFolder, row: pd.DataFrame) -> list[Check]:
+    """Compares the run's one `row` of the results table with its recorded losses, if it has any."""
+    record, run_id = _record(), row["id"].item()
+    by_platform = {platform: runs[run_id] for platform, runs in record["losses"].items() if run_id in runs}
+    # An id names the data set but not its text, which --data can replace.
+    same_text = row["data_digest"].item() == record["data_digest"]
+    if not (by_platform and same_text and row["status"].item() == "done"):
         return []
-    if result["data_digest"] != _record()["data_digest"]:
-        return []  # --data has put other text under the corpus's name
-    own = platform_of(run)
-    source = own if own in by_platform else next(iter(by_platform))
-    tolerance = _record()["tolerance" if source == own else "tolerance_elsewhere"]
-    note = f"recorded on {source}" + ("" if source == own else f"; none are for {own}, so the band is wider")
-    axes = {axis: getattr(run.spec, axis) for axis in ("dataset", "size", "rule", "teleport", "seed")}
-    return [
-        Check(
-            kind="regression",
-            verdict="match" if abs(result[loss] - expected) <= tolerance else "mismatch",
-            metric=loss,
-            expected=expected,
-            measured=result[loss],
-            tolerance=tolerance,
-            note=note,
-            **axes,
-        )
-        for loss, expected in by_platform[source].items()
-    ]
+    platform = platform_of(run)
+    if platform in by_platform:
+        source, tolerance, caveat = platform, record["tolerance"], ""
+    else:
+        source, tolerance = next(iter(by_platform)), record["tolerance_elsewhere"]
+        caveat = f"; none are for {platform}, so the tolerance is wider"
+    found = compare(row, row.assign(**by_platform[source]), tolerance)
+    return [replace(check, note=f"recorded on {source}{caveat}", recorded=True) for check in found]

@@ -68,10 +68,10 @@ def _labels(status: Status) -> dict[str, str]:
 def judged(found: Sequence[FoundRun], paper: Paper | None = None) -> tuple[Results, list[Check]]:
     """Checks the runs against the paper, and against the losses recorded for this release."""
     results = collect(found)
-    regressions = [
-        check for output, status in found for check in recorded.checks(output.run(status.planned), status)
-    ]
-    return results, [*paper_tables.judge(results, paper), *regressions]
+    checks = paper_tables.judge(results, paper)
+    for index, (output, status) in enumerate(found):
+        checks += recorded.checks(output.run(status.planned), results.runs.iloc[[index]])
+    return results, checks
 
 
 def read_judged(path: Path, paper: Paper) -> tuple[Results, list[Check]]:
@@ -88,19 +88,19 @@ def _distinct(values: Iterable[str]) -> str:
     return "; ".join(dict.fromkeys(filter(None, values)))
 
 
-def _listed(mapping: dict[str, Any]) -> str:
+def _joined(mapping: dict[str, Any]) -> str:
     return ", ".join(f"{key} {label(value)}" for key, value in mapping.items())
 
 
 def _provenance(attempts: list[Attempt]) -> dict[str, Any]:
-    # An attempt that saved nothing has left no trace in the result.
-    counted = [a for a in attempts if a.saved_step > a.from_step or a is attempts[-1]]
+    # An earlier attempt that saved no checkpoint had no effect on the result.
+    counted = [attempt for attempt in attempts[:-1] if attempt.saved_step > attempt.from_step] + attempts[-1:]
     return {
         "code": _distinct(attempt.code.partition("+")[0] for attempt in counted),
         "hardware": _distinct(attempt.hardware for attempt in counted),
-        "execution": _distinct(_listed(attempt.execution) for attempt in counted),
+        "execution": _distinct(_joined(attempt.execution) for attempt in counted),
         "execution_changes": _distinct(notice for attempt in attempts for notice in attempt.notices),
-        "versions": _distinct(_listed(attempt.versions) for attempt in counted),
+        "versions": _distinct(_joined(attempt.versions) for attempt in counted),
         "attempts": len(attempts),
     }
 
@@ -108,7 +108,10 @@ def _provenance(attempts: list[Attempt]) -> dict[str, Any]:
 def _row(run: RunFolder, status: Status, result: dict[str, Any]) -> dict[str, Any]:
     planned, spec = status.planned, status.planned.spec
     changed = departures(spec, result.get("complete_data", True))
-    validation = (spec.model.context, spec.eval.tokens)  # with the token files, these fix the blocks
+    validation = (
+        spec.model.context,
+        spec.eval.tokens,
+    )  # With the token files, these decide the validation tokens.
     return {
         "id": planned.id,
         **planned.axes(),
@@ -142,12 +145,14 @@ def _curve(run: RunFolder) -> pd.DataFrame:
 
 
 def collect(found: Sequence[FoundRun]) -> Results:
+    """The results of these runs. `Results.runs` has a row for each, in the same order."""
     rows, curves, scalars, energies = [], {}, {}, {}
     for output, status in found:
         run, run_id = output.run(status.planned), status.planned.id
         result = (run.result() or {}) if status.state in ("done", "diverged") else {}
         rows.append(_row(run, status, result))
-        # By id, as two arms can be one run: a tuned baseline whose best rate is the default, say.
+        # These tables are keyed by id because two rows can be one run, for example when a sweep picks the
+        # default learning rate.
         curves[run_id] = _curve(run).assign(id=run_id)
         scalars[run_id] = [
             (run_id, layer, name, value)
@@ -155,8 +160,8 @@ def collect(found: Sequence[FoundRun]) -> Results:
             for name, value in values.items()
         ]
         energies[run_id] = [
-            (run_id, depth, both["log_interaction"], both["potential"])
-            for depth, both in enumerate(result.get("energies", ()))
+            (run_id, depth, energy["log_interaction"], energy["potential"])
+            for depth, energy in enumerate(result.get("energies", ()))
         ]
 
     def table(by_id: dict[str, list[Any]], *columns: str) -> pd.DataFrame:

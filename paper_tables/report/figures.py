@@ -1,4 +1,4 @@
-"""All figures of a report; here, those that span settings. Importing this module loads matplotlib."""
+"""Draws a report's figures. Those that span settings are here, and the rest are in setting_figures.py."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,13 +9,13 @@ from matplotlib.transforms import blended_transform_factory
 from paper_tables.checks import Check
 from paper_tables.names import BEST
 from paper_tables.paper import Band
-from paper_tables.report.page import Picture
+from paper_tables.report.page import RenderedFigure
 from paper_tables.report.setting_figures import SettingFigures
 from paper_tables.report.style import GUIDE, RC, WIDTH, Canvas, Styles
 from paper_tables.speedup import Speedup
-from paper_tables.study import Setting, Study, grouped
+from paper_tables.study import Setting, Study, arm_label, grouped
 
-# On top of matplotlib's defaults, so that nobody's matplotlibrc changes the bytes.
+# Starting from matplotlib's defaults stops a user's matplotlibrc from changing the figures.
 in_our_style = matplotlib.style.context(["default", RC])
 ROW = 0.125  # Inches for each row of a figure of estimates.
 LETTER = 0.045  # Inches for each letter of a row's label.
@@ -36,54 +36,52 @@ class Figures:
         self.study, self.baseline, self.styles = study, baseline, Styles(study.arms)
 
     @in_our_style
-    def of_setting(self, setting: Setting) -> list[Picture]:
+    def of_setting(self, setting: Setting) -> list[RenderedFigure]:
         return list(SettingFigures(self.study, setting, self.styles, self.baseline).all())
 
     @in_our_style
-    def against_paper(self, checks: Sequence[Check], bands: dict[str, Band]) -> list[Picture]:
-        """Only what was judged is drawn, so a small run never appears beside the paper's numbers."""
-        pictures = []
+    def against_paper(self, checks: Sequence[Check], bands: dict[str, Band]) -> list[RenderedFigure]:
+        """Draws only comparable runs, so that a miniature never appears beside the paper's numbers."""
+        figures = []
         for kind, quantity in {"gap": "gap to the baseline", "level": "best validation loss"}.items():
-            judged = [c for c in checks if (c.kind, c.metric) == (kind, BEST) and c.difference is not None]
+            of_kind = [check for check in checks if (check.kind, check.metric) == (kind, BEST)]
+            judged = [check for check in of_kind if check.difference is not None]
             if not judged:
                 continue
             rows: list[Row] = []
             for setting, each in grouped(judged, lambda check: check.setting).items():
                 rows += [setting, *(_check_row(check) for check in each)]
-            canvas = self._forest(rows, centre=0, x_label=f"Ours − paper's {quantity}")
+            canvas = self._interval_plot(rows, centre=0, x_label=f"Ours − paper's {quantity}")
             for width in (bands[kind].match, bands[kind].close):
                 canvas.panels[0].axvspan(-width, width, color="#000000", alpha=0.06, lw=0, zorder=0)
             caption = (
-                f"Our {quantity} minus the paper's. The darker band is a match and the lighter is close."
+                f"Our {quantity} minus the paper's. A point in the darker band is a match, and one in the "
+                "lighter band is close. Bars are 95% t intervals over seeds."
             )
-            pictures.append(
-                canvas.picture(f"paper-{kind}s", f"{caption} Bars are 95% t intervals over seeds.")
-            )
-        return pictures
+            figures.append(canvas.render(f"paper-{kind}s", caption))
+        return figures
 
     @in_our_style
-    def speedups(self, found: Sequence[Speedup]) -> list[Picture]:
-        pictures = []
+    def speedups(self, found: Sequence[Speedup]) -> list[RenderedFigure]:
+        figures = []
         for clock, unit in {"step": "steps", "seconds": "time"}.items():
             rows: list[Row] = []
-            for setting, each in grouped(
-                (s for s in found if clock in s.ratios), lambda s: s.setting
-            ).items():
+            timed = [speedup for speedup in found if clock in speedup.ratios]
+            for setting, each in grouped(timed, lambda speedup: speedup.setting).items():
                 rows += [setting.title, *(_speedup_row(speedup, clock) for speedup in each)]
             if rows:
-                canvas = self._forest(rows, centre=1, x_label=f"Speed-up in {unit}")
+                canvas = self._interval_plot(rows, centre=1, x_label=f"Speed-up in {unit}")
                 caption = (
                     f"Speed-up from teleportation in {unit}, with 95% intervals. Right of the line is faster."
                 )
-                pictures.append(canvas.picture(f"speedup-{unit}", caption))
-        return pictures
+                figures.append(canvas.render(f"speedup-{unit}", caption))
+        return figures
 
-    def _forest(self, rows: list[Row], centre: float, x_label: str) -> Canvas:
-        """A row for each estimate, under a heading for each setting."""
+    def _interval_plot(self, rows: list[Row], centre: float, x_label: str) -> Canvas:
+        """A point with its interval on each row, under a heading for each setting."""
         longest = max(len(row.label) for row in rows if isinstance(row, Point))
-        canvas = Canvas(
-            "", {}, height=ROW * (len(rows) + 0.5), left=min(0.2 + LETTER * longest, WIDTH / 2 + 0.3)
-        )
+        label_width = min(0.2 + LETTER * longest, WIDTH / 2 + 0.3)
+        canvas = Canvas(title="", legend={}, height=ROW * (len(rows) + 0.5), left=label_width)
         (panel,) = canvas.panels
         at_row = blended_transform_factory(canvas.figure.transFigure, panel.transData)
         for y, row in enumerate(rows):
@@ -103,13 +101,12 @@ class Figures:
 
 def _check_row(check: Check) -> Point:
     value, margin = check.difference or 0.0, check.margin
-    return Point(
-        check.arm, check.rule or "", value, None if margin is None else (value - margin, value + margin)
-    )
+    interval = None if margin is None else (value - margin, value + margin)
+    return Point(check.arm, check.rule or "", value, interval)
 
 
 def _speedup_row(speedup: Speedup, clock: str) -> Point:
-    ratio = speedup.ratios[clock]
-    return Point(
-        speedup.on.label.replace(" +teleport", ""), speedup.on.first.rule, ratio.mean, ratio.interval
-    )
+    run, ratio = speedup.on.first, speedup.ratios[clock]
+    # Every row has teleportation on, so the label leaves that out.
+    label = arm_label(run.rule, None, run.control, speedup.on.version)
+    return Point(label, run.rule, ratio.mean, ratio.interval)

@@ -1,28 +1,25 @@
-"""Write the report's files."""
+"""Writes the report's files into a folder."""
 
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 
 import pandas as pd
 
-from paper_tables import curves
-from paper_tables.checks import Check
-from paper_tables.errors import TableError
+from paper_tables.checks import CHECK_COLUMNS, Check
 from paper_tables.names import BASELINE, LOSSES
 from paper_tables.paper import Paper, load_paper
 from paper_tables.reading import COUNTS
 from paper_tables.report.formats import csv_text, latex_table, latex_text
-from paper_tables.report.page import build_page
 from paper_tables.report.provenance import methods
-from paper_tables.results import Results
-from paper_tables.study import Study
+from paper_tables.report.sections import build_page
+from paper_tables.results import Results, TableError
+from paper_tables.study import CURVE_COLUMNS, Study
 
 AXES = ["id", "dataset", "size", "rule", "teleport", "seed"]
 LEADING_COLUMNS = [*AXES, "status", "protocol", "steps", *LOSSES, "batch_digest"]
-# The folder may be a manuscript's, with figures of its own. Only files listed here are ever removed.
+# Lists the files that we wrote. No other file is ever removed, as the folder may hold the user's own figures.
 MANIFEST = ".generated"
 
 
@@ -34,7 +31,7 @@ def write_report(
     paper: Paper | None = None,
     baseline: str = BASELINE,
 ) -> Path:
-    """Write the report into `folder`, and return its page. The same results give the same bytes."""
+    """Writes the report into `folder`, and returns the path of its page. The same results give the same bytes."""
     study, paper = Study(results), paper or load_paper()
     rules = list(dict.fromkeys(run.rule for run in study.runs))
     if baseline not in (BASELINE, *rules):
@@ -49,35 +46,37 @@ def write_report(
         "report.md": page.render("report.md"),
         "report.html": page.render("report.html"),
     }
-    for section in page.sections:
-        texts |= {f"tables/{table.name}.tex": latex_table(table) for table in section.tables if table.name}
     files = {name: text.encode() for name, text in texts.items()}
-    for picture in (picture for section in page.sections for picture in section.pictures):
-        files |= {f"figures/{picture.name}.png": picture.png, f"figures/{picture.name}.pdf": picture.pdf}
+    for section in page.sections:
+        for table in section.tables:
+            if table.name:
+                files[f"tables/{table.name}.tex"] = latex_table(table).encode()
+        for figure in section.figures:
+            files[f"figures/{figure.name}.png"] = figure.png
+            files[f"figures/{figure.name}.pdf"] = figure.pdf
     _replace_files(folder, files)
     return folder / "report.html"
 
 
 def _results(study: Study) -> pd.DataFrame:
     columns = list(dict.fromkeys([*LEADING_COLUMNS, *study.results.runs.columns]))
-    return _table([dict(run.cells) for run in study.runs], columns, whole=COUNTS)
+    return _table([dict(run.cells) for run in study.runs], columns, integers=COUNTS)
 
 
 def _verdicts(checks: Sequence[Check]) -> pd.DataFrame:
-    columns = [field.name for field in fields(Check) if field.name != "parts"]
-    return _table([check.as_dict() for check in checks], columns, whole=("claim", "seed", "seeds"))
+    return _table([check.as_dict() for check in checks], CHECK_COLUMNS, integers=("claim", "seed", "seeds"))
 
 
-def _table(rows: list[dict[str, object]], columns: list[str], whole: Sequence[str]) -> pd.DataFrame:
-    """One empty cell would otherwise turn a column's 10000 into 10000.0."""
-    return pd.DataFrame(rows, columns=columns).astype({name: "Int64" for name in whole if name in columns})
+def _table(rows: list[dict[str, object]], columns: list[str], integers: Sequence[str]) -> pd.DataFrame:
+    """The `integers` get a nullable type, because one empty cell would otherwise turn 10000 into 10000.0."""
+    return pd.DataFrame(rows, columns=columns).astype({name: "Int64" for name in integers if name in columns})
 
 
 def _curves(study: Study) -> pd.DataFrame:
     axes = [*AXES, "variant", "control", "tuning"]
     runs = [run for run in study.runs if run.id in study.curves]
     if not runs:
-        return pd.DataFrame(columns=[*axes, "step", *curves.COLUMNS])
+        return pd.DataFrame(columns=[*axes, "step", *CURVE_COLUMNS])
     points = pd.concat({run.id: study.curves[run.id] for run in runs}, names=["id", "step"]).reset_index()
     return _results(study).reindex(columns=axes).merge(points, on="id")
 
@@ -91,7 +90,7 @@ def _replace_files(folder: Path, files: dict[str, bytes]) -> None:
     for name, content in {MANIFEST: "\n".join(files).encode(), **files}.items():
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        # A reader, or a second writer, never sees half a file.
+        # The rename is atomic, so a reader never sees half a file.
         draft = path.with_name(f".{path.name}.{os.getpid()}")
         draft.write_bytes(content)
         draft.replace(path)

@@ -1,16 +1,16 @@
 """Tables of our own runs: paired comparisons, accuracies, speed-ups and sweeps."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from paper_tables.names import BENCHMARKS, BEST, FINAL, METRIC_TITLES, place
+from paper_tables.names import ACCURACIES, BEST, FINAL, METRIC_TITLES
 from paper_tables.overview import paired_gap
 from paper_tables.pairing import flags
 from paper_tables.report.formats import file_stem
 from paper_tables.results import Run
 from paper_tables.speedup import CLOCKS, Ratio, Speedup
 from paper_tables.study import Setting, Study, arm_label, grouped
-from paper_tables.table import BLANK, Table, shown
+from paper_tables.table import BLANK, Table, format_number
 
 
 def paired_table(setting: Setting, baseline: str) -> Table:
@@ -19,25 +19,25 @@ def paired_table(setting: Setting, baseline: str) -> Table:
     header += ["Parameters", "Oracle calls", "Time", "Tuned", "Flags"]
     rows = []
     for arm in setting.arms:
-        rival = setting.partner(arm, baseline)
+        baseline_arm = setting.partner(arm, baseline)
         parameters, calls = arm.mean("parameters"), arm.mean("oracle_calls")
         rows.append(
             [
                 arm.label,
                 f"{len(arm.done)}/{len(arm.runs)}",
-                *(shown(arm.mean(loss)) for loss in losses),
-                paired_gap(arm, rival, setting.loss),
+                *(format_number(arm.mean(loss)) for loss in losses),
+                paired_gap(arm, baseline_arm, setting.loss),
                 BLANK if parameters is None else f"{parameters:,.0f}",
                 BLANK if calls is None else f"{calls:g}",
                 _duration(arm.mean("seconds")),
                 arm.first.text("tuned"),
-                flags(arm, rival),
+                flags(arm, baseline_arm),
             ]
         )
     caption = (
-        f"Gap is {METRIC_TITLES[setting.loss]} loss minus that of {baseline}, paired by seed. "
-        "± is a 95% t interval, not corrected for the number of rows. Parameters are non-positional, "
-        "oracle calls are a block's, and time is training alone."
+        f"The gap is the {METRIC_TITLES[setting.loss]} loss minus that of {baseline} on the same seed. "
+        "± is a 95% t interval, with no correction for multiple comparisons. Parameters exclude position "
+        "embeddings. Oracle calls are the attention and MLP calls in one block. Time counts training steps only."
     )
     name = file_stem("paired", setting.dataset, setting.size, setting.variant)
     return Table(f"Against {baseline}: {setting.title}", header, rows, caption, name).without_empty_columns()
@@ -46,22 +46,22 @@ def paired_table(setting: Setting, baseline: str) -> Table:
 def accuracy_table(setting: Setting) -> Table:
     rows = []
     for arm in setting.finished:
-        for benchmark, (task, _) in BENCHMARKS.items():
-            metric = f"{benchmark}_acc_norm"
-            columns = (f"{benchmark}_acc", metric)
+        for metric, benchmark in ACCURACIES.items():
+            columns = (benchmark.column("acc"), metric)
             if any(map(arm.values, columns)):
-                scores = [shown(arm.mean(column), metric, arm.mean(f"{column}_stderr")) for column in columns]
-                items = arm.mean(f"{benchmark}_items")
-                whole = all(arm.values(f"{task}_complete").values())
+                scores = [
+                    format_number(arm.mean(column), metric, arm.mean(f"{column}_stderr"))
+                    for column in columns
+                ]
+                items = arm.mean(benchmark.column("items"))
+                flag = "" if arm.scored_on_all_of(benchmark.task) else "part of the task"
                 count = BLANK if items is None else f"{items:,.0f}"
-                rows.append(
-                    [METRIC_TITLES[metric], arm.label, *scores, count, "" if whole else "part of the task"]
-                )
+                rows.append([METRIC_TITLES[metric], arm.label, *scores, count, flag])
     return Table(
         f"Downstream accuracy, %: {setting.title}",
         ["Task", "Rule", "Plain", "Length-normalised", "Items", "Flags"],
         sorted(rows, key=lambda row: row[0]),
-        "Mean over seeds, ± one run's standard error over the items.",
+        "Accuracies are means over seeds, and ± is one run's standard error over the items.",
         file_stem("accuracy", setting.dataset, setting.size, setting.variant),
     ).without_empty_columns()
 
@@ -79,10 +79,11 @@ def speedup_table(found: Sequence[Speedup]) -> Table:
         for each in found
     ]
     caption = (
-        "Speed-up is the steps (or seconds, overhead included) that the run without teleportation takes to "
-        "first reach its own final validation loss, over those that the run with it takes. Above 1 is "
-        "faster. A seed that never gets there is not dropped: its pair is timed to the teleported run's "
-        "final loss instead. Geometric means over seeds, with 95% t intervals. Controls are in parentheses."
+        "The target is the final validation loss of the run without teleportation. The speed-up is how long that "
+        "run takes to first reach it, divided by how long the teleported run takes, so above 1 is faster. "
+        "Times include teleportation's overhead. Reached counts the seeds on which the teleported run reached "
+        "the target; on the others, both runs are timed to its own final loss. Values are geometric means over "
+        "seeds, with 95% t intervals. Controls are in parentheses."
     )
     if not all(each.setting.at_paper_scale for each in found):
         caption += " These include runs outside the YuriiFormer paper's protocol."
@@ -91,49 +92,55 @@ def speedup_table(found: Sequence[Speedup]) -> Table:
 
 
 def sweep_table(study: Study) -> Table:
-    def arm_of(run: Run) -> tuple[str, str, str]:
-        label = arm_label(run.rule, run.teleport, run.control, None)
-        return place(run.dataset, run.size, run.variant), label, " / ".join(_swept(run))
+    def sweep_of(run: Run) -> tuple[str, str, str]:
+        return run.setting, arm_label(run.rule, run.teleport, run.control, None), " / ".join(run.tuned)
 
-    sweeps = grouped((run for run in study.runs if run.tuning), arm_of)
-    rows = [[*arm, *_sweep(sorted(runs, key=_swept_order))] for arm, runs in sweeps.items()]
-    caption = "Final validation loss on the tuning seed. These runs are used in no other table."
+    sweeps = grouped((run for run in study.runs if run.tuning), sweep_of)
+    rows = [[*sweep, *_sweep_cells(sorted(runs, key=_by_value))] for sweep, runs in sweeps.items()]
+    caption = (
+        "Each value's final validation loss, on a seed used only for tuning. No other table uses these runs."
+    )
     header = ["Setting", "Rule", "Swept", "Value: loss", "Best", "Flags"]
     return Table("Sweeps", header, rows, caption, "sweeps").without_empty_columns()
 
 
-def _sweep(runs: list[Run]) -> Iterator[str]:
+def _sweep_cells(runs: list[Run]) -> list[str]:
+    """One sweep's losses, its best value and its flag."""
+
     def values(run: Run) -> str:
-        return " / ".join(_swept(run).values())
+        return " / ".join(run.tuned.values())
 
     def loss(run: Run) -> float:
         return run.number(FINAL) or run.number(BEST) or math.inf
 
-    yield ", ".join(f"{values(run)}: {shown(loss(run)) if run.done else run.status}" for run in runs)
+    losses = [f"{values(run)}: {format_number(loss(run)) if run.done else run.status}" for run in runs]
     best = min((run for run in runs if run.done), key=loss, default=None)
-    yield BLANK if best is None else values(best)
+    flag = ""
     if any(run.status not in ("done", "diverged") for run in runs):
-        yield "unfinished"
-        return
-    tried = zip(*map(_swept_order, runs), strict=True)
-    chosen = _swept_order(best) if best else []
-    at_edge = any(value in (min(each), max(each)) for value, each in zip(chosen, tried, strict=False))
-    yield "best at the edge of the sweep" if at_edge else ""
+        flag = "unfinished"
+    elif best and _is_at_an_edge(best, runs):
+        flag = "best at the edge of the sweep"
+    return [", ".join(losses), values(best) if best else BLANK, flag]
 
 
-def _swept(run: Run) -> dict[str, str]:
-    pairs = (part.partition("=") for part in run.text("tuned").split(", "))
-    return {setting: value for setting, _, value in pairs}
+def _is_at_an_edge(best: Run, runs: list[Run]) -> bool:
+    for setting, value in best.tuned.items():
+        tried = sorted((run.tuned[setting] for run in runs), key=_numbers_first)
+        if value in (tried[0], tried[-1]):
+            return True
+    return False
 
 
-def _swept_order(run: Run) -> list[tuple[float, str]]:
-    def by_number(text: str) -> tuple[float, str]:
-        try:
-            return float(text), text
-        except ValueError:
-            return math.inf, text
+def _by_value(run: Run) -> list[tuple[float, str]]:
+    return [_numbers_first(value) for value in run.tuned.values()]
 
-    return [by_number(value) for value in _swept(run).values()]
+
+def _numbers_first(text: str) -> tuple[float, str]:
+    """A sort key that orders numbers by size, and puts any other text after them."""
+    try:
+        return float(text), text
+    except ValueError:
+        return math.inf, text
 
 
 def _ratio(ratio: Ratio | None) -> str:

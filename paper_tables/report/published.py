@@ -4,22 +4,22 @@ from collections.abc import Iterator, Sequence
 
 from paper_tables.checks import Check
 from paper_tables.names import ACCURACIES, BEST, LOSSES, METRIC_TITLES, RULES, SIZES, rank
-from paper_tables.paper import Cell, Paper
+from paper_tables.paper import NumberKey, Paper
 from paper_tables.report.formats import file_stem
 from paper_tables.study import Study, grouped
-from paper_tables.table import BLANK, Table, shown
+from paper_tables.table import BLANK, Table, format_number
 
 # Each table's file name, title, data set and metrics.
 LAYOUTS: list[tuple[str, str, str, Sequence[str]]] = [
-    ("tinystories", "TinyStories loss, nats a token", "tinystories", LOSSES),
-    ("openwebtext", "OpenWebText loss, nats a token", "openwebtext", LOSSES),
+    ("tinystories", "TinyStories loss, nats per token", "tinystories", LOSSES),
+    ("openwebtext", "OpenWebText loss, nats per token", "openwebtext", LOSSES),
     ("downstream", "Downstream accuracy of the OpenWebText models, %", "openwebtext", list(ACCURACIES)),
 ]
 
 
 def published_tables(study: Study, checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
-    """Each is there even with nothing of ours beside it, and repeats for each variant at the paper's scale."""
-    modified = {(s.label, arm.label) for s in study.settings for arm in s.arms if not arm.at_paper_scale}
+    """The paper's three tables, even if we have no result for them. Each variant at the paper's scale gets a copy."""
+    modified = {(arm.first.setting, arm.label) for arm in study.arms if not arm.at_paper_scale}
     levels = [
         check
         for check in checks
@@ -30,45 +30,54 @@ def published_tables(study: Study, checks: Sequence[Check], paper: Paper) -> Ite
     ]
     for name, title, dataset, metrics in LAYOUTS:
         ours = [check for check in levels if check.dataset == dataset and check.metric in (*metrics, None)]
-        cells = {cell for cell in paper.numbers if cell[0] == dataset and cell[3] in metrics}
-        for variant, each in (grouped(ours, lambda check: check.variant or "") or {"": []}).items():
-            caption = "A mark says how we know the paper's number. ± is a 95% t interval over seeds."
+        keys = {key for key in paper.numbers if key.dataset == dataset and key.metric in metrics}
+        by_variant = grouped(ours, lambda check: check.variant or "") or {"": []}
+        for variant, each in by_variant.items():
+            caption = (
+                "A stated number is from the paper's abstract or a summary of it, and a cited one is from a public "
+                "reproduction. ± is a 95% t interval over seeds."
+            )
             column = "Ours"
             if any((check.setting, check.arm) in modified for check in each):
                 caption = f"Runs outside the paper's protocol are not comparable with its numbers. {caption}"
                 column = "Ours (other protocol)"
             yield Table(
                 f"{title} [{variant}]" if variant else title,
-                ["Size", "Rule", "Metric", column, "Paper", "Mark", "Difference", "Verdict"],
-                list(_rows(cells, each, paper)),
+                ["Size", "Rule", "Metric", column, "Paper", "Basis", "Difference", "Verdict"],
+                list(_rows(keys, each, paper)),
                 caption,
                 file_stem(name, variant),
             )
 
 
-def _rows(published: set[Cell], checks: list[Check], paper: Paper) -> Iterator[list[str]]:
-    def order(cell: Cell) -> tuple[tuple[int, str], ...]:
-        _, size, rule, metric = cell
-        return rank(size, SIZES), rank(metric, METRIC_TITLES), rank(rule, RULES)
+def _rows(published: set[NumberKey], checks: list[Check], paper: Paper) -> Iterator[list[str]]:
+    def key_of(check: Check) -> NumberKey:
+        return NumberKey(check.dataset or "", check.size or "", check.rule or "", check.metric or "")
 
-    by_cell = grouped(checks, lambda c: (c.dataset or "", c.size or "", c.rule or "", c.metric or ""))
+    def order(key: NumberKey) -> tuple[tuple[int, str], ...]:
+        return rank(key.size, SIZES), rank(key.metric, METRIC_TITLES), rank(key.rule, RULES)
+
+    by_key = grouped(checks, key_of)
     # A rule without any published number still gets a row, for its best loss or its accuracies.
-    for cell in sorted(published | {cell for cell in by_cell if cell[3] in (BEST, *ACCURACIES)}, key=order):
-        dataset, size, rule, metric = cell
+    measured = {key for key in by_key if key.metric in (BEST, *ACCURACIES)}
+    for key in sorted(published | measured, key=order):
+        _, size, rule, metric = key
         title, theirs = METRIC_TITLES[metric], [BLANK, ""]
-        if number := paper.numbers.get(cell):
+        if number := paper.numbers.get(key):
             theirs = [
-                shown(number.value, metric),
+                format_number(number.value, metric),
                 f"{number.mark}, doubtful" if number.doubt else number.mark,
             ]
-        for check in by_cell.get(cell, []):
-            ours = shown(check.measured, metric, check.margin)
-            difference = shown(check.difference, metric, signed=True)
+        for check in by_key.get(key, []):
+            ours = format_number(check.measured, metric, check.margin)
+            difference = format_number(check.difference, metric, signed=True)
             yield [size, check.arm, title, ours, *theirs, difference, check.verdict]
-        if cell not in by_cell:
+        if key not in by_key:
             # A run without a result has a check that names no metric.
-            verdicts = {check.verdict for check in by_cell.get((dataset, size, rule, ""), [])}
-            state = "diverged" if "mismatch" in verdicts else "missing" if verdicts else "not measured"
+            verdicts = {check.verdict for check in by_key.get(key._replace(metric=""), [])}
+            state = "not measured"
+            if verdicts:
+                state = "diverged" if "mismatch" in verdicts else "missing"
             yield [size, rule, title, BLANK, *theirs, BLANK, state]
 
 
@@ -77,14 +86,19 @@ def reference_table(study: Study, paper: Paper) -> Table:
         study.results.references.to_dict("records"), key=lambda row: (row["dataset"], row["model"])
     )
     rows = [
-        [row["model"], shown(row["val_loss"]), f"our validation tokens of {row['dataset']}", "measured"]
+        [
+            row["model"],
+            format_number(row["val_loss"]),
+            f"our validation tokens of {row['dataset']}",
+            "measured",
+        ]
         for row in measured
     ]
     rows += [
         [each.model, f"{each.val_loss:.2f}", "nanoGPT's split of openwebtext", each.mark]
         for each in paper.references
     ]
-    return Table("Reference models", ["Model", "Loss", "Scored on", "Mark"], rows, name="references")
+    return Table("Reference models", ["Model", "Loss", "Scored on", "Basis"], rows, name="references")
 
 
 def claim_details(checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
@@ -93,7 +107,7 @@ def claim_details(checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
             [
                 check.setting,
                 part.note or "",
-                shown(part.measured, part.metric, part.tolerance, signed=True),
+                format_number(part.measured, part.metric, part.tolerance, signed=True),
                 str(part.seeds),
                 part.verdict,
                 "" if part.comparable else "not comparable",
@@ -103,7 +117,14 @@ def claim_details(checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
             for part in check.parts
         ]
         if rows:
-            header = ["Setting", "Comparison", "Step" if claim.best_step else "By", "Seeds", "Verdict", ""]
+            header = [
+                "Setting",
+                "Comparison",
+                "Step" if claim.best_step else "Difference",
+                "Seeds",
+                "Verdict",
+                "",
+            ]
             yield Table(
                 f"Claim {claim.number} ({claim.mark}): {claim.text}", header, rows
             ).without_empty_columns()

@@ -1,6 +1,7 @@
-"""How every figure looks: a colour for each template, a line for each splitting, a column's width."""
+"""How every figure looks: one column wide, with a colour for each template and a line for each splitting."""
 
 import io
+import math
 from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
@@ -11,10 +12,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from paper_tables.names import TEMPLATES, split_rule
-from paper_tables.report.page import Picture
+from paper_tables.report.page import RenderedFigure
 from paper_tables.study import Arm
 
-# Okabe and Ito's colours for the paper's templates; the rest of theirs, then Tol's, for any others.
+# Colour-blind-safe colours, from the palettes of Okabe and Ito and of Paul Tol.
 COLOURS = dict(zip(TEMPLATES, ("#000000", "#0072B2", "#D55E00"), strict=True))
 MORE_COLOURS = ("#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#999933", "#332288", "#888888")
 LINES = {"lie-trotter": "-", "euler": "--", "strang": "-.", "": ":"}
@@ -34,15 +35,15 @@ RC: dict[Any, Any] = {
     "text.parse_math": False,  # A $ in a user's name is text.
 }
 
-# Inches. Margins are fixed because an automatic layout draws each figure several times over.
+# Lengths are in inches. Margins are fixed because automatic layout is slow: it draws a figure several times.
 WIDTH, LEFT, RIGHT = 3.25, 0.64, 0.17
 TITLE_LINE, PANEL, BETWEEN, AXIS_LABELS, LEGEND_ROW = 0.13, 1.3, 0.26, 0.42, 0.125
-LETTERS_A_LEGEND_ROW = 48
+LETTERS_PER_LEGEND_ROW = 48
 DPI = 200
 
 
 class Styles:
-    """Chosen once for a report, so that an arm looks the same in all its figures."""
+    """Colours and markers, chosen once for a report so that an arm looks the same in all figures."""
 
     def __init__(self, arms: Sequence[Arm]) -> None:
         others = sorted({split_rule(arm.first.rule)[0] for arm in arms} - set(COLOURS))
@@ -60,14 +61,14 @@ class Styles:
         return {"color": self.colour(run.rule), "linestyle": LINES[split_rule(run.rule)[1]], "marker": marker}
 
     def point(self, rule: str) -> dict[str, Any]:
-        """Where there is no line to dash, Euler's points are hollow."""
+        """A point has no line style, so Euler rules get hollow points instead."""
         colour = self.colour(rule)
         fill = "white" if split_rule(rule)[1] == "euler" else colour
         return {"color": colour, "marker": "o", "markerfacecolor": fill, "markersize": 4, "linestyle": ""}
 
 
 class Canvas:
-    """Panels above one another, under a title and over one legend."""
+    """A figure with a title, a column of panels and one legend below them."""
 
     def __init__(
         self,
@@ -77,9 +78,9 @@ class Canvas:
         height: float = PANEL,
         left: float = LEFT,
     ) -> None:
-        columns = 2 if 2 * max(map(len, legend), default=0) <= LETTERS_A_LEGEND_ROW else 1
+        columns = 2 if 2 * max(map(len, legend), default=0) <= LETTERS_PER_LEGEND_ROW else 1
         top = 0.12 + TITLE_LINE * len(title.splitlines())
-        bottom = AXIS_LABELS + LEGEND_ROW * -(-len(legend) // columns) + 0.05 * bool(legend)
+        bottom = AXIS_LABELS + LEGEND_ROW * math.ceil(len(legend) / columns) + 0.05 * bool(legend)
         total = top + panels * height + (panels - 1) * BETWEEN + bottom
         self.figure = Figure(figsize=(WIDTH, total))
         margins = {
@@ -93,7 +94,7 @@ class Canvas:
         for panel in self.panels:
             panel.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
             panel.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-            # At the figure's edge, so that labels line up and long numbers cannot push them off it.
+            # Labels sit at the figure's edge, so that they line up and long tick labels cannot push them off.
             panel.yaxis.set_label_coords((0.16 - left) / (WIDTH - left - RIGHT), 0.5)
         self.figure.text(0.5, 1 - 0.05 / total, title, ha="center", va="top")
         if legend:
@@ -108,11 +109,11 @@ class Canvas:
                 borderpad=0,
             )
 
-    def picture(self, name: str, caption: str) -> Picture:
+    def render(self, name: str, caption: str) -> RenderedFigure:
         # Without dates and versions in the files, the same results give the same bytes.
         png, pdf = io.BytesIO(), io.BytesIO()
         self.figure.savefig(png, format="png", dpi=DPI, metadata={"Software": None})
         self.figure.savefig(
             pdf, format="pdf", metadata=dict.fromkeys(("CreationDate", "Creator", "Producer"))
         )
-        return Picture(name, caption, png.getvalue(), pdf.getvalue())
+        return RenderedFigure(name, caption, png.getvalue(), pdf.getvalue())

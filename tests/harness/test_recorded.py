@@ -5,20 +5,20 @@ import shutil
 import pytest
 
 from harness.reporting import recorded
+from harness.reporting.results import judged, runs_in
 from harness.runs.output import Output
-from harness.runs.status import statuses
 from harness.storage import read_json
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from tests.tiny import train_in_process
 
-CELLS = Grid(load_suite("quick")).expand().planned_runs
+RUNS = Grid(load_suite("quick")).expand().planned_runs
 
 
 @pytest.fixture(scope="module")
 def trained_once(tmp_path_factory):
     out = tmp_path_factory.mktemp("recorded")
-    train_in_process(out, CELLS[0])
+    train_in_process(out, RUNS[0])
     return out
 
 
@@ -28,28 +28,35 @@ def output(trained_once, tmp_path):
 
 
 def checks_of(output):
-    return recorded.checks(output.run(CELLS[0]), statuses(output, CELLS[:1])[0])
+    _, checks = judged(runs_in(output))
+    return [check for check in checks if check.kind == "regression"]
 
 
 def test_every_quick_run_is_recorded_on_every_platform():
     platforms = read_json(recorded.RECORD)["losses"].values()
     assert platforms
-    assert all(set(runs) == {planned.id for planned in CELLS} for runs in platforms)
+    assert all(set(runs) == {planned.id for planned in RUNS} for runs in platforms)
 
 
 def test_a_loss_that_moved_fails_reproduce(output, cli):
     assert [check.verdict for check in checks_of(output)] == ["match"] * 3
-    cli("check", output.path)
-    run = output.run(CELLS[0])
+    assert "All 3 losses match the ones recorded for this release." in cli("check", output.path).out
+    run = output.run(RUNS[0])
     run.write_result(run.result() | {"final_val_loss": run.result()["final_val_loss"] + 0.05})
     assert [check.metric for check in checks_of(output) if check.fails()] == ["final_val_loss"]
     cli("reproduce", "--out", output.path, "--only", "rule=gd-lie-trotter", "--only", "teleport=off", code=1)
 
 
-def test_an_unrecorded_platform_gets_the_wider_band(output):
-    [attempt] = output.run(CELLS[0]).attempts()
+def test_an_unrecorded_platform_gets_the_wider_tolerance(output):
+    [attempt] = output.run(RUNS[0]).attempts()
     attempt.versions["platform"] = "Plan9 mips"
-    output.run(CELLS[0]).write_attempts([attempt])
+    output.run(RUNS[0]).write_attempts([attempt])
     record, check = read_json(recorded.RECORD), checks_of(output)[0]
     assert check.tolerance == record["tolerance_elsewhere"] > record["tolerance"]
     assert "none are for Plan9 mips" in check.note
+
+
+def test_a_run_on_other_text_is_not_compared_with_the_record(output):
+    run = output.run(RUNS[0])
+    run.write_result(run.result() | {"data_digest": "other", "final_val_loss": 9.0})
+    assert checks_of(output) == []

@@ -42,6 +42,11 @@ def published_rows(metrics=("best_val_loss", "final_val_loss", "final_train_loss
     return list(rows.values())
 
 
+def with_only_claim(original, **changes):
+    claim = load_paper().claims[original - 1].model_copy(update=changes)
+    return load_paper().model_copy(update={"claims": (claim,)})
+
+
 def curve(row, steps, val_loss, **columns):
     return pd.DataFrame({"id": row["id"], "step": steps, "val_loss": val_loss, **columns})
 

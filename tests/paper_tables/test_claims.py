@@ -129,5 +129,5 @@ def test_claim_8_is_never_won_by_a_smaller_vocabulary_or_other_text():
 def test_the_check_passes_true_reproductions_and_catches_wrong_ones():
     false_alarms, _ = simulation.failures(simulation.Scenario(), trials=100)
     assert false_alarms <= 2  # Three or more would be unlikely (8%) even at the allowed rate of 1%.
-    for fault in (simulation.error_everywhere, simulation.error_in_one_cell, simulation.no_gain_anywhere):
+    for fault in (simulation.error_everywhere, simulation.error_in_one_run, simulation.no_gain_anywhere):
         assert simulation.failures(simulation.Scenario(fault, noisy_paper=True), trials=10) == (10, 10)

@@ -46,7 +46,7 @@ def test_a_sweep_may_diverge_where_it_did_before_and_may_find_another_best():
 def test_the_tolerance_is_the_callers():
     assert gate([run(loss=3.0)], [run()], tolerance=0.01) == (["match"], 0)
     assert gate([run(loss=math.nextafter(2.99, 3))], [run()], tolerance=0) == (["mismatch"], 1)
-    with pytest.raises(TableError, match="not a distance"):
+    with pytest.raises(TableError, match="must be a finite number"):
         gate([run()], [run()], tolerance=math.nan)
 
 
@@ -58,6 +58,23 @@ def test_an_ambiguous_join_is_refused():
 def test_the_summary_names_the_run_and_what_changed_and_not_the_paper():
     now = pd.DataFrame([run(loss=3.0, batch_digest="b")])
     overview = summary(Results(now), compare(now, pd.DataFrame([run(batch_digest="a")])))
-    assert (overview.headline, overview.tables) == ("Against earlier results: 1 mismatch.", [])
+    assert (overview.headline, overview.tables) == ("The loss differs from the earlier results.", [])
     assert "gd-lie-trotter, seed 0, best val: mismatch" in overview.notes[0]
     assert "changed: batch_digest" in overview.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("now", "headline"),
+    [
+        ([run(), run(seed=1)], "All 2 losses match the earlier results."),
+        ([run(), run(loss=3.0, seed=1)], "1 of 2 losses differs from the earlier results."),
+        (
+            [run(), run(seed=2)],
+            "The loss matches the earlier results. 1 run gave no loss to compare. "
+            "There is no earlier result for 1 run.",
+        ),
+    ],
+)
+def test_the_headline_counts_losses_and_runs(now, headline):
+    runs = pd.DataFrame(now)
+    assert summary(Results(runs), compare(runs, pd.DataFrame([run(), run(seed=1)]))).headline == headline

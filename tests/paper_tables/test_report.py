@@ -9,7 +9,7 @@ import pytest
 
 from paper_tables import Results, TableError, judge, load_paper, read_results, write_report
 from paper_tables.report.formats import file_stem
-from tests.paper_tables.synthetic import grid, published_rows, results, run
+from tests.paper_tables.synthetic import grid, published_rows, results, run, with_only_claim
 
 HOSTILE = "=<b>[a]_1 & $x^{2}$ 50% | \\input é"
 
@@ -58,7 +58,9 @@ def test_the_page_needs_no_other_file(folder):
 
 
 def test_a_small_run_never_looks_like_the_papers(folder):
-    assert "**Not comparable with the paper" in (folder / "report.md").read_text(encoding="utf-8")
+    assert "**These runs do not follow the paper's protocol" in (folder / "report.md").read_text(
+        encoding="utf-8"
+    )
     table = (folder / "tables" / "openwebtext.tex").read_text(encoding="utf-8")
     assert "Ours (other protocol)" in table
     assert r"2.990 & stated & -- & not-comparable \\" in table
@@ -123,6 +125,15 @@ def test_the_report_names_a_corrected_table(tmp_path):
     page = report(results(), tmp_path, paper=load_paper(tmp_path / "v2.csv"))
     assert "corrected in v2.csv" in page
     assert "3.456" in page
+
+
+def test_the_report_lists_the_claims_of_the_callers_paper(tmp_path):
+    paper = with_only_claim(3, number=9, title="My own claim")
+    found = results(*published_rows())
+    write_report(found, judge(found, paper), tmp_path, paper=paper)
+    table = (tmp_path / "tables" / "claims.tex").read_text(encoding="utf-8")
+    assert "9 My own claim & holds" in table
+    assert "Nesterov" not in table
 
 
 def test_an_unknown_baseline_is_refused(tmp_path):

@@ -4,10 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from paper_tables.curves import curves_by_run
 from paper_tables.report.measured import accuracy_table, paired_table, sweep_table
 from paper_tables.speedup import speedups
-from paper_tables.study import Study
+from paper_tables.study import Study, curves_by_run
 from tests.paper_tables.synthetic import curve, results, run
 
 STEPS = np.arange(0, 101, 10)
@@ -59,7 +58,7 @@ def test_a_diverged_seed_leaves_no_speedup_to_report():
 )
 def test_a_sweep_flags_a_best_value_at_its_edge(losses, best, flag):
     rows = [
-        run(loss=loss, tuning=True, tuned=f"lr={rate}") for rate, loss in zip((1, 3, 10), losses, strict=True)
+        run(loss=loss, tuning=True, tuned=f"lr={lr}") for lr, loss in zip((1, 3, 10), losses, strict=True)
     ]
     (row,) = records(sweep_table(Study(results(*rows))))
     assert (row.get("Best", "–"), row.get("Flags", "")) == (best, flag)
@@ -88,7 +87,7 @@ def test_accuracies_come_with_their_errors_and_their_coverage():
     ]
 
 
-def test_thinning_keeps_every_validation_and_averages_the_train_loss():
+def test_downsampling_keeps_every_validation_and_averages_the_train_loss():
     steps = np.arange(1, 3001)
     long = curve({"id": "a"}, steps, np.where(steps == 1234, 2.5, np.nan), train_loss=steps)
     thin = curves_by_run(long, {"a"})["a"]
@@ -102,3 +101,10 @@ def test_a_sweep_over_two_settings_has_edges_in_both(best, flag):
     rows = [run(loss=2 if (a, b) == best else 3, tuning=True, tuned=f"a={a}, b={b}") for a, b in grid]
     (row,) = records(sweep_table(Study(results(*rows))))
     assert (row["Swept"], row["Best"], row.get("Flags", "")) == ("a / b", f"{best[0]} / {best[1]}", flag)
+
+
+def test_a_swept_value_may_hold_commas():
+    values = {"[0.8, 0.95]": 3, "[0.9, 0.95]": 2, "[0.9, 0.99]": 3}
+    rows = [run(loss=loss, tuning=True, tuned=f"optim.adamw_betas={betas}") for betas, loss in values.items()]
+    (row,) = records(sweep_table(Study(results(*rows))))
+    assert (row["Swept"], row["Best"]) == ("optim.adamw_betas", "[0.9, 0.95]")

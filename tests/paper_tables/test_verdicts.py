@@ -2,6 +2,7 @@ import json
 import math
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,16 @@ from scipy import stats
 
 from paper_tables import Check, Results, TableError, exit_code, judge, load_paper, summary
 from paper_tables.intervals import estimate
-from tests.paper_tables.synthetic import checks_of, grid, published_rows, results, run, select, verdicts
+from tests.paper_tables.synthetic import (
+    checks_of,
+    grid,
+    published_rows,
+    results,
+    run,
+    select,
+    verdicts,
+    with_only_claim,
+)
 
 NESTEROV = "nesterov-lie-trotter"
 HELLASWAG = "hellaswag_10shot_acc_norm"
@@ -197,17 +207,44 @@ def test_checks_are_strict_json_and_one_line():
 def test_a_shared_offset_is_reported_once():
     found = results(*(run(row["rule"], row["best_val_loss"] + 0.05) for row in published_rows()[4:10]))
     overview = summary(found, judge(found))
-    assert overview.headline.startswith("These runs miss the paper's levels, but not its gaps.")
-    assert [table.title for table in overview.tables] == ["Gaps to gd-lie-trotter", "Claims", "Levels"]
+    assert overview.headline.startswith("These runs miss the paper's absolute numbers, but not its gaps")
+    assert [table.title for table in overview.tables] == [
+        "Gaps to gd-lie-trotter",
+        "The paper's claims",
+        "Absolute numbers",
+    ]
     assert overview.tables[-1].rows == [
         ["OpenWebText small", "all 6 rules", "best val", "paper +0.0500", "–", "mismatch"]
     ]
 
 
+def test_the_summary_uses_the_claims_and_tolerances_of_the_callers_paper():
+    paper = with_only_claim(3, number=9, title="My own claim")
+    wide = paper.bands["gap"].model_copy(update={"match": 0.1, "close": 0.2})
+    paper = paper.model_copy(update={"bands": paper.bands | {"gap": wide}})
+    found = results(run(loss=3.2), run(NESTEROV, 3.1))
+    overview = summary(found, judge(found, paper), paper)
+    _, claims, levels = overview.tables
+    assert [row[:2] for row in claims.rows] == [["9 My own claim", "holds"]]
+    # The offsets are 0.21 and 0.18, which count as one only under the wider tolerance.
+    assert [row[1] for row in levels.rows] == ["all 2 rules"]
+    assert any(note.endswith('rules that they compare: "My own claim".') for note in overview.notes)
+
+
+def test_the_summary_does_not_depend_on_the_wording_of_a_checks_note():
+    found = results(run(), run(NESTEROV, 2.92))
+    checks = judge(found)
+    notes = summary(found, [replace(check, note=None) for check in checks]).notes
+    assert notes == summary(found, checks).notes
+    assert any("only some of the rules" in note for note in notes)
+    assert any("another split" in note for note in notes)
+    assert not any({"some_pairs_only", "other_split"} & set(check.as_dict()) for check in checks)
+
+
 def test_the_summary_of_a_small_grid_says_so_and_fits_a_terminal():
     found = grid([("openwebtext", "small"), ("openwebtext", "medium")], seeds=2, steps=40)
     overview = summary(found, judge(found))
-    assert overview.headline.startswith("Not comparable with the paper")
+    assert overview.headline.startswith("These runs do not follow the paper's protocol")
     for table in overview.tables:
         assert sum(max(map(len, column)) + 3 for column in zip(table.header, *table.rows, strict=True)) <= 100
         assert not any("not-comparable" in row for row in table.rows)
