@@ -1,19 +1,22 @@
-"""The rules that a command knows: the built-in ones, and those of plugin files. Only plugins load torch."""
+"""The update rules that a command can use: the built-in ones, and those of plugin files.
 
-import ast
+This module imports torch only if there is a plugin.
+"""
+
+import itertools
 import sys
 import traceback
 import types
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from baselines.rule_info import BUILT_IN_RULES, Footprint, RuleInfo
+from harness.code_digest import code_digest, former_digest
 from harness.errors import InputError
 from harness.spec import RunSpec
-from harness.storage import digest_of
 
 if TYPE_CHECKING:
     from baselines.registry import Registry, Scheme
@@ -21,38 +24,46 @@ if TYPE_CHECKING:
 _PAPER_PARTS = ("gd", "polyak", "nesterov", "euler", "lie-trotter")
 
 
-def code_digest(source: bytes) -> str:
-    """Blind to comments, docstrings and layout, so that explaining a rule does not retrain it."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(body := getattr(node, "body", None), list):
-            body[:] = [s for s in body if not (isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant))]
-    return digest_of(ast.unparse(tree))
-
-
 @contextmanager
-def _blaming(plugin: Path, subject: str = "") -> Iterator[None]:
-    """Turns a fault in a user's code into one message, with its line where the fault lies in that file."""
+def _plugin_errors(plugin: Path, subject: str = "") -> Iterator[None]:
+    """Turns an exception in a user's code into one message, with the plugin's line if the traceback has one."""
     try:
         yield
     except Exception as error:
-        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(plugin)]
-        line = error.lineno if isinstance(error, SyntaxError) else lines[-1] if lines else None
+        if isinstance(error, SyntaxError):
+            line = error.lineno
+        else:
+            innermost_first = reversed(traceback.extract_tb(error.__traceback__))
+            line = next((frame.lineno for frame in innermost_first if frame.filename == str(plugin)), None)
         where = f"plugin {plugin}" + (f", line {line}" if line else "")
         raise InputError(f"{where}: {subject}{type(error).__name__}: {error}") from None
+
+
+def _rule_code(digests: Iterable[str]) -> str:
+    """A rule's template and its splitting may come from two plugins."""
+    return "+".join(sorted(digests))
+
+
+class _Plugin(NamedTuple):
+    path: Path
+    digest: str
 
 
 class RuleRegistry:
     def __init__(self, plugins: Iterable[Path] = ()) -> None:
         self.rules: dict[str, RuleInfo] = dict(BUILT_IN_RULES)
-        # Read once: what was hashed is what a snapshot gets, whatever happens to the file.
+        # Each plugin's source by its digest. A snapshot gets these bytes, even if the file is edited meanwhile.
         self.sources: dict[str, bytes] = {}
-        # The rules that a plugin adds to a grid: its parts, paired with the paper's and with each other.
+        # The rules that the plugins add to a grid: their parts, paired with the paper's and with each other.
         self.offered: list[str] = []
-        self._origins: dict[type, tuple[Path, str]] = {}
+        self._plugin_of: dict[type, _Plugin] = {}
+        # Some code had a digest for each Python version in the first release. These are the known ones.
+        self.former_digests: dict[str, set[str]] = {}
         for plugin in plugins:
             self._load(plugin)
-        if self._origins:
+            if plugin.stem in plugin.parent.parent.name.split("+"):  # The file is a copy in a snapshot.
+                self.learn_former_digests([plugin])
+        if self._plugin_of:
             self._describe_new_rules()
 
     @cached_property
@@ -65,34 +76,58 @@ class RuleRegistry:
         if not plugin.is_file():
             raise InputError(f"plugin {plugin} does not exist")
         source = plugin.read_bytes()
-        with _blaming(plugin):
+        with _plugin_errors(plugin):
             digest = code_digest(source)
             if digest in self.sources:
                 return
             module = types.ModuleType(f"yuriibench_plugin_{digest}")
             module.__file__ = str(plugin)
-            sys.modules[module.__name__] = module  # pydantic and the compiler look classes up by module
+            sys.modules[module.__name__] = module  # pydantic and torch.compile look classes up by module.
             exec(compile(source, str(plugin), "exec"), vars(module))
             parts = self.registry.add(vars(module))
         if not parts:
             raise InputError(f'plugin {plugin} registers nothing: put @register("name") above its class')
         self.sources[digest] = source
-        self._origins |= dict.fromkeys(parts, (plugin, digest))
+        self._plugin_of |= dict.fromkeys(parts, _Plugin(plugin, digest))
+        if former := former_digest(source):
+            self.former_digests[digest] = {former}
+
+    def learn_former_digests(self, copies: Iterable[Path]) -> None:
+        """A snapshot names its copy of a plugin by the digest, so it shows what another Python version gave.
+
+        The copies are only parsed, never executed.
+        """
+        for copy in copies if self.former_digests else ():
+            with suppress(SyntaxError, ValueError):  # This Python cannot parse it, so it is another plugin.
+                if (digest := code_digest(copy.read_bytes())) in self.former_digests:
+                    self.former_digests[digest].add(copy.stem)
+                    # The next snapshot gets a copy under that name too, from which its jobs learn the same.
+                    self.sources[copy.stem] = self.sources[digest]
+
+    def _plugins_of(self, rule: str) -> list[_Plugin]:
+        parts = self.registry.rules()[rule]
+        return list(dict.fromkeys(self._plugin_of[part] for part in parts if part in self._plugin_of))
+
+    def has_rule_of(self, spec: RunSpec) -> bool:
+        """Whether the run's rule is loaded, with the same code that the run's id was made from."""
+        if spec.rule not in self.rules or not self.rules[spec.rule].code:
+            return spec.rule in self.rules and not spec.rule_code
+        known = [{p.digest, *self.former_digests.get(p.digest, ())} for p in self._plugins_of(spec.rule)]
+        return spec.rule_code in map(_rule_code, itertools.product(*known))
 
     def _describe_new_rules(self) -> None:
         from baselines.vetting import footprint
 
-        familiar = {None, *self._origins, *(self.registry.parts[name] for name in _PAPER_PARTS)}
+        pairable = {None, *self._plugin_of, *(self.registry.parts[name] for name in _PAPER_PARTS)}
         for name, (core, splitting) in self.registry.rules().items():
-            if digests := sorted({self._origins[p][1] for p in (core, splitting) if p in self._origins}):
-                self.rules[name] = RuleInfo(
-                    core.Settings, partial(footprint, core, splitting), "+".join(digests)
-                )
-                if {core, splitting} <= familiar:
+            if plugins := self._plugins_of(name):
+                code = _rule_code(plugin.digest for plugin in plugins)
+                self.rules[name] = RuleInfo(core.Settings, partial(footprint, core, splitting), code)
+                if {core, splitting} <= pairable:
                     self.offered.append(name)
 
     def scheme(self, spec: RunSpec) -> "Scheme":
-        if spec.rule not in self.rules or self.rules[spec.rule].code != spec.rule_code:
+        if not self.has_rule_of(spec):
             raise InputError(
                 f"the rule {spec.rule} of this run comes from a plugin ({spec.rule_code}), and opening a run "
                 "never executes code by itself: pass that version with --plugin. The output folder keeps a "
@@ -105,10 +140,8 @@ class RuleRegistry:
         return info.footprint(info.settings.model_validate(spec.rule_settings), spec.model.width)
 
     def vet(self, spec: RunSpec) -> None:
-        """Refuses a plugin's rule that is broken or looks ahead."""
+        """Tries a plugin's rule on a tiny model, and refuses it if it is broken or not causal."""
         from baselines.vetting import vet
 
-        parts = self.registry.rules()[spec.rule]
-        plugin = next(self._origins[part][0] for part in parts if part in self._origins)
-        with _blaming(plugin, f"rule {spec.rule}: "):
+        with _plugin_errors(self._plugins_of(spec.rule)[0].path, f"rule {spec.rule}: "):
             vet(self.scheme(spec), bf16=spec.train.precision == "bf16")

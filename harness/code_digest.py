@@ -1,0 +1,99 @@
+"""The digest of a plugin's code, which is part of its runs' ids and is the same on every Python version."""
+
+import ast
+import copy
+import unicodedata
+from collections.abc import Iterator
+
+from harness.storage import digest_of
+
+_QUOTES = ("'", '"', '"""', "'''")
+
+
+def _parse_without_docstrings(source: bytes) -> ast.Module:
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(body := getattr(node, "body", None), list):
+            body[:] = [s for s in body if not (isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant))]
+    return tree
+
+
+def _strings_in(node: ast.AST) -> Iterator[str]:
+    return (n.value for n in ast.walk(node) if isinstance(n, ast.Constant) and isinstance(n.value, str))
+
+
+def _is_recent(character: str) -> bool:
+    """Python escapes the characters that it does not know. Unicode 3.2 is the one table that all versions share."""
+    return unicodedata.ucd_3_2_0.category(character) == "Cn"
+
+
+def _spelling_varies(node: ast.AST) -> bool:
+    """Whether `ast.unparse` may write this string literal differently on another Python version."""
+    if not isinstance(node, ast.Constant | ast.JoinedStr):
+        return False
+    if any(_is_recent(character) for text in _strings_in(node) for character in text):
+        return True
+    # Python 3.12 changed how quotes and backslashes are written inside an f-string's braces.
+    fields = (
+        _field_text(part) for part in getattr(node, "values", ()) if isinstance(part, ast.FormattedValue)
+    )
+    return any(character in field for field in fields for character in "'\"\\")
+
+
+def _escaped(text: str) -> str:
+    return "".join(
+        c.encode("unicode_escape").decode() if c == "\\" or _is_recent(c) or not c.isprintable() else c
+        for c in text
+    )
+
+
+def _field_text(field: ast.FormattedValue) -> str:
+    expression = _unparse(field.value)
+    if isinstance(field.value, ast.IfExp | ast.Lambda):
+        expression = f"({expression})"
+    space = " " if expression.startswith("{") else ""  # Two braces in a row would mean a literal brace.
+    conversion = "" if field.conversion == -1 else f"!{chr(field.conversion)}"
+    format_spec = f":{_literal_text(field.format_spec)}" if field.format_spec else ""
+    return f"{{{space}{expression}{conversion}{format_spec}}}"
+
+
+def _literal_text(node: ast.expr) -> str:
+    """What stands between the quotes of an f-string."""
+    if isinstance(node, ast.JoinedStr):
+        return "".join(map(_literal_text, node.values))
+    if isinstance(node, ast.FormattedValue):
+        return _field_text(node)
+    return _escaped("".join(_strings_in(node))).replace("{", "{{").replace("}", "}}")
+
+
+class _FixedSpelling(ast.NodeTransformer):
+    """Replaces each literal whose spelling varies by a name, which `ast.unparse` writes out as it is."""
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return ast.Name(ascii(node.value)) if _spelling_varies(node) else node
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        if not _spelling_varies(node):
+            return node
+        # The quotes are chosen as Python 3.11 chooses them, so most digests from that version do not change.
+        text = _literal_text(node)
+        quote = next((quote for quote in _QUOTES if quote not in text), _QUOTES[-1])
+        return ast.Name(f"f{quote}{text}{quote}")
+
+
+def _unparse(tree: ast.AST) -> str:
+    return ast.unparse(_FixedSpelling().visit(copy.deepcopy(tree)))
+
+
+def code_digest(source: bytes) -> str:
+    """Comments, docstrings and layout are left out, so that explaining a rule does not retrain it."""
+    return digest_of(_unparse(_parse_without_docstrings(source)))
+
+
+def former_digest(source: bytes) -> str | None:
+    """The digest that the first release gave this code on this Python version.
+
+    It is None for most code, whose digest was `code_digest` on every version.
+    """
+    tree = _parse_without_docstrings(source)
+    return digest_of(ast.unparse(tree)) if any(map(_spelling_varies, ast.walk(tree))) else None
