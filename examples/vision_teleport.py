@@ -1,4 +1,4 @@
-"""Teleportation without the harness: a small vision transformer under SGD, with it off and on.
+"""Teleportation without the harness: trains a small vision transformer by SGD, with teleportation off and on.
 
 python examples/vision_teleport.py [digits|mnist|cifar10]
 
@@ -20,13 +20,13 @@ from baselines.settings import ModelSettings, OptimSettings, ScheduleSettings, T
 from baselines.teleport import Teleporter
 
 HUB = {"mnist": ("ylecun/mnist", "image"), "cifar10": ("uoft-cs/cifar10", "img")}
-RATES = (0.03, 0.1, 0.3)
-TUNING_SEED, BATCH, PATCHES_A_SIDE = 1000, 64, 4
+LEARNING_RATES = (0.03, 0.1, 0.3)
+TUNING_SEED, BATCH, PATCHES_PER_SIDE = 1000, 64, 4
 Split = tuple[Tensor, Tensor]  # patches (images, patches, pixels) and labels
 
 
 def load(name: str, source: str | None = None) -> list[Split]:
-    """Train, validation and test: 70, 15 and 15 in a hundred of the data set's training images."""
+    """Splits the data set's training images into 70% train, 15% validation and 15% test."""
     if name == "digits":
         from sklearn.datasets import load_digits
 
@@ -39,7 +39,7 @@ def load(name: str, source: str | None = None) -> list[Split]:
         images, labels = rows[HUB[name][1]], rows["label"]
     pixels = torch.tensor(np.array(images), dtype=torch.float32)
     pixels = ((pixels - pixels.mean()) / pixels.std()).view(*pixels.shape[:3], -1)
-    side = pixels.shape[1] // PATCHES_A_SIDE
+    side = pixels.shape[1] // PATCHES_PER_SIDE
     patches = pixels.unfold(1, side, side).unfold(2, side, side).flatten(3).flatten(1, 2)
     order = torch.randperm(len(patches), generator=torch.Generator().manual_seed(0))
     parts = order.tensor_split([len(order) * 70 // 100, len(order) * 85 // 100])
@@ -51,7 +51,7 @@ class VisionTransformer(nn.Module):
         super().__init__()
         settings = ModelSettings(heads=4, width=width)
         self.embed = nn.Linear(pixels, width)
-        self.positions = nn.Parameter(torch.randn(PATCHES_A_SIDE**2, width))
+        self.positions = nn.Parameter(torch.randn(PATCHES_PER_SIDE**2, width))
         self.blocks = nn.ModuleList(
             Block(settings, scheme("gd-lie-trotter"), causal=False) for _ in range(layers)
         )
@@ -66,12 +66,12 @@ class VisionTransformer(nn.Module):
 
 
 def run(
-    train: Split, held_out: Split, teleport: bool, rate: float, seed: int, steps: int
+    train: Split, held_out: Split, teleport: bool, lr: float, seed: int, steps: int
 ) -> tuple[float, float]:
-    """The held-out loss and accuracy. For one seed, both arms get the same weights and batches."""
+    """Returns the held-out loss and accuracy. For one seed, both arms get the same weights and batches."""
     torch.manual_seed(seed)
     model = VisionTransformer(train[0].shape[-1])
-    optimisers = Optimisers(model, OptimSettings(name="sgd", sgd_lr=rate))
+    optimisers = Optimisers(model, OptimSettings(name="sgd", sgd_lr=lr))
     teleporter = Teleporter(model, optimisers.state_of, TeleportSettings(), steps, seed)
     for step, chosen in enumerate(torch.randint(len(train[0]), (steps, BATCH)), 1):
         F.cross_entropy(model(train[0][chosen]), train[1][chosen]).backward()
@@ -80,9 +80,9 @@ def run(
         optimisers.step(rate_factor(ScheduleSettings(), step, steps))
     with torch.no_grad():
         logits = model(held_out[0])
-    return F.cross_entropy(logits, held_out[1]).item(), (
-        logits.argmax(1) == held_out[1]
-    ).float().mean().item()
+    labels = held_out[1]
+    accuracy = (logits.argmax(1) == labels).float().mean()
+    return F.cross_entropy(logits, labels).item(), accuracy.item()
 
 
 def main() -> None:
@@ -95,12 +95,17 @@ def main() -> None:
     train, validation, test = load(args.data, args.source)
     losses = []
     for teleport in (False, True):
-        _, rate = min((run(train, validation, teleport, r, TUNING_SEED, args.steps)[0], r) for r in RATES)
+        sweep = {
+            lr: run(train, validation, teleport, lr, TUNING_SEED, args.steps)[0] for lr in LEARNING_RATES
+        }
+        best_lr = min(sweep, key=sweep.__getitem__)
         loss, accuracy = np.transpose(
-            [run(train, test, teleport, rate, s, args.steps) for s in range(args.seeds)]
+            [run(train, test, teleport, best_lr, seed, args.steps) for seed in range(args.seeds)]
         )
         arm = "on " if teleport else "off"
-        print(f"teleport {arm}  rate {rate}  test loss {loss.mean():.4f}  accuracy {accuracy.mean():.1%}")
+        print(
+            f"teleport {arm}  learning rate {best_lr}  test loss {loss.mean():.4f}  accuracy {accuracy.mean():.1%}"
+        )
         losses.append(loss)
     low, high = stats.ttest_rel(losses[1], losses[0]).confidence_interval()
     print(f"loss on − off: {np.mean(losses[1] - losses[0]):+.4f}, 95% interval [{low:+.4f}, {high:+.4f}]")

@@ -1,15 +1,17 @@
-"""Errors that are shown as one message, and help in wording them."""
+"""Errors that the user sees as one message, and helpers that word them."""
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    from pydantic import ValidationError
+    from pydantic import BaseModel, ValidationError
+
+Model = TypeVar("Model", bound="BaseModel")
 
 
 class InputError(Exception):
-    """Something the user gave, or stored, cannot be used. The message names the cause and the remedy."""
+    """An input or a stored file cannot be used. The message names the cause and the remedy."""
 
 
 def close_matches(name: str, valid: Iterable[str], similarity: float = 0.6) -> list[str]:
@@ -32,13 +34,27 @@ def unknown(kind: str, name: str, valid: Iterable[str], where: str = "", hint: s
 
 
 def invalid(error: "ValidationError", where: str, keys: Iterable[str] = (), prefix: str = "") -> InputError:
-    """pydantic's first complaint, as one line. `keys` are the names to suggest for an unknown one."""
+    """Words pydantic's first error as one line. An unknown key gets suggestions from `keys`."""
     first: Mapping[str, Any] = error.errors()[0]
     key = prefix + ".".join(str(part) for part in first["loc"] if isinstance(part, str))
     if first["type"] == "extra_forbidden":
         return unknown("key", key, keys, where)
     if first["type"] == "value_error":
-        return InputError(f"{where}: {key + ': ' if key else ''}{first['ctx']['error']}")
+        place = f"{where}: {key}" if key else where
+        return InputError(f"{place}: {first['ctx']['error']}")
     if first["type"] == "missing":
         return InputError(f"{where}: {key} is missing")
-    return InputError(f"{where}: {key} = {first['input']!r}: {first['msg'][0].lower()}{first['msg'][1:]}")
+    message = first["msg"][0].lower() + first["msg"][1:]
+    return InputError(f"{where}: {key} = {first['input']!r}: {message}")
+
+
+def validated(
+    kind: type[Model], values: object, where: str, keys: Iterable[str] = (), prefix: str = ""
+) -> Model:
+    """Builds a pydantic model from a user's values, or raises the InputError that `invalid` words."""
+    from pydantic import ValidationError
+
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise invalid(error, where, keys, prefix) from None

@@ -1,4 +1,4 @@
-"""Where caches and results go by default, and what this machine has."""
+"""The default folders for the cache and the results, and the number of usable cores."""
 
 import os
 from pathlib import Path
@@ -21,6 +21,6 @@ def results() -> Path:
 
 
 def usable_cpus() -> int:
-    """The cores that this process may use. macOS cannot restrict them."""
+    """The cores that this process may use. macOS has no CPU affinity, so there it is all of them."""
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1

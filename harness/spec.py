@@ -1,4 +1,4 @@
-"""A run's spec: everything that is meant to change its result, and so its id."""
+"""A run's spec, which holds every setting that is meant to change its result. The run's id is its hash."""
 
 import math
 import re
@@ -46,9 +46,11 @@ def padded_vocabulary(tokenizer: str) -> int:
     return 64 * math.ceil(token_count(tokenizer) / 64)
 
 
-def _fit_for_a_folder(name: str) -> str:
+def _valid_folder_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}", name):
-        raise ValueError(f"{name!r} names folders, so use at most 48 letters, digits, '.', '-' and '_'")
+        raise ValueError(
+            f"{name!r} is used in folder names, so use at most 48 letters, digits, '.', '-' and '_'"
+        )
     return name
 
 
@@ -57,14 +59,14 @@ def _known_tokenizer(name: str) -> str:
     return name
 
 
-Name = Annotated[str, AfterValidator(_fit_for_a_folder)]
+Name = Annotated[str, AfterValidator(_valid_folder_name)]
 
 
 class DataSettings(Settings):
     tokenizer: Annotated[str, AfterValidator(_known_tokenizer)] = "gpt2"
     # Use only the first documents of each split.
     documents: PositiveInt | None = None
-    # For a source with no validation split of its own.
+    # This share of the documents is held out if the source has no validation split.
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.05
     split_seed: NonNegativeInt = 0
 
@@ -81,7 +83,7 @@ class EvalSettings(Settings):
 
 
 class ExecSettings(Settings):
-    """How a run is carried out. None of it is part of the id. What is None is chosen, stored and reused."""
+    """How a run is executed, which is not part of its id. The first attempt chooses and stores any unset option."""
 
     device: Literal["cpu", "cuda"] | None = None
     threads: PositiveInt | None = None
@@ -106,23 +108,23 @@ class RunSpec(Settings):
     eval: EvalSettings = Field(default_factory=EvalSettings)
     teleportation: TeleportSettings = Field(default_factory=TeleportSettings)
     rule_settings: dict[str, Any] = {}
-    rule_code: str = ""
+    rule_code: str = ""  # The digest of a plugin's code. It is empty for a built-in rule.
 
     @model_validator(mode="after")
-    def _is_coherent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.teleport == "on":
             self.teleportation.group_within(symmetry_of(self.model.positions))
         if self.eval.tokens < self.model.context:
-            raise ValueError(f"eval.tokens must hold one context of {self.model.context} tokens at least")
+            raise ValueError(f"eval.tokens must be at least one context of {self.model.context} tokens")
         return self
 
     def settings(self) -> dict[str, Any]:
-        """The settings that bear on this run, under the keys of `--set`, with the axes."""
+        """The axes and the settings that affect this run, under the keys that `--set` takes."""
         stored = self.model_dump(mode="json")
         if self.teleport == "off":
             del stored["teleportation"]
-        own = {f"rule.{key}": value for key, value in stored.pop("rule_settings").items()}
-        return flatten(stored) | own
+        rule = {f"rule.{key}": value for key, value in stored.pop("rule_settings").items()}
+        return flatten(stored) | rule
 
     def _hashed(self) -> dict[str, Any]:
         return {k: v for k, v in self.settings().items() if k not in NEUTRAL or v != NEUTRAL[k]}
@@ -134,7 +136,7 @@ class RunSpec(Settings):
 
     @property
     def recipe(self) -> str:
-        """Equal for runs that differ in the seed alone."""
+        """A digest that is the same for runs that differ only in their seed."""
         return digest_of(self._hashed() | {"seed": None}, 10)
 
     @property
@@ -150,7 +152,7 @@ class RunSpec(Settings):
         return self.train.steps * self.tokens_per_step
 
     def differences(self, other: "RunSpec") -> dict[str, tuple[Any, Any]]:
-        """By key: this spec's value and the other's."""
+        """Maps each key whose values differ to this spec's value and the other's."""
         mine, theirs = self.settings(), other.settings()
         return {
             key: (mine.get(key), theirs.get(key)) for key in mine | theirs if mine.get(key) != theirs.get(key)

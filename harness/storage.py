@@ -1,5 +1,6 @@
 """Atomic writes, versioned JSON, digests and locks."""
 
+import codecs
 import errno
 import fcntl
 import hashlib
@@ -22,7 +23,7 @@ DRAFT_SUFFIX = ".draft"
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a draft's path. The draft replaces `path` only once it is whole and on the disk."""
+    """Yields a temporary path to write to. That file replaces `path` only once it is complete and synced."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
     try:
@@ -50,7 +51,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def _read_replaceable(path: Path) -> str:
-    """On NFS, a file that another node replaces while it is open goes stale. Opening it again finds the new one."""
+    """On NFS, an open file goes stale if another node replaces it. Opening it again finds the new file."""
     for pause in (0.1, 0.5, 2):
         try:
             return path.read_text()
@@ -80,13 +81,16 @@ def check_format(version: int, path: Path) -> None:
         )
 
 
+def text_encoding(start: bytes) -> str:
+    """A user's text is UTF-8, unless it starts with a UTF-16 byte-order mark."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
 def read_toml(path: Path) -> dict[str, Any]:
-    """A file that a user wrote, perhaps on Windows. It may name its format, and is format 1 otherwise."""
+    """Reads a file that a user wrote, perhaps on Windows. Its `format` key is optional."""
     data = path.read_bytes()
     try:
-        content = tomllib.loads(
-            data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
+        content = tomllib.loads(data.decode(text_encoding(data)))
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
@@ -120,7 +124,8 @@ def readable_size(count: float) -> str:
 
 
 def require_space(path: Path, needed: float, purpose: str) -> None:
-    free = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+    nearest_existing = next(folder for folder in (path, *path.parents) if folder.exists())
+    free = shutil.disk_usage(nearest_existing).free
     if free < needed:
         raise InputError(
             f"{purpose} needs about {readable_size(needed)} in {path}, and {readable_size(free)} is free: "
@@ -147,7 +152,7 @@ def _try_lock(descriptor: int, mode: int, path: Path) -> bool:
 
 @contextmanager
 def locked(path: Path, patience: float = float("inf")) -> Iterator[None]:
-    """The kernel holds the lock, on NFS too, and frees it when its holder dies in any way."""
+    """Raises Busy after `patience` seconds. The kernel frees the lock if its holder dies, on NFS too."""
     path.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + patience
     with path.open("a") as file:

@@ -10,7 +10,7 @@ from examples import vision_teleport
 
 def test_the_vision_example_learns_the_digits_and_teleporting_changes_its_run(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["vision_teleport.py", "--steps", "40", "--seeds", "2"])
-    monkeypatch.setattr(vision_teleport, "RATES", (0.3,))
+    monkeypatch.setattr(vision_teleport, "LEARNING_RATES", (0.3,))
     vision_teleport.main()
     off, on = re.findall(r"test loss (\S+) +accuracy (\S+)%", capsys.readouterr().out)
     assert min(float(off[1]), float(on[1])) > 30

@@ -19,6 +19,7 @@ from harness.data.sources import format_of
 from harness.data.tokenizers import Tokens
 from harness.errors import InputError
 from harness.spec import GPT2_TOKENS
+from harness.storage import text_encoding
 
 SEPARATOR = "<|endoftext|>"
 # The most characters in one document or one line. This bounds the memory that tokenising takes.
@@ -81,8 +82,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     number = 0
     try:
         with _open_bytes(path) as raw:
-            encoding = "utf-16" if raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-            text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+            text = io.TextIOWrapper(raw, text_encoding(raw.peek(2)), errors="surrogateescape")
             while line := text.readline(LONGEST_DOCUMENT + 1):
                 number += 1
                 if len(line) > LONGEST_DOCUMENT:

@@ -5,10 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from baselines.settings import Settings
-from harness.errors import InputError, invalid, unknown
+from harness.errors import InputError, unknown, validated
 from harness.spec import flatten
 from harness.storage import read_toml
 from harness.suites.downstream import Downstream
@@ -23,17 +21,21 @@ def label(value: object) -> str:
 
 @dataclass(frozen=True)
 class Clause:
-    """Values for the runs whose axes match `when`."""
+    """A table such as [[override]], whose values apply to the runs that match `when`."""
 
     when: Mapping[str, list[Any]]
     values: Mapping[str, Any]
     name: str = ""
 
-    def matches(self, planned: Mapping[str, Any]) -> bool:
-        return all(planned.get(axis) in wanted for axis, wanted in self.when.items())
+    def matches(self, point: Mapping[str, Any], control: str | None = None) -> bool:
+        """`point` has a run's value of each axis."""
+        axes = {**point, "control": control}
+        return all(axes.get(axis) in wanted for axis, wanted in self.when.items())
 
 
-class _Document(Settings):
+class _SuiteFile(Settings):
+    """The keys of one TOML file, before it is merged with the suites that it extends."""
+
     description: str = ""
     extends: str | list[str] = []
     results: str | None = None
@@ -52,18 +54,18 @@ class _Document(Settings):
 class Suite:
     name: str = ""
     description: str = ""
-    results: str = ""  # the name of its default output folder
+    results: str = ""  # The name of its default output folder.
     axes: Mapping[str, list[Any]] = field(default_factory=lambda: {"teleport": ["off"], "seed": [0]})
-    # The axis values of the suites that it extends too, whose clauses may still name them.
+    # Its axis values and those of the suites that it extends, because an inherited `when` may name any of them.
     declared: Mapping[str, list[Any]] = field(default_factory=dict)
-    layers: tuple[Clause, ...] = ()  # later ones win
+    layers: tuple[Clause, ...] = ()  # The settings and overrides. Later ones win.
     excluded: tuple[Clause, ...] = ()
     controls: tuple[Clause, ...] = ()
     sweeps: tuple[Clause, ...] = ()
     plugins: tuple[Path, ...] = ()
     data: Mapping[str, Path] = field(default_factory=dict)
     downstream: Downstream = field(default_factory=Downstream)
-    # A file that names plugins but no rules wants the plugins' rules beside the inherited ones.
+    # If a file names plugins but no rules, the plugins' rules are added to the inherited ones.
     adds_plugin_rules: bool = False
 
 
@@ -83,6 +85,7 @@ def _locate(name: str, beside: Path) -> Path:
 
 
 def _lists(table: object, where: str) -> dict[str, list[Any]]:
+    """Reads a table whose values are lists, where a single value stands for a list of one."""
     if not isinstance(table, Mapping):
         raise InputError(f'{where} must be a table, such as {{ size = "small" }}')
     lists = {key: value if isinstance(value, list) else [value] for key, value in flatten(table).items()}
@@ -99,55 +102,52 @@ def _clause(table: Mapping[str, Any], where: str) -> Clause:
     )
 
 
-def _lineage(path: Path, children: tuple[Path, ...] = ()) -> dict[Path, _Document]:
-    """The file and all that it extends, each once, ancestors first."""
+def _with_ancestors(path: Path, children: tuple[Path, ...] = ()) -> dict[Path, _SuiteFile]:
+    """The file and every suite that it extends, each once, with ancestors first."""
     if path in children:
         raise InputError(f"the suite {path} extends itself")
-    try:
-        document = _Document.model_validate(read_toml(path))
-    except ValidationError as error:
-        keys = [*_Document.model_fields, *(f"downstream.{key}" for key in Downstream.model_fields)]
-        raise invalid(error, str(path), keys) from None
-    lineage: dict[Path, _Document] = {}
-    for parent in [document.extends] if isinstance(document.extends, str) else document.extends:
-        lineage |= _lineage(_locate(parent, path.parent), (*children, path))
-    return lineage | {path: document}
+    keys = [*_SuiteFile.model_fields, *(f"downstream.{key}" for key in Downstream.model_fields)]
+    file = validated(_SuiteFile, read_toml(path), str(path), keys)
+    ancestors: dict[Path, _SuiteFile] = {}
+    for parent in [file.extends] if isinstance(file.extends, str) else file.extends:
+        ancestors |= _with_ancestors(_locate(parent, path.parent), (*children, path))
+    return ancestors | {path: file}
 
 
-def _extended(parent: Suite, path: Path, document: _Document) -> Suite:
-    overrides, controls, sweeps = (
-        tuple(_clause(table, f"{path}, [[{kind}]]") for table in getattr(document, kind))
-        for kind in ("override", "control", "tune")
-    )
+def _sweep(table: Mapping[str, Any], where: str) -> Clause:
+    clause = _clause(table, where)
+    return replace(clause, values=_lists(clause.values, where))
+
+
+def _extend(parent: Suite, path: Path, file: _SuiteFile) -> Suite:
+    overrides = [_clause(table, f"{path}, [[override]]") for table in file.override]
+    controls = [_clause(table, f"{path}, [[control]]") for table in file.control]
+    sweeps = [_sweep(table, f"{path}, [[tune]]") for table in file.tune]
+    excluded = [Clause(_lists(table, f"{path}, [[exclude]]"), {}) for table in file.exclude]
     if not all(control.name for control in controls):
         raise InputError(f"{path}: each [[control]] needs a name")
-    axes = {**parent.axes, **_lists(document.axes, f"{path}, [axes]")}
+    axes = {**parent.axes, **_lists(file.axes, f"{path}, [axes]")}
+    plugins = [path.parent / Path(plugin).expanduser() for plugin in file.plugins]
+    data = {name: path.parent / Path(source).expanduser() for name, source in file.data.items()}
     return Suite(
         name=path.stem,
-        description=document.description,
-        results=document.results or path.stem,
+        description=file.description,
+        results=file.results or path.stem,
         axes=axes,
         declared={axis: parent.declared.get(axis, []) + values for axis, values in axes.items()},
-        layers=(*parent.layers, Clause({}, flatten(document.settings)), *overrides),
-        excluded=(
-            *parent.excluded,
-            *(Clause(_lists(t, f"{path}, [[exclude]]"), {}) for t in document.exclude),
-        ),
-        controls=parent.controls + controls,
-        sweeps=(*parent.sweeps, *(replace(s, values=_lists(s.values, f"{path}, [[tune]]")) for s in sweeps)),
-        plugins=(*parent.plugins, *(path.parent / Path(plugin).expanduser() for plugin in document.plugins)),
-        data={
-            **parent.data,
-            **{key: path.parent / Path(to).expanduser() for key, to in document.data.items()},
-        },
-        downstream=document.downstream or parent.downstream,
-        adds_plugin_rules="rule" not in document.axes
-        and (bool(document.plugins) or parent.adds_plugin_rules),
+        layers=(*parent.layers, Clause({}, flatten(file.settings)), *overrides),
+        excluded=(*parent.excluded, *excluded),
+        controls=(*parent.controls, *controls),
+        sweeps=(*parent.sweeps, *sweeps),
+        plugins=(*parent.plugins, *plugins),
+        data={**parent.data, **data},
+        downstream=file.downstream or parent.downstream,
+        adds_plugin_rules="rule" not in file.axes and (bool(plugins) or parent.adds_plugin_rules),
     )
 
 
 def load_suite(name: str) -> Suite:
     suite = Suite()
-    for path, document in _lineage(_locate(name, Path())).items():
-        suite = _extended(suite, path, document)
+    for path, file in _with_ancestors(_locate(name, Path())).items():
+        suite = _extend(suite, path, file)
     return suite

@@ -1,6 +1,6 @@
-"""Refuses every misspelt name in a suite and its selection, before any work."""
+"""Applies the command line's selection to a suite's axes, and refuses every misspelt name before any work."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from harness.data.corpus import DATASETS
@@ -13,13 +13,16 @@ from harness.suites.selection import DataPaths, Selection, parse_value
 
 LABEL_AXES = (*AXES, "variant")
 
+Axes = Mapping[str, list[Any]]
+
 
 def selected_axes(
     suite: Suite, selection: Selection, registry: RuleRegistry, data: DataPaths
 ) -> dict[str, list[Any]]:
     """The suite's axes after --plugin, --seeds and --only."""
     axes = {axis: list(dict.fromkeys(values)) for axis, values in suite.axes.items()}
-    if missing := [axis for axis in AXES if axis not in axes and not (axis == "rule" and registry.offered)]:
+    required = [axis for axis in AXES if axis != "rule" or not registry.offered]
+    if missing := [axis for axis in required if axis not in axes]:
         raise InputError(
             f"the suite {suite.name} needs {missing[0]} under [axes], or a suite that it extends"
         )
@@ -28,21 +31,23 @@ def selected_axes(
     if selection.seeds:
         axes["seed"] = list(range(selection.seeds))
     known = _known_values(axes, suite, registry, data)
-    _check_suite(suite, axes, known, _setting_keys(registry))
-    _check_settings(suite, selection, axes, _setting_keys(registry))
+    keys = [*SETTING_KEYS, *_rule_keys(registry, registry.rules)]
+    _check_axes(suite, axes, known, keys)
+    _check_clauses(suite, known, keys)
+    _check_sizes(suite, axes)
+    _check_set_option(suite, selection, axes, keys)
     for axis, wanted in selection.only.items():
         if axis not in known:
             raise unknown("axis", axis, known, "--only")
-        # A data set, rule or seed that the suite lacks may be asked for too.
-        values = [_one_of(known[axis], word, axis) for word in dict.fromkeys(wanted)]
+        # --only may also ask for a data set, rule or seed that the suite lacks.
+        values = [_parse_axis_value(known[axis], word, axis) for word in dict.fromkeys(wanted)]
         axes[axis] = list(dict.fromkeys(values))
     _check_corpora(suite, selection, axes, data)
+    _check_rule_settings(selection, axes, registry)
     return axes
 
 
-def _known_values(
-    axes: Mapping[str, list[Any]], suite: Suite, registry: RuleRegistry, data: DataPaths
-) -> dict[str, list[Any]]:
+def _known_values(axes: Axes, suite: Suite, registry: RuleRegistry, data: DataPaths) -> dict[str, list[Any]]:
     return {
         **axes,
         "dataset": [*DATASETS, *data.corpora],
@@ -52,7 +57,7 @@ def _known_values(
     }
 
 
-def _one_of(values: list[Any], word: str, axis: str) -> Any:
+def _parse_axis_value(values: list[Any], word: str, axis: str) -> Any:
     if axis == "seed":
         if not word.isdecimal():
             raise InputError(f"--only seed takes whole numbers, not {word!r}")
@@ -63,24 +68,25 @@ def _one_of(values: list[Any], word: str, axis: str) -> Any:
     raise unknown(axis, word, map(label, values), "--only")
 
 
-def _setting_keys(registry: RuleRegistry) -> list[str]:
-    own = {f"rule.{key}" for info in registry.rules.values() for key in info.settings.model_fields}
-    return [*SETTING_KEYS, *sorted(own)]
+def _rule_keys(registry: RuleRegistry, rules: Iterable[str]) -> list[str]:
+    return sorted({f"rule.{key}" for rule in rules for key in registry.rules[rule].settings.model_fields})
 
 
-def _check_suite(
-    suite: Suite, axes: Mapping[str, list[Any]], known: Mapping[str, list[Any]], keys: list[str]
-) -> None:
+def _check_axes(suite: Suite, axes: Axes, known: Axes, keys: list[str]) -> None:
     where = f"the suite {suite.name}"
+    possible = [*LABEL_AXES, *(key for key in keys if not key.startswith("exec."))]
     for axis, values in axes.items():
-        if axis not in (*LABEL_AXES, *keys) or axis.startswith("exec."):
-            raise unknown("axis", axis, [*LABEL_AXES, *(k for k in keys if not k.startswith("exec."))], where)
+        if axis not in possible:
+            raise unknown("axis", axis, possible, where)
         for value in values:
             if value not in known[axis]:
                 hint = f"For text of your own, pass --data {value}=PATH." if axis == "dataset" else ""
                 raise unknown(axis, label(value), map(label, known[axis]), where, hint)
-    clauses = (*suite.layers, *suite.excluded, *suite.controls, *suite.sweeps)
-    for clause in clauses:
+
+
+def _check_clauses(suite: Suite, known: Axes, keys: list[str]) -> None:
+    where = f"the suite {suite.name}"
+    for clause in (*suite.layers, *suite.excluded, *suite.controls, *suite.sweeps):
         for key in clause.values:
             if key not in keys:
                 raise unknown("key", key, keys, where)
@@ -91,20 +97,24 @@ def _check_suite(
             for value in values:
                 if value not in possible and axis != "seed":
                     raise unknown(axis, label(value), map(label, possible), f"a `when` of {where}")
-    # A new size with no model of its own would silently train the default one, of 124M parameters.
+
+
+def _check_sizes(suite: Suite, axes: Axes) -> None:
+    """A size without a model of its own would silently train the default one, of 124M parameters."""
+    if "model.width" in axes:
+        return
     for size in axes["size"]:
-        sized = [layer for layer in suite.layers if size in layer.when.get("size", [size])]
-        given = [*axes, *(key for layer in sized for key in layer.values)]
-        if "model.width" not in given:
+        layers = [layer for layer in suite.layers if "size" not in layer.when or size in layer.when["size"]]
+        if not any("model.width" in layer.values for layer in layers):
             defined = sorted({label(s) for layer in suite.layers for s in layer.when.get("size", ())})
             hint = f" {suggestion(label(size), defined)}" if defined else ""
-            raise InputError(f"{where} sets no model.width for the size {label(size)!r}.{hint}")
+            raise InputError(
+                f"the suite {suite.name} sets no model.width for the size {label(size)!r}.{hint}"
+            )
 
 
-def _check_settings(
-    suite: Suite, selection: Selection, axes: Mapping[str, list[Any]], keys: list[str]
-) -> None:
-    swept = {*axes, *(key for sweep in suite.sweeps for key in sweep.values)}
+def _check_set_option(suite: Suite, selection: Selection, axes: Axes, keys: list[str]) -> None:
+    tuned = {key for sweep in suite.sweeps for key in sweep.values}
     for key, value in selection.settings.items():
         if key in axes:
             raise InputError(
@@ -112,13 +122,19 @@ def _check_settings(
             )
         if key not in keys:
             raise unknown("key", key, keys, "--set")
-        if key in swept:
+        if key in tuned:
             raise InputError(f"the suite {suite.name} tunes {key}, so --set cannot fix it: edit its [[tune]]")
 
 
-def _check_corpora(
-    suite: Suite, selection: Selection, axes: Mapping[str, list[Any]], data: DataPaths
-) -> None:
+def _check_rule_settings(selection: Selection, axes: Axes, registry: RuleRegistry) -> None:
+    """A rule ignores the settings of other rules, so a setting that no selected rule has would do nothing."""
+    usable = _rule_keys(registry, axes["rule"])
+    for key in (*selection.settings, *axes):
+        if key.startswith("rule.") and key not in usable:
+            raise InputError(f"none of the selected rules has the setting {key}")
+
+
+def _check_corpora(suite: Suite, selection: Selection, axes: Axes, data: DataPaths) -> None:
     """A corpus that --data names and no run trains on is probably a misspelling."""
     datasets = [*dict.fromkeys([*axes["dataset"], *suite.axes["dataset"], *DATASETS])]
     for name in data.corpora:

@@ -16,10 +16,10 @@ class PlannedRun:
     spec: RunSpec
     footprint: Footprint
     execution: ExecSettings = field(default_factory=ExecSettings)
-    # Runs are compared within one variant. A control is an extra arm beside the plain ones of its variant.
+    # Runs are compared within one variant. A control is an extra arm of its variant.
     variant: str = ""
     control: str = ""
-    # The swept values, on a sweep's own runs (`tuning`) and on those that use its best.
+    # `tuned` lists the swept values. `tuning` marks a sweep's own runs, not those that use its best values.
     tuned: str = ""
     tuning: bool = False
 
@@ -28,15 +28,13 @@ class PlannedRun:
         return self.spec.id
 
     def axes(self) -> dict[str, Any]:
-        return {axis: getattr(self.spec, axis) for axis in AXES} | {
-            name: getattr(self, name) for name in LABELS
-        }
+        axes = {axis: getattr(self.spec, axis) for axis in AXES}
+        return axes | {name: getattr(self, name) for name in LABELS}
 
     def labels(self) -> dict[str, str]:
         """The axes as --only and a profile's overrides spell them."""
-        return {axis: label(value) for axis, value in self.axes().items()} | {
-            "control": self.control or "none"
-        }
+        labels = {axis: label(value) for axis, value in self.axes().items()}
+        return labels | {"control": self.control or "none"}
 
     def options(self, has_gpu: bool) -> dict[str, Any]:
         """The execution options that a job is given."""
@@ -44,8 +42,11 @@ class PlannedRun:
 
     @property
     def place(self) -> tuple[object, ...]:
-        """An output folder lists one run for each place."""
-        return tuple((self.axes() | {"tuned": self.tuned if self.tuning else ""}).values())
+        """Identifies its row in the results. An output folder lists one run for each place."""
+        axes = self.axes()
+        if not self.tuning:  # If a sweep's best value changes, the new run replaces the old one.
+            axes["tuned"] = ""
+        return tuple(axes.values())
 
     @property
     def title(self) -> str:
@@ -60,11 +61,10 @@ class PlannedRun:
 
     @property
     def flops_per_step(self) -> int:
-        return self.spec.tokens_per_step * flops_per_token(
-            self.spec.model, self.spec.vocabulary, self.footprint
-        )
+        spec = self.spec
+        return spec.tokens_per_step * flops_per_token(spec.model, spec.vocabulary, self.footprint)
 
 
 def once_each(planned_runs: Iterable[PlannedRun]) -> list[PlannedRun]:
-    """Two arms can be one run, as when a tuned rate turns out to be the default."""
+    """Two arms can be the same run, for example if a tuned learning rate turns out to be the default."""
     return list({planned.id: planned for planned in planned_runs}.values())

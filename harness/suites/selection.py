@@ -21,7 +21,7 @@ def _pairs(option: str, form: str, arguments: Iterable[str]) -> list[tuple[str, 
 
 
 def parse_value(text: str) -> Any:
-    """A number or a truth value as TOML reads it; any other word is a string."""
+    """Reads a number or a boolean as TOML does. Any other word is a string."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
