@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +12,7 @@ from typer import Argument, Option
 from harness.errors import InputError
 
 if TYPE_CHECKING:
+    from harness.runs.output import Output
     from harness.suites.grid import Grid
 
 BAD_INPUT = 2
@@ -56,10 +58,16 @@ def _grid(suite: str, only: Only, settings: Set, seeds: Seeds, data: Data, plugi
     )
 
 
-def _out(out: Path | None, grid: "Grid") -> Path:
+def _out(out: Path | None, grid: "Grid", others: Sequence["Output"] = ()) -> Path:
+    """Chooses the output folder, and tells the grid which ids its runs and those of `others` already have."""
     from harness import places
+    from harness.runs.output import Output
+    from harness.runs.snapshot import plugin_copies
 
-    return out or places.results() / grid.suite.results
+    path = out or places.results() / grid.suite.results
+    for output in (Output(path), *others):
+        grid.keep_stored_ids(output.specs(), plugin_copies(output.path))
+    return path
 
 
 @app.command()
@@ -93,7 +101,7 @@ def reproduce(
     from harness.commands.reproduce import reproduce
     from harness.launch.rounds import Launch
 
-    launch = Launch(grid, Output(_out(out, grid)), target, others, max_gpu_hours)
+    launch = Launch(grid, Output(_out(out, grid, others)), target, others, max_gpu_hours)
     raise typer.Exit(reproduce(launch, wait=not no_wait))
 
 
@@ -121,7 +129,7 @@ def plan(
     others = [Output.existing(folder) for folder in reuse or ()]
     plan(
         grid,
-        _out(out, grid),
+        _out(out, grid, others),
         ClusterProfile.load(cluster, jobs) if cluster else None,
         jobs,
         others,

@@ -61,7 +61,8 @@ class RuleRegistry:
         self.former_digests: dict[str, set[str]] = {}
         for plugin in plugins:
             self._load(plugin)
-            if plugin.stem in plugin.parent.parent.name.split("+"):  # The file is a copy in a snapshot.
+            # A job loads the copies in its snapshot, which are at code/SOURCE+DIGEST/plugins/DIGEST.py.
+            if f"+{plugin.stem}" in plugin.parent.parent.name:
                 self.learn_former_digests([plugin])
         if self._plugin_of:
             self._describe_new_rules()

@@ -10,6 +10,7 @@ from harness.data.corpus import Corpus
 from harness.evaluation.plan import EvalPlan
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
+from harness.runs.snapshot import recognises_its_plugins
 from harness.runs.status import REPORT_KEY, Status, statuses, train_key
 from harness.suites.planned import PlannedRun
 from slurm.executor import Executor, Task, TaskKey
@@ -64,7 +65,8 @@ class JobPlan:
         last = status.attempts[-1]
         its_snapshot = self.snapshot.with_name(last.code)
         has_checkpoint = last.saved_step > 0
-        return its_snapshot if has_checkpoint and its_snapshot.is_dir() else self.snapshot
+        is_usable = its_snapshot.is_dir() and recognises_its_plugins(its_snapshot)
+        return its_snapshot if has_checkpoint and is_usable else self.snapshot
 
     def evaluation_tasks(self, executor: Executor) -> list[Task]:
         """The jobs that make the missing scores of the finished runs, and of those that this round trains."""

@@ -1,6 +1,5 @@
 """A cluster profile as the harness uses it: what each stage asks for, and whether SLURM can give it."""
 
-import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from pydantic import ValidationError
 import slurm
 from baselines.rule_info import BUILT_IN_RULES
 from harness.data.corpus import Corpus
-from harness.errors import InputError, invalid, unknown
+from harness.errors import InputError, close_matches, invalid, unknown
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
 from harness.spec import AXES
@@ -122,7 +121,7 @@ class ClusterProfile:
             for axis in {"dataset", "size", "rule", "teleport"} & set(override.when):
                 in_use = {planned.labels()[axis] for planned in planned_runs}
                 for value in set(override.when[axis]) - in_use - {*BUILT_IN_RULES, "off", "on"}:
-                    if difflib.get_close_matches(value.lower(), in_use, cutoff=0.8):
+                    if close_matches(value, in_use, similarity=0.8):
                         raise unknown(axis, value, sorted(in_use), f"a `when` of {self.origin}")
 
     def rehearse_all(self, output: Output, planned_runs: Sequence[PlannedRun], evaluates: bool) -> None:

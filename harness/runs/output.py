@@ -1,7 +1,7 @@
 """An output folder: the runs asked for so far, their folders, code snapshots, SLURM's files and the report."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
@@ -48,6 +48,11 @@ class Output:
     def all_runs(self) -> list[RunFolder]:
         """Those that other runs have replaced in the list too."""
         return [RunFolder(spec.parent) for spec in sorted(self.path.glob("runs/*/spec.json"))]
+
+    def specs(self) -> Iterator[RunSpec]:
+        """The specs of the listed runs, and then those of every run folder."""
+        yield from (planned.spec for planned in self.planned_runs())
+        yield from (run.spec for run in self.all_runs())
 
     def gpu_hours(self) -> float:
         return sum(run.gpu_hours() for run in self.all_runs())

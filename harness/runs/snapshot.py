@@ -1,12 +1,12 @@
 """Copies of the code that jobs run from, so that editing the source never changes a queued or paused run."""
 
 import hashlib
-import shutil
-import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import harness
+from harness.code_digest import former_digest
+from harness.storage import replacing
 
 PACKAGES = ("baselines", "harness", "paper_tables", "slurm")
 
@@ -30,15 +30,14 @@ def take_snapshot(folder: Path, plugins: Mapping[str, bytes]) -> Path:
     files = _sources()
     snapshot = folder / "+".join([source_digest(files), *sorted(plugins)])
     if not snapshot.exists():
-        draft = folder / f".{uuid.uuid4().hex}"
-        for name, content in (files | {f"plugins/{key}.py": code for key, code in plugins.items()}).items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_bytes(content)
+        files |= {f"plugins/{digest}.py": code for digest, code in plugins.items()}
         try:
-            draft.rename(snapshot)
+            with replacing(snapshot) as draft:
+                for name, content in files.items():
+                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                    (draft / name).write_bytes(content)
         except OSError:
-            shutil.rmtree(draft)
-            if not snapshot.exists():  # otherwise another submitter was first
+            if not snapshot.exists():  # If it exists, another command has just written the same snapshot.
                 raise
     return snapshot
 
@@ -50,3 +49,15 @@ def own_snapshot() -> Path:
 
 def plugins_in(snapshot: Path) -> list[Path]:
     return sorted(snapshot.glob("plugins/*.py"))
+
+
+def plugin_copies(out: Path) -> Iterator[Path]:
+    """The plugins in all snapshots of an output folder."""
+    return out.glob("code/*/plugins/*.py")
+
+
+def recognises_its_plugins(snapshot: Path) -> bool:
+    """False for a snapshot of the first release that would hash a plugin differently on this Python version."""
+    if (snapshot / "harness" / "code_digest.py").exists():
+        return True
+    return all(former_digest(plugin.read_bytes()) in (None, plugin.stem) for plugin in plugins_in(snapshot))

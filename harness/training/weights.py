@@ -14,6 +14,7 @@ from baselines.model import GPT
 from harness.errors import InputError
 from harness.rules import RuleRegistry
 from harness.runs.folder import RunFolder
+from harness.runs.snapshot import plugin_copies
 from harness.spec import RunSpec
 from harness.storage import FORMAT, check_format, replacing, require_space
 
@@ -71,6 +72,8 @@ def load_model(run: Path | str, which: str = "best", plugins: Iterable[Path | st
             "is unfinished" if result is None else "diverged" if result["status"] != "done" else "was cleaned"
         )
         raise InputError(f"{run} has no {which} weights: it {state}")
-    model = build_model(spec, RuleRegistry(map(Path, plugins)))
+    registry = RuleRegistry(map(Path, plugins))
+    registry.learn_former_digests(plugin_copies(folder.path.resolve().parent.parent))
+    model = build_model(spec, registry)
     load_weights(model, read_tensors(folder.weights(which))[0])
     return model.eval()

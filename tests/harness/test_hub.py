@@ -79,6 +79,17 @@ def test_the_head_needs_one_shard_and_tokenising_it_no_network(cli, server):
     assert sorted(server.fetched) == list(SHARDS)
 
 
+def test_a_file_in_the_users_hugging_face_cache_is_not_downloaded_again(cli, server):
+    shard, *others = SHARDS
+    repository = server.env["HF_HOME"] / "hub" / f"datasets--{STORIES.repository.replace('/', '--')}"
+    cached = repository / "snapshots" / STORIES.revision / shard
+    cached.parent.mkdir(parents=True)
+    cached.write_bytes(FILES[shard])
+    cli("prepare", *STORIES_IN_BYTES, "--download-only", env=server.env)
+    assert sorted(server.fetched) == others
+    assert next(server.env["YURIIBENCH_CACHE"].glob(f"hub/*/{shard}")).read_bytes() == FILES[shard]
+
+
 def test_counts_decide_whether_a_copy_is_the_papers_data(cli, server, monkeypatch):
     whole = [*STORIES_IN_BYTES, "--set", "data.documents=all"]
     assert (

@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -128,3 +130,17 @@ def test_nanogpts_files_keep_their_tokens_or_are_tokenised_anew(tmp_path):
     )
     assert kept.tokens("train").tolist() == stored.tolist()
     assert anew.tokens("validation").tolist() == [*b"Hello world", 256] * 3
+
+
+def test_the_embedded_corpus_is_tokenised_and_read_without_the_optional_readers():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["datasets", "pyarrow", "huggingface_hub", "psutil", "submitit"]))
+from harness.data.batches import TrainingBatches
+from harness.data.corpus import Corpus
+from harness.data.preparation import prepare
+from harness.spec import DataSettings
+files = prepare(Corpus.locate("sotu", DataSettings(tokenizer="bytes", documents=2)).fetched())
+print(TrainingBatches(files.tokens("train"), context=8, batch_size=2, seed=0)(1).shape)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "(2, 9)\n"

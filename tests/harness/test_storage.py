@@ -25,3 +25,16 @@ def test_a_stale_nfs_handle_is_opened_again(code, times, is_read, tmp_path, monk
     else:
         with pytest.raises(OSError, match=code):
             storage.read_json(tmp_path / "file.json")
+
+
+def test_a_folder_appears_whole_and_never_replaces_another(tmp_path):
+    def write(text):
+        with storage.replacing(tmp_path / "folder") as draft:
+            draft.mkdir()
+            (draft / "file").write_text(text)
+
+    write("first")
+    with pytest.raises(OSError, match="folder"):
+        write("second")
+    assert [path.name for path in tmp_path.iterdir()] == ["folder"]
+    assert (tmp_path / "folder" / "file").read_text() == "first"
