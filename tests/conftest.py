@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import settings
 
+from tests.releases import ARCHIVES, Release
 from tests.tiny import COMMAND, ROOT, tiny_run, train_in_process
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25)
@@ -80,3 +81,8 @@ def trained():
         return train_in_process(out, tiny_run(**changes))
 
     return train
+
+
+@pytest.fixture(scope="session", params=ARCHIVES, ids=lambda archive: archive.name.partition(".")[0])
+def release(request, cli, tmp_path_factory):
+    return Release(request.param, tmp_path_factory.mktemp("release"), cli)

@@ -1,0 +1,54 @@
+"""Runs earlier releases, from the code snapshots in their stored output folders."""
+
+import tarfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from harness.runs.output import Output
+from tests.tiny import ROOT, losses
+
+SAMPLES = ROOT / "tests" / "harness" / "stored"
+ARCHIVES = sorted(SAMPLES.glob("release-*.tar.xz"))
+# The first step spends this budget, so the run saves and stops after that step.
+PAUSE = ["--max-gpu-hours", "1e-12"]
+
+
+def sample_options(out, teleport="on"):
+    return [SAMPLES / "format-1" / "suite.toml", "--only", f"teleport={teleport}", "--out", out]
+
+
+def unpack(archive, folder):
+    with tarfile.open(archive) as opened:
+        opened.extractall(folder, filter="data")
+    return folder / "out"
+
+
+@dataclass
+class Release:
+    archive: Path
+    folder: Path
+    cli: object
+
+    @cached_property
+    def snapshot(self):
+        """Its name is the digest of the release's code, which each attempt records."""
+        [snapshot] = (unpack(self.archive, self.folder) / "code").iterdir()
+        return snapshot
+
+    def reproduce(self, out, *more, code):
+        self.cli("reproduce", *sample_options(out), *more, env={"PYTHONPATH": self.snapshot}, code=code)
+        [run] = Output(out).all_runs()
+        return run
+
+    @cached_property
+    def undisturbed(self):
+        """Trained on this machine, because another processor could give other bits."""
+        return self.reproduce(self.folder / "undisturbed", code=0)
+
+    def assert_resumed(self, run):
+        first, second = run.attempts()
+        assert (first.code, second.code) == (self.snapshot.name, self.snapshot.name)
+        assert (first.outcome, second.from_step, second.outcome) == ("interrupted", 1, "done")
+        assert losses(run) == losses(self.undisturbed)
+        assert run.weights("final").read_bytes() == self.undisturbed.weights("final").read_bytes()
