@@ -24,14 +24,17 @@ def run(call: Callable[[Job], object]) -> None:
     # These replace submitit's handlers, which ignore SIGTERM and would requeue in the middle of a step.
     job.catch_signals()
     job.note("started")
+    status = 0
     try:
         call(job)
+        job.note("finished")
     except Interrupted:
         job.note("terminated" if signal.SIGTERM in job.signals else "paused")
     except Exception as error:
         traceback.print_exc()
-        job.note(f"{'fault' if isinstance(error, NodeFault) else 'error'}.{job.rank}", str(error))
-        sys.stdout.flush()
-        os._exit(1)  # an orderly exit can hang on a broken process group
-    else:
-        job.note("finished")
+        kind = "fault" if isinstance(error, NodeFault) else "error"
+        job.note(f"{kind}.{job.rank}", " ".join(str(error).split()) or type(error).__name__)
+        status = 1
+    # Skip the exit hooks. They can hang, on a broken process group or on a tracker's upload.
+    sys.stdout.flush()
+    os._exit(status)

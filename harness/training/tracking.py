@@ -1,7 +1,10 @@
-"""Optional logging to Weights & Biases. The run folder stays the truth, so no failure here stops a run."""
+"""Optional logging to Weights & Biases. The run folder has all the metrics, so no failure here stops a run."""
 
+import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from harness.runs.folder import RunFolder
@@ -9,6 +12,8 @@ from harness.spec import flatten
 from harness.storage import digest_of
 
 CONNECT_SECONDS = 30
+# A job that was told to stop has only `warning_seconds` to save, exit and be requeued.
+FINISH_SECONDS = 15.0
 
 
 class Tracker:
@@ -17,10 +22,13 @@ class Tracker:
         self.remote: Any = None
         if project is None:
             return
-        with self._harmless():
+        with self._only_warning():
+            _keep_wandb_out_of_home(run.path.parent.parent / "wandb")
             import wandb
 
-            # One id for all attempts, so that a requeued run continues its curves.
+            if wandb.run is not None:  # `init` would return that run, and mix our metrics into it
+                raise RuntimeError("this process has not finished logging an earlier run")
+            # All attempts share one id, so that a requeued run continues its curves.
             self.remote = wandb.init(
                 project=project,
                 id=digest_of(str(run.path), 16),
@@ -30,11 +38,11 @@ class Tracker:
                 resume="allow",
                 settings=wandb.Settings(init_timeout=CONNECT_SECONDS, console="off"),
             )
-            # Its own step counter may never go back, and ours does after a kill.
+            # W&B's own step counter must never go back, but ours does when a killed run resumes.
             self.remote.define_metric("*", step_metric="step")
 
     @contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _only_warning(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -43,10 +51,28 @@ class Tracker:
 
     def append(self, line: Mapping[str, Any]) -> None:
         if self.remote:
-            with self._harmless():
+            with self._only_warning():
                 self.remote.log(flatten(line))
 
     def close(self) -> None:
-        if self.remote:
-            with self._harmless():
-                self.remote.finish()
+        """`finish` waits for the upload, which never ends without a network, so it gets a time limit."""
+        if not self.remote:
+            return
+        finishing = threading.Thread(target=self._finish, daemon=True)
+        finishing.start()
+        finishing.join(FINISH_SECONDS)
+        if finishing.is_alive():
+            self.warn("the upload to Weights & Biases took too long: `wandb sync` the run's wandb folder")
+
+    def _finish(self) -> None:
+        with self._only_warning():
+            self.remote.finish()
+
+
+def _keep_wandb_out_of_home(folder: Path) -> None:
+    """wandb keeps logs and caches in the home folder by default, which may be read-only on a compute node."""
+    os.environ.setdefault("WANDB_CACHE_DIR", str(folder / "cache"))
+    os.environ.setdefault("WANDB_DATA_DIR", str(folder / "data"))
+    # wandb must still find the settings of a user who has some, such as the address of their server.
+    if not (Path.home() / ".config" / "wandb").exists():
+        os.environ.setdefault("WANDB_CONFIG_DIR", str(folder / "config"))
