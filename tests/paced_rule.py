@@ -1,4 +1,4 @@
-"""Nesterov's template, which dawdles while the file $PACE exists, and raises if that file says so."""
+"""Nesterov's template, which is slow while the file $PACE exists, and raises if that file is not empty."""
 
 import os
 import time
@@ -12,8 +12,8 @@ from baselines.rules import Nesterov
 class Paced(Nesterov):
     def forward(self, oracle, x, v):
         pace = Path(os.environ.get("PACE", "no such file"))
-        # Only in a job, which has its snapshot on the path: the submitter's vetting is left alone.
-        if "/code/" in __file__ and pace.exists():
+        # Only a job is paced, not the submitter's vetting. A job loads its snapshot's copy, OUT/…/plugins/DIGEST.py.
+        if Path(__file__).parent.name == "plugins" and pace.exists():
             time.sleep(0.1)
             if pace.exists() and pace.stat().st_size:
                 raise ValueError("the rule was told to break")
