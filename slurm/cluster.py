@@ -79,8 +79,9 @@ class SlurmExecutor(Executor):
         groups: dict[object, tuple[Resources, list[Task]]] = {}
         for task in tasks:
             resources = self.resources(task.key.stage, task.labels)
+            waits_within_stage = tuple(key for key in task.after if key.stage == task.key.stage)
             _, group = groups.setdefault(
-                (resources.model_dump_json(), task.code, task.needs), (resources, [])
+                (resources.model_dump_json(), task.code, task.needs, waits_within_stage), (resources, [])
             )
             group.append(task)
         limit = commands.largest_array() if len(tasks) > 1 else 1

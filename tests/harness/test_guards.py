@@ -12,6 +12,7 @@ from harness.storage import locked
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
+from tests.harness.evaluation.samples import task_folders
 from tests.tiny import TINY, interrupted, tiny_options, tiny_run, train_in_process
 
 BASELINE = tiny_options("gd-lie-trotter", "off")
@@ -74,3 +75,16 @@ def test_a_sweep_that_diverges_throughout_is_a_failure(cli, tmp_path):
     train_in_process(tmp_path / "out", trial)
     call = cli("reproduce", tmp_path / "wild.toml", *BASELINE, "--out", tmp_path / "out", code=1)
     assert "seed 0: its whole sweep diverged" in call.err
+
+
+def test_missing_scores_make_the_command_unfinished(trained, cli, tmp_path):
+    """All runs are done, but the spent budget leaves their evaluation out."""
+    trained(tmp_path / "out")
+    (tmp_path / "scored.toml").write_text('extends = "quick"\n[downstream]\ndatasets = ["sotu"]\nlimit = 2')
+    data = [word for task, path in task_folders(tmp_path).items() for word in ("--data", f"{task}={path}")]
+    command = ["reproduce", tmp_path / "scored.toml", *BASELINE, *data, "--out", tmp_path / "out"]
+    stopped = cli(*command, "--max-gpu-hours", 0, code=3).err
+    assert "1 model(s) still lack scores" in stopped
+    assert "raise --max-gpu-hours" in stopped
+    cli(*command)
+    assert "arc_easy_25shot_acc" in (tmp_path / "out" / "report" / "results.csv").read_text()

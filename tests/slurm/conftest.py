@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,14 @@ class Trial:
         keys = {"partition": "debug", "gpus": 0, "cpus": 1, "setup": lines} | keys
         (self.folder / "site.toml").write_text("\n".join(f"{k} = {json.dumps(v)}" for k, v in keys.items()))
         return self.folder / "site.toml"
+
+    def container(self):
+        """A launcher that hides SLURM's commands. It stays as a parent process, and forwards no signal."""
+        tools, wrapper = self.folder / "bin", self.folder / "container.sh"
+        tools.mkdir()
+        (tools / "env").symlink_to(shutil.which("env"))
+        wrapper.write_text(f'PATH={tools} SLURM_CONF=/nowhere "$@"\nexit $?\n')
+        return f"sh {wrapper}"
 
     def command(self, *more, steps=30, **profile):
         settings = {"train.steps": steps, "exec.checkpoint_seconds": 2, "teleportation.until": 0.5}

@@ -102,13 +102,8 @@ def test_a_frozen_rank_is_noticed_and_the_run_moves_to_the_other_node(trial, und
 
 
 def test_requeue_works_through_a_wrapper_that_hides_slurms_commands(trial, undisturbed):
-    tools, wrapper = trial.folder / "bin", trial.folder / "container.sh"
-    tools.mkdir()
-    (tools / "env").symlink_to(shutil.which("env"))
-    # It stays as a parent, and forwards no signal.
-    wrapper.write_text(f'PATH={tools} SLURM_CONF=/nowhere "$@"\nexit $?\n')
-    first = start(trial, launcher=f"sh {wrapper}")
-    assert trial.rank(0).environ()["PATH"] == str(tools)
+    first = start(trial, launcher=trial.container())
+    assert trial.rank(0).environ()["PATH"] == str(trial.folder / "bin")
     slurm("scancel", "--batch", "--signal=USR2", first.job)
     trial.stepping(attempt=2)
     assert finish(trial) == undisturbed[1]
