@@ -9,10 +9,10 @@ from baselines.plugin import Oracle, Settings, Sigmoid, Softplus, Streams, Templ
 
 
 class AdamSettings(Settings):
-    eps: float = 1e-3  # change it with --set rule.eps=…, or sweep it in a suite
+    eps: float = 1e-3  # Change it with --set rule.eps=…, or sweep it in a suite.
 
 
-@register("adam")  # gives the rules adam-euler and adam-lie-trotter
+@register("adam")  # This adds the rules adam-euler and adam-lie-trotter.
 class Adam(Template):
     Settings = AdamSettings
     streams = {"m": "table", "s": "zero"}

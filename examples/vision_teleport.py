@@ -22,7 +22,7 @@ from baselines.teleport import Teleporter
 HUB = {"mnist": ("ylecun/mnist", "image"), "cifar10": ("uoft-cs/cifar10", "img")}
 LEARNING_RATES = (0.03, 0.1, 0.3)
 TUNING_SEED, BATCH, PATCHES_PER_SIDE = 1000, 64, 4
-Split = tuple[Tensor, Tensor]  # patches (images, patches, pixels) and labels
+Split = tuple[Tensor, Tensor]  # The patches, of shape (images, patches, pixels), and the labels.
 
 
 def load(name: str, source: str | None = None) -> list[Split]:

@@ -10,11 +10,15 @@ from harness.storage import digest_of
 _QUOTES = ("'", '"', '"""', "'''")
 
 
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
 def _parse_without_docstrings(source: bytes) -> ast.Module:
     tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):
-            body[:] = [s for s in body if not (isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant))]
+            body[:] = [statement for statement in body if not _is_docstring(statement)]
     return tree
 
 
@@ -23,7 +27,7 @@ def _strings_in(node: ast.AST) -> Iterator[str]:
 
 
 def _is_recent(character: str) -> bool:
-    """Python escapes the characters that it does not know. Unicode 3.2 is the one table that all versions share."""
+    """Each Python version escapes the characters that are too new for it. All of them know Unicode 3.2."""
     return unicodedata.ucd_3_2_0.category(character) == "Cn"
 
 
@@ -34,10 +38,9 @@ def _spelling_varies(node: ast.AST) -> bool:
     if any(_is_recent(character) for text in _strings_in(node) for character in text):
         return True
     # Python 3.12 changed how quotes and backslashes are written inside an f-string's braces.
-    fields = (
-        _field_text(part) for part in getattr(node, "values", ()) if isinstance(part, ast.FormattedValue)
-    )
-    return any(character in field for field in fields for character in "'\"\\")
+    parts = node.values if isinstance(node, ast.JoinedStr) else []
+    fields = "".join(_field_text(part) for part in parts if isinstance(part, ast.FormattedValue))
+    return any(character in fields for character in ("'", '"', "\\"))
 
 
 def _escaped(text: str) -> str:
@@ -48,6 +51,7 @@ def _escaped(text: str) -> str:
 
 
 def _field_text(field: ast.FormattedValue) -> str:
+    """One replacement field of an f-string, with its braces."""
     expression = _unparse(field.value)
     if isinstance(field.value, ast.IfExp | ast.Lambda):
         expression = f"({expression})"

@@ -99,7 +99,7 @@ class Corpus:
         return sum(_text_bytes(file) for files in self.splits.values() for file in files)
 
     @property
-    def plainly_partial(self) -> bool:
+    def far_too_small(self) -> bool:
         """Whether it is less than half the size of the paper's data set of its name."""
         if self.known is None:
             return False

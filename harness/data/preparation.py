@@ -85,7 +85,7 @@ def _split_documents(corpus: Corpus) -> Iterator[SplitDocument]:
             yield SplitDocument(source, "validation" if held_out else source, document)
 
 
-def look_at(corpus: Corpus) -> None:
+def check_readable(corpus: Corpus) -> None:
     """Reads each split up to its first text, so that a wrong file is refused before anything is queued."""
     for files in (corpus.splits or {}).values():
         if not any(len(document.content) for file in files for document in documents(file)):

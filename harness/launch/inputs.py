@@ -32,12 +32,12 @@ class Inputs:
 
     def fetch(self, planned_runs: Iterable[PlannedRun]) -> list[Corpus]:
         """Downloads and looks at the corpora that have no token files yet, and returns those."""
-        from harness.data.preparation import look_at
+        from harness.data.preparation import check_readable
 
         missing = [corpus for corpus in self.distinct(planned_runs) if not corpus.ready]
         new = [corpus for corpus in missing if corpus.folder not in self._fetched]
         for corpus in new:
-            look_at(corpus)
+            check_readable(corpus)
         self._fetched |= {corpus.folder: corpus.fetched(self.data.gpt2) for corpus in new}
         return [self._fetched[corpus.folder] for corpus in missing]
 
@@ -68,7 +68,7 @@ class Inputs:
         ]
         for corpus in self.distinct(planned_runs):
             own = [planned.spec for planned in planned_runs if self.of(planned).folder == corpus.folder]
-            shortfall = "it is far smaller than the full data set" if corpus.plainly_partial else None
+            shortfall = "it is far smaller than the full data set" if corpus.far_too_small else None
             if corpus.ready:
                 files = TokenFiles(corpus.folder)
                 files.require_length(max(spec.model.context for spec in own))

@@ -10,7 +10,7 @@ from harness.data.corpus import Corpus
 from harness.evaluation.plan import EvalPlan
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
-from harness.runs.snapshot import recognises_its_plugins
+from harness.runs.snapshot import can_load_rule
 from harness.runs.status import REPORT_KEY, Status, statuses, train_key
 from harness.suites.planned import PlannedRun
 from slurm.executor import Executor, Task, TaskKey
@@ -65,7 +65,7 @@ class JobPlan:
         last = status.attempts[-1]
         its_snapshot = self.snapshot.with_name(last.code)
         has_checkpoint = last.saved_step > 0
-        is_usable = its_snapshot.is_dir() and recognises_its_plugins(its_snapshot)
+        is_usable = its_snapshot.is_dir() and can_load_rule(its_snapshot, status.planned.spec)
         return its_snapshot if has_checkpoint and is_usable else self.snapshot
 
     def evaluation_tasks(self, executor: Executor) -> list[Task]:

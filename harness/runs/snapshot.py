@@ -6,6 +6,7 @@ from pathlib import Path
 
 import harness
 from harness.code_digest import former_digest
+from harness.spec import RunSpec
 from harness.storage import replacing
 
 PACKAGES = ("baselines", "harness", "paper_tables", "slurm")
@@ -56,8 +57,9 @@ def plugin_copies(out: Path) -> Iterator[Path]:
     return out.glob("code/*/plugins/*.py")
 
 
-def recognises_its_plugins(snapshot: Path) -> bool:
-    """False for a snapshot of the first release that would hash a plugin differently on this Python version."""
+def can_load_rule(snapshot: Path, spec: RunSpec) -> bool:
+    """False if the first release took the snapshot, and would hash the run's plugin differently on this Python."""
     if (snapshot / "harness" / "code_digest.py").exists():
         return True
-    return all(former_digest(plugin.read_bytes()) in (None, plugin.stem) for plugin in plugins_in(snapshot))
+    plugins = [plugin for plugin in plugins_in(snapshot) if plugin.stem in spec.rule_code]
+    return all(former_digest(plugin.read_bytes()) in (None, plugin.stem) for plugin in plugins)

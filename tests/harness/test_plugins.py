@@ -77,7 +77,9 @@ def test_a_plugins_own_weights_follow_the_seed(tmp_path):
 
 def test_code_is_part_of_the_id_and_comments_are_not():
     source = ADAM.read_text()
-    reworded = source.replace("An Adam-like", "My").replace("# gives", "# makes").replace("\n\n\n", "\n\n")
+    reworded = (
+        source.replace("An Adam-like", "My").replace("# This adds", "# This makes").replace("\n\n\n", "\n\n")
+    )
     assert code_digest(reworded.encode()) == code_digest(source.encode())
     assert code_digest(source.replace("g**2", "g.abs()").encode()) != code_digest(source.encode())
 

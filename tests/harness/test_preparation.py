@@ -132,7 +132,7 @@ def test_nanogpts_files_keep_their_tokens_or_are_tokenised_anew(tmp_path):
     assert anew.tokens("validation").tolist() == [*b"Hello world", 256] * 3
 
 
-def test_the_embedded_corpus_is_tokenised_and_read_without_the_optional_readers():
+def test_the_embedded_corpus_is_tokenised_and_read_without_the_heavy_packages():
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["datasets", "pyarrow", "huggingface_hub", "psutil", "submitit"]))

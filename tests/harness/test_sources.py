@@ -11,7 +11,7 @@ import pytest
 
 from harness.data import documents
 from harness.data.corpus import Corpus
-from harness.data.preparation import look_at, prepare
+from harness.data.preparation import check_readable, prepare
 from harness.errors import InputError
 from harness.spec import DataSettings
 
@@ -24,7 +24,7 @@ BYTES = DataSettings(tokenizer="bytes")
 
 def tokens_of(path, recipe=BYTES):
     corpus = Corpus.locate("mine", recipe, path)
-    look_at(corpus)
+    check_readable(corpus)
     files = prepare(corpus.fetched())
     return {split: np.fromfile(files.folder / f"{split}.bin", "<u2").tolist() for split in TEXTS}
 
