@@ -1,4 +1,4 @@
-"""The command line. It declares options only, and each command imports what it needs once it is called."""
+"""The command line. It only declares the options. Each command imports its modules when called, so --help is fast."""
 
 import io
 import sys
@@ -302,7 +302,7 @@ def clean(
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
-    """Free the weights and checkpoints of finished runs. Nothing is retrained because of it."""
+    """Remove the weights and checkpoints of finished runs. This never causes retraining."""
     from harness.commands.clean import clean
 
     clean(out, keep_best, drop_unscored, dry_run, yes)
@@ -323,7 +323,7 @@ def bench(
 
 
 def _is_explained(error: Exception) -> bool:
-    """Whether its message is all that a user needs. Looked up by name, to keep the imports late."""
+    """Whether the message is all that a user needs. Classes are matched by name, so that none is imported."""
     names = {kind.__name__ for kind in type(error).__mro__}
     return isinstance(error, InputError | OSError) or bool(names & {"TableError", "SlurmError"})
 

@@ -1,7 +1,9 @@
-"""What a worker or a SLURM job runs. Each is safe to call again, and imports what is heavy only when called.
+"""The functions that a local worker or a SLURM job runs, one for each stage.
 
-A paused run resumes from the snapshot that it began with, so a later release may call `train` in an older
-copy of this file: its arguments are plain values, and must stay as they are.
+Each is safe to call again, and imports heavy modules only when it is called.
+
+A paused run resumes from the snapshot that it began with, so a later release calls `train` in an older copy of
+this file. Its arguments must therefore stay as they are: see docs/formats.md.
 """
 
 import os
@@ -39,10 +41,11 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
     output = Output(run.path.parent.parent)
     keep_compiler_caches_in(output.path)
     with ExitStack() as stack:
+        # Rank 0 decides whether there is anything to do. With one rank, it finds that out without torch.
         attempt_log = None
         if job.rank == 0:
-            is_mine = stack.enter_context(alone(job, run.lock))
-            if is_mine and not run.finished and output.gpu_hours_left(budget) > 0:
+            has_lock = stack.enter_context(alone(job, run.lock))
+            if has_lock and not run.finished and output.gpu_hours_left(budget) > 0:
                 attempt_log = AttemptLog(run, job, own_snapshot().name, budget)
                 stack.enter_context(attempt_log.recording())
         if attempt_log is None and job.ranks == 1:
@@ -69,7 +72,7 @@ def report(job: Job, *, out: str) -> None:
     from harness.reporting.report import refresh_report
     from harness.runs.output import Output
 
-    # A container may have no squeue, and the run folders say all that a report needs.
+    # A container may have no squeue, and the run folders hold everything that a report needs.
     print(refresh_report(Output(Path(out)), jobs={}))
 
 

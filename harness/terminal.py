@@ -22,7 +22,7 @@ def print_json(content: object) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
-    """Never cut to the terminal's width, since a cut id or number is worse than a long line."""
+    """The table is never cut to the terminal's width, because a cut id or number is worse than a long line."""
     cells = [[str(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     numeric = [all(_NUMBER.fullmatch(cell) for cell in column[1:]) for column in zip(*cells, strict=True)]
@@ -30,9 +30,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
     if title:
         print(f"\n{title}")
     for row in cells:
-        padded = (
-            c.rjust(w) if right else c.ljust(w) for c, w, right in zip(row, widths, numeric, strict=True)
-        )
+        columns = zip(row, widths, numeric, strict=True)
+        padded = (cell.rjust(width) if is_number else cell.ljust(width) for cell, width, is_number in columns)
         print("  ".join(padded).rstrip())
 
 

@@ -46,6 +46,7 @@ class SlurmExecutor(Executor):
                         attached[task.key] = live[task.key]
                     else:
                         new.append(task)
+                        queued.add(task.key)
                 if attached:
                     self._job_ids |= attached
                     self.say(
@@ -54,7 +55,6 @@ class SlurmExecutor(Executor):
                     )
                 if new:
                     self._queue(stage, new)
-                    queued.update(task.key for task in new)
 
     def _queue(self, stage: str, tasks: Sequence[Task]) -> None:
         arrays: list[str] = []
@@ -79,10 +79,10 @@ class SlurmExecutor(Executor):
         groups: dict[object, tuple[Resources, list[Task]]] = {}
         for task in tasks:
             resources = self.resources(task.key.stage, task.labels)
-            waits_within_stage = tuple(key for key in task.after if key.stage == task.key.stage)
-            _, group = groups.setdefault(
-                (resources.model_dump_json(), task.code, task.needs, waits_within_stage), (resources, [])
-            )
+            # An array waits for all that any of its tasks does, so it cannot hold a task and its dependency.
+            within_stage = tuple(key for key in task.after if key.stage == task.key.stage)
+            shared = (resources.model_dump_json(), task.code, task.needs, within_stage)
+            _, group = groups.setdefault(shared, (resources, []))
             group.append(task)
         limit = commands.largest_array() if len(tasks) > 1 else 1
         return [

@@ -1,7 +1,6 @@
 """The interface through which tasks are run. `local.py` and `cluster.py` implement it.
 
-executor.submit([Task(key, call, code)])
-outcome = executor.wait([key])[key]
+To run one task, call `executor.submit([Task(key, call, code)])` and then `executor.wait([key])[key]`.
 """
 
 from abc import ABC, abstractmethod

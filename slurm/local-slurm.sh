@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A real, throw-away SLURM on one host: 2 nodes x (4 pretend CPUs, 2 pretend GPUs), loopback only.
+# Starts a real, throw-away SLURM on this host, on loopback. It has 2 nodes, each with 4 pretend CPUs and 2 pretend GPUs.
 #   local-slurm.sh up; eval "$(local-slurm.sh env)"; ...; local-slurm.sh down
 # Run as root. `local-slurm.sh install` fetches Debian's packages. It uses no systemd, cgroups or /etc files,
 # and has no accounting, so whatever passes here needs no sacct.
@@ -9,7 +9,7 @@
 set -euo pipefail
 D=${LOCAL_SLURM_DIR:-${TMPDIR:-/tmp}/local-slurm}
 P=${LOCAL_SLURM_PORT:-16817}
-# Named by address, so that the names resolve without an entry in /etc/hosts.
+# The nodes are named by their addresses, so that the names resolve without an entry in /etc/hosts.
 NODES=(127.0.0.1 127.0.0.2)
 export SLURM_CONF=$D/slurm.conf PATH=$PATH:/usr/sbin
 
@@ -52,7 +52,7 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=5
-# Small, so that splitting a long array is exercised.
+# This is small, so that the tests have to split a long array.
 MaxArraySize=10
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from slurm import commands, rank
 from slurm.commands import QueuedJob, SlurmError, write_atomically
@@ -134,7 +135,7 @@ class SubmissionLog:
 
     def _submissions(self) -> list[tuple[TaskKey, Submitted]]:
         """All submissions, oldest first. It asks squeue, unless every recorded job is known to have ended."""
-        records = {path.parent: json.loads(path.read_text()) for path in self._records()}
+        records = {path.parent: _read_record(path) for path in self._records()}
         # A record names the folder that it was made in, so a copy of a folder never claims the original's jobs.
         open_names = [
             record["name"]
@@ -161,3 +162,12 @@ class SubmissionLog:
         commands.cancel(job for job in reversed(live) if job.state == "PENDING")
         commands.cancel(job for job in live if job.state != "PENDING")
         return len(live)
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    record: dict[str, Any] = json.loads(path.read_text())
+    if record["format"] > FORMAT:
+        raise SlurmError(
+            f"{path} has format {record['format']}, and this release reads up to {FORMAT}: upgrade"
+        )
+    return record

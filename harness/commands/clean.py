@@ -1,5 +1,6 @@
-"""`clean`: frees disk space. Results stay, and so does all that an unfinished run needs to resume."""
+"""`clean`: frees disk space. It keeps the results, and everything that an unfinished run needs to resume."""
 
+import itertools
 import shutil
 import sys
 from collections.abc import Container, Iterator
@@ -13,6 +14,7 @@ from harness.terminal import notice, print_table
 
 
 def _removable(output: Output, keeping_best: Container[str]) -> Iterator[tuple[Path, list[Path]]]:
+    """Yields each folder that has something to remove, with the paths to remove from it."""
     live = {key.name for key, job in output.submissions.latest().items() if job.live}
     runs = output.all_runs()
     for run in runs:
@@ -29,6 +31,7 @@ def _size(paths: list[Path]) -> int:
 
 
 def _keeping_best(output: Output, keep_best: bool, drop_unscored: bool) -> set[str]:
+    """The ids of the runs whose best weights stay."""
     with_best = {run.path.name for run in output.all_runs() if run.weights("best").exists()}
     if keep_best:
         return with_best
@@ -43,7 +46,7 @@ def clean(path: Path, keep_best: bool, drop_unscored: bool, dry_run: bool, yes: 
     output = Output.existing(path)
     found = dict(_removable(output, _keeping_best(output, keep_best, drop_unscored)))
     if not found:
-        print("Nothing to remove: only finished runs that no job is using give up their weights.")
+        print("Nothing to remove: weights are only removed from finished runs that no job is using.")
         return
     rows = (
         [owner.name, ", ".join(p.name for p in paths), readable_size(_size(paths))]
@@ -62,9 +65,9 @@ def clean(path: Path, keep_best: bool, drop_unscored: bool, dry_run: bool, yes: 
             raise InputError("nothing was removed: add --yes to confirm")
         if input("Remove them? [y/N] ").strip().lower() not in ("y", "yes"):
             return
-    for doomed in (one for paths in found.values() for one in paths):
-        if doomed.is_dir():
-            shutil.rmtree(doomed)
+    for unneeded in itertools.chain(*found.values()):
+        if unneeded.is_dir():
+            shutil.rmtree(unneeded)
         else:
-            doomed.unlink(missing_ok=True)
+            unneeded.unlink(missing_ok=True)
     print(f"Freed {total}.")

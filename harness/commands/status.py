@@ -5,11 +5,11 @@ import signal
 import socket
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from harness.cost import Speed
+from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.runs.status import REPORT_KEY, Status, statuses
 from harness.terminal import duration, hours, notice, print_json, print_table
@@ -20,23 +20,27 @@ from slurm.submissions import Submitted
 
 def explain_trouble(found: Sequence[Status]) -> None:
     for one in found:
-        for text in (text for attempt in one.attempts for text in attempt.notices):
+        for text in one.notices:
             print(f"warning: {one.planned.title}: {text}")
         if one.state in ("failed", "diverged"):
             print(f"{one.state}: {one.planned.title}: {one.cause}\n  log: {one.log}")
 
 
 def _hours_left(status: Status, found: Sequence[Status]) -> float:
-    """At the run's own pace; failing that at the pace of the other runs, or the assumed one."""
+    """Uses the run's own pace if it has one, else the other runs' pace, and else the assumed speed."""
     if (seconds := status.seconds_left) is not None:
-        return seconds * (status.attempts[-1].ranks if status.attempts else 0) / 3600
-    paced = [
-        (s.planned.flops_per_step * (a.step - a.from_step), a.gpu_hours) for s in found for a in s.attempts
-    ]
-    work, spent = sum(flops for flops, _ in paced), sum(used for flops, used in paced if flops)
-    if not work:
+        ranks = status.attempts[-1].ranks if status.attempts else 0
+        return seconds * ranks / 3600
+    flops_done, hours_spent = 0, 0.0
+    for other in found:
+        for attempt in other.attempts:
+            if steps := attempt.step - attempt.from_step:
+                flops_done += steps * other.planned.flops_per_step
+                hours_spent += attempt.gpu_hours
+    if not flops_done:
         return Speed().gpu_hours(status.planned, status.step)
-    return status.planned.flops_per_step * (status.planned.spec.train.steps - status.step) * spent / work
+    flops_left = status.planned.flops_per_step * (status.planned.spec.train.steps - status.step)
+    return flops_left * hours_spent / flops_done
 
 
 def _as_json(status: Status, hours_left: float) -> dict[str, Any]:
@@ -49,7 +53,7 @@ def _as_json(status: Status, hours_left: float) -> dict[str, Any]:
         "cause": status.cause,
         "log": str(status.log) if status.log else None,
         "attempts": len(status.attempts),
-        "notices": [text for attempt in status.attempts for text in attempt.notices],
+        "notices": status.notices,
         "gpu_hours_spent": status.gpu_hours,
         "gpu_hours_lost": status.lost_gpu_hours,
         "gpu_hours_left": hours_left,
@@ -57,14 +61,9 @@ def _as_json(status: Status, hours_left: float) -> dict[str, Any]:
 
 
 def _row(status: Status) -> list[object]:
-    left = status.seconds_left if status.state == "running" else None
-    remark = (
-        f"{duration(left)} left"
-        if left
-        else status.cause
-        if status.state in ("queued", "interrupted")
-        else ""
-    )
+    remark = status.cause if status.state in ("queued", "interrupted") else ""
+    if status.state == "running" and status.seconds_left:
+        remark = f"{duration(status.seconds_left)} left"
     steps = f"{status.step}/{status.planned.spec.train.steps}"
     return [status.planned.title, status.state, steps, len(status.attempts), hours(status.gpu_hours), remark]
 
@@ -95,8 +94,8 @@ def status(path: Path, as_json: bool) -> None:
 
 
 def _show_other_jobs(jobs: Mapping[TaskKey, Submitted]) -> None:
-    # Each round ends in report jobs. Once a later round is queued, their failures are of no more interest.
-    last_report = max((job.time for key, job in jobs.items() if key == REPORT_KEY), default=0)
+    # A job that failed to plan the next round no longer matters once another round has been queued.
+    last_report = jobs[REPORT_KEY].time if REPORT_KEY in jobs else 0
     for key, job in jobs.items():
         is_outdated = key.stage == "report" and job.time < last_report
         if job.job and job.live:
@@ -109,11 +108,19 @@ def cancel(path: Path) -> None:
     output = Output.existing(path)
     with output.submit_lock():
         cancelled = output.submissions.cancel()
-    stopped = 0
-    for run in (run for run in output.all_runs() if run.held):
-        for last in run.attempts()[-1:]:
-            if (last.job, last.host, last.outcome) == ("local", socket.gethostname(), None):
-                with suppress(ProcessLookupError):
-                    os.kill(last.pid, signal.SIGTERM)
-                    stopped += 1
+    stopped = sum(map(_stop_if_local, output.all_runs()))
     print(f"Cancelled {cancelled} SLURM job(s) and stopped {stopped} local run(s). `reproduce` resumes them.")
+
+
+def _stop_if_local(run: RunFolder) -> bool:
+    """Asks the run's worker to save and stop, if one on this host is training it."""
+    if not run.held or not (attempts := run.attempts()):
+        return False
+    last = attempts[-1]
+    if last.job != "local" or last.host != socket.gethostname() or last.outcome is not None:
+        return False
+    try:
+        os.kill(last.pid, signal.SIGTERM)
+    except ProcessLookupError:
+        return False
+    return True

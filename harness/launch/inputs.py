@@ -1,4 +1,4 @@
-"""The token files that a set of runs needs, and the guard against mixing different ones."""
+"""Finds, downloads and checks the token files that a set of runs needs."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -31,7 +31,7 @@ class Inputs:
         return list({corpus.folder: corpus for corpus in map(self.of, planned_runs)}.values())
 
     def fetch(self, planned_runs: Iterable[PlannedRun]) -> list[Corpus]:
-        """Downloads and looks at the corpora that have no token files yet, and returns those."""
+        """Downloads the corpora that have no token files yet, checks that they hold text, and returns them."""
         from harness.data.preparation import check_readable
 
         missing = [corpus for corpus in self.distinct(planned_runs) if not corpus.ready]
@@ -59,7 +59,10 @@ class Inputs:
     def check(
         self, planned_runs: Sequence[PlannedRun], output: Output, reused: Iterable[RunFolder] = ()
     ) -> None:
-        """As far as the token files exist yet. Each job checks again."""
+        """Refuses token files that are too short, or differ from those that a run began on.
+
+        Files that do not exist yet are skipped, so each training job checks again.
+        """
         from harness.data.tokens import TokenFiles
 
         started = [

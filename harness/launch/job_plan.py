@@ -24,7 +24,8 @@ class JobPlan:
     snapshot: Path
     inputs: Inputs
     evaluation: EvalPlan
-    budget: float | None
+    budget: float | None  # each training job stops itself once the folder has cost this much
+    may_evaluate: bool
     planned_runs: Sequence[PlannedRun]  # all that the command asks for
     to_tokenise: Sequence[Corpus] = ()
     to_train: Sequence[PlannedRun] = ()
@@ -33,8 +34,7 @@ class JobPlan:
     def tasks(self, executor: Executor) -> list[Task]:
         tasks = [*map(self._prepare_task, self.to_tokenise)]
         tasks += [self._train_task(status, executor) for status in statuses(self.output, self.to_train)]
-        # Evaluation does not count towards the budget, but a spent budget queues no more GPU jobs of any kind.
-        if self.output.gpu_hours_left(self.budget) > 0:
+        if self.may_evaluate:
             tasks += self.evaluation_tasks(executor)
         if tasks or self.reused:
             report = partial(jobs.report, out=str(self.output.path))

@@ -26,13 +26,15 @@ from slurm.profile import Profile, Resources
 BUILT_IN = Path(slurm.__file__).parent / "profiles"
 STAGES = ("prepare", "train", "evaluate", "report")
 _SELECTORS = (*AXES, "variant", "control", "stage")
-# Only training beats for the watchdog, and only training has several ranks.
-_SINGLE: Mapping[str, Any] = {"nodes": 1, "ranks": None, "stall_minutes": 0}
+# Only training jobs have several ranks. They alone send regular heartbeats, so the others get no watchdog.
+_ONE_RANK: Mapping[str, Any] = {"nodes": 1, "ranks": None, "stall_minutes": 0}
 
 
 def labels_for(stage: str, planned: PlannedRun) -> dict[str, str]:
-    """What a stage's job for this run can be selected by: tokenising serves a data set, the report all."""
-    return {"prepare": {"dataset": planned.spec.dataset}, "report": {}}.get(stage, planned.labels())
+    """The labels of the stage's job for this run. One job tokenises a whole data set, and one reports all runs."""
+    if stage == "prepare":
+        return {"dataset": planned.spec.dataset}
+    return {} if stage == "report" else planned.labels()
 
 
 @dataclass(frozen=True)
@@ -58,24 +60,29 @@ class ClusterProfile:
             cluster = cls(path.stem, str(path), Profile.model_validate(read_toml(path) | limit))
         except ValidationError as error:
             raise invalid(error, str(path), Profile.model_fields) from None
-        for override in cluster.profile.override:
+        cluster._check_overrides()
+        return cluster
+
+    def _check_overrides(self) -> None:
+        """Applies each override to a job that it selects, so that a fault shows even if no run matches yet."""
+        where = f"a `when` of {self.origin}"
+        for override in self.profile.override:
             for axis in override.when:
                 if axis not in _SELECTORS:
-                    raise unknown("axis", axis, _SELECTORS, f"a `when` of {path}")
+                    raise unknown("axis", axis, _SELECTORS, where)
             labels = {axis: values[0] for axis, values in override.when.items() if values}
             for stage in override.when.get("stage", ["train"]):
                 if stage not in STAGES:
-                    raise unknown("stage", stage, STAGES, f"a `when` of {path}")
-                cluster.resources(stage, labels)
-        return cluster
+                    raise unknown("stage", stage, STAGES, where)
+                self.resources(stage, labels)
 
     def resources(self, stage: str, labels: Mapping[str, str] | None = None) -> Resources:
         labels = {**(labels or {}), "stage": stage}
         needs = {
             "train": {},
-            "evaluate": {**_SINGLE, "gpus": min(1, self.profile.gpus)},
-            "prepare": {**_SINGLE, "gpus": 0, "cpus": self.profile.cpus * self.profile.ranks_per_node},
-            "report": {**_SINGLE, "gpus": 0},
+            "evaluate": {**_ONE_RANK, "gpus": min(1, self.profile.gpus)},
+            "prepare": {**_ONE_RANK, "gpus": 0, "cpus": self.profile.cpus * self.profile.ranks_per_node},
+            "report": {**_ONE_RANK, "gpus": 0},
         }
         try:
             resources = self.profile.resources(labels, needs[stage])
@@ -108,7 +115,7 @@ class ClusterProfile:
         self.rehearse_all(output, planned_runs, evaluates=bool(suite.downstream.datasets))
 
     def check(self, planned_runs: Sequence[PlannedRun]) -> None:
-        """What can be told without SLURM."""
+        """Finds the faults that need no SLURM to be seen."""
         for planned in planned_runs:
             ranks = self.resources("train", planned.labels()).total_ranks
             if ranks > planned.spec.train.batch_size:
@@ -116,7 +123,7 @@ class ClusterProfile:
                     f"{self.origin} asks for {ranks} ranks, more than the {planned.spec.train.batch_size} "
                     f"sequences in a batch of {planned.title}: lower nodes or gpus"
                 )
-        # One profile serves many suites, so only a near miss of a value in use is taken for a typo.
+        # A profile may name values of other suites, so only one that is close to a value in use counts as a typo.
         for override in self.profile.override:
             for axis in {"dataset", "size", "rule", "teleport"} & set(override.when):
                 in_use = {planned.labels()[axis] for planned in planned_runs}
@@ -125,9 +132,11 @@ class ClusterProfile:
                         raise unknown(axis, value, sorted(in_use), f"a `when` of {self.origin}")
 
     def rehearse_all(self, output: Output, planned_runs: Sequence[PlannedRun], evaluates: bool) -> None:
-        for stage in (stage for stage in STAGES if stage != "evaluate" or evaluates):
+        stages = [stage for stage in STAGES if evaluates or stage != "evaluate"]
+        for stage in stages:
             requests = (self.resources(stage, labels_for(stage, planned)) for planned in planned_runs)
-            for resources in {request.model_dump_json(): request for request in requests}.values():
+            distinct = {request.model_dump_json(): request for request in requests}
+            for resources in distinct.values():
                 self.rehearse(output, stage, resources)
 
     def rehearse(self, output: Output, stage: str, resources: Resources) -> None:

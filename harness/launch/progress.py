@@ -1,4 +1,4 @@
-"""Shows runs as they go: bars on a terminal, plain lines anywhere else."""
+"""Shows the progress of the runs: as bars on a terminal, and as plain lines anywhere else."""
 
 import sys
 import time
@@ -29,7 +29,9 @@ class ProgressDisplay:
             Live(console=self.console, auto_refresh=False, transient=True) if sys.stderr.isatty() else None
         )
         self.known: dict[str, Status] = {}
-        self.origin: tuple[float, float] | None = None  # when work was first seen to advance, and how far
+        self.first_seen: tuple[float, float] | None = (
+            None  # the time and the share done when a step was first seen
+        )
         self.refreshed, self.summarised = -float("inf"), time.monotonic()
 
     def __enter__(self) -> Self:
@@ -46,9 +48,8 @@ class ProgressDisplay:
         if now - self.refreshed < REFRESH_SECONDS and not force:
             return
         self.refreshed = now
-        unfinished = [
-            c for c in self.planned_runs if c.id not in self.known or self.known[c.id].state not in FINISHED
-        ]
+        finished = {run_id for run_id, status in self.known.items() if status.state in FINISHED}
+        unfinished = [planned for planned in self.planned_runs if planned.id not in finished]
         for status in statuses(self.output, unfinished, self.output.submissions.recent()):
             self._announce(self.known.get(status.planned.id), status)
             self.known[status.planned.id] = status
@@ -61,39 +62,36 @@ class ProgressDisplay:
     def _announce(self, before: Status | None, status: Status) -> None:
         if before is None:
             return
-        seen = [text for attempt in before.attempts for text in attempt.notices]
-        for text in [text for attempt in status.attempts for text in attempt.notices][len(seen) :]:
+        for text in status.notices[len(before.notices) :]:
             self.console.print(f"warning: {status.planned.title}: {text}")
         if status.state != before.state and status.state in (*FINISHED, "failed"):
             loss = (self.output.run(status.planned).result() or {}).get("final_val_loss")
             detail = status.cause if loss is None else f"validation loss {loss:.4f}"
             self.console.print(f"{status.state}: {status.planned.title}: {detail}")
 
-    def _share(self) -> float:
-        work = [
-            (
-                s.planned.flops_per_step,
-                s.planned.spec.train.steps,
-                s.step if s.state not in FINISHED else None,
-            )
-            for s in self.known.values()
-        ]
-        done = sum(flops * (steps if step is None else step) for flops, steps, step in work)
-        return done / sum(flops * steps for flops, steps, _ in work)
+    def _share_done(self) -> float:
+        """The share of all runs' FLOPs that is done. A run that diverged counts as complete."""
+        done = total = 0
+        for status in self.known.values():
+            flops, steps = status.planned.flops_per_step, status.planned.spec.train.steps
+            done += flops * (steps if status.state in FINISHED else status.step)
+            total += flops * steps
+        return done / total
 
     def _headline(self) -> str:
         states = [status.state for status in self.known.values()]
-        share, now = self._share(), time.monotonic()
-        if self.origin is None and any(s.state == "running" and s.step for s in self.known.values()):
-            self.origin = now, share
+        share, now = self._share_done(), time.monotonic()
+        if self.first_seen is None and any(s.state == "running" and s.step for s in self.known.values()):
+            self.first_seen = now, share
         parts = [f"{sum(state in FINISHED for state in states)}/{len(states)} runs finished"]
         parts += [
             f"{states.count(state)} {state}" for state in ("running", "queued", "failed") if state in states
         ]
-        if self.origin and self.origin[1] < share < 1:
-            parts.append(
-                f"about {duration((now - self.origin[0]) * (1 - share) / (share - self.origin[1]))} left"
-            )
+        if self.first_seen:
+            began, share_then = self.first_seen
+            if share_then < share < 1:
+                seconds_left = (now - began) * (1 - share) / (share - share_then)
+                parts.append(f"about {duration(seconds_left)} left")
         return ", ".join(parts)
 
     def _bars(self) -> Table:
@@ -102,7 +100,6 @@ class ProgressDisplay:
             steps, left = status.planned.spec.train.steps, status.seconds_left
             words = f"{status.step}/{steps}" + (f", {duration(left)} left" if left else "")
             table.add_row(Text(status.planned.title), ProgressBar(steps, status.step, width=20), words)
-        table.add_row(
-            Text(self._headline(), "bold"), ProgressBar(1, self._share(), width=20), f"{self._share():.0%}"
-        )
+        share = self._share_done()
+        table.add_row(Text(self._headline(), "bold"), ProgressBar(1, share, width=20), f"{share:.0%}")
         return table

@@ -56,7 +56,7 @@ class Launch:
         self.inputs = Inputs(grid.data)
         # The ids of the runs that some round has trained or reused. One command never retries a run.
         self.taken_up: set[str] = set()
-        # The jobs other than training that failed. A run's own folder says why it did.
+        # The failed jobs of the other stages. A failed training job is shown by its run's status.
         self.failures: dict[TaskKey, Outcome] = {}
 
     def expand(self) -> Expansion:
@@ -108,10 +108,14 @@ class Launch:
 
     def _job_plan(self, planned_runs: Sequence[PlannedRun]) -> JobPlan:
         evaluation = self._evaluation  # first, because it can still refuse the command
-        return JobPlan(self.output, self._snapshot, self.inputs, evaluation, self.budget, planned_runs)
+        # Evaluation does not count towards the budget, but a spent budget queues no more GPU jobs of any kind.
+        may_evaluate = self.output.gpu_hours_left(self.budget) > 0
+        return JobPlan(
+            self.output, self._snapshot, self.inputs, evaluation, self.budget, may_evaluate, planned_runs
+        )
 
     def _plan_round(self) -> Round:
-        """Checks all that can be checked before it writes to the output folder."""
+        """Refuses a bad request before it writes anything to the output folder."""
         suite, expansion = self.grid.suite, self.expand()
         planned_runs = expansion.planned_runs
         self._refuse_replacing_live_runs(planned_runs)
@@ -152,7 +156,7 @@ class Launch:
         return outcomes
 
     def _needs_another_round(self, ended: Round, outcomes: Mapping[TaskKey, Outcome]) -> bool:
-        """Takes stock after a round. Work that was cancelled, or that the budget stopped, ends the rounds."""
+        """Also records the round's failures. No round follows one that was cancelled or spent the budget."""
         plan = ended.plan
         others = {key: outcome for key, outcome in outcomes.items() if key.stage != "train"}
         self.failures = {key: outcome for key, outcome in self.failures.items() if key not in others}

@@ -1,1 +1,1 @@
-"""What is stored: run folders, the output folder that lists them, and the results read from both."""
+"""What is stored: run folders, and the output folder that lists them."""

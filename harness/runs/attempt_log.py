@@ -1,4 +1,4 @@
-"""Keeps a run's record of its current attempt up to date, and watches the budget."""
+"""Keeps the record of a run's current attempt up to date, and tells the attempt when the budget is spent."""
 
 import time
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ BUDGET_CAUSE = "the budget of --max-gpu-hours is spent"
 
 
 class AttemptLog:
-    """Only the holder of the run's lock has one."""
+    """Only the process that holds the run's lock may make one."""
 
     def __init__(self, run: RunFolder, job: Job, code: str, budget: float | None = None) -> None:
         self.run, self.job, self.budget = run, job, budget
@@ -25,15 +25,14 @@ class AttemptLog:
         self.attempt = Attempt(job.name, code, job.ranks, from_step=saved, step=saved, saved_step=saved)
         self.attempt.stalled_seconds = job.take_stalled_seconds()
         self._began = time.monotonic()
-        self._next_write = self._next_count = 0.0
+        self._next_write = self._next_budget_check = 0.0
 
     def write(self) -> None:
         self.attempt.seconds = time.monotonic() - self._began
         self.run.write_attempts([*self.earlier, self.attempt])
         self.job.beat()
-        self._next_write = time.monotonic() + (
-            CLUSTER_WRITE_SECONDS if self.job.notes else LOCAL_WRITE_SECONDS
-        )
+        interval = CLUSTER_WRITE_SECONDS if self.job.notes else LOCAL_WRITE_SECONDS
+        self._next_write = time.monotonic() + interval
 
     def reached(self, step: int) -> None:
         self.attempt.step = step
@@ -53,12 +52,13 @@ class AttemptLog:
         self.attempt.notices.append(text)
 
     def budget_is_spent(self) -> bool:
-        if self.budget is None or time.monotonic() < self._next_count:
+        if self.budget is None or time.monotonic() < self._next_budget_check:
             return False
         self.write()
         hours_left = Output(self.run.path.parent.parent).gpu_hours_left(self.budget)
-        # Soon enough even if a hundred jobs like this one draw on what is left.
-        self._next_count = time.monotonic() + min(60, max(0.2, 3600 * hours_left / self.job.ranks / 100))
+        # Adding up all runs is slow, so wait until a hundred jobs like this one could have spent what is left.
+        seconds = 3600 * hours_left / (100 * self.job.ranks)
+        self._next_budget_check = time.monotonic() + min(60, max(0.2, seconds))
         return hours_left <= 0
 
     def end(self, outcome: Outcome, cause: str = "") -> None:
@@ -67,7 +67,7 @@ class AttemptLog:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Notes how the attempt ends, if that is by an exception."""
+        """Records the start of the attempt, and its outcome if an exception ends it."""
         self.write()
         try:
             yield

@@ -1,4 +1,4 @@
-"""A run's folder, which is the whole truth about the run. `docs/formats.md` describes each file."""
+"""A run's folder, which holds all of the run's state. `docs/formats.md` describes each file."""
 
 import json
 import os
@@ -20,7 +20,10 @@ Outcome = Literal["done", "diverged", "interrupted", "failed"]
 
 @dataclass
 class Attempt:
-    """One start of a run. Without an outcome it is under way, or was killed."""
+    """One start of a run. An attempt without an outcome is still under way, or was killed.
+
+    Add no field: the code of a paused run refuses unknown keys, also in other runs' files (docs/formats.md).
+    """
 
     job: str
     code: str
@@ -30,10 +33,12 @@ class Attempt:
     started: float = field(default_factory=time.time)
     seconds: float = 0.0
     startup_seconds: float = 0.0  # until the end of its first step: imports, loading and compilation
-    stalled_seconds: float = 0.0  # for which the job hung before it, with nobody left to record them
+    stalled_seconds: float = (
+        0.0  # how long the job hung before this attempt; a hung attempt cannot record that
+    )
     from_step: int = 0
     step: int = 0
-    # The newest checkpoint's step, and the share of `seconds` that it has made safe.
+    # The newest checkpoint's step, and the value of `seconds` when it was saved.
     saved_step: int = 0
     saved_seconds: float = 0.0
     outcome: Outcome | None = None
@@ -51,7 +56,7 @@ class Attempt:
 
     @property
     def gpu_hours(self) -> float:
-        """Without GPUs each rank counts as one, so that a budget can be tried out anywhere."""
+        """Each rank counts as one GPU even if it has none, so that a budget can be tried out anywhere."""
         return self.ranks * (self.seconds + self.stalled_seconds) / 3600
 
 
@@ -82,7 +87,7 @@ class RunFolder:
         return (self.path / "result.json").exists()
 
     def gpu_hours(self) -> float:
-        """What it has cost in this output folder. The attempts of a reused run were paid for elsewhere."""
+        """What the run has cost in this output folder. A reused run's attempts were paid for elsewhere."""
         own = sum(attempt.gpu_hours for attempt in self.attempts())
         return float((self.result() or {}).get("gpu_hours_before_reuse", own))
 
@@ -101,7 +106,7 @@ class RunFolder:
         write_json(self.path / "result.json", result)
 
     def weights(self, which: str) -> Path:
-        """`best` or `final`."""
+        """`which` is `best` or `final`."""
         return self.checkpoints / f"{which}.safetensors"
 
     def attempts(self) -> list[Attempt]:
@@ -112,11 +117,11 @@ class RunFolder:
         write_json(self.path / "attempts.json", {"attempts": [asdict(attempt) for attempt in attempts]})
 
     def data_digest(self) -> str | None:
-        """Of the token files that the run was first started on."""
+        """The digest of the token files that the run was first started on."""
         return next((attempt.data_digest for attempt in self.attempts() if attempt.data_digest), None)
 
     def metric_lines(self) -> list[dict[str, Any]]:
-        """Without a last line that is still being written."""
+        """Leaves out a last line that is still being written."""
         whole = self.metrics.read_bytes().rpartition(b"\n")[0] if self.metrics.exists() else b""
         try:
             return list(json.loads(b"[" + whole.replace(b"\n", b",") + b"]"))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class Output:
     def __init__(self, path: Path) -> None:
-        self.shown = path
+        self.shown = path  # as the user wrote it, for messages
         self.path = path.resolve()
         self.report = self.path / "report"
         self.submissions = SubmissionLog(self.path / "slurm")
@@ -46,7 +46,7 @@ class Output:
         return RunFolder(self.path / "runs" / run_id)
 
     def all_runs(self) -> list[RunFolder]:
-        """Those that other runs have replaced in the list too."""
+        """Every run folder, including those of runs that are no longer listed."""
         return [RunFolder(spec.parent) for spec in sorted(self.path.glob("runs/*/spec.json"))]
 
     def specs(self) -> Iterator[RunSpec]:
@@ -66,7 +66,7 @@ class Output:
         return locked(self.path / "submit.lock")
 
     def require_same_tokens(self, spec: RunSpec, files: "TokenFiles", more: Iterable[RunFolder] = ()) -> None:
-        """An id names the data set but not its copy, so only the digest can tell that the text is another."""
+        """An id names the data set but not which copy was read, so only the digest shows that the text differs."""
         listed = [(planned.spec, self.run(planned)) for planned in self.planned_runs()]
         for other, run in [*listed, *((run.spec, run) for run in more)]:
             same_recipe = (other.dataset, other.data) == (spec.dataset, spec.data)
@@ -77,7 +77,7 @@ class Output:
                 )
 
     def final_loss(self, planned: PlannedRun) -> float | None:
-        """What a sweep selects by: infinite for a diverged run, None for an unfinished one."""
+        """A sweep selects by this loss. It is infinite for a diverged run, and None for an unfinished one."""
         result = self.run(planned).result()
         return None if result is None else float(result.get("final_val_loss", "inf"))
 
@@ -86,7 +86,7 @@ class Output:
         return [self._planned_run(entry) for entry in entries]
 
     def scored_datasets(self) -> set[str]:
-        """Those whose runs some suite has asked downstream scores for."""
+        """The data sets for whose runs some suite has asked for downstream scores."""
         return set(read_json(self._list).get("scored_datasets", ())) if self._list.exists() else set()
 
     def _planned_run(self, entry: dict[str, Any]) -> PlannedRun:
@@ -100,29 +100,26 @@ class Output:
         return [old for old in self.planned_runs() if old.place in ids and old.id not in ids.values()]
 
     def add(self, planned_runs: Sequence[PlannedRun], scored_datasets: Iterable[str] = ()) -> list[str]:
-        """Lists the runs, each in the place of any older one with its axes. Returns notices of those."""
+        """Adds the runs to the list. Each replaces any older run with its axes, which the returned notices tell."""
         with locked(self.path / "suite.lock"):
             listed = {planned.place: planned for planned in self.planned_runs()}
             notices = replacements(listed.values(), planned_runs)
             for planned in planned_runs:
                 self.run(planned).create(planned.spec)
                 listed[planned.place] = planned
-            entries = [
-                {
-                    "id": c.id,
-                    **c.axes(),
-                    "footprint": asdict(c.footprint),
-                    "spec": c.spec.model_dump(mode="json"),
-                }
-                for c in listed.values()
-            ]
+            entries = [_entry(planned) for planned in listed.values()]
             scored = sorted(self.scored_datasets().union(scored_datasets))
             write_json(self._list, {"runs": entries, "scored_datasets": scored})
         return notices
 
 
+def _entry(planned: PlannedRun) -> dict[str, Any]:
+    spec = planned.spec.model_dump(mode="json")
+    return {"id": planned.id, **planned.axes(), "footprint": asdict(planned.footprint), "spec": spec}
+
+
 def require_one_text(runs: Iterable[RunFolder], remedy: str) -> None:
-    """For runs of several folders, which one table would pool or compare."""
+    """Refuses runs that trained on different copies of a data set, since one table would pool or compare them."""
     first: dict[object, tuple[RunFolder, str]] = {}
     for run in runs:
         if (digest := run.data_digest()) is None:

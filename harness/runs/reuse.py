@@ -10,19 +10,22 @@ from harness.runs.output import Output
 from harness.storage import Busy, locked, replacing
 from harness.suites.planned import PlannedRun
 
-_NOT_TAKEN = ("lock", "result.json")
-
 
 def reusable(
     output: Output, planned_runs: Iterable[PlannedRun], others: Sequence[Output]
 ) -> dict[str, RunFolder]:
-    """By id: a finished run elsewhere, for each run that is not finished here."""
+    """Finds a finished copy elsewhere for each run that is not finished here, by id. The first folder wins."""
     return {
         planned.id: other.run(planned)
         for planned in planned_runs
         for other in reversed(others)
         if other.run(planned).finished and not output.run(planned).finished
     }
+
+
+def _is_worth_copying(file: Path) -> bool:
+    is_draft_or_checkpoint = file.name.startswith((".", "step-"))
+    return not (is_draft_or_checkpoint or file.name in ("lock", "result.json") or "wandb" in file.parts)
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -37,20 +40,15 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def adopt(source: RunFolder, target: RunFolder) -> bool:
-    """False if the target is being trained right now."""
+    """Copies a finished run in. Returns False if the target is being trained right now."""
     try:
         with locked(target.lock, patience=1):
             spent = target.gpu_hours()
-            files = [
-                file for file in source.path.rglob("*") if file.is_file() and file.name not in _NOT_TAKEN
-            ]
-            for file in files:
-                if (
-                    not file.name.startswith((".", "step-"))
-                    and "wandb" not in file.relative_to(source.path).parts
-                ):
-                    _copy(file, target.path / file.relative_to(source.path))
-            # Last, because it is what marks the run as finished.
+            for file in source.path.rglob("*"):
+                relative = file.relative_to(source.path)
+                if file.is_file() and _is_worth_copying(relative):
+                    _copy(file, target.path / relative)
+            # The result is written last, because it marks the run as finished.
             target.write_result({**(source.result() or {}), "gpu_hours_before_reuse": spent})
             target.discard_checkpoints()
     except Busy:

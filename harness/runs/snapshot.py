@@ -27,7 +27,7 @@ def source_digest(files: Mapping[str, bytes] | None = None) -> str:
 
 
 def take_snapshot(folder: Path, plugins: Mapping[str, bytes]) -> Path:
-    """The snapshot is named by its digest, with the plugins' after a plus sign."""
+    """The snapshot's name is the source's digest, followed by each plugin's digest after a plus sign."""
     files = _sources()
     snapshot = folder / "+".join([source_digest(files), *sorted(plugins)])
     if not snapshot.exists():
@@ -44,7 +44,7 @@ def take_snapshot(folder: Path, plugins: Mapping[str, bytes]) -> Path:
 
 
 def own_snapshot() -> Path:
-    """The folder that this process imports from: in a job, its snapshot."""
+    """The folder that this process imports the packages from. In a job, that is the job's snapshot."""
     return Path(harness.__file__).parent.parent
 
 

@@ -1,4 +1,4 @@
-"""Where each run stands, from its own files and from squeue."""
+"""Works out each run's state, from its own files and from squeue."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -27,19 +27,23 @@ class Status:
     log: Path | None = None
 
     @property
+    def notices(self) -> list[str]:
+        return [text for attempt in self.attempts for text in attempt.notices]
+
+    @property
     def gpu_hours(self) -> float:
         return sum(attempt.gpu_hours for attempt in self.attempts)
 
     @property
     def lost_gpu_hours(self) -> float:
-        """Spent in stalls, or after an attempt's last checkpoint, on work that has to be done again."""
+        """The hours spent in stalls, and those after an attempt's last checkpoint, whose steps are repeated."""
         ended = self.attempts[:-1] if self.state in ("running", *FINISHED) else self.attempts
         unsaved = sum(attempt.ranks * (attempt.seconds - attempt.saved_seconds) for attempt in ended)
         return (unsaved + sum(attempt.ranks * attempt.stalled_seconds for attempt in self.attempts)) / 3600
 
     @property
     def seconds_left(self) -> float | None:
-        """At the pace of the latest attempt that made steps."""
+        """An estimate from the pace of the latest attempt that made steps."""
         if self.state in FINISHED:
             return 0.0
         for attempt in reversed(self.attempts):
@@ -58,11 +62,8 @@ def statuses(
     """`jobs` must be read before the folders: a job that ends in between then still shows its result."""
     planned_runs = list(planned_runs)
     if jobs is None:
-        jobs = (
-            {}
-            if all(output.run(planned).finished for planned in planned_runs)
-            else output.submissions.latest()
-        )
+        all_finished = all(output.run(planned).finished for planned in planned_runs)
+        jobs = {} if all_finished else output.submissions.latest()
     return [_status(output, planned, jobs) for planned in planned_runs]
 
 
@@ -70,24 +71,34 @@ def _status(output: Output, planned: PlannedRun, jobs: Mapping[TaskKey, Submitte
     run = output.run(planned)
     held, result, attempts = run.held, run.result(), run.attempts()
     last = attempts[-1] if attempts else None
-    job = jobs.get(train_key(planned))
-    if job and last and last.job == "local" and last.started > job.time and not job.live:
-        job = None  # the run has since moved to this machine
-    log = job.log if job else run.log if run.log.exists() else None
-    status = Status(planned, attempts, step=max((a.saved_step for a in attempts[-1:]), default=0), log=log)
+    submitted = jobs.get(train_key(planned))
+    if submitted and not submitted.live and last and last.job == "local" and last.started > submitted.time:
+        submitted = None  # the run has since been trained without SLURM
+    in_queue = submitted.job if submitted and submitted.live else None
+    local_log = run.log if run.log.exists() else None
+    log = submitted.log if submitted else local_log
+    status = Status(planned, attempts, step=last.saved_step if last else 0, log=log)
+
     if result:
         return replace(status, state=result["status"], step=result["step"], cause=result.get("cause", ""))
-    if held or (job and job.job and job.job.state == "RUNNING"):
+    if held or (in_queue and in_queue.state == "RUNNING"):
         return replace(status, state="running", step=last.step if last and held else status.step)
-    if job and job.job and job.live:
-        return replace(status, state="queued", cause=job.job.reason if job.job.reason != "None" else "")
-    if job and (cause := job.failure()):
+    if in_queue:
+        return replace(status, state="queued", cause=in_queue.reason if in_queue.reason != "None" else "")
+    if submitted and (cause := submitted.failure()):
         return replace(status, state="failed", cause=cause)
-    if job and not job.log:  # it never started: see whether the tokenising that it waited for failed
-        for key, earlier in jobs.items():
-            is_its_data = key.stage == "prepare" and key.name.startswith(f"{planned.spec.dataset}-")
-            if is_its_data and (cause := earlier.failure()):
-                return replace(status, state="failed", cause=f"tokenising failed: {cause}", log=earlier.log)
+    never_started = submitted is not None and log is None
+    if never_started and (tokenising := _failed_tokenising(planned, jobs)):
+        return replace(
+            status, state="failed", cause=f"tokenising failed: {tokenising.failure()}", log=tokenising.log
+        )
     if last is None:
         return status
     return replace(status, state="failed" if last.outcome == "failed" else "interrupted", cause=last.cause)
+
+
+def _failed_tokenising(planned: PlannedRun, jobs: Mapping[TaskKey, Submitted]) -> Submitted | None:
+    for key, submitted in jobs.items():
+        if key.stage == "prepare" and key.name.startswith(f"{planned.spec.dataset}-") and submitted.failure():
+            return submitted
+    return None

@@ -78,3 +78,10 @@ def test_without_slurm_nothing_runs_locally_instead(cli, tmp_path):
     call = cli("reproduce", "--cluster", "one-gpu", "--out", tmp_path / "out", env={"PATH": ""}, code=2)
     assert "`sbatch` is not on the PATH" in call.err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_submission_record_of_a_later_format_is_refused(tmp_path):
+    (tmp_path / "0000-train").mkdir()
+    (tmp_path / "0000-train" / "tasks.json").write_text('{"format": 2}')
+    with pytest.raises(SlurmError, match="has format 2"):
+        SubmissionLog(tmp_path).latest()

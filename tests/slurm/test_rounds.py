@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from harness.cost import save_speed
+from harness.storage import write_json
 from tests.slurm.conftest import slurm
 from tests.tiny import tiny_options, tiny_run, train_in_process
 from tests.waiting import PACED_PLUGIN
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slurm
 def one_run_a_round(trial, monkeypatch):
     """The options for a budget that no run fits by estimate. The cache is new, so it has no token files."""
     monkeypatch.setenv("YURIIBENCH_CACHE", str(trial.folder / "cache"))
-    save_speed("site", 1.0, "an abacus")
+    write_json(trial.folder / "cache/speeds/site.json", {"flops_per_second": 1.0, "hardware": "an abacus"})
     return ["--max-gpu-hours", "10", "--out", trial.out, "--no-wait"]
 
 
