@@ -36,7 +36,7 @@ def is_eager_cpu_float32(x: Tensor) -> bool:
     )
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a @ b for a matrix b, outside autograd."""
     if ONEDNN and is_eager_cpu_float32(a):
         if not a.is_contiguous():
@@ -44,6 +44,14 @@ def product(a: Tensor, b: Tensor) -> Tensor:
         result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
         return result
     return a @ b
+
+
+def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, outside autograd."""
+    if ONEDNN:
+        total += matmul(a, b)
+    else:
+        total.addmm_(a, b)
 
 
 class Kernel(torch.autograd.Function):
@@ -58,7 +66,7 @@ class _Linear(Kernel):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return product(x, weight.T)
+        return matmul(x, weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,8 +74,8 @@ class _Linear(Kernel):
         xs, grads = x.flatten(0, -2), grad.flatten(0, -2).contiguous()
         # oneDNN copies a transposed left factor, so the narrower one goes there.
         narrow_input = xs.shape[1] < grads.shape[1]
-        grad_weight = product(xs.T, grads).T if narrow_input else product(grads.T, xs)
-        return product(grads, weight).view_as(x), grad_weight
+        grad_weight = matmul(xs.T, grads).T if narrow_input else matmul(grads.T, xs)
+        return matmul(grads, weight).view_as(x), grad_weight
 
 
 class Linear(nn.Linear):

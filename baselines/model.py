@@ -1,14 +1,14 @@
 """A GPT whose blocks are steps of an update rule. Under `gd-lie-trotter` it is nanoGPT."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from baselines.loss import summed_cross_entropy
+from baselines.loss import compiled_cross_entropy, summed_cross_entropy
 from baselines.oracles import MLP, Attention
 from baselines.positions import sinusoids
 from baselines.registry import Scheme
@@ -63,7 +63,7 @@ class GPT(nn.Module):
             self.blocks = nn.ModuleList(Block(settings, scheme) for _ in range(settings.layers))
         self.norm = layer_norm(settings.width)
         self.untied_head = None if settings.tied_head else nn.Embedding(vocabulary, settings.width)
-        self._cross_entropy = summed_cross_entropy
+        self._cross_entropy: Callable[[Tensor, Tensor, Tensor], Tensor] = summed_cross_entropy
         self._initialise(seed)
 
     @torch.no_grad()
@@ -116,7 +116,7 @@ class GPT(nn.Module):
 
     def compile_parts(self, **options: Any) -> None:
         """Compiles the loss and each block in place: the blocks share one graph, and no weight is renamed."""
-        self._cross_entropy = torch.compile(summed_cross_entropy, dynamic=False, **options)
+        self._cross_entropy = compiled_cross_entropy(dynamic=False, **options)
         for block in self.blocks:
             block.compile(dynamic=False, **options)
 

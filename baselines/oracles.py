@@ -1,6 +1,6 @@
 """The two oracles of a block, each after its own LayerNorm. Both map (batch, time, width) to the same.
 
-They answer in their input's type, also under autocast, so that no rule has to think about precision.
+They return their input's dtype, also under autocast, so that no rule has to think about precision.
 """
 
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from baselines.attention import attend
 from baselines.kernels import Linear
+from baselines.norms import normed_linear
 from baselines.positions import Rotary
 from baselines.settings import Group, ModelSettings, symmetry_of
 from baselines.streams import layer_norm
@@ -29,7 +30,7 @@ class Attention(nn.Module):
         self.rotate = Rotary(settings.context, width // self.heads) if rotary else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1))
+        qkv = normed_linear(x, self.norm, self.qkv).unflatten(-1, (3, self.heads, -1))
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))  # (batch, heads, time, head width)
         mixed = attend(self.rotate(q), self.rotate(k), v, self.causal)
         result: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
@@ -46,5 +47,5 @@ class MLP(nn.Module):
         self.out = Linear(expansion * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.out(F.gelu(self.hidden(self.norm(x))))
+        result: Tensor = self.out(F.gelu(normed_linear(x, self.norm, self.hidden)))
         return result.to(x.dtype)

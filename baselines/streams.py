@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from baselines.norms import LayerNorm
 from baselines.rule_info import Start, is_learned
 from baselines.settings import Settings
 
@@ -85,4 +86,4 @@ class Softplus(Scalar):
 
 
 def layer_norm(width: int) -> nn.LayerNorm:
-    return nn.LayerNorm(width, bias=False)
+    return LayerNorm(width)

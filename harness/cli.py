@@ -118,24 +118,23 @@ def plan(
     jobs: Jobs = None,
     reuse: Reuse = None,
     speed: Annotated[Path | None, Option(metavar="FILE", help="Saved output of `bench --json`.")] = None,
+    gpu: Annotated[
+        str | None, Option(metavar="NAME", help="Price this GPU.  [default: the profile's gpu_type, or h100]")
+    ] = None,
+    max_gpu_hours: Annotated[
+        float | None, Option(min=0, metavar="H", help="Say which runs this budget covers.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """List the runs, with their size, hours and disk. Writes and downloads nothing."""
-    from harness.commands.plan import plan
+    from harness.commands.plan import Pricing, plan
     from harness.launch.profile import ClusterProfile
     from harness.runs.output import Output
 
     grid = _grid(suite, only, settings, seeds, data, plugin)
     others = [Output.existing(folder) for folder in reuse or ()]
-    plan(
-        grid,
-        _out(out, grid, others),
-        ClusterProfile.load(cluster, jobs) if cluster else None,
-        jobs,
-        others,
-        speed,
-        as_json,
-    )
+    pricing = Pricing.from_options(ClusterProfile.load(cluster, jobs) if cluster else None, jobs, speed, gpu)
+    plan(grid, _out(out, grid, others), pricing, others, max_gpu_hours, as_json)
 
 
 @app.command()
@@ -275,21 +274,26 @@ def export(
 
 @app.command()
 def doctor(
-    cluster: Annotated[str, Option(metavar="PROFILE", help="The SLURM profile to rehearse.")],
     suite: Annotated[str | None, Argument(help="[default: published with GPUs, quick without]")] = None,
+    cluster: Cluster = None,
     out: Out = None,
     only: Only = None,
     settings: Set = None,
     plugin: Plugin = None,
+    as_json: Json = False,
 ) -> None:
-    """Rehearse the suite's largest run in one short job, and name the remedy for each fault."""
+    """Check gradients, speed and resuming at the suite's largest size, on a cluster or on this machine."""
     from harness import places
     from harness.commands.doctor import doctor
+    from harness.launch.local import LocalMachine
     from harness.launch.profile import ClusterProfile
 
-    site = ClusterProfile.load(cluster)
-    grid = _grid(suite or ("published" if site.profile.gpus else "quick"), only, settings, None, None, plugin)
-    raise typer.Exit(doctor(site, grid, out or places.results() / "doctor"))
+    target = ClusterProfile.load(cluster) if cluster else LocalMachine(jobs=1)
+    if suite is None:
+        has_gpus = target.profile.gpus if isinstance(target, ClusterProfile) else target.gpus
+        suite = "published" if has_gpus else "quick"
+    grid = _grid(suite, only, settings, None, None, plugin)
+    raise typer.Exit(doctor(target, grid, out or places.results() / "doctor", as_json))
 
 
 @app.command()
@@ -332,7 +336,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # tables hold − and ±, which an ASCII locale lacks
     try:
-        app()
+        app(prog_name="yuriibench")
     except Exception as error:
         if not _is_explained(error):
             raise

@@ -1,81 +1,140 @@
-"""Estimates of GPU-hours and disk space, from a measured speed where there is one."""
+"""Estimates of GPU-hours and disk space, from the speed that `doctor` measured where there is one."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
 from typing import Self
 
+from baselines.rule_info import flops_per_token
 from harness import places
 from harness.errors import InputError
-from harness.storage import check_format, write_json
+from harness.gpus import GPUS, Gpu, identify
+from harness.storage import check_format, digest_of, read_json, write_json
+from harness.suites.downstream import BENCHMARKS
 from harness.suites.planned import PlannedRun
+from slurm.profile import Resources
 
-# The makers' dense bf16 peaks. The first name that a device's name contains counts.
-PEAK_FLOPS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H100": 989e12,
-    "H200 NVL": 835e12,
-    "H200": 989e12,
-    "A100": 312e12,
-    "L40S": 362e12,
-}
-ASSUMED_UTILISATION = 0.25
-
-
-def peak_flops(hardware: str) -> float | None:
-    return next((peak for name, peak in PEAK_FLOPS.items() if name in hardware), None)
+ASSUMED_MFU = 0.25
+# Evaluation runs in float32, and so without tensor cores. This is its assumed share of that lower peak.
+ASSUMED_FLOAT32_MFU = 0.5
+# GPT-2 tokens in one item with one of its four choices. ARC-Easy's were counted. HellaSwag's are assumed to be
+# twice those of its ActivityNet items, which are the short ones.
+TOKENS_PER_CHOICE = {"arc_easy": 32, "hellaswag": 86}
+CHOICES = 4
+# The assumed time that each start of a job takes for imports, loading and compilation.
+START_SECONDS = 180
 
 
 @dataclass(frozen=True)
 class Speed:
-    """Model operations a second on one device."""
+    """The speed of one device: as measured, or else an assumed share of a known GPU's peak."""
 
-    flops: float = ASSUMED_UTILISATION * PEAK_FLOPS["H100"]
-    basis: str = f"an H100 at an assumed {ASSUMED_UTILISATION:.0%} utilisation"
+    gpu: Gpu | None = GPUS["h100"]
+    measured_flops: float | None = None
+    measured_on: str = ""
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """From what `doctor` saved, or from the output of `bench --json`."""
+        """Reads what `doctor` saved, or the output of `bench --json`."""
         try:
-            saved = json.loads(path.read_text())
+            saved = json.loads(path.read_bytes())
             check_format(saved["format"], path)
-            speed = cls(
-                float(saved["flops_per_second"]), f"the speed measured on {saved['hardware']} ({path})"
-            )
+            flops, hardware = float(saved["flops_per_second"]), str(saved["hardware"])
         except (ValueError, KeyError, TypeError):
             raise InputError(
                 f"{path} holds no speed: save one with `yuriibench bench --json > FILE`"
             ) from None
-        if not speed.flops > 0:
+        if not flops > 0:
             raise InputError(f"{path}: flops_per_second must be positive")
-        return speed
+        return cls(identify(hardware), flops, f"{hardware} ({path})")
 
-    @classmethod
-    def known_for(cls, cluster: str | None) -> Self:
-        return cls.read(_saved_for(cluster)) if cluster and _saved_for(cluster).exists() else cls()
+    def on(self, gpu: Gpu | None) -> "Speed":
+        """The speed to expect of that GPU. A measurement holds only for the GPU that it was taken on."""
+        return self if gpu in (None, self.gpu) else Speed(gpu)
+
+    @property
+    def basis(self) -> str:
+        if self.gpu is None or self.measured_flops:
+            return f"the speed measured on {self.measured_on}"
+        return f"{self.gpu.with_article} at an assumed {ASSUMED_MFU:.0%} utilisation (MFU)"
+
+    @property
+    def flops(self) -> float:
+        if self.measured_flops:
+            return self.measured_flops
+        assert self.gpu is not None
+        return ASSUMED_MFU * 1e12 * self.gpu.bf16_tflops
 
     def gpu_hours(self, planned: PlannedRun, from_step: int = 0) -> float:
-        spec = planned.spec
-        steps = spec.train.steps - from_step
-        # A validation is a forward pass: a third of the work of training on as many tokens.
-        validation = spec.eval.tokens / spec.tokens_per_step / 3 / spec.eval.every
-        return steps * (1 + validation) * planned.flops_per_step / self.flops / 3600
+        """The cost of the remaining steps, with their validations."""
+        steps = planned.spec.train.steps - from_step
+        return steps * (1 + _validation_overhead(planned)) * planned.flops_per_step / self.flops / 3600
+
+    def evaluation_gpu_hours(self, planned: PlannedRun, limit: int | None) -> float:
+        """The cost of scoring the run on every downstream task, at each number of shots."""
+        model, tokens = planned.spec.model, 0
+        for task, benchmark in BENCHMARKS.items():
+            items = benchmark.hub.rows[benchmark.split]
+            lengths = (min(model.context, (shots + 1) * TOKENS_PER_CHOICE[task]) for shots in benchmark.shots)
+            tokens += min(items, limit or items) * CHOICES * sum(lengths)
+        # Only the few tokens of each choice go through the head.
+        forward_flops = flops_per_token(model, 0, planned.footprint) / 3
+        flops = ASSUMED_FLOAT32_MFU * 1e12 * self.gpu.float32_tflops if self.gpu else self.flops
+        return tokens * forward_flops / flops / 3600
 
 
-def _saved_for(cluster: str) -> Path:
-    return places.cache() / "speeds" / f"{cluster}.json"
+def _validation_overhead(planned: PlannedRun) -> float:
+    """A validation is only a forward pass, so it takes a third of the work of training on as many tokens."""
+    spec = planned.spec
+    return spec.eval.tokens / spec.tokens_per_step / 3 / spec.eval.every
 
 
-def save_speed(cluster: str, flops: float, hardware: str) -> Path:
-    write_json(_saved_for(cluster), {"flops_per_second": flops, "hardware": hardware})
-    return _saved_for(cluster)
+def validation_share(planned: PlannedRun) -> float:
+    """The share of a run's GPU-hours that goes to validation."""
+    return _validation_overhead(planned) / (1 + _validation_overhead(planned))
+
+
+def requeues(wall_clock_hours: float, resources: Resources) -> int:
+    """How often a run of this length reaches the time limit."""
+    seconds_per_job = max(60, 60 * resources.time_limit - resources.warning_seconds - START_SECONDS)
+    return max(0, math.ceil(3600 * wall_clock_hours / seconds_per_job) - 1)
+
+
+@dataclass(frozen=True)
+class DoctorRecord:
+    """What a passing `doctor` leaves in the cache for a cluster profile or a workstation."""
+
+    name: str
+    # The profile's content. A pass holds only while this and the torch version stay the same.
+    setup: str = ""
+
+    @property
+    def path(self) -> Path:
+        return places.cache() / "speeds" / f"{self.name}.json"
+
+    def _fingerprint(self) -> str:
+        return digest_of([self.setup, version("torch")])
+
+    def save(self, flops: float, hardware: str, on_gpu: bool) -> None:
+        passed = self._fingerprint() if on_gpu else None
+        write_json(self.path, {"flops_per_second": flops, "hardware": hardware, "passed_on_gpu": passed})
+
+    def forget(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+    def speed(self) -> Speed:
+        return Speed.read(self.path) if self.path.exists() else Speed()
+
+    def has_passed_on_gpu(self) -> bool:
+        return self.path.exists() and read_json(self.path).get("passed_on_gpu") == self._fingerprint()
 
 
 def _weights(planned: PlannedRun) -> tuple[int, int]:
-    """How many are the blocks' matrices, and how many are not."""
+    """The number of weights in the blocks' matrices, and the number of all others."""
     model = planned.spec.model
     matrices = 12 * model.layers * model.width**2
     positions = (1 + planned.footprint.tables) * model.context * model.width * (model.positions == "learned")
@@ -83,7 +142,7 @@ def _weights(planned: PlannedRun) -> tuple[int, int]:
 
 
 def _kept_bytes(planned: PlannedRun) -> int:
-    """A finished run: its best and final weights, and its metrics."""
+    """A finished run keeps its best and final weights, and its metrics."""
     return 2 * 4 * sum(_weights(planned)) + 120 * planned.spec.train.steps
 
 

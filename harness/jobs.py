@@ -6,7 +6,6 @@ A paused run resumes from the snapshot that it began with, so a later release ca
 this file. Its arguments must therefore stay as they are: see docs/formats.md.
 """
 
-import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,7 +38,6 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
 
     run, asked = RunFolder(Path(folder)), ExecSettings(**options)
     output = Output(run.path.parent.parent)
-    keep_compiler_caches_in(output.path)
     with ExitStack() as stack:
         # Rank 0 decides whether there is anything to do. With one rank, it finds that out without torch.
         attempt_log = None
@@ -74,9 +72,3 @@ def report(job: Job, *, out: str) -> None:
 
     # A container may have no squeue, and the run folders hold everything that a report needs.
     print(refresh_report(Output(Path(out)), jobs={}))
-
-
-def keep_compiler_caches_in(out: Path) -> None:
-    """Their default is the home folder, which compute nodes may not be able to write."""
-    for variable, name in (("TORCHINDUCTOR_CACHE_DIR", "inductor"), ("TRITON_CACHE_DIR", "triton")):
-        os.environ.setdefault(variable, str(out / "compiler" / name))

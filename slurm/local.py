@@ -23,16 +23,14 @@ class Slot:
     """Room for one task at a time."""
 
     cpus: int = 1
-    gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
+    gpu: Mapping[str, str] | None = None  # The environment variables that give a task its GPU.
 
 
 class _Worker:
     def __init__(self, slot: Slot, code: Path) -> None:
         self.slot, self.code = slot, code
         path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
-        env = {**os.environ, "PYTHONPATH": path}
-        if slot.gpu is not None:
-            env["CUDA_VISIBLE_DEVICES"] = slot.gpu
+        env = {**os.environ, **(slot.gpu or {}), "PYTHONPATH": path}
         # -P keeps the working folder, which may hold a `baselines.py` of its own, off the import path.
         command = [sys.executable, "-P", "-u", "-m", "slurm.worker", str(slot.cpus)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)

@@ -1,10 +1,11 @@
-"""Whole optimiser steps to time: ours through the real `Trainer`, and two peers built on `transformers`."""
+"""Whole optimiser steps to time: ours through the real `Trainer`, and peers built on `transformers`."""
 
 from collections.abc import Callable, Iterable
 from itertools import count
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from baselines.rule_info import BUILT_IN_RULES
@@ -12,13 +13,15 @@ from harness.data.tokenizers import Tokens
 from harness.rules import RuleRegistry
 from harness.spec import ExecSettings, RunSpec
 from harness.training import execution
-from harness.training.ranks import Ranks, open_device
+from harness.training.devices import autocast, open_device
+from harness.training.ranks import Ranks
 from harness.training.trainer import Trainer
 from harness.training.weights import build_model
 
 Step = Callable[[], object]
 BASELINE, NESTEROV = "gd-lie-trotter", "nesterov-lie-trotter"
 ADAMW_PEER, MUON_PEER = "transformers+AdamW", "transformers+torch.optim.Muon"
+COMPILED_PEER = "transformers+AdamW+torch.compile"
 PEER_MICRO_BATCH = 16
 
 _TINY = {"layers": 4, "heads": 4, "width": 128}
@@ -66,7 +69,7 @@ def _peer_optimisers(model: torch.nn.Module, muon: bool) -> Iterable[torch.optim
     yield torch.optim.AdamW([w for name, w in model.named_parameters() if name not in matrices], fused=True)
 
 
-def _peer(spec: RunSpec, device: torch.device, muon: bool) -> Step:
+def _peer(spec: RunSpec, device: torch.device, muon: bool, compiled: bool) -> Step:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     shape = spec.model
@@ -85,11 +88,16 @@ def _peer(spec: RunSpec, device: torch.device, muon: bool) -> Step:
     optimisers = list(_peer_optimisers(model, muon))
     batch = torch.from_numpy(random_batch(spec).astype(np.int64))
 
+    def mean_loss(micro: Tensor) -> Tensor:
+        return F.cross_entropy(model(micro[:, :-1]).logits.flatten(0, 1), micro[:, 1:].flatten())
+
+    # The loss is compiled with the model, since fusing it is much of what a user gains from compiling.
+    loss_of = torch.compile(mean_loss, dynamic=False) if compiled else mean_loss
+
     def step() -> float:
         for micro in batch.to(device).split(PEER_MICRO_BATCH):
-            with execution.autocast(spec, device):
-                logits = model(micro[:, :-1]).logits.flatten(0, 1)
-                loss = F.cross_entropy(logits, micro[:, 1:].flatten()) * len(micro) / len(batch)
+            with autocast(spec, device):
+                loss = loss_of(micro) * len(micro) / len(batch)
             loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), spec.optim.clip)
         for optimiser in optimisers:
@@ -100,10 +108,16 @@ def _peer(spec: RunSpec, device: torch.device, muon: bool) -> Step:
     return step
 
 
+def peers(device: torch.device) -> tuple[str, ...]:
+    """On a GPU every peer is compiled, as nobody would train there without it."""
+    return (ADAMW_PEER, MUON_PEER) if device.type == "cuda" else (ADAMW_PEER, MUON_PEER, COMPILED_PEER)
+
+
 def contender(name: str, shape: str, device: torch.device) -> Step:
     """Each step ends by reading a number, and so waits for the device."""
-    if name in (ADAMW_PEER, MUON_PEER):
-        return _peer(spec_of(shape), device, muon=name == MUON_PEER)
+    if name in (ADAMW_PEER, MUON_PEER, COMPILED_PEER):
+        compiled = name == COMPILED_PEER or device.type == "cuda"
+        return _peer(spec_of(shape), device, muon=name == MUON_PEER, compiled=compiled)
     return stepper(trainer_for(spec_of(shape, name), device))
 
 

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from harness import places
-from harness.bench.timing import Turns
+from harness.bench.timing import Rounds
 from harness.data.corpus import Corpus, embedded_corpus
 from harness.data.preparation import prepare
 from harness.data.tokenizers import BytePairs, fetch_gpt2
@@ -39,10 +39,10 @@ def tokenising() -> dict[str, float]:
             "ours": lambda: prepare(replace(located, folder=Path(scratch, str(next(numbers)))), cpus),
             "tiktoken": lambda: encoding.encode_ordinary_batch(texts, num_threads=cpus),
         }
-        turns = Turns(calls, rounds=3, warm_up=0)
+        timed = Rounds(calls, rounds=3, warm_up=0)
     return {
-        "megabytes_per_second": len(corpus) / 1e6 / turns.medians["ours"],
-        "speed_over_tiktoken": turns.ratio("tiktoken", over="ours"),
+        "megabytes_per_second": len(corpus) / 1e6 / timed.medians["ours"],
+        "speed_over_tiktoken": timed.ratio("tiktoken", over="ours"),
     }
 
 
@@ -59,4 +59,4 @@ def startup() -> dict[str, float]:
         calls = {
             name: partial(subprocess.check_output, [*program, *words]) for name, words in commands.items()
         }
-        return Turns(calls, rounds=5, warm_up=1).medians
+        return Rounds(calls, rounds=5, warm_up=1).medians

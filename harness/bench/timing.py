@@ -12,11 +12,11 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-class Turns:
+class Rounds:
     """Each round times every call once."""
 
     def __init__(self, calls: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 2) -> None:
-        # In a new order each time, since a call also pays for the memory that the one before it gave back.
+        # Each round has a new order, since a call also pays for the memory that the one before it gave back.
         shuffler = random.Random(0)
         orders = (shuffler.sample(list(calls), len(calls)) for _ in range(warm_up + rounds))
         self.rounds = [{name: seconds(calls[name]) for name in order} for order in orders][warm_up:]

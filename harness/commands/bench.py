@@ -15,7 +15,7 @@ def _measure(parts: Sequence[str], rounds: int) -> dict[str, Any]:
     import torch
 
     from harness.bench import contenders, memory, overheads, steps
-    from harness.training.execution import hardware, versions
+    from harness.training.devices import hardware, versions
 
     device = contenders.best_device()
     shapes = ["small"] if device.type == "cuda" else ["wide vocabulary", "narrow vocabulary"]
@@ -36,7 +36,7 @@ def _measure(parts: Sequence[str], rounds: int) -> dict[str, Any]:
     for part in (part for part in measures if part in parts):
         say(f"Measuring {part}")
         if part == "steps":
-            found["product_rate"] = steps.best_product_rate(device)
+            found["product_rate"] = steps.best_matmul_flops(device)
         found[part] = measures[part]()
     if "steps" in found:
         found["flops_per_second"] = found["steps"][0]["flops_per_second"]  # for `plan --speed`
@@ -48,6 +48,8 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
         name = shape["shape"]
         for contender, seconds in shape["median_seconds"].items():
             yield f"{name}: a step of {contender}", f"{1000 * seconds:,.1f} ms"
+        fastest = f"{name}: speed against the fastest peer, {shape['fastest_peer']}"
+        yield fastest, f"{shape['speed_over_fastest_peer']:.2f}×"
         yield f"{name}: speed against the AdamW peer", f"{shape['speed_over_adamw_peer']:.2f}×"
         yield f"{name}: speed against the Muon peer", f"{shape['speed_over_muon_peer']:.2f}×"
         yield (
@@ -55,10 +57,10 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
             f"{shape['nesterov_time_over_baseline']:.3f}",
         )
         yield f"{name}: tokens a second", count(round(shape["tokens_per_second"]))
-        rate = f"{found['product_rate'] / 1e9:,.0f} GFLOP/s"
-        yield f"{name}: share of the best product rate ({rate})", f"{shape['share_of_product_rate']:.0%}"
+        best = f"{found['product_rate'] / 1e9:,.0f} GFLOP/s"
+        yield f"{name}: share of the best matmul's speed ({best})", f"{shape['share_of_product_rate']:.0%}"
         if shape["utilisation"]:
-            yield f"{name}: share of the GPU's peak", f"{shape['utilisation']:.1%}"
+            yield f"{name}: MFU", f"{shape['utilisation']:.1%}"
     if memory := found.get("memory"):
         for contender, peak in memory["peak_bytes"].items():
             yield f"{memory['shape']}: peak memory of {contender}", readable_size(peak)

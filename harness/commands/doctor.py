@@ -1,111 +1,236 @@
-"""`doctor`: rehearses a suite's largest run through the real profile, in one short job."""
+"""`doctor`: runs the checks of `harness.doctor` in one short job, and prints what they find."""
 
 import shutil
 import tempfile
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from harness import places
-from harness.cost import save_speed
+from harness.cost import Speed
 from harness.data.corpus import EMBEDDED, Corpus
 from harness.data.preparation import prepare
+from harness.doctor.checks import CHECKS, Finding, Rehearsal, python_version, rehearse
 from harness.errors import InputError
+from harness.gpus import identify, mfu
+from harness.launch.local import LocalMachine
 from harness.launch.profile import ClusterProfile
-from harness.launch.rehearsal import REMEDIES, finding, python_version, rehearse
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.runs.snapshot import take_snapshot
 from harness.spec import DataSettings, RunSpec
-from harness.suites.grid import Grid
-from harness.suites.planned import PlannedRun
-from harness.terminal import count, say
+from harness.storage import FORMAT, readable_size
+from harness.suites.grid import MAIN_PAIR, Grid
+from harness.suites.planned import PlannedRun, once_each
+from harness.terminal import count, hours, print_json, say
 from slurm.cluster import SlurmExecutor
 from slurm.executor import Executor, Outcome, Task, TaskKey
 
 STEPS = 6
-MINUTES = 20
+MINUTES = 30
+# A CPU would take hours for the paper's batch, so each rank gets at most about this many tokens a step.
+CPU_TOKENS_PER_RANK = 2048
 KEY = TaskKey("doctor", "rehearsal")
+TRAINING_MODULES = ("torch", "numpy", "pydantic", "safetensors")
+# On a cluster, tokenising and the report run in jobs too.
+OTHER_MODULES = ("tiktoken", "datasets", "pandas", "scipy", "matplotlib")
 
 
-def _shortened(planned: PlannedRun) -> PlannedRun:
+def _shortened(planned: PlannedRun, on_gpu: bool, ranks: int) -> PlannedRun:
     stored = planned.spec.model_dump()
-    stored["train"]["steps"] = STEPS
-    stored["eval"] = {"every": STEPS, "tokens": planned.spec.tokens_per_step}
-    return replace(planned, spec=RunSpec.model_validate(stored))
+    train, context = stored["train"], planned.spec.model.context
+    train["steps"] = STEPS
+    if not on_gpu:
+        train["batch_size"] = min(train["batch_size"], ranks * max(2, CPU_TOKENS_PER_RANK // context))
+    stored["eval"] = {"every": STEPS // 2, "tokens": train["batch_size"] * context}
+    execution = planned.execution.model_copy(update={"wandb_project": None})
+    return replace(planned, spec=RunSpec.model_validate(stored), execution=execution)
 
 
-def _submit(cluster: ClusterProfile, grid: Grid, output: Output, planned: PlannedRun) -> Executor:
-    asked = cluster.resources("train", planned.labels())
-    short = {"time_limit": min(asked.time_limit, MINUTES), "warning_seconds": min(asked.warning_seconds, 60)}
-    # The embedded corpus's bytes are tokens of any vocabulary, and need no download.
-    corpus = replace(Corpus.locate(EMBEDDED, DataSettings(tokenizer="bytes")), folder=output.path / "tokens")
-    output.add([planned])
-    places.cache().mkdir(parents=True, exist_ok=True)
-    training = {
-        "folder": str(output.run(planned).path),
-        "tokens": str(prepare(corpus).folder),
-        "options": planned.options(has_gpu=bool(asked.gpus)),
-        "budget": None,
-    }
-    (output.path / "findings").mkdir()
-    call = partial(
-        rehearse, out=str(output.path), cache=str(places.cache()), python=python_version(), training=training
+def _largest(planned_runs: Sequence[PlannedRun]) -> PlannedRun:
+    return max(planned_runs, key=lambda run: (run.parameters, run.flops_per_step, run.spec.teleport == "on"))
+
+
+def _runs_for_gradients(grid: Grid, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    """The largest run of the baseline, of Nesterov, and of each rule that the user has written or named."""
+    wanted = {*MAIN_PAIR, _largest(planned_runs).spec.rule, *grid.selection.only.get("rule", ())}
+    rules = dict.fromkeys(
+        run.spec.rule for run in planned_runs if run.spec.rule in wanted or run.spec.rule_code
     )
-    task = Task(KEY, call, take_snapshot(output.path / "code", grid.registry.sources))
+    return [_largest([run for run in planned_runs if run.spec.rule == rule]) for rule in rules]
+
+
+class Report:
+    """Prints each finding once, in the order of the checks, and collects them for --json."""
+
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self.write = write
+        self.findings: dict[str, Finding] = {}
+        self.numbers: dict[str, Any] = {}
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.status != "failed" for finding in self.findings.values())
+
+    def add(self, name: str, finding: Finding, remedy: str = "", log: Path | None = None) -> None:
+        self.findings[name] = finding
+        label = "FAILED" if finding.status == "failed" else finding.status
+        self.write(f"{label:7} {name}: {finding.summary}")
+        if remedy and finding.status != "ok":
+            self.write(f"        remedy: {remedy}\n        log: {log or 'none was written'}")
+
+    def show_progress(self, rehearsal: Rehearsal) -> None:
+        """Shows a passed check only once the next one has ended, because another rank could still fail it."""
+        for check, following in pairwise(CHECKS):
+            finding = rehearsal.finding(check.name)
+            if not finding or finding.status != "ok" or not rehearsal.finding(following.name):
+                return
+            if check.name not in self.findings:
+                self.add(check.name, finding)
+
+    def show_rest(self, rehearsal: Rehearsal, ended: Outcome) -> None:
+        """If the job died, the first check without a finding is the one that failed."""
+        died = Finding(ended.cause or "the job was ended", "failed")
+        for check in CHECKS:
+            if self.passed and check.name not in self.findings:
+                self.add(check.name, rehearsal.finding(check.name) or died, check.remedy, ended.log)
+
+    def as_json(self) -> dict[str, Any]:
+        checks = [{"name": name, **asdict(finding)} for name, finding in self.findings.items()]
+        return {"format": FORMAT, "passed": self.passed, "checks": checks, **self.numbers}
+
+
+def _executor(
+    target: ClusterProfile | LocalMachine, output: Output, largest: PlannedRun
+) -> tuple[Executor, int]:
+    """The executor for the job, and its number of ranks."""
+    if isinstance(target, LocalMachine):
+        if largest.execution.device == "cuda" and not target.gpus:
+            raise InputError(
+                "exec.device is cuda, but torch finds no GPU here: use --cluster, or another device"
+            )
+        return target.executor(output, [largest]), 1
+    asked = target.resources("train", largest.labels())
+    short = {"time_limit": min(asked.time_limit, MINUTES), "warning_seconds": min(asked.warning_seconds, 60)}
     resources = asked.model_copy(update=short | {"retries": 0})
-    executor = SlurmExecutor(output.submissions, lambda *_: resources, say=say)
-    say(f"Rehearsing {planned.title}: {asked.describe()}")
-    executor.submit([task])
-    return executor
+    return SlurmExecutor(output.submissions, lambda *_: resources, say=say), asked.total_ranks
 
 
-def _show_findings(folder: Path, job: Outcome) -> bool:
-    for check, remedy in REMEDIES.items():
-        passed, failed = (finding(folder, check).with_suffix(end) for end in (".passed", ".failed"))
-        if passed.exists() and not failed.exists():
-            print(f"ok      {check}: {passed.read_text()}")
-            continue
-        cause = failed.read_text() if failed.exists() else job.cause or "the job was ended"
-        print(
-            f"FAILED  {check}: {cause}\n        remedy: {remedy}\n        log: {job.log or 'none was written'}"
-        )
-        return False
-    return True
+def _run_job(executor: Executor, rehearsal: Rehearsal, code: Path, report: Report) -> None:
+    def attempt() -> Outcome:
+        executor.submit([Task(KEY, partial(rehearse, rehearsal=rehearsal), code)])
+        return executor.wait([KEY], partial(report.show_progress, rehearsal))[KEY]
 
-
-def _keep_speed(cluster: ClusterProfile, planned: PlannedRun, run: RunFolder) -> None:
-    last, rate = run.attempts()[-1], run.metric_lines()[-1]["tokens_per_second"]
-    flops = rate * planned.flops_per_step / planned.spec.tokens_per_step / last.ranks
-    micro = last.execution["micro_batch_size"]
-    print(f"\n{count(rate)} tokens a second on {last.ranks} × {last.hardware}, in micro-batches of {micro}.")
     try:
-        print(f"`plan --cluster` now uses this speed, from {save_speed(cluster.name, flops, last.hardware)}")
-    except OSError as error:
-        print(f"The speed could not be saved for `plan`: {error}")
-
-
-def doctor(cluster: ClusterProfile, grid: Grid, out: Path) -> int:
-    planned_runs = grid.expand().planned_runs
-    cluster.check(planned_runs)
-    try:
-        cluster.rehearse_all(Output(out), planned_runs, evaluates=bool(grid.suite.downstream.datasets))
-    except InputError as error:
-        print(f"FAILED  profile: {error}")
-        return 1
-    print("ok      profile: SLURM accepts every stage's request", flush=True)
-    out.mkdir(parents=True, exist_ok=True)
-    output = Output(Path(tempfile.mkdtemp(prefix=f"{cluster.name}-", dir=out)))
-    planned = _shortened(max(planned_runs, key=lambda planned: (planned.parameters, planned.flops_per_step)))
-    executor = _submit(cluster, grid, output, planned)
-    try:
-        job = executor.wait([KEY])[KEY]
+        outcome = attempt()
+        # The job stops once on purpose. SLURM requeues it, and on this machine we start it again ourselves.
+        attempts = RunFolder(rehearsal.paused).attempts()
+        if outcome.kind == "interrupted" and [attempt.job for attempt in attempts] == ["local"]:
+            outcome = attempt()
     except KeyboardInterrupt:
         executor.cancel()
         raise
-    run = output.run(planned)
-    shutil.rmtree(run.checkpoints, ignore_errors=True)
-    if not _show_findings(output.path, job):
-        return 1
-    _keep_speed(cluster, planned, run)
-    return 0
+    finally:
+        for run in (rehearsal.undisturbed, rehearsal.paused):
+            shutil.rmtree(RunFolder(run).checkpoints, ignore_errors=True)
+    report.show_rest(rehearsal, outcome)
+
+
+def _report_speed(report: Report, run: PlannedRun, suite: str, planned_runs: Sequence[PlannedRun]) -> None:
+    measured = report.findings["largest model"].numbers
+    hardware, ranks, seconds = measured["hardware"], measured["ranks"], measured["step_seconds"]
+    flops = run.flops_per_step / seconds / ranks
+    speed = Speed(identify(hardware), flops)
+    report.numbers = numbers = {
+        "run": run.title,
+        "hardware": hardware,
+        "tokens_per_second": run.spec.tokens_per_step / seconds,
+        "flops_per_second": flops,
+        "mfu": mfu(flops, hardware),
+        "peak_bytes": report.findings["requeue"].numbers["peak_bytes"],
+        "suite_gpu_hours": sum(map(speed.gpu_hours, planned_runs)),
+    }
+    share = (
+        f"{numbers['mfu']:.1%} MFU"
+        if numbers["mfu"]
+        else f"{flops / 1e9:,.0f} GFLOP/s each (MFU needs a known GPU)"
+    )
+    report.write(
+        f"\n{count(round(numbers['tokens_per_second']))} tokens a second on {ranks} × {hardware}: "
+        f"{share}, and {readable_size(numbers['peak_bytes'])} of peak memory on rank 0."
+    )
+    report.write(
+        f"At that speed the {len(planned_runs)} runs of {suite} cost about "
+        f"{hours(numbers['suite_gpu_hours'])} {'GPU' if measured['device'] == 'cuda' else 'rank'}-hours."
+    )
+
+
+def _rehearse(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, report: Report) -> None:
+    expansion = grid.expand()
+    planned_runs, on_cluster = expansion.planned_runs, isinstance(target, ClusterProfile)
+    if isinstance(target, ClusterProfile):
+        target.check(planned_runs)
+        try:
+            target.refuse_impossible(grid.suite, Output(out), planned_runs)
+        except InputError as error:
+            report.add("profile", Finding(str(error), "failed"))
+            return
+        report.add("profile", Finding("SLURM accepts every stage's request"))
+
+    out.mkdir(parents=True, exist_ok=True)
+    output = Output(Path(tempfile.mkdtemp(prefix=f"{target.doctor_record.name}-", dir=out)))
+    paused, largest = Output(output.path / "paused"), _largest(planned_runs)
+    executor, ranks = _executor(target, output, largest)
+    has_gpu = executor.has_gpu(KEY.stage, {})
+    on_gpu = largest.options(has_gpu)["device"] == "cuda"
+    run = _shortened(largest, on_gpu, ranks)
+    output.add([run])
+    paused.add([run])
+    # The embedded corpus's bytes are tokens of any vocabulary, and need no download.
+    corpus = replace(Corpus.locate(EMBEDDED, DataSettings(tokenizer="bytes")), folder=output.path / "tokens")
+    places.cache().mkdir(parents=True, exist_ok=True)
+    rehearsal = Rehearsal(
+        folder=output.path,
+        cache=places.cache(),
+        python=python_version(),
+        modules=TRAINING_MODULES + (OTHER_MODULES if on_cluster else ()),
+        tokens=prepare(corpus).folder,
+        options=run.options(has_gpu),
+        parameters=run.parameters,
+        specs=[
+            _shortened(one, on_gpu, ranks).spec.model_dump()
+            for one in _runs_for_gradients(grid, planned_runs)
+        ],
+        undisturbed=output.run(run).path,
+        paused=paused.run(run).path,
+    )
+    say(f"Rehearsing {run.title} in {output.path}")
+    _run_job(executor, rehearsal, take_snapshot(output.path / "code", grid.registry.sources), report)
+    if report.passed:
+        _report_speed(report, run, grid.suite.name, [*once_each(planned_runs), *expansion.awaited])
+    # `plan` without a cluster prices GPUs, so a workstation's CPU is not worth remembering.
+    if on_cluster or on_gpu:
+        _remember(target, report, on_gpu)
+
+
+def _remember(target: ClusterProfile | LocalMachine, report: Report, on_gpu: bool) -> None:
+    record = target.doctor_record
+    try:
+        if report.passed:
+            record.save(report.numbers["flops_per_second"], report.numbers["hardware"], on_gpu)
+            report.write(f"`plan` now uses this speed, from {record.path}")
+        else:
+            record.forget()
+    except OSError as error:
+        report.write(f"The result could not be saved for `plan` and `reproduce`: {error}")
+
+
+def doctor(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, as_json: bool) -> int:
+    report = Report(say if as_json else partial(print, flush=True))
+    _rehearse(target, grid, out, report)
+    if as_json:
+        print_json(report.as_json())
+    return 0 if report.passed else 1

@@ -1,67 +1,175 @@
 """`plan`: the runs of a suite, with their cost in hours and disk. It writes and downloads nothing."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from harness import places
-from harness.cost import Speed, output_bytes
+from harness.cost import Speed, output_bytes, requeues, validation_share
 from harness.data import hub
+from harness.errors import InputError
 from harness.evaluation.plan import still_to_download
+from harness.gpus import GPUS, Gpu, identify
 from harness.launch.inputs import Inputs
 from harness.launch.local import LocalMachine
 from harness.launch.profile import STAGES, ClusterProfile, labels_for
+from harness.launch.target import Target
+from harness.runs.folder import RunFolder
 from harness.runs.output import Output, why_another_id
 from harness.runs.reuse import reusable
+from harness.runs.scores import has_score_at_limit, is_scorable
 from harness.runs.status import FINISHED, statuses
 from harness.storage import bytes_under, readable_size
+from harness.suites.downstream import BENCHMARKS, Downstream
 from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun, once_each
-from harness.terminal import count, hours, print_json, print_table
+from harness.terminal import count, duration, hours, notice, print_json, print_table
+from slurm.profile import Resources
 
 
 @dataclass(frozen=True)
-class Planned:
+class Pricing:
+    """Chooses each run's speed: that of --speed or --gpu, or else what is known of the cluster or machine."""
+
+    cluster: ClusterProfile | None
+    machine: LocalMachine
+    measured: Speed | None = None
+    gpu: Gpu | None = None
+
+    @classmethod
+    def from_options(
+        cls, cluster: ClusterProfile | None, jobs: int | None, speed_file: Path | None, gpu_name: str | None
+    ) -> Self:
+        if speed_file and gpu_name:
+            raise InputError("--speed gives a measured speed and --gpu an assumed one: pass only one of them")
+        gpu = identify(gpu_name or "")
+        if gpu_name is not None and gpu is None:
+            known = (
+                f"The known ones are {', '.join(GPUS)}. For another, `yuriibench doctor` measures the speed."
+            )
+            raise InputError(f"unknown GPU {gpu_name!r} in --gpu. {known}")
+        return cls(cluster, LocalMachine(jobs), Speed.read(speed_file) if speed_file else None, gpu)
+
+    @property
+    def target(self) -> Target:
+        return self.cluster or self.machine
+
+    def speed(self, planned: PlannedRun) -> Speed:
+        return self.measured or self.target.doctor_record.speed().on(
+            self.gpu or self.target.speed(planned).gpu
+        )
+
+    def unknown_gpu_types(self, planned_runs: Sequence[PlannedRun]) -> list[str]:
+        """The profile's GPU types for which the hours are only a guess."""
+        if self.cluster is None or self.gpu:
+            return []
+        guessed = (planned for planned in planned_runs if not self.speed(planned).measured_flops)
+        return sorted({name for name in map(self.cluster.gpu_type, guessed) if name and not identify(name)})
+
+
+@dataclass(frozen=True)
+class PricedRun:
     planned: PlannedRun
     action: str  # new, resume, done or reuse
-    gpu_hours: float
-    hours_left: float
     why_new: str
+    speed: Speed
+    hours_left: float
+    evaluation_hours: float
+    resources: Resources | None  # None without a cluster
+    within_budget: bool | None = None  # None without a budget
+
+    @property
+    def wall_clock_hours(self) -> float:
+        """What is left of training, without time in the queue, if the ranks share the work perfectly."""
+        return self.hours_left / (self.resources.total_ranks if self.resources else 1)
+
+    @property
+    def requeues(self) -> int:
+        return requeues(self.wall_clock_hours, self.resources) if self.resources else 0
 
     def as_json(self) -> dict[str, Any]:
+        planned = self.planned
         return {
-            "id": self.planned.id,
-            **self.planned.axes(),
-            "steps": self.planned.spec.train.steps,
-            "tokens": self.planned.spec.tokens,
-            "non_positional_parameters": self.planned.parameters,
-            "gpu_hours": self.gpu_hours,
+            "id": planned.id,
+            **planned.axes(),
+            "steps": planned.spec.train.steps,
+            "tokens": planned.spec.tokens,
+            "non_positional_parameters": planned.parameters,
+            "gpu_hours": self.speed.gpu_hours(planned),
             "remaining_gpu_hours": self.hours_left,
+            "validation_gpu_hours": validation_share(planned) * self.speed.gpu_hours(planned),
+            "evaluation_gpu_hours": self.evaluation_hours,
+            "wall_clock_hours": self.wall_clock_hours,
+            "requeues": self.requeues,
+            "speed": self.speed.basis,
             "action": self.action,
             "why_new": self.why_new,
+        } | ({} if self.within_budget is None else {"within_budget": self.within_budget})
+
+    def as_row(self) -> dict[str, object]:
+        planned = self.planned
+        return {
+            "run": planned.title,
+            "parameters": count(planned.parameters),
+            "steps": f"{planned.spec.train.steps:,}",
+            "tokens": count(planned.spec.tokens),
+            "GPU-hours left": hours(self.hours_left),
+            "wall clock": duration(3600 * self.wall_clock_hours),
+            **({"requeues": self.requeues} if self.resources else {}),
+            "": self.action + (", over budget" if self.within_budget is False else ""),
         }
 
-    def as_row(self) -> list[object]:
-        planned = self.planned
-        sizes = [count(planned.parameters), f"{planned.spec.train.steps:,}", count(planned.spec.tokens)]
-        return [planned.title, *sizes, hours(self.hours_left), self.action]
+
+def _evaluation_hours(planned: PlannedRun, run: RunFolder, downstream: Downstream, speed: Speed) -> float:
+    """Zero for a run that the suite does not score, or that has its scores."""
+    if planned.tuning or planned.spec.dataset not in downstream.datasets:
+        return 0.0
+    wanted = ((task, shots) for task, benchmark in BENCHMARKS.items() for shots in benchmark.shots)
+    has_scores = all(has_score_at_limit(run, task, shots, downstream.limit) for task, shots in wanted)
+    if has_scores or (run.finished and not is_scorable(run)):
+        return 0.0
+    return speed.evaluation_gpu_hours(planned, downstream.limit)
 
 
-def _planned(
-    planned_runs: Sequence[PlannedRun], output: Output, others: Sequence[Output], speed: Speed
-) -> Iterator[Planned]:
+def _priced(
+    planned_runs: Sequence[PlannedRun],
+    output: Output,
+    others: Sequence[Output],
+    downstream: Downstream,
+    pricing: Pricing,
+) -> Iterator[PricedRun]:
     elsewhere = reusable(output, planned_runs, others)
     earlier = {planned.place: planned for folder in [*others, output] for planned in folder.planned_runs()}
     for status in statuses(output, planned_runs, {}):
-        planned, old = status.planned, earlier.get(status.planned.place)
-        finished = status.state in FINISHED
-        action = (
-            "done" if finished else "reuse" if planned.id in elsewhere else "resume" if status.step else "new"
+        planned, speed = status.planned, pricing.speed(status.planned)
+        if status.state in FINISHED:
+            action = "done"
+        elif planned.id in elsewhere:
+            action = "reuse"
+        else:
+            action = "resume" if status.step else "new"
+        replaced = earlier.get(planned.place) if action == "new" else None
+        yield PricedRun(
+            planned,
+            action,
+            why_another_id(replaced, planned) if replaced else "",
+            speed,
+            speed.gpu_hours(planned, status.step) if action in ("new", "resume") else 0.0,
+            _evaluation_hours(planned, elsewhere.get(planned.id, output.run(planned)), downstream, speed),
+            pricing.cluster.resources("train", planned.labels()) if pricing.cluster else None,
         )
-        left = speed.gpu_hours(planned, status.step) if action in ("new", "resume") else 0.0
-        why = why_another_id(old, planned) if old and action == "new" else ""
-        yield Planned(planned, action, speed.gpu_hours(planned), left, why)
+
+
+def _against_budget(runs: Sequence[PricedRun], hours_left: float) -> list[PricedRun]:
+    """A run is within the budget if that covers it and all the runs that train before it."""
+    totals = accumulate(run.hours_left for run in runs)
+    return [
+        replace(run, within_budget=not run.hours_left or total <= hours_left)
+        for run, total in zip(runs, totals, strict=True)
+    ]
 
 
 def _storage(
@@ -112,60 +220,88 @@ def _layout(
     ]
 
 
-def plan(
-    grid: Grid,
-    out: Path,
-    cluster: ClusterProfile | None,
-    jobs: int | None,
-    others: Sequence[Output],
-    speed_file: Path | None,
-    as_json: bool,
+def _print_cost(
+    runs: Sequence[PricedRun], awaited: int, totals: dict[str, Any], budget: float | None
 ) -> None:
-    output = Output(out)
-    speed = Speed.read(speed_file) if speed_file else Speed.known_for(cluster.name if cluster else None)
+    rows = [run.as_row() for run in runs]
+    print_table(list(rows[0]), (list(row.values()) for row in rows))
+    actions = ", ".join(
+        f"{number} {action}" for action, number in Counter(run.action for run in runs).items()
+    )
+    later = f"; {awaited} more follow the sweeps" if awaited else ""
+    print(
+        f"\n{len(runs)} runs ({actions}){later}. "
+        f"About {hours(totals['remaining_gpu_hours'])} GPU-hours to go, on {totals['speed']}."
+    )
+    evaluation = totals["evaluation_gpu_hours"]
+    print(
+        f"Validation takes {hours(totals['validation_gpu_hours'])} of those."
+        + (f" Downstream evaluation takes about {hours(evaluation)} more." if evaluation else "")
+    )
+    if budget is not None:
+        over = sum(not run.within_budget for run in runs)
+        print(f"A budget of {budget:g} GPU-hours covers {len(runs) - over} of these {len(runs)} runs.")
+    for reason, number in Counter(run.why_new for run in runs if run.why_new).items():
+        print(f"{number} run(s) get a new id, as their settings changed: {reason}")
+
+
+def _print_storage(storage: Sequence[dict[str, Any]], downloads: Sequence[str]) -> None:
+    rows = []
+    for entry in storage:
+        download = readable_size(entry["download_bytes"]) if entry["download_bytes"] else ""
+        rows.append([entry["what"], readable_size(entry["peak_bytes"]), download, entry["path"]])
+    print_table(["what", "peak", "to download", "path"], rows, "Disk")
+    if downloads:
+        print(f"Still to download for evaluation: {', '.join(downloads)}")
+
+
+def _print_layout(layout: Sequence[dict[str, Any]]) -> None:
+    header = ["stage", "jobs", "each"]
+    print_table(header, ([group[key] for key in header] for group in layout), "Jobs")
+    for group in (group for group in layout if group["stage"] == "train"):
+        print(f"\nThe sbatch script of {group['jobs']} training job(s):\n\n{group['script']}")
+
+
+def plan(
+    grid: Grid, out: Path, pricing: Pricing, others: Sequence[Output], budget: float | None, as_json: bool
+) -> None:
+    output, cluster, downstream = Output(out), pricing.cluster, grid.suite.downstream
     expansion = grid.expand(output.final_loss)
-    runs = list(_planned(once_each(expansion.planned_runs), output, others, speed))
-    todo = [run.planned for run in runs if run.hours_left] + expansion.awaited
-    total = sum(run.hours_left for run in runs) + sum(map(speed.gpu_hours, expansion.awaited))
     if cluster:
         cluster.check(expansion.planned_runs)
-    storage = list(_storage(grid, output, todo, (cluster or LocalMachine(jobs)).runs_at_once(len(todo))))
-    downstream = grid.suite.downstream
+    runs = list(_priced(once_each(expansion.planned_runs), output, others, downstream, pricing))
+    if budget is not None:
+        runs = _against_budget(runs, output.gpu_hours_left(budget))
+    # The runs that wait for a sweep have only provisional settings, so they count as not begun.
+    awaited = [(planned, pricing.speed(planned)) for planned in expansion.awaited]
+    left = [(run.planned, run.speed, run.hours_left) for run in runs if run.hours_left]
+    left += [(planned, speed, speed.gpu_hours(planned)) for planned, speed in awaited]
+    totals = {
+        "remaining_gpu_hours": sum(hours_left for _, _, hours_left in left),
+        "validation_gpu_hours": sum(
+            validation_share(planned) * hours_left for planned, _, hours_left in left
+        ),
+        "evaluation_gpu_hours": sum(run.evaluation_hours for run in runs)
+        + sum(
+            _evaluation_hours(planned, output.run(planned), downstream, speed) for planned, speed in awaited
+        ),
+        "speed": " and ".join(dict.fromkeys(run.speed.basis for run in runs)),
+    }
+    todo = [planned for planned, _, _ in left]
+    notice(
+        f"the profile's gpu_type {name!r} is none that we know, so these hours are for {Speed().basis}: "
+        "name your GPU with --gpu, or measure it with `yuriibench doctor`"
+        for name in pricing.unknown_gpu_types(expansion.planned_runs)
+    )
+    storage = list(_storage(grid, output, todo, pricing.target.runs_at_once(len(todo))))
     layout = _layout(cluster, output, todo or expansion.planned_runs, downstream.datasets) if cluster else []
     evaluates = any(planned.spec.dataset in downstream.datasets for planned in expansion.planned_runs)
     downloads = still_to_download(downstream, grid.data) if evaluates else []
     if as_json:
-        extra = {
-            "awaiting_sweeps": len(expansion.awaited),
-            "remaining_gpu_hours": total,
-            "speed": speed.basis,
-        }
-        print_json({"runs": [run.as_json() for run in runs], **extra, "storage": storage, "layout": layout})
+        listed = {"runs": [run.as_json() for run in runs], "awaiting_sweeps": len(awaited)}
+        print_json({**listed, **totals, "storage": storage, "layout": layout})
         return
-
-    print_table(
-        ["run", "parameters", "steps", "tokens", "GPU-hours left", ""], (run.as_row() for run in runs)
-    )
-    actions = [run.action for run in runs]
-    tally = ", ".join(f"{actions.count(action)} {action}" for action in dict.fromkeys(actions))
-    later = f"; {len(expansion.awaited)} more follow the sweeps" if expansion.awaited else ""
-    print(f"\n{len(runs)} runs ({tally}){later}. About {hours(total)} GPU-hours to go, on {speed.basis}.")
-    reasons = [run.why_new for run in runs if run.why_new]
-    for reason in dict.fromkeys(reasons):
-        print(f"{reasons.count(reason)} run(s) get a new id, as their settings changed: {reason}")
-    rows = (
-        [
-            e["what"],
-            readable_size(e["peak_bytes"]),
-            readable_size(e["download_bytes"]) if e["download_bytes"] else "",
-            e["path"],
-        ]
-        for e in storage
-    )
-    print_table(["what", "peak", "to download", "path"], rows, "Disk")
-    if downloads:
-        print(f"Still to download for evaluation: {', '.join(downloads)}")
+    _print_cost(runs, len(awaited), totals, budget)
+    _print_storage(storage, downloads)
     if layout:
-        print_table(["stage", "jobs", "each"], ([g["stage"], g["jobs"], g["each"]] for g in layout), "Jobs")
-        for group in (group for group in layout if group["stage"] == "train"):
-            print(f"\nThe sbatch script of {group['jobs']} training job(s):\n\n{group['script']}")
+        _print_layout(layout)

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from baselines.kernels import product
+from baselines.kernels import matmul
 from harness.data.tokenizers import Tokenizer, fetch_gpt2, load_tokenizer
 from harness.errors import InputError
 from harness.evaluation.references import fetch_reference
@@ -52,7 +52,7 @@ def open_run(run: Path, which: str, plugins: Iterable[Path], device: torch.devic
 
 def _affine(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
     """GPT-2's linear layer, computed with the faster CPU matmul that our own models use."""
-    return product(x, weight).add_(bias)
+    return matmul(x, weight).add_(bias)
 
 
 def open_reference(folder: Path, device: torch.device) -> LanguageModel:

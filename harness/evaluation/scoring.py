@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baselines.kernels import product
+from baselines.kernels import matmul
 from harness.data.batches import validation_blocks
 from harness.data.documents import documents
 from harness.data.preparation import DocumentEncoder
@@ -75,7 +75,7 @@ def _score_batch(model: LanguageModel, batch: Sequence[Request]) -> list[Likelih
     is_greedy: list[Tensor] = []
     rows = LOGIT_ROWS.get(model.device.type, LOGIT_ROWS["cpu"])
     for some_states, some_targets in zip(states.split(rows), targets.split(rows), strict=True):
-        log_probabilities = product(some_states, model.head.T).log_softmax(1)
+        log_probabilities = matmul(some_states, model.head.T).log_softmax(1)
         logs.append(log_probabilities.gather(1, some_targets[:, None])[:, 0])
         is_greedy.append(logs[-1] == log_probabilities.amax(1))
     counts = [window.targets for window in batch]

@@ -1,18 +1,17 @@
 """This machine as the place where jobs run: one run on each GPU, or else as many as the cores allow."""
 
-import os
-import shutil
-import subprocess
-import sys
+import math
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
 from harness import places
-from harness.cost import Speed
+from harness.cost import DoctorRecord, Speed
 from harness.data.corpus import Corpus
 from harness.errors import InputError
+from harness.gpus import RUNS_PER_GPU, visible_gpus
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
 from harness.suites.file import Suite
@@ -25,24 +24,20 @@ ASSUMED_CORE_FLOPS = 50e9
 LONGEST_CPU_SECONDS = 2 * 86400
 
 
-def visible_gpus() -> list[str]:
-    if not shutil.which("nvidia-smi"):
-        return []
-    # Asked in a child, so that this process needs neither torch nor a CUDA context.
-    asked = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    found = int(subprocess.run(asked, capture_output=True, text=True).stdout.strip() or 0)
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (chosen.split(",") if chosen else [str(index) for index in range(found)])[:found]
-
-
 @dataclass(frozen=True)
 class LocalMachine:
     jobs: int | None = None
-    name = None
 
     @cached_property
-    def gpus(self) -> list[str]:
+    def gpus(self) -> list[dict[str, str]]:
         return visible_gpus()
+
+    @property
+    def doctor_record(self) -> DoctorRecord:
+        return DoctorRecord(f"host@{socket.gethostname()}")
+
+    def speed(self, planned: PlannedRun) -> Speed:
+        return self.doctor_record.speed()
 
     def executor(self, output: Output, planned_runs: Sequence[PlannedRun]) -> Executor:
         return LocalExecutor(
@@ -53,7 +48,9 @@ class LocalMachine:
         cpus = places.usable_cpus()
         if any(planned.execution.device != "cpu" for planned in planned_runs) and self.gpus:
             count = self.jobs or len(self.gpus)
-            return [Slot(max(1, cpus // count), self.gpus[index % len(self.gpus)]) for index in range(count)]
+            sharing = {RUNS_PER_GPU: str(math.ceil(count / len(self.gpus)))}
+            gpus = (self.gpus[index % len(self.gpus)] for index in range(count))
+            return [Slot(max(1, cpus // count), gpu | sharing) for gpu in gpus]
         threads = max(planned.execution.threads or 1 for planned in planned_runs)
         count = min(len(planned_runs), self.jobs or max(1, cpus // threads))
         return [Slot(max(1, cpus // count))] * count

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,8 +10,10 @@ from pydantic import ValidationError
 
 import slurm
 from baselines.rule_info import BUILT_IN_RULES
+from harness.cost import DoctorRecord, Speed
 from harness.data.corpus import Corpus
 from harness.errors import InputError, close_matches, invalid, unknown
+from harness.gpus import identify
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
 from harness.spec import AXES
@@ -96,6 +99,18 @@ class ClusterProfile:
 
     def executor(self, output: Output, planned_runs: Sequence[PlannedRun]) -> Executor:
         return SlurmExecutor(output.submissions, self.resources, output.submit_lock, say)
+
+    @cached_property
+    def doctor_record(self) -> DoctorRecord:
+        # --jobs changes max_jobs, which has no bearing on whether a job works.
+        return DoctorRecord(self.name, self.profile.model_dump_json(exclude={"max_jobs"}))
+
+    def gpu_type(self, planned: PlannedRun) -> str | None:
+        resources = self.resources("train", planned.labels())
+        return resources.gpu_type if resources.gpus else None
+
+    def speed(self, planned: PlannedRun) -> Speed:
+        return self.doctor_record.speed().on(identify(self.gpu_type(planned) or ""))
 
     def runs_at_once(self, runs: int) -> int:
         return min(runs, self.profile.max_jobs or runs)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from harness.cost import Speed, output_bytes, runs_within
+from harness.cost import output_bytes, runs_within
 from harness.data.corpus import Corpus
 from harness.errors import InputError
 from harness.evaluation.plan import EvalPlan
@@ -90,8 +90,8 @@ class Launch:
         todo = self._not_taken_up(planned_runs)
         if self.budget is None:
             return todo
-        speed = Speed.known_for(self.target.name)
-        costs = [speed.gpu_hours(status.planned, status.step) for status in statuses(self.output, todo, {})]
+        found = statuses(self.output, todo, {})
+        costs = [self.target.speed(run.planned).gpu_hours(run.planned, run.step) for run in found]
         return todo[: runs_within(self.output.gpu_hours_left(self.budget), costs)]
 
     @cached_property
@@ -141,7 +141,16 @@ class Launch:
         self.taken_up.update(planned.id for planned in to_train)
         plan = replace(plan, to_tokenise=to_tokenise, to_train=to_train, reused=reused)
         executor = self.target.executor(self.output, to_train or planned_runs)
+        self._advise_doctor(to_train, executor)
         return Round(plan, executor, plan.tasks(executor), reading)
+
+    def _advise_doctor(self, to_train: Sequence[PlannedRun], executor: Executor) -> None:
+        options = (planned.options(executor.has_gpu("train", planned.labels())) for planned in to_train)
+        if (
+            any(one["device"] == "cuda" for one in options)
+            and not self.target.doctor_record.has_passed_on_gpu()
+        ):
+            notice(["`yuriibench doctor` has not passed with this profile or machine and this torch version"])
 
     def _wait_for(self, current: Round) -> dict[TaskKey, Outcome]:
         with ProgressDisplay(self.output, current.plan.planned_runs) as progress:

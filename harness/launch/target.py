@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from harness.cost import DoctorRecord, Speed
 from harness.data.corpus import Corpus
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
@@ -13,8 +14,11 @@ from slurm.executor import Executor
 
 class Target(Protocol):
     @property
-    def name(self) -> str | None:
-        """The cluster profile's name, or None for this machine. `doctor` saves its findings under it."""
+    def doctor_record(self) -> DoctorRecord:
+        """Where `doctor` saves that it has passed here, and the speed that it measured."""
+
+    def speed(self, planned: PlannedRun) -> Speed:
+        """The speed to expect of each device that trains this run."""
 
     def executor(self, output: Output, planned_runs: Sequence[PlannedRun]) -> Executor:
         """An executor that suits these runs, and keeps its logs and records in the output folder."""

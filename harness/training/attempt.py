@@ -1,19 +1,22 @@
-"""One attempt at a run: checks what it will rest on, restores the newest checkpoint, and enters the loop."""
+"""One attempt at a run: checks its inputs, restores the newest checkpoint, and enters the loop."""
 
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 
+from torch import Tensor
+
 from baselines.model import GPT
 from baselines.rule_info import flops_per_token
-from harness.cost import peak_flops
 from harness.data.tokens import TokenFiles
+from harness.gpus import mfu
 from harness.rules import RuleRegistry
 from harness.runs.attempt_log import BUDGET_CAUSE, AttemptLog
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.spec import ExecSettings
 from harness.training import checkpoints, execution, loop
+from harness.training.devices import hardware, versions
 from harness.training.execution import Execution
 from harness.training.ranks import Ranks
 from harness.training.recorder import Recorder, TrainingState
@@ -31,42 +34,49 @@ def attempt(
     asked: ExecSettings,
     registry: RuleRegistry,
 ) -> None:
-    """Only the first rank has a journal. It decides, and tells the others."""
+    """Only rank 0 has an attempt log. It chooses the options and the checkpoint, and tells the other ranks."""
     spec = run.spec
     model = build_model(spec, registry).to(ranks.device)
     decided = _decide(attempt_log, files, asked, model, ranks, job.cpus) if attempt_log else None
     options, checkpoint = ranks.from_first(decided) or (Execution(), None)
     options.apply()
-    trainer = Trainer(model, spec, options, ranks)
-    tensors, facts = read_tensors(checkpoint) if checkpoint else ({}, {})
-    progress = TrainingState(**facts)
-    if tensors:
-        trainer.load_state_dict(tensors)
-    recorder = (
-        Recorder(attempt_log, trainer, progress, section(tensors, "best"), asked) if attempt_log else None
-    )
-    del tensors
-
     flops = flops_per_token(spec.model, spec.vocabulary, registry.footprint(spec))
-    peak = peak_flops(execution.hardware(ranks.device))
 
     def speed(seconds: float) -> dict[str, float]:
-        rate = spec.tokens_per_step / seconds
-        return {"tokens_per_second": rate} | (
-            {"utilisation": rate * flops / peak / ranks.count} if peak else {}
+        tokens_per_second = spec.tokens_per_step / seconds
+        utilisation = mfu(tokens_per_second * flops / ranks.count, hardware(ranks.device))
+        return {"tokens_per_second": tokens_per_second} | (
+            {"utilisation": utilisation} if utilisation else {}
         )
 
     def should_stop() -> bool:
         return job.stop_requested or (attempt_log is not None and attempt_log.budget_is_spent())
 
-    with closing(recorder) if recorder else nullcontext():
-        finished = loop.train(trainer, files, progress, recorder, should_stop, speed)
-    # No rank leaves before the first has saved: srun would end them all.
+    with options.private_compiler_cache(), ExitStack() as stack:
+        trainer = Trainer(model, spec, options, ranks)
+        state, best_weights = _restore(trainer, checkpoint)
+        recorder = None
+        if attempt_log:
+            recorder = stack.enter_context(
+                closing(Recorder(attempt_log, trainer, state, best_weights, asked))
+            )
+        del best_weights
+        finished = loop.train(trainer, files, state, recorder, should_stop, speed)
+    # No rank may leave before rank 0 has saved, or srun would end them all.
     [signalled] = ranks.sum(job.stop_requested)
     if not finished and signalled:
-        raise Interrupted(f"asked to stop, and saved at step {progress.step}")
+        raise Interrupted(f"asked to stop, and saved at step {state.step}")
     if not finished and attempt_log:
         attempt_log.end("interrupted", BUDGET_CAUSE)
+
+
+def _restore(trainer: Trainer, checkpoint: Path | None) -> tuple[TrainingState, dict[str, Tensor]]:
+    """Loads the checkpoint into the trainer. Returns how far the run has come, and its best weights so far."""
+    if checkpoint is None:
+        return TrainingState(), {}
+    tensors, metadata = read_tensors(checkpoint)
+    trainer.load_state_dict(tensors)
+    return TrainingState(**metadata), section(tensors, "best")
 
 
 def _decide(
@@ -81,7 +91,7 @@ def _decide(
     previous = next((earlier for earlier in reversed(attempt_log.earlier) if earlier.execution), None)
     options = execution.choose(asked, previous, model, run.spec, ranks, cpus)
     now.data_digest, now.execution = files.digest, asdict(options)
-    now.hardware, now.versions = execution.hardware(ranks.device), execution.versions()
+    now.hardware, now.versions = hardware(ranks.device), versions()
     if previous and checkpoint:
         for change in execution.changes(previous, now):
             attempt_log.notice(change)

@@ -12,12 +12,10 @@ from baselines.optimisers import Optimisers, rate_factor
 from baselines.teleport import Event, Teleporter
 from harness.data.tokenizers import Tokens
 from harness.spec import RunSpec
-from harness.training.execution import Execution, autocast
+from harness.training.devices import autocast
+from harness.training.execution import Execution
 from harness.training.ranks import Ranks
 from harness.training.weights import load_weights, model_weights
-
-# Whole and ragged micro-batches, in training and validation, for a first block and for the others.
-GRAPHS_PER_BLOCK = 16
 
 
 def section(tensors: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
@@ -39,34 +37,49 @@ class Trainer:
             state_of = self.optimisers.state_of
             self.teleporter = Teleporter(model, state_of, spec.teleportation, spec.train.steps, spec.seed)
         if execution.compile:
-            torch._dynamo.config.recompile_limit = GRAPHS_PER_BLOCK
-            model.compile_parts()
+            model.compile_parts(options=execution.inductor_options)
+            self._compile_now()
         self.parallel = None
         if ranks.count > 1:
             # Looking for unused weights also stops DDP from regrouping its buckets after the first step,
             # which would change the order of its sums, and so the last bits, whenever a run resumes.
             self.parallel = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
 
+    def _compile_now(self) -> None:
+        """Runs each shape of micro-batch once, so that no step's time includes compilation."""
+        blank = np.zeros((self.spec.train.batch_size, self.spec.model.context + 1), np.uint16)
+        for micro in {len(micro): micro for micro in self._micro_batches(self.stage(blank))}.values():
+            self._loss(self.model, micro).backward()
+        self.model.zero_grad()
+
     def stage(self, batch: Tokens) -> Tensor:
         """This rank's share of a global batch, ready to be copied to the device without waiting."""
         share = torch.from_numpy(batch[self.ranks.share(len(batch))].astype(np.int64))
         return share.pin_memory() if self.ranks.device.type == "cuda" else share
 
+    def _micro_batches(self, staged: Tensor) -> tuple[Tensor, ...]:
+        return tuple(staged.to(self.ranks.device, non_blocking=True).split(self.micro_batch_size))
+
+    def backward(self, staged: Tensor, tokens: int) -> Tensor:
+        """Gives every rank the gradient of the mean loss over the global batch, which has this many tokens.
+
+        Returns this rank's part of that loss.
+        """
+        micro_batches, losses = self._micro_batches(staged), []
+        for micro in micro_batches:
+            is_last = micro is micro_batches[-1]
+            with self.parallel.no_sync() if self.parallel and not is_last else nullcontext():
+                loss = self._loss(self.parallel or self.model, micro) / tokens
+                (loss * self.ranks.count).backward()  # DDP takes the mean over ranks, and we want the sum.
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
     def step(self, step: int, staged: Tensor) -> tuple[Tensor, Tensor, Event | None]:
         """Returns this rank's part of the mean loss, the gradient's norm before clipping, and any teleport."""
-        micro_batches = staged.to(self.ranks.device, non_blocking=True).split(self.micro_batch_size)
-        losses = []
-        for micro in micro_batches:
-            waits = (
-                self.parallel.no_sync() if self.parallel and micro is not micro_batches[-1] else nullcontext()
-            )
-            with waits:
-                loss = self._loss(self.parallel or self.model, micro) / self.spec.tokens_per_step
-                (loss * self.ranks.count).backward()  # DDP takes the mean over ranks, and we want the sum
-            losses.append(loss.detach())
+        loss = self.backward(staged, self.spec.tokens_per_step)
         event = self.teleporter(step) if self.teleporter else None
         norm = self.optimisers.step(rate_factor(self.spec.schedule, step, self.spec.train.steps))
-        return torch.stack(losses).sum(), norm, event
+        return loss, norm, event
 
     @torch.no_grad()
     def validate(self, blocks: Tokens) -> float:
@@ -82,7 +95,7 @@ class Trainer:
         return loss
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The same on every rank, so a run can resume on any number of them."""
+        """The state is the same on every rank, so a run can resume on any number of ranks."""
         state = in_section("model", model_weights(self.model))
         state |= in_section("optimiser", self.optimisers.state_dict())
         return state | in_section("teleport", self.teleporter.state_dict() if self.teleporter else {})

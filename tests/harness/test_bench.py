@@ -15,7 +15,7 @@ def test_a_saved_benchmark_sets_plans_hours(cli, tmp_path, monkeypatch, capsys):
         monkeypatch.setitem(
             contenders.SHAPES, shape, toy | {"train": {"batch_size": 2, "precision": "float32"}}
         )
-    monkeypatch.setattr(steps, "best_product_rate", lambda device: 1e11)
+    monkeypatch.setattr(steps, "best_matmul_flops", lambda device: 1e11)
     bench(["steps"], rounds=1, as_json=True)
     saved = json.loads(capsys.readouterr().out)
     times = saved["steps"][0]["median_seconds"]
@@ -32,9 +32,9 @@ def test_a_saved_benchmark_sets_plans_hours(cli, tmp_path, monkeypatch, capsys):
 def test_a_ratio_is_taken_within_each_round(monkeypatch):
     monkeypatch.setattr(timing, "seconds", lambda call: call())
     ours, peer = iter([99, 1, 10, 4]), iter([1, 2, 20, 3])
-    turns = timing.Turns({"ours": ours.__next__, "peer": peer.__next__}, rounds=3, warm_up=1)
-    assert turns.medians == {"ours": 4, "peer": 3}
-    assert turns.ratio("peer", over="ours") == 2
+    rounds = timing.Rounds({"ours": ours.__next__, "peer": peer.__next__}, rounds=3, warm_up=1)
+    assert rounds.medians == {"ours": 4, "peer": 3}
+    assert rounds.ratio("peer", over="ours") == 2
 
 
 def test_the_muon_peer_gives_muon_the_blocks_matrices():

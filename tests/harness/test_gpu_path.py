@@ -1,8 +1,11 @@
-"""What can be shown of the GPU path without a GPU. `tests/gpu` has the rest."""
+"""What can be shown of the GPU path without a GPU. `doctor` checks the rest on the real one."""
 
+import math
+import os
 import subprocess
 import sys
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +14,13 @@ from torch._dynamo.testing import CompileCounter
 from baselines.model import GPT
 from baselines.muon import Muon
 from baselines.registry import scheme
-from baselines.rule_info import BUILT_IN_RULES
+from baselines.rule_info import BUILT_IN_RULES, PAPER_RULES
 from baselines.settings import ModelSettings
-from harness.launch import local
+from harness.training.trainer import Trainer
 from tests.baselines.models import POSITIONS
-from tests.tiny import ROOT, tiny_run
+from tests.tiny import ROOT, interrupted, losses, tiny_run, train_in_process
+
+BF16 = {"train.precision": "bf16"}
 
 
 def model_of(rule, positions="learned"):
@@ -38,7 +43,7 @@ def test_all_blocks_share_one_unbroken_graph(rule, positions):
             loss = model(tokens[:, :-1], tokens[:, 1:])
         loss.backward()
     assert counter.frame_count == 2  # the blocks' and the loss's
-    assert loss == eager
+    assert loss.item() == pytest.approx(eager.item(), rel=1e-3)
     assert list(model.state_dict()) == names
 
 
@@ -82,8 +87,62 @@ def test_muon_shared_out_over_ranks_equals_the_plain_one(tmp_path, monkeypatch):
     assert [rank.wait(120) for rank in ranks] == [0, 0]
 
 
-def test_a_workstation_gets_one_run_on_each_gpu(monkeypatch):
-    monkeypatch.setattr(local, "visible_gpus", lambda: ["2", "5"])
-    slots = local.ThisMachine(jobs=None)._slots([tiny_run(**{"exec.device": "cuda"})], tasks=12)
-    assert [slot.env for slot in slots] == [{"CUDA_VISIBLE_DEVICES": "2"}, {"CUDA_VISIBLE_DEVICES": "5"}]
-    assert not any(slot.env for slot in local.ThisMachine(jobs=None)._slots([tiny_run()], tasks=12))
+@pytest.mark.parametrize("rule", PAPER_RULES)
+def test_every_rule_learns_in_bf16(rule, tmp_path):
+    run = train_in_process(tmp_path, tiny_run(rule, "on", **BF16))
+    assert (
+        run.result()["final_val_loss"]
+        < run.metric_lines()[0]["val_loss"]
+        < 1.1 * math.log(run.spec.vocabulary)
+    )
+
+
+def test_bf16_training_stays_close_to_float32(tmp_path):
+    ours, reference = (
+        train_in_process(
+            tmp_path / precision, tiny_run("nesterov-lie-trotter", "on", **{"train.precision": precision})
+        )
+        for precision in ("bf16", "float32")
+    )
+    assert 0 < abs(ours.result()["final_val_loss"] - reference.result()["final_val_loss"]) < 5e-2
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Traces without generating code. Lists the cache folder, and the step under way, of each compilation."""
+    found, steps, compile_parts, step = [], [], GPT.compile_parts, Trainer.step
+
+    def backend(graph, inputs):
+        found.append((Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]), list(steps)))
+        assert Path(os.environ["TRITON_CACHE_DIR"]).parent == found[-1][0]
+        assert not torch._dynamo.config.optimize_ddp
+        return graph
+
+    def noting_step(self, number, staged):
+        steps.append(number)
+        try:
+            return step(self, number, staged)
+        finally:
+            steps.clear()
+
+    monkeypatch.setattr(GPT, "compile_parts", lambda self, options: compile_parts(self, backend=backend))
+    monkeypatch.setattr(Trainer, "step", noting_step)
+    torch._dynamo.reset()
+    return found
+
+
+def test_a_compiled_run_compiles_before_its_steps_in_a_cache_of_its_own(compilations, tmp_path, monkeypatch):
+    (scratch := tmp_path / "node-local").mkdir()
+    monkeypatch.setenv("SLURM_TMPDIR", str(scratch))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "shared by all ranks"))
+    ragged = {"exec.compile": True, "exec.micro_batch_size": 3, "train.steps": 4, "eval.tokens": 48}
+    planned = tiny_run("nesterov-euler", "on", **BF16 | ragged)
+    undisturbed = train_in_process(tmp_path / "undisturbed", planned)
+    assert (
+        len(compilations) == 6
+    )  # A block and the loss, for whole and ragged micro-batches and for validation.
+    assert all(cache.is_relative_to(scratch) and not steps for cache, steps in compilations)
+    assert not list(scratch.iterdir())
+
+    interrupted(tmp_path / "resumed", planned, 2)
+    assert losses(train_in_process(tmp_path / "resumed", planned)) == losses(undisturbed)

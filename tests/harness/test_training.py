@@ -14,8 +14,8 @@ from harness.runs.locks import LOCK_PATIENCE_SECONDS
 from harness.runs.output import Output
 from harness.runs.reuse import adopt
 from harness.storage import locked
-from harness.training import execution, weights
-from harness.training.ranks import Ranks, joined
+from harness.training import memory, weights
+from harness.training.ranks import joined
 from harness.training.trainer import Trainer
 from harness.training.weights import load_model
 from slurm.job import Job, NodeFault
@@ -158,17 +158,21 @@ def test_execution_options_are_reused_and_a_change_is_recorded(tmp_path):
 def test_the_micro_batch_shrinks_to_fit_and_divides_evenly(monkeypatch):
     spec = tiny_run().spec
     model, fitted = weights.build_model(spec, RuleRegistry()), []
-    for room in (1e9, 7e5, 1):
-        monkeypatch.setattr(execution, "CPU_ACTIVATION_BYTES", room)
-        fitted.append(execution.fitting_micro_batch(model, spec, Ranks(), compiled=True))
+    for room in (1e9, 2e5, 1):
+        monkeypatch.setattr(memory, "CPU_ACTIVATION_BYTES", room)
+        fitted.append(memory.fitting_micro_batch(model, spec, torch.device("cpu"), 1, compiled=False))
     assert fitted == [8, 4, 1]
 
 
 def test_logits_that_are_never_held_do_not_shrink_the_micro_batch():
     spec = contenders.spec_of("wide vocabulary")
     model = weights.build_model(spec, RuleRegistry())
-    assert execution.fitting_micro_batch(model, spec, Ranks(), compiled=False) == 8
-    assert execution.fitting_micro_batch(model, spec, Ranks(), compiled=True) == 4
+    bf16 = spec.model_copy(update={"train": spec.train.model_copy(update={"precision": "bf16"})})
+    fitted = [
+        memory.fitting_micro_batch(model, one, torch.device("cpu"), 1, compiled)
+        for one, compiled in ((spec, False), (bf16, True), (bf16, False))
+    ]
+    assert fitted == [8, 8, 4]
 
 
 def test_checkpoints_come_on_a_timer_too(trained, tmp_path):
@@ -250,16 +254,24 @@ def test_a_cluster_job_that_finds_its_run_held_is_retried(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("message", "raised"),
+    ("error", "is_retried"),
     [
-        ("CUDA error: unknown error", NodeFault),
-        ("CUDA error: uncorrectable NVLink error detected", NodeFault),
-        ("CUDA error: device-side assert triggered", RuntimeError),
+        (RuntimeError("CUDA error: unknown error"), True),
+        (RuntimeError("CUDA error: uncorrectable NVLink error detected"), True),
+        (RuntimeError("[/src/gloo/transport/tcp/pair.cc:534] Connection closed by peer"), True),
+        (OSError(116, "Stale file handle", "/scratch/run"), True),
+        (OSError("cannot write /scratch/run: Input/output error (os error 5)"), True),
+        (RuntimeError("CUDA error: device-side assert triggered"), False),
+        (OSError(28, "No space left on device", "/scratch/nccl-tests/run"), False),
+        (OSError("cannot write /scratch/my nccl tests/run: Disk quota exceeded"), False),
+        (PermissionError(13, "Permission denied", "/scratch/gloo/stale file handle"), False),
+        (RuntimeError("could not open /scratch/nccl/kernel.so"), False),
     ],
+    ids=str,
 )
-def test_only_the_machines_faults_are_retried(message, raised):
-    with pytest.raises(raised), joined(Job(), "cpu"):
-        raise RuntimeError(message)
+def test_only_the_machines_faults_are_retried(error, is_retried):
+    with pytest.raises(NodeFault if is_retried else type(error)), joined(Job(), "cpu"):
+        raise error
 
 
 def test_reuse_keeps_the_hours_that_were_spent_here(trained, tmp_path):

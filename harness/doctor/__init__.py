@@ -1,0 +1,1 @@
+"""The checks that `doctor` runs in a job, on the hardware that will train."""

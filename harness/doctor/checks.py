@@ -1,0 +1,334 @@
+"""The job behind `doctor`. It runs one check after another, and leaves each one's result in a file.
+
+The imports are among the things that it checks, so this module itself needs only the standard library.
+"""
+
+import gc
+import importlib
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from slurm.job import Interrupted, Job
+
+if TYPE_CHECKING:
+    import torch
+
+    from harness.runs.folder import RunFolder
+    from harness.training.ranks import Ranks
+
+# A resumed run's losses may differ by rounding. Beyond this many nats, the resume itself must be wrong.
+WORST_RESUME_DIFFERENCE = 0.01
+
+
+@dataclass(frozen=True)
+class Finding:
+    summary: str
+    status: Literal["ok", "warning", "failed"] = "ok"
+    numbers: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What the job is to check. It holds only plain values, so unpickling it imports nothing."""
+
+    folder: Path
+    cache: Path
+    python: str  # the submitter's version
+    modules: tuple[str, ...]
+    tokens: Path
+    options: dict[str, Any]  # the execution options
+    parameters: int  # of the largest model
+    specs: list[dict[str, Any]]  # the runs whose gradients are checked
+    # The same short run in two output folders. One is trained in one go, and the other is paused and resumed.
+    undisturbed: Path
+    paused: Path
+
+    def _file(self, check: str, suffix: str) -> Path:
+        return self.folder / "findings" / f"{check.replace(' ', '-')}.{suffix}"
+
+    def finding(self, check: str) -> Finding | None:
+        """A failure on any rank outweighs rank 0's result. A check that has not ended has no finding."""
+        for file in (self._file(check, "failed"), self._file(check, "json")):
+            if file.exists() and (text := file.read_text()).endswith("\n"):
+                return Finding(**json.loads(text))
+        return None
+
+    def record(self, check: str, finding: Finding) -> None:
+        file = self._file(check, "failed" if finding.status == "failed" else "json")
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(json.dumps(asdict(finding)) + "\n")
+
+    def train(self, job: Job, run: Path) -> None:
+        from harness import jobs
+
+        jobs.train(job, folder=str(run), tokens=str(self.tokens), options=self.options, budget=None)
+
+    def device(self, job: Job) -> "torch.device":
+        from harness.training.devices import open_device
+
+        return open_device(self.options["device"], job.rank_on_node)
+
+    @contextmanager
+    def ranks(self, job: Job) -> Iterator["Ranks"]:
+        from harness.training.ranks import joined
+
+        with joined(job, self.options["device"]) as ranks:
+            yield ranks
+
+
+def python_version() -> str:
+    return "{}.{}".format(*sys.version_info)
+
+
+def _run(folder: Path) -> "RunFolder":
+    from harness.runs.folder import RunFolder
+
+    return RunFolder(folder)
+
+
+def _start(job: Job, rehearsal: Rehearsal) -> Finding:
+    return Finding(f"{job.ranks} rank(s) with {job.cpus} CPU(s) each")
+
+
+def _imports(job: Job, rehearsal: Rehearsal) -> Finding:
+    if rehearsal.python != python_version():  # Tasks are pickled by the submitter's Python.
+        raise ImportError(f"the job has Python {python_version()}, and the submitter {rehearsal.python}")
+    for name in rehearsal.modules:
+        importlib.import_module(name)
+    from harness.training.devices import versions
+
+    return Finding(f"torch {versions()['torch']}", numbers=versions())
+
+
+def _paths(job: Job, rehearsal: Rehearsal) -> Finding:
+    from harness.storage import locked
+
+    with locked(rehearsal.folder / f"lock-{job.rank}", patience=5):
+        if not rehearsal.cache.is_dir():
+            raise FileNotFoundError(f"the cache {rehearsal.cache} is not visible from the node")
+    return Finding("the cache is visible, and the output folder can be written and locked")
+
+
+def _driver(job: Job, rehearsal: Rehearsal) -> Finding:
+    import torch
+
+    from harness.training.devices import hardware, require_precision
+
+    device = rehearsal.device(job)
+    require_precision(_run(rehearsal.paused).spec, device)
+    ones = torch.ones(8, 8, device=device)
+    (ones @ ones).sum().item()
+    return Finding(hardware(device))
+
+
+def _memory(job: Job, rehearsal: Rehearsal) -> Finding:
+    """A GPU that runs out of memory raises an error. A host that does may go down, so it is asked first."""
+    from harness.storage import readable_size
+    from harness.training import memory
+
+    if rehearsal.options["device"] != "cpu":
+        return Finding("the micro-batch is fitted to the GPU's free memory")
+    spec = _run(rehearsal.paused).spec
+    needed = memory.cpu_bytes_needed(spec, rehearsal.parameters, rehearsal.options.get("micro_batch_size"))
+    free = memory.host_bytes_per_rank()
+    summary = f"each rank needs about {readable_size(needed)}, and {readable_size(free)} is there for it"
+    if needed > free:
+        raise MemoryError(summary)
+    return Finding(summary, numbers={"needed_bytes": needed, "free_bytes": free})
+
+
+def _collective(job: Job, rehearsal: Rehearsal) -> Finding:
+    with rehearsal.ranks(job) as ranks:
+        if ranks.sum(1.0) != [job.ranks]:
+            raise ArithmeticError("a sum over the ranks came out wrong")
+    return Finding(f"{job.ranks} ranks agree" if job.ranks > 1 else "not needed with one rank")
+
+
+def _compilation(job: Job, rehearsal: Rehearsal) -> Finding:
+    import torch
+
+    from harness.training.execution import Execution
+
+    device = rehearsal.device(job)
+    if not rehearsal.options.get("compile", device.type == "cuda"):
+        return Finding("not used")
+    with Execution(compile=True).private_compiler_cache():
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, 8, device=device)).sum().item()
+    return Finding("works")
+
+
+def _gradients(job: Job, rehearsal: Rehearsal) -> Finding:
+    from harness.doctor.gradients import compare_with_float32
+    from harness.rules import RuleRegistry
+    from harness.runs.snapshot import own_snapshot, plugins_in
+    from harness.spec import ExecSettings, RunSpec
+
+    registry, asked = RuleRegistry(plugins_in(own_snapshot())), ExecSettings(**rehearsal.options)
+    summaries, numbers = [], {}
+    with rehearsal.ranks(job) as ranks:
+        for spec in map(RunSpec.model_validate, rehearsal.specs):
+            found = compare_with_float32(spec, asked, registry, ranks, job.cpus)
+            gc.collect()  # The next model needs this one's memory.
+            job.beat()
+            wrong = [deviation for deviation in found.deviations if deviation.share_of_tolerance > 1]
+            if wrong:
+                raise ArithmeticError(
+                    f"{spec.rule} on rank {job.rank}: {wrong[0]}; {len(wrong)} of {len(found.deviations)} "
+                    "values are wrong"
+                )
+            ranks.sum(0)  # Rank 0 must not report success while another rank is about to fail.
+            worst = found.deviations[0]
+            summaries.append(
+                f"{spec.rule} has a relative error of {found.error:.1e} (eager bf16: {found.bf16_error:.1e}), "
+                f"and its worst value uses {worst.share_of_tolerance:.0%} of its tolerance"
+            )
+            numbers[spec.rule] = asdict(found) | {"deviations": [asdict(one) for one in found.deviations[:5]]}
+    return Finding("; ".join(summaries), numbers=numbers)
+
+
+def _largest_model(job: Job, rehearsal: Rehearsal) -> Finding:
+    rehearsal.train(job, rehearsal.undisturbed)
+    gc.collect()
+    if job.rank > 0:
+        return Finding("rank 0 has the results")
+    run = _run(rehearsal.undisturbed)
+    result, last = run.result() or {}, run.attempts()[-1]
+    if result["status"] != "done":
+        raise ArithmeticError(f"the run diverged: {result['cause']}")
+    # The first steps are slower, as they allocate memory. Only the steps between the last validations count.
+    *_, earlier, later = (line for line in run.metric_lines() if "val_loss" in line)
+    step_seconds = (later["seconds"] - earlier["seconds"]) / (later["step"] - earlier["step"])
+    numbers = {"step_seconds": step_seconds, "hardware": last.hardware, **last.execution}
+    steps, micro_batch = result["step"], last.execution["micro_batch_size"]
+    return Finding(f"trained {steps} steps in micro-batches of {micro_batch}", numbers=numbers)
+
+
+def _requeue(job: Job, rehearsal: Rehearsal) -> Finding:
+    """The first process stops after one step, as it would before a time limit. The next one finishes the run."""
+    from harness.training.memory import peak_bytes
+
+    if not any(attempt.saved_step for attempt in _run(rehearsal.paused).attempts()):
+        job.signals.add(signal.SIGUSR2)
+    rehearsal.train(job, rehearsal.paused)
+    # This process has done nothing but train, so its peak memory is that of training.
+    numbers = {"peak_bytes": peak_bytes(rehearsal.device(job))}
+    return Finding(
+        "saved, stopped, and resumed in a new process with an empty compiler cache", numbers=numbers
+    )
+
+
+def _same_bits(job: Job, rehearsal: Rehearsal) -> Finding:
+    from harness.training.weights import read_tensors
+
+    if job.rank > 0:
+        return Finding("rank 0 has the results")
+    runs = _run(rehearsal.undisturbed), _run(rehearsal.paused)
+    if (result := runs[1].result() or {})["status"] != "done":
+        raise ArithmeticError(f"the resumed run diverged: {result['cause']}")
+    lines = zip(*(run.metric_lines() for run in runs), strict=True)
+    loss = max(abs(a[key] - b[key]) for a, b in lines for key in ("train_loss", "val_loss") if key in a)
+    expected, found = (read_tensors(run.weights("final"))[0] for run in runs)
+    weight = max((expected[name] - found[name]).abs().max().item() for name in expected)
+    numbers = {"loss_difference": loss, "weight_difference": weight}
+    if loss == weight == 0:
+        return Finding("the resumed run has the undisturbed run's losses and weights", numbers=numbers)
+    summary = f"after resuming, losses differ by up to {loss:.2g} and weights by up to {weight:.2g}"
+    if not loss < WORST_RESUME_DIFFERENCE:
+        raise ArithmeticError(summary)
+    return Finding(summary, "warning", numbers)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    run: Callable[[Job, Rehearsal], Finding]
+    remedy: str
+    slow: bool = False
+
+
+CHECKS = (
+    Check(
+        "start",
+        _start,
+        "make the profile's `python`, `launcher` and `setup` lines work on a compute node, and put the output "
+        "folder on a disk that the nodes share; the log shows what was tried",
+    ),
+    Check(
+        "imports",
+        _imports,
+        "install yuriibench into the profile's `python`, which must have the submitter's version, or load its "
+        "modules in `setup`",
+    ),
+    Check(
+        "paths", _paths, "set YURIIBENCH_ROOT to a disk that the nodes share, and bind it into any container"
+    ),
+    Check(
+        "driver",
+        _driver,
+        "ask for GPUs with bf16 in the profile, give a container --nv, and install a build of torch that "
+        "supports the GPU and its driver; for a cluster without GPUs set gpus = 0",
+    ),
+    Check(
+        "memory",
+        _memory,
+        "free some memory, raise the profile's memory_gb, use fewer ranks, or check a smaller model with "
+        "--only size=small",
+    ),
+    Check(
+        "collective",
+        _collective,
+        "name the nodes' network in `setup` (NCCL_SOCKET_IFNAME, GLOO_SOCKET_IFNAME), or use one node",
+    ),
+    Check(
+        "compilation",
+        _compilation,
+        "load a C compiler and Python's headers in `setup`, or pass --set exec.compile=false",
+        slow=True,
+    ),
+    Check(
+        "gradients",
+        _gradients,
+        "do not train like this. Try --set exec.compile=false, one rank, another node and another torch "
+        "version to find the cause, and attach the output of `doctor --json` to a bug report",
+        slow=True,
+    ),
+    Check(
+        "largest model",
+        _largest_model,
+        "lower exec.micro_batch_size, raise memory_gb, or ask for larger GPUs by `constraint`",
+        slow=True,
+    ),
+    Check(
+        "requeue",
+        _requeue,
+        "if the site forbids requeueing, raise time_limit, or repeat `reproduce` after each time limit",
+    ),
+    Check(
+        "same bits",
+        _same_bits,
+        "leave exec.deterministic on, and keep each run on one kind of hardware with `constraint`",
+    ),
+)
+
+
+def rehearse(job: Job, *, rehearsal: Rehearsal) -> None:
+    """Stops at the first failure. After a requeue it repeats only the quick checks, as the nodes may be others."""
+    for check in [check for check in CHECKS if not (check.slow and rehearsal.finding(check.name))]:
+        try:
+            finding = check.run(job, rehearsal)
+        except Interrupted:
+            raise
+        except Exception as error:
+            # When one rank fails, the others lose their connection. The first failure names the real cause.
+            if not (earlier := rehearsal.finding(check.name)) or earlier.status != "failed":
+                rehearsal.record(check.name, Finding(" ".join(str(error).split()) or repr(error), "failed"))
+            raise
+        if job.rank == 0:
+            rehearsal.record(check.name, finding)
+            job.beat()

@@ -1,0 +1,139 @@
+"""`doctor` on this machine, and the faults that it must catch. `tests/slurm/test_doctor.py` has the cluster's."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from harness.doctor import checks, gradients
+from harness.rules import RuleRegistry
+from harness.training.ranks import Ranks
+from harness.training.trainer import Trainer
+from harness.training.weights import read_tensors, write_tensors
+from slurm.job import Job
+from tests.tiny import COMMAND, ROOT, tiny_run
+
+BF16 = {"train.precision": "bf16", "exec.micro_batch_size": 3}
+
+
+def wrong_values(rule, ranks=None, **settings):
+    planned = tiny_run(rule, **settings)
+    found = gradients.compare_with_float32(
+        planned.spec, planned.execution, RuleRegistry(), ranks or Ranks(), 1
+    )
+    return [deviation.name for deviation in found.deviations if deviation.share_of_tolerance > 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "settings"),
+    [
+        ("blocks.1.mlp.hidden.weight", 1.05, BF16),
+        ("blocks.0.rule.attention.norm.weight", 1.05, BF16),
+        ("blocks.0.rule.mlp.beta.raw", -1, BF16),
+        ("blocks.1.attention.norm.weight", float("nan"), BF16),
+        ("blocks.1.mlp.hidden.weight", 1.001, {}),
+    ],
+)
+def test_a_corrupted_gradient_in_one_layer_is_caught(name, factor, settings, monkeypatch):
+    assert wrong_values("nesterov-lie-trotter", **settings) == []
+
+    class Corrupting(Trainer):
+        def __init__(self, model, *more):
+            super().__init__(model, *more)
+            model.get_parameter(name).register_hook(lambda gradient: factor * gradient)
+
+    monkeypatch.setattr(gradients, "Trainer", Corrupting)
+    assert wrong_values("nesterov-lie-trotter", **settings) == [f"the gradient of {name}"]
+
+
+def test_a_device_whose_plain_bf16_is_wrong_cannot_widen_the_tolerance(monkeypatch):
+    def gelu(x):
+        return torch.relu(x) + 1 if x.dtype == torch.bfloat16 else torch.relu(x)
+
+    monkeypatch.setattr(torch.nn.functional, "gelu", gelu)
+    with pytest.raises(ArithmeticError, match="even eager bf16"):
+        wrong_values("gd-euler", **BF16)
+
+
+def _on_one_of_two_ranks(rank, store):
+    """Prints the number of wrong values under the right reduction, none at all, and a sum in place of the mean."""
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+
+    def reduction(reduce):
+        def hook(state, bucket):
+            reduce(bucket.buffer())
+            future = torch.futures.Future()
+            future.set_result(bucket.buffer())
+            return future
+
+        class Reducing(Trainer):
+            def __init__(self, *arguments):
+                super().__init__(*arguments)
+                self.parallel.register_comm_hook(None, hook)
+
+        return Reducing
+
+    for gradients.Trainer in (Trainer, reduction(lambda _: None), reduction(torch.distributed.all_reduce)):
+        print(len(wrong_values("gd-lie-trotter", Ranks(rank, 2), **BF16)))
+    torch.distributed.destroy_process_group()
+
+
+def test_a_wrong_reduction_over_ranks_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    call = "from tests.harness.test_doctor import _on_one_of_two_ranks as run; run({}, {!r})"
+    commands = ([sys.executable, "-c", call.format(rank, str(tmp_path / "store"))] for rank in range(2))
+    ranks = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) for command in commands]
+    assert [rank.communicate(timeout=300)[0].split() for rank in ranks] == [["0", "15", "15"]] * 2
+
+
+def test_a_resumed_run_that_differs_is_measured(trained, tmp_path):
+    runs = [trained(tmp_path / name) for name in ("undisturbed", "paused")]
+    rehearsal = checks.Rehearsal(*[None] * 8, *(run.path for run in runs))
+    assert checks._same_bits(Job(), rehearsal).status == "ok"
+
+    weights, metadata = read_tensors(runs[1].weights("final"))
+    write_tensors(
+        runs[1].weights("final"), weights | {"norm.weight": weights["norm.weight"] + 0.25}, metadata
+    )
+    finding = checks._same_bits(Job(), rehearsal)
+    assert (finding.status, finding.numbers["weight_difference"]) == ("warning", pytest.approx(0.25))
+
+    other_seed = trained(tmp_path / "other", seed=1)
+    with pytest.raises(ArithmeticError, match="losses differ by up to"):
+        checks._same_bits(Job(), replace(rehearsal, paused=other_seed.path))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_model_that_the_memory_cannot_hold_is_not_started(tmp_path):
+    command = [COMMAND, "doctor", "published", "--set", "exec.device=cpu", "--out", tmp_path]
+    done = subprocess.run(["prlimit", "--data=4000000000", *command], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "FAILED  memory: each rank needs about 18.3 GB, and 4.0 GB is there for it" in done.stdout
+    assert not list(tmp_path.glob("*/runs/*/attempts.json"))
+
+
+def test_gpu_check_runs_doctor_where_only_the_offline_machines_packages_are(tmp_path):
+    absent = ["datasets", "submitit", "psutil", "pyarrow", "wandb", "lm_eval"]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
+    report = tmp_path / "report.json"
+    env = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    make = ["make", "gpu-check", f"PYTHON={sys.executable}", f"PARTS=small --rehearse --out {report}"]
+    done = subprocess.run(make, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "tokens a second" in done.stdout
+
+    result = json.loads(report.read_text())["parts"]["small"]["result"]
+    found = {check["name"]: check for check in result["checks"]}
+    assert [(name, check["status"]) for name, check in found.items()] == [
+        (c.name, "ok") for c in checks.CHECKS
+    ]
+    assert list(found["gradients"]["numbers"]) == ["gd-lie-trotter", "nesterov-lie-trotter"]
+    assert found["same bits"]["numbers"] == {"loss_difference": 0, "weight_difference": 0}
+    assert result["tokens_per_second"] * found["largest model"]["numbers"]["step_seconds"] == pytest.approx(
+        1024
+    )
+    assert 1e8 < result["peak_bytes"] < 2e9

@@ -1,0 +1,160 @@
+"""Naming, finding, refusing and sharing GPUs. Stand-ins give the answers that torch would give on each."""
+
+import pytest
+import torch
+
+from harness import gpus
+from harness.bench.contenders import spec_of
+from harness.errors import InputError
+from harness.launch import local
+from harness.launch.rounds import Launch
+from harness.rules import RuleRegistry
+from harness.runs.output import Output
+from harness.suites.file import load_suite
+from harness.suites.grid import Grid
+from harness.suites.selection import Selection
+from harness.training import devices, execution, memory
+from harness.training.ranks import Ranks
+from harness.training.weights import build_model
+from tests.tiny import tiny_run
+
+CUDA = torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "known_as"),
+    [
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA H100 PCIe", "H100 PCIe"),
+        ("nvidia_h100_nvl", "H100 NVL"),
+        ("NVIDIA A100-SXM4-40GB", "A100"),
+        ("NVIDIA A100 80GB PCIe", "A100"),
+        ("NVIDIA B200", "B200"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("AMD Instinct MI300X", "MI300X"),
+        ("NVIDIA L40S", "L40S"),
+        ("NVIDIA L4", "L4"),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA A100-SXM4-80GB MIG 3g.40gb", None),
+        ("a100_3g.20gb", None),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("", None),
+    ],
+)
+def test_a_gpu_is_known_by_whole_words(name, known_as):
+    assert getattr(gpus.identify(name), "name", None) == known_as
+
+
+@pytest.mark.parametrize(
+    ("rocm", "env", "expected"),
+    [
+        (None, {}, [{"CUDA_VISIBLE_DEVICES": "0"}, {"CUDA_VISIBLE_DEVICES": "1"}]),
+        (
+            None,
+            {"CUDA_VISIBLE_DEVICES": "2,5"},
+            [{"CUDA_VISIBLE_DEVICES": "2"}, {"CUDA_VISIBLE_DEVICES": "5"}],
+        ),
+        ("7.1", {}, [{"CUDA_VISIBLE_DEVICES": "0"}, {"CUDA_VISIBLE_DEVICES": "1"}]),
+        ("7.1", {"HIP_VISIBLE_DEVICES": "4,6"}, [{"HIP_VISIBLE_DEVICES": "4"}, {"HIP_VISIBLE_DEVICES": "6"}]),
+    ],
+)
+def test_gpus_are_found_through_torch_alone(rocm, env, expected, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text(
+        f"class cuda:\n device_count = lambda: 2\nclass version:\n hip = {rocm!r}\nprint('a banner')"
+    )
+    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in {"PYTHONPATH": str(tmp_path), "PATH": "", **env}.items():
+        monkeypatch.setenv(name, value)
+    assert gpus.visible_gpus() == expected
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr(local, "visible_gpus", lambda: [{"GPU": "2"}, {"GPU": "5"}])
+
+
+def test_a_workstation_gets_one_run_on_each_gpu_and_tells_runs_that_share_one(two_gpus):
+    def slots(jobs, **settings):
+        return [slot.gpu for slot in local.LocalMachine(jobs)._slots([tiny_run(**settings)] * 12)]
+
+    on_gpu = {"exec.device": "cuda"}
+    assert slots(None, **on_gpu) == [{"GPU": gpu, gpus.RUNS_PER_GPU: "1"} for gpu in "25"]
+    assert slots(3, **on_gpu) == [{"GPU": gpu, gpus.RUNS_PER_GPU: "2"} for gpu in "252"]
+    assert not any(slots(None))
+
+
+def test_reproduce_on_gpus_advises_doctor_until_it_has_passed(two_gpus, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("YURIIBENCH_CACHE", str(tmp_path / "cache"))
+    machine = local.LocalMachine()
+
+    def advice(device="cuda"):
+        grid = Grid(load_suite("quick"), Selection(settings={"exec.device": device}))
+        Launch(grid, Output(tmp_path / "out"), machine)._plan_round()
+        return capsys.readouterr().err.count("doctor` has not passed")
+
+    assert (advice(), advice("cpu")) == (1, 0)
+    machine.doctor_record.save(1e14, "a CPU", on_gpu=False)
+    assert advice() == 1
+    machine.doctor_record.save(1e14, "NVIDIA A100", on_gpu=True)
+    assert advice() == 0
+    monkeypatch.setattr("harness.cost.version", lambda package: "another")
+    assert advice() == 1
+
+
+@pytest.fixture
+def v100(monkeypatch):
+    answers = {
+        "is_available": True,
+        "device_count": 1,
+        "set_device": None,
+        "get_device_name": "Tesla V100",
+        "get_arch_list": ["sm_75", "sm_80"],
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def test_a_gpu_that_only_emulates_bf16_is_refused_before_training(v100):
+    planned = tiny_run(**{"train.precision": "bf16"})
+    with pytest.raises(InputError, match=r"Tesla V100 has no bf16.*train\.precision=float32"):
+        execution.choose(planned.execution, None, None, planned.spec, Ranks(device=CUDA), cpus=1)
+    devices.require_precision(tiny_run().spec, CUDA)
+
+
+def test_a_torch_without_kernels_for_the_gpu_is_refused(v100, monkeypatch):
+    def launch(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(torch, "ones", launch)
+    with pytest.raises(InputError, match=r"no kernels for the Tesla V100, only for sm_75, sm_80: install"):
+        devices.open_device("cuda")
+
+
+@pytest.fixture
+def micro_batch_on_gpu(monkeypatch):
+    """For the paper's small model, if a sequence keeps 0.5 GB."""
+    spec = spec_of("small")
+    with torch.device("meta"):
+        model = build_model(spec, RuleRegistry())
+    monkeypatch.setattr(memory, "_saved_bytes", lambda model, spec, device, sequences: 5e8 * sequences)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+
+    def fit(free=80e9, total=80e9, compiled=True):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, total))
+        return memory.fitting_micro_batch(model, spec, CUDA, 1, compiled)
+
+    return fit
+
+
+def test_the_micro_batch_fits_what_is_free_and_this_runs_share(micro_batch_on_gpu, monkeypatch):
+    assert (micro_batch_on_gpu(), micro_batch_on_gpu(free=40e9)) == (96, 54)
+    monkeypatch.setenv(gpus.RUNS_PER_GPU, "2")
+    assert micro_batch_on_gpu() == 54
+
+
+def test_a_loss_that_holds_its_logits_never_gets_two_to_the_31_of_them(micro_batch_on_gpu):
+    assert micro_batch_on_gpu(free=1e12, total=1e12, compiled=False) == 40 < 2**31 / 1024 / 50_304
