@@ -5,6 +5,7 @@ PYTHON ?= python3
 TORCH ?=
 TORCH_INDEX ?= https://download.pytorch.org/whl/$(TORCH)
 LOWEST ?= .venv-lowest
+TINYSTORIES ?= ../shared/data/tinystories
 
 .DEFAULT_GOAL := install
 BIN := .venv/bin
@@ -15,7 +16,7 @@ CHOSEN_TORCH := $(if $(TORCH),.venv/.torch-$(TORCH))
 RUNTIME := .venv/.runtime
 INSTALLED := .venv/.installed
 
-.PHONY: install reproduce test test-slow test-slurm test-lowest gpu-check lint types record
+.PHONY: install reproduce test test-slow test-slurm test-lowest gpu-check cuda-codegen full-size lint types record
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
@@ -41,7 +42,7 @@ reproduce: $(RUNTIME)
 	$(BIN)/yuriibench reproduce
 
 test: $(INSTALLED)
-	$(PYTEST) --numprocesses 2 --dist worksteal -m 'not slow and not slurm and not gpu'
+	$(PYTEST) --numprocesses 2 --dist worksteal -m 'not slow and not slurm'
 
 # Needs the model hub, for GPT-2 and its tokenizer.
 test-slow: $(INSTALLED)
@@ -56,14 +57,18 @@ test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	sed -nE 's/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/lowest.txt --editable '.[test,transformers,lm-eval,wandb]'
-	$(LOWEST)/bin/pytest -m 'not slow and not slurm and not gpu' $(TESTS)
+	$(LOWEST)/bin/pytest -m 'not slow and not slurm' $(TESTS)
 
-gpu-check: $(INSTALLED)
-	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "gpu-check needs a CUDA GPU")'
-	$(PYTEST) -m gpu
-	mkdir -p results
-	$(BIN)/yuriibench bench --only steps --repeats 3 --json | tee results/gpu-bench.json
-	test -s results/gpu-bench.json
+# Installs nothing, so it works offline: make gpu-check PYTHON=.venv/bin/python [PARTS="small bench"]
+gpu-check:
+	$(PYTHON) -m tools.gpu_check $(PARTS)
+
+cuda-codegen: $(INSTALLED)
+	$(BIN)/python -m tools.cuda_codegen
+
+# Needs slurm/local-slurm.sh up, its env, and TinyStories or an excerpt of it. docs/gpu.md has its time and memory.
+full-size: $(INSTALLED)
+	$(BIN)/python -m tools.full_size $(TINYSTORIES)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -57,8 +57,8 @@ MaxArraySize=10
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
-NodeName=${NODES[0]} NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=$((P + 1)) CPUs=4 RealMemory=8000 Gres=gpu:2
-NodeName=${NODES[1]} NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=$((P + 2)) CPUs=4 RealMemory=8000 Gres=gpu:2
+NodeName=${NODES[0]} NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=$((P + 1)) CPUs=4 RealMemory=11000 Gres=gpu:2
+NodeName=${NODES[1]} NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=$((P + 2)) CPUs=4 RealMemory=11000 Gres=gpu:2
 PartitionName=debug Nodes=ALL Default=YES PriorityTier=1
 PartitionName=grace Nodes=ALL PriorityTier=1 GraceTime=10
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
