@@ -1,8 +1,9 @@
-"""The libraries stand alone, and quick commands stay clear of heavy imports."""
+"""Imports go one way, and quick commands avoid heavy imports."""
 
-import ast
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,25 +11,37 @@ from harness.runs.snapshot import PACKAGES
 from tests.tiny import ROOT
 
 
-def imported_by(package):
-    for file in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield node.module.partition(".")[0]
+def lint_imports(folder):
+    """Checks the packages in `folder` against the contracts in pyproject.toml."""
+    command = [
+        Path(sys.executable).with_name("lint-imports"),
+        "--config",
+        ROOT / "pyproject.toml",
+        "--no-cache",
+    ]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(
-    ("library", "strangers"),
-    [
-        ("baselines", {"submitit", "pandas"}),
-        ("slurm", {"torch", "pandas"}),
-        ("paper_tables", {"torch", "submitit"}),
-    ],
-)
-def test_a_library_imports_no_other(library, strangers):
-    assert set(imported_by(library)) & (set(PACKAGES) | strangers) == {library}
+def test_imports_keep_the_contracts():
+    done = lint_imports(ROOT)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_contracts_catch_imports_inside_functions(tmp_path):
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
+    forbidden = {
+        "harness.jobs": "harness.commands.report",
+        "slurm.job": "baselines.settings",
+        "paper_tables.report.style": "paper_tables.report.figures",
+    }
+    for importer, imported in forbidden.items():
+        with (tmp_path / f"{importer.replace('.', '/')}.py").open("a") as file:
+            file.write(f"\n\ndef late():\n    import {imported}\n")
+    done = lint_imports(tmp_path)
+    assert done.returncode == 1
+    assert "3 broken" in done.stdout
+    assert "harness.jobs -> harness.commands.report" in done.stdout
 
 
 def modules_after(code):
