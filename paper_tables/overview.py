@@ -121,7 +121,7 @@ def claim_table(checks: Sequence[Check], paper: Paper) -> Table:
         verdict: str = claim_verdict(counted)
         if not counted[0].comparable:
             verdict += "*"
-            title = "The paper's claims (* tested outside its protocol, which says nothing about its scale)"
+            title = "The paper's claims (* not the paper's protocol, so the verdict is only about these runs)"
         rows.append([name, verdict, _direction(counted), _count(check.verdict for check in counted)])
     caption = (
         "A comparison agrees if it points the way that the claim says, however slightly. "
