@@ -12,13 +12,8 @@ from tests.tiny import ROOT
 
 
 def lint_imports(folder):
-    """Checks the packages in `folder` against the contracts in pyproject.toml."""
-    command = [
-        Path(sys.executable).with_name("lint-imports"),
-        "--config",
-        ROOT / "pyproject.toml",
-        "--no-cache",
-    ]
+    """Checks the packages in `folder` against the contracts in its pyproject.toml."""
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
@@ -28,6 +23,7 @@ def test_imports_keep_the_contracts():
 
 
 def test_the_contracts_catch_imports_inside_functions(tmp_path):
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
     for package in PACKAGES:
         shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
     forbidden = {
