@@ -1,4 +1,4 @@
-"""Softmax attention, which on a CPU skips the scores that the causal mask would discard."""
+"""Softmax attention, which on a CPU skips most of the scores that the causal mask would discard."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
 
 
 class _BandedAttention(Kernel):
-    """Each band of queries meets only the keys up to its own end."""
+    """Splits the queries into bands of rows, and scores each band only against the keys up to its own end."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Faster forms of three plain formulas, used only for eager float32 on a CPU, where they were measured to win.
+"""Faster forms of the matmul and the velocity update. They serve eager float32 on a CPU, where they win.
 
 Everywhere else the plain formula runs, and on a GPU the compiler fuses it.
 """
@@ -20,7 +20,7 @@ def cpu_name() -> str:
 def _prefers_onednn() -> bool:
     if forced := os.environ.get("YURIIBENCH_ONEDNN"):
         return forced == "1"
-    # torch's default, MKL, leaves much of an AMD processor idle. Other makers have not been measured.
+    # torch's default, MKL, leaves much of an AMD processor idle, but it beats oneDNN on Intel's.
     return torch.backends.mkldnn.is_available() and "AMD" in cpu_name()
 
 
@@ -40,7 +40,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a @ b for a matrix b, outside autograd."""
     if ONEDNN and is_eager_cpu_float32(a):
         if not a.is_contiguous():
-            a = a[None].contiguous()[0]  # torch transposes a plain matrix on one thread only
+            a = a[None].contiguous()[0]  # torch would transpose a 2-D tensor on one thread only.
         result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
         return result
     return a @ b
@@ -55,7 +55,7 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 class Kernel(torch.autograd.Function):
-    """Gives `apply` a type."""
+    """An autograd function whose `apply` has a return type, under the name `run`."""
 
     @classmethod
     def run(cls, *arguments: object) -> Tensor:
@@ -91,7 +91,7 @@ class Linear(nn.Linear):
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
-    # One pass and no temporary, where autograd would multiply and then sum.
+    # This takes one pass and no temporary, where autograd would multiply and then sum.
     return torch.dot(a.reshape(-1), b.reshape(-1))
 
 

@@ -18,7 +18,7 @@ from baselines.streams import Scalar, Streams, layer_norm
 
 
 class Block(nn.Module):
-    """Two oracles, and the rule that turns their answers into a step."""
+    """The attention and MLP oracles, and the rule that turns their outputs into a step."""
 
     def __init__(self, settings: ModelSettings, scheme: Scheme, causal: bool = True) -> None:
         super().__init__()
@@ -30,8 +30,8 @@ class Block(nn.Module):
         return tuple(self.rule(self.attention, self.mlp, *streams))
 
 
-class Tables(nn.Module):
-    """A token table, with a position table where positions are learned."""
+class Embeddings(nn.Module):
+    """A token embedding, with a position embedding if positions are learned."""
 
     def __init__(self, settings: ModelSettings, vocabulary: int) -> None:
         super().__init__()
@@ -49,15 +49,20 @@ class GPT(nn.Module):
         super().__init__()
         self.settings = settings
         self.starts = dict(scheme.starts)
-        self.tables = Tables(settings, vocabulary)
+        # Checkpoints store the embeddings under these two names.
+        self.tables = Embeddings(settings, vocabulary)
         self.stream_tables = nn.ModuleDict(
-            {name: Tables(settings, vocabulary) for name, start in self.starts.items() if start == "table"}
+            {
+                name: Embeddings(settings, vocabulary)
+                for name, start in self.starts.items()
+                if start == "table"
+            }
         )
         if settings.positions == "sinusoidal":
-            # Unit waves would drown tokens that start at init_std, so they get the same mean square.
+            # Sinusoids of amplitude 1 would drown the token embeddings, so they get the same mean square.
             waves = math.sqrt(2) * settings.init_std * sinusoids(settings.context, settings.width)
             self.waves = nn.Buffer(waves, persistent=False)
-        # A plugin's own parameters may draw from torch's global stream.
+        # A plugin may initialise its parameters from torch's global generator, so that is seeded too.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.set_state(generator(seed, "rule").get_state())
             self.blocks = nn.ModuleList(Block(settings, scheme) for _ in range(settings.layers))
@@ -68,7 +73,7 @@ class GPT(nn.Module):
 
     @torch.no_grad()
     def _initialise(self, seed: int) -> None:
-        """Each matrix draws from a stream of its own name, so all rules start from the same shared weights."""
+        """Each matrix is seeded by its own name, so all rules start with the same values in shared weights."""
         for name, weight in self.named_parameters():
             if weight.ndim == 2 and ".rule." not in name:
                 std = self.settings.init_std
@@ -92,7 +97,7 @@ class GPT(nn.Module):
         return tuple(streams)
 
     def trajectory(self, tokens: Tensor) -> Iterator[Tensor]:
-        """x before the first block and after each one, for tokens (batch, time)."""
+        """Yields x before the first block and after each one, for tokens (batch, time)."""
         streams = self._initial_streams(tokens)
         yield streams[0]
         for block in self.blocks:
@@ -100,7 +105,7 @@ class GPT(nn.Module):
             yield streams[0]
 
     def states(self, tokens: Tensor) -> Tensor:
-        """What the head reads: x alone, after the final LayerNorm."""
+        """The input of the head, which is x alone, after the final LayerNorm."""
         streams = self._initial_streams(tokens)
         for block in self.blocks:
             streams = block(*streams)

@@ -1,4 +1,4 @@
-"""Muon, with the update of `torch.optim.Muon`, but batched, shared out over ranks, and float32 on a CPU."""
+"""Muon, with the update of `torch.optim.Muon`, but batched, sharded over ranks, and float32 on a CPU."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,8 @@ from baselines.kernels import is_eager_cpu_float32
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 SMALLEST_NORM = 1e-7
-# Each step on one Gram matrix amplifies its rounding. After three it is still of the plain iteration's order.
+# Each step on the same Gram matrix amplifies its rounding error. After three, the error is still of the same
+# order as the plain iteration's.
 STEPS_PER_GRAM = 3
 
 

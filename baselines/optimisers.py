@@ -1,4 +1,4 @@
-"""Which optimiser trains which weight, and at what rate on each step."""
+"""Which optimiser trains which weight, and at what learning rate on each step."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from baselines.settings import OptimSettings, ScheduleSettings
 
 
 def rate_factor(schedule: ScheduleSettings, step: int, steps: int) -> float:
-    """The share of the peak rate on a step, counted from 1."""
+    """The learning rate on a step as a share of its peak. Steps count from 1."""
     warmup = schedule.warmup_steps(steps)
     if step <= warmup:
         return step / warmup
@@ -59,13 +59,13 @@ class Optimisers:
                 steps=settings.newton_schulz_steps,
                 dtype=muon_dtype,
             )
-        rate = settings.sgd_lr if settings.name == "sgd" else settings.adamw_lr
+        lr = settings.sgd_lr if settings.name == "sgd" else settings.adamw_lr
         groups = {
-            role: {"params": weights, "lr": rate * (settings.scalar_lr_factor if role == "scalars" else 1)}
+            role: {"params": weights, "lr": lr * (settings.scalar_lr_factor if role == "scalars" else 1)}
             for role, weights in roles.items()
         }
         if settings.name == "sgd":
-            # No decay: SGD's is added to the gradient, where AdamW's values would swamp it.
+            # SGD gets no weight decay. It would be added to the gradient, and AdamW's values would swamp that.
             yield torch.optim.SGD(groups.values(), momentum=settings.sgd_momentum)
             return
         decays = {
@@ -83,7 +83,10 @@ class Optimisers:
         return [group for part in self.parts for group in part.param_groups]
 
     def step(self, factor: float = 1.0) -> Tensor:
-        """Clips, steps at `factor` times the peak rates, and clears. Returns the norm before clipping."""
+        """Clips, steps at `factor` times the peak learning rates, and zeroes the gradients.
+
+        Returns the gradient's norm before clipping.
+        """
         norm = nn.utils.clip_grad_norm_(self.weights.values(), self.clip, foreach=True)
         for group in self._groups():
             group["lr"] = factor * group["peak"]
@@ -93,14 +96,14 @@ class Optimisers:
         return norm
 
     def state_of(self, weight: Tensor) -> dict[str, Tensor]:
-        """The live state of one weight; empty before its first step."""
+        """The optimiser's own state of one weight, not a copy. It is empty before the first step."""
         for part in self.parts:
             if any(weight is own for group in part.param_groups for own in group["params"]):
                 return part.state[weight]  # type: ignore[no-any-return]
         raise KeyError("no optimiser trains this weight")
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Flat and by weight name, so that it fits safetensors and does not depend on the groups' order."""
+        """A flat dict by weight name, which safetensors can store and which ignores the groups' order."""
         return {
             f"{name}:{key}": value
             for name, weight in self.weights.items()

@@ -7,13 +7,13 @@ WAVELENGTH_BASE = 10_000.0
 
 
 def _angles(context: int, width: int) -> Tensor:
-    """(context, ⌈width / 2⌉), worked out in float64, as far positions lose digits in float32."""
+    """(context, ⌈width / 2⌉), computed in float64, because late positions lose digits in float32."""
     frequencies = WAVELENGTH_BASE ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
     return torch.outer(torch.arange(context, dtype=torch.float64), frequencies)
 
 
 def sinusoids(context: int, width: int) -> Tensor:
-    """The table of the original transformer, (context, width)."""
+    """The position encoding of the original transformer, (context, width)."""
     angles = _angles(context, width)
     return torch.stack((angles.sin(), angles.cos()), -1).flatten(1)[:, :width].float()
 

@@ -50,7 +50,7 @@ class Scheme:
 
 @dataclass
 class Registry:
-    """The built-in parts, and those that were added. It is no global, so plugins never leak between runs."""
+    """The built-in parts, and those that were added. It is not global, so plugins never leak between runs."""
 
     parts: dict[str, type[nn.Module]] = field(
         default_factory=lambda: {

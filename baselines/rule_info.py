@@ -10,7 +10,7 @@ from pydantic import PositiveFloat
 
 from baselines.settings import Fraction, ModelSettings, Settings
 
-# A stream starts from tables of its own, from the embeddings that x starts from, or from zero.
+# A stream starts from embeddings of its own (`table`), from those that x starts from (`shared`), or from zero.
 Start = Literal["table", "shared", "zero"]
 
 PAPER_RULES = tuple(
@@ -38,7 +38,7 @@ class LookaheadSettings(MomentumSettings):
 class Footprint:
     """What a rule adds to the plain GPT, and how often a block calls each oracle."""
 
-    tables: int = 0
+    tables: int = 0  # the streams that have embeddings of their own
     block_parameters: int = 0
     attention_calls: int = 1
     mlp_calls: int = 1
@@ -85,14 +85,14 @@ BUILT_IN_RULES: Mapping[str, RuleInfo] = _built_in()
 
 
 def non_positional_parameters(model: ModelSettings, vocabulary: int, rule: Footprint) -> int:
-    """The count that the paper states: everything but the position tables."""
-    tables = 1 + (not model.tied_head) + rule.tables
+    """The count that the paper states: everything but the position embeddings."""
+    embeddings = 1 + (not model.tied_head) + rule.tables
     block = 12 * model.width**2 + 2 * model.width + rule.block_parameters
-    return tables * vocabulary * model.width + model.layers * block + model.width
+    return embeddings * vocabulary * model.width + model.layers * block + model.width
 
 
 def flops_per_token(model: ModelSettings, vocabulary: int, rule: Footprint) -> int:
-    """Matrix-product operations of one forward and backward pass, counted as in PaLM's utilisation."""
+    """The matmul FLOPs of one forward and backward pass, counted as in PaLM's definition of MFU."""
     attention = 4 * model.width**2 + 2 * model.context * model.width
     block = rule.attention_calls * attention + rule.mlp_calls * 8 * model.width**2
     return 6 * (model.layers * block + vocabulary * model.width)

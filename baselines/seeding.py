@@ -1,4 +1,4 @@
-"""Random streams named by their purpose, so that drawing from one never moves another."""
+"""Random generators that are seeded by their purpose, so that drawing from one never affects another."""
 
 import hashlib
 

@@ -62,7 +62,7 @@ def diagonal_optimum(choice: Choice) -> Tensor:
 def full_optimum(choice: Choice) -> Tensor:
     """With C_K − C_Q = U diag(w) Uᵀ, the best move is U diag(ρ^sign(w)) Uᵀ."""
     if choice.group == "rotary":
-        return diagonal_optimum(choice)  # turning a pair changes no norm
+        return diagonal_optimum(choice)  # Rotating a pair changes no norm.
     w, u = torch.linalg.eigh(choice.right - choice.left)
     result: Tensor = u @ (choice.radius ** _direction(w)).diag_embed() @ u.mT
     return result

@@ -22,17 +22,15 @@ Selector = Literal["best-of-n", "diagonal-optimum", "full-optimum", "random", "o
 
 
 class Settings(BaseModel):
-    """Frozen, and refuses unknown keys: a typo must never train the default instead."""
+    """Settings are frozen and refuse unknown keys, so that a typo never trains the default instead."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @field_validator("*", mode="before")
     @classmethod
-    def _true_is_no_number(cls, value: object, info: ValidationInfo) -> object:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (
-            bool,
-            bool | None,
-        ):
+    def _refuse_bool_as_number(cls, value: object, info: ValidationInfo) -> object:
+        takes_bool = cls.model_fields[str(info.field_name)].annotation in (bool, bool | None)
+        if isinstance(value, bool) and not takes_bool:
             raise ValueError(f"{str(value).lower()} does not fit this setting")
         return value
 
@@ -114,5 +112,5 @@ class TeleportSettings(Settings):
 
 
 def symmetry_of(positions: Positions) -> Group:
-    """What may act on a head's queries and keys without changing its scores."""
+    """The group that can act on a head's queries and keys without changing its attention scores."""
     return "rotary" if positions == "rotary" else "general"

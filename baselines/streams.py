@@ -22,7 +22,7 @@ Streams = tuple[Tensor, ...]
 
 
 class Stateful(nn.Module):
-    """What templates and whole rules declare: their settings, and their streams after x."""
+    """The base of templates and whole rules. Each declares its settings, and its streams other than x."""
 
     Settings: ClassVar[type[Settings]] = Settings
     streams: ClassVar[Mapping[str, Start]] = {}

@@ -34,7 +34,7 @@ class Teleporter:
             raise ValueError("the model has no `baselines` Attention layer to teleport")
         self.groups = [settings.group_within(layer.symmetry) for layer in self.layers]
         # The product of all moves so far, of A and of B, in each layer. A checkpoint must keep it.
-        self.travelled = [
+        self.total_moves = [
             torch.eye(layer.out.in_features // layer.heads, dtype=torch.float64).repeat(2, layer.heads, 1, 1)
             for layer in self.layers
         ]
@@ -44,14 +44,14 @@ class Teleporter:
             return None
         before = self._gradient_norm()
         if not before.isfinite():
-            return None  # the run has diverged, and no move can be scored
+            return None  # The run has diverged, so no move can be scored.
         random = generator(self.seed, "teleport", step)
-        for layer, group, travelled in zip(self.layers, self.groups, self.travelled, strict=True):
+        for layer, group, total_move in zip(self.layers, self.groups, self.total_moves, strict=True):
             q, k, v, o = gradient_grams(layer)
-            a = self._choose(q, k, travelled[0], group, random)
-            b = self._choose(v, o, travelled[1], "general", random)
+            a = self._choose(q, k, total_move[0], group, random)
+            b = self._choose(v, o, total_move[1], "general", random)
             moves = _from_first_rank(torch.stack((a, b)), layer.qkv.weight.device)
-            travelled.copy_(travelled @ moves)
+            total_move.copy_(total_move @ moves)
             act(layer, Move(moves[0], moves[1]), self.state_of)
             if self.settings.state == "reset":
                 self.state_of(layer.qkv.weight).clear()
@@ -59,10 +59,10 @@ class Teleporter:
         return Event(before.item(), self._gradient_norm().item())
 
     def _choose(
-        self, left: Tensor, right: Tensor, travelled: Tensor, group: Group, random: torch.Generator
+        self, left: Tensor, right: Tensor, total_move: Tensor, group: Group, random: torch.Generator
     ) -> Tensor:
         # The norm is unbounded on an orbit, so a head may only use what is left of the total radius.
-        used = torch.linalg.svdvals(travelled).log().abs().amax(-1, keepdim=True).exp()
+        used = torch.linalg.svdvals(total_move).log().abs().amax(-1, keepdim=True).exp()
         radius = (self.settings.total_radius / used).clamp(1, self.settings.radius)
         choice = Choice(left, right, radius, group, self.settings.draws, random)
         return SELECTORS[self.settings.selector](choice)
@@ -71,15 +71,15 @@ class Teleporter:
         return nn.utils.get_total_norm([p.grad for p in self.model.parameters() if p.grad is not None])
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {str(layer): travelled for layer, travelled in enumerate(self.travelled)}
+        return {str(layer): total_move for layer, total_move in enumerate(self.total_moves)}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        for layer, travelled in enumerate(self.travelled):
-            travelled.copy_(state[str(layer)])
+        for layer, total_move in enumerate(self.total_moves):
+            total_move.copy_(state[str(layer)])
 
 
 def _from_first_rank(moves: Tensor, device: torch.device) -> Tensor:
-    """Ranks on unlike processors could round a choice differently, and their weights would part for good."""
+    """Ranks on different processors could round a choice differently, and their weights would then diverge."""
     if not dist.is_initialized():
         return moves
     shared = moves.to(device).contiguous()

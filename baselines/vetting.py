@@ -48,7 +48,7 @@ def vet(scheme: Scheme, bf16: bool = False) -> None:
     _check_streams(model, 1 + len(scheme.starts))
     _check_gradients(model, tokens, bf16)
     with torch.no_grad():
-        # A leak behind a gate that starts at zero would open during training.
+        # A gate that starts at zero could hide a look at later tokens, and would open during training.
         for name, weight in model.named_parameters():
             if ".rule." in name:
                 weight.add_(0.1)
@@ -69,7 +69,7 @@ def _check_gradients(model: GPT, tokens: Tensor, bf16: bool) -> None:
     if not all(
         t.isfinite().all() for t in [loss, *(p.grad for p in model.parameters() if p.grad is not None)]
     ):
-        raise BrokenRule("the loss or a gradient is not finite at the start (the root of a zero, perhaps)")
+        raise BrokenRule("the loss or a gradient is not finite at the start (look for a square root of zero)")
     for name, weight in model.blocks[0].named_parameters():
         if not name.startswith("rule.") and weight.grad is None:
             raise BrokenRule(f"no gradient reaches {name}: the rule must use both oracles")
@@ -82,7 +82,9 @@ def _check_dependence(model: GPT, tokens: Tensor) -> None:
         return torch.allclose(other, reference, rtol=0, atol=1e-11)
 
     if not same(model.logits(tokens), logits):
-        raise BrokenRule("two passes over the same tokens differ: a rule must keep no state and draw nothing")
+        raise BrokenRule(
+            "two passes over the same tokens differ: a rule must keep no state and use no randomness"
+        )
     for position in range(1, _CONTEXT):
         changed = tokens.clone()
         changed[:, position:] += _VOCABULARY // 2

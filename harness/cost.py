@@ -147,7 +147,7 @@ def _kept_bytes(planned: PlannedRun) -> int:
 
 
 def _checkpoint_bytes(planned: PlannedRun) -> int:
-    """Two checkpoints and a third being written, each with weights, best weights and optimiser state."""
+    """A run keeps two checkpoints and writes a third. Each has weights, best weights and optimiser state."""
     matrices, rest = _weights(planned)
     state = {"muon": matrices + 2 * rest, "adamw": 2 * (matrices + rest), "sgd": matrices + rest}
     return 3 * 4 * (2 * (matrices + rest) + state[planned.spec.optim.name])
@@ -163,6 +163,7 @@ def output_bytes(planned_runs: Sequence[PlannedRun], at_once: int) -> int:
 def runs_within(budget: float, costs: Iterable[float]) -> int:
     """How many of the runs to start together, in their order.
 
-    They draw on the budget at once, so one that does not fit would keep all from finishing. It starts only alone.
+    Runs that start together spend the budget together, so one too many would keep all of them from finishing.
+    If not even the first one fits, it starts alone.
     """
     return max(1, sum(total <= budget for total in accumulate(costs))) if budget > 0 else 0

@@ -35,7 +35,7 @@ SHAPES = {
         "train": {"batch_size": 16, "precision": "float32"},
         "data": {"tokenizer": "gpt2-2048"},
     },
-    "small": {},  # the paper's, which the defaults are
+    "small": {},  # The defaults are the paper's small model.
 }
 
 

@@ -37,8 +37,10 @@ def attempt(
     """Only rank 0 has an attempt log. It chooses the options and the checkpoint, and tells the other ranks."""
     spec = run.spec
     model = build_model(spec, registry).to(ranks.device)
-    decided = _decide(attempt_log, files, asked, model, ranks, job.cpus) if attempt_log else None
-    options, checkpoint = ranks.from_first(decided) or (Execution(), None)
+    chosen = None
+    if attempt_log:
+        chosen = _choose_options_and_checkpoint(attempt_log, files, asked, model, ranks, job.cpus)
+    options, checkpoint = ranks.from_first(chosen) or (Execution(), None)
     options.apply()
     flops = flops_per_token(spec.model, spec.vocabulary, registry.footprint(spec))
 
@@ -79,7 +81,7 @@ def _restore(trainer: Trainer, checkpoint: Path | None) -> tuple[TrainingState, 
     return TrainingState(**metadata), section(tensors, "best")
 
 
-def _decide(
+def _choose_options_and_checkpoint(
     attempt_log: AttemptLog, files: TokenFiles, asked: ExecSettings, model: GPT, ranks: Ranks, cpus: int
 ) -> tuple[Execution, Path | None]:
     run, now = attempt_log.run, attempt_log.attempt

@@ -27,17 +27,17 @@ def _checksum(path: Path) -> str:
     return file_digest(path)[:_CHECKSUM_LENGTH]
 
 
-def save(run: RunFolder, step: int, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+def save(run: RunFolder, step: int, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
     unnamed = run.checkpoints / f".unnamed{DRAFT_SUFFIX}"
-    write_tensors(unnamed, tensors, facts)
+    write_tensors(unnamed, tensors, metadata)
     unnamed.replace(run.checkpoints / f"step-{step:09}-{_checksum(unnamed)}.safetensors")
     for old in _newest_first(run)[KEPT:]:
         old.unlink()
 
 
 def newest_valid(run: RunFolder, expected_step: int, warn: Callable[[str], None]) -> Path | None:
-    """None only for a run that never had a checkpoint: one that lost them must not quietly start again."""
-    for leftover in run.checkpoints.glob(".*"):  # of a process that was killed while it saved
+    """Returns None only if the run never had a checkpoint. One that lost them must not quietly start again."""
+    for leftover in run.checkpoints.glob(".*"):  # A process that was killed while saving leaves these.
         leftover.unlink()
     found = _newest_first(run)
     valid = next((path for path in found if path.stem.endswith(f"-{_checksum(path)}")), None)

@@ -18,44 +18,44 @@ from harness.spec import RunSpec
 from harness.training.recorder import Recorder, TrainingState
 from harness.training.trainer import Trainer
 
-# A loss this many times that of a uniform guess does not come back.
-HOPELESS = 10
-# Steps that are read at once. On a network disk, the scattered reads of one can outlast a step.
+# A run whose loss is this many times that of a uniform guess does not recover.
+DIVERGED_LOSS_FACTOR = 10
+# This many batches are read at once, since on a network disk one batch's scattered reads can outlast a step.
 READ_AHEAD = 16
 
 
 def train(
     trainer: Trainer,
     files: TokenFiles,
-    progress: TrainingState,
+    state: TrainingState,
     recorder: Recorder | None,
     should_stop: Callable[[], bool],
     speed: Callable[[float], dict[str, float]],
 ) -> bool:
-    """Trains on from `progress`. True once the run has finished; False if it was stopped, and saved."""
+    """Continues from `state`. Returns True once the run has finished, and False if it saved and stopped."""
     spec, ranks = trainer.spec, trainer.ranks
     blocks = validation_blocks(files.tokens("validation"), spec.model.context, spec.eval.tokens)
     line: dict[str, Any] = {}
-    if progress.step == 0:
+    if state.step == 0:
         line = {"step": 0, "val_loss": trainer.validate(blocks), "seconds": 0.0}
         if recorder:
             recorder.append(line)
 
-    for step, batch, staged in _prefetched(trainer, files, progress.step + 1):
+    for step, batch, staged in _prefetched(trainer, files, state.step + 1):
         began = time.perf_counter()
         loss, norm, teleport = trainer.step(step, staged)
-        # The ranks agree on stopping in the same exchange that adds up the loss.
+        # The ranks agree on stopping in the same all-reduce that adds up the loss.
         train_loss, grad_norm, stop = ranks.sum(loss, norm / ranks.count, should_stop())
         elapsed = time.perf_counter() - began
-        progress.step, progress.seconds = step, progress.seconds + elapsed
-        progress.batch_digest = extend_digest(progress.batch_digest, batch)
+        state.step, state.seconds = step, state.seconds + elapsed
+        state.batch_digest = extend_digest(state.batch_digest, batch)
 
         factor = rate_factor(spec.schedule, step, spec.train.steps)
         line = {"step": step, "train_loss": train_loss, "grad_norm": grad_norm, "lr_factor": factor}
         if teleport:
             line["teleport"] = asdict(teleport)
         if step % spec.eval.every == 0 or step == spec.train.steps:
-            line |= {"val_loss": trainer.validate(blocks), "seconds": progress.seconds, **speed(elapsed)}
+            line |= {"val_loss": trainer.validate(blocks), "seconds": state.seconds, **speed(elapsed)}
         if recorder:
             recorder.append(line)
 
@@ -84,8 +84,8 @@ def _prefetched(trainer: Trainer, files: TokenFiles, first: int) -> Iterator[tup
 
 
 def _divergence(spec: RunSpec, line: dict[str, Any]) -> str | None:
-    worst_loss = HOPELESS * math.log(spec.vocabulary)
+    worst_loss = DIVERGED_LOSS_FACTOR * math.log(spec.vocabulary)
     for name, limit in (("train_loss", worst_loss), ("val_loss", worst_loss), ("grad_norm", math.inf)):
-        if not line.get(name, 0) < limit:  # also true of NaN
+        if not line.get(name, 0) < limit:  # This is also true of NaN.
             return f"{name} was {line[name]:.4g} at step {line['step']}"
     return None

@@ -37,7 +37,7 @@ class MetricsFile:
         self.file.write(json.dumps(finite(versioned)) + "\n")
 
     def sync(self) -> int:
-        """Puts the file on the disk, and returns its length."""
+        """Flushes the file to the disk, and returns its length."""
         os.fsync(self.file.fileno())
         return self.file.tell()
 

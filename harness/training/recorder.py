@@ -1,4 +1,4 @@
-"""Everything that a training run writes. Only the first rank has a recorder."""
+"""Everything that a training run writes. Only rank 0 has a recorder."""
 
 import math
 import time
@@ -29,7 +29,7 @@ class TrainingState:
 
     step: int = 0
     batch_digest: str = ""
-    seconds: float = 0.0  # in optimiser steps alone
+    seconds: float = 0.0  # Only optimiser steps count, not validation or compilation.
     best_val_loss: float = math.inf
     best_step: int = 0
     metrics_bytes: int = 0
@@ -40,27 +40,27 @@ class Recorder:
         self,
         attempt_log: AttemptLog,
         trainer: Trainer,
-        progress: TrainingState,
+        state: TrainingState,
         best: dict[str, Tensor],
         asked: ExecSettings,
     ) -> None:
-        self.attempt_log, self.trainer, self.progress, self.run = (
+        self.attempt_log, self.trainer, self.state, self.run = (
             attempt_log,
             trainer,
-            progress,
+            state,
             attempt_log.run,
         )
-        # In memory and in each checkpoint, so that falling back to an older one takes the best back too.
+        # The best weights are kept in memory and in each checkpoint, so an older checkpoint restores them too.
         self.best = best
-        self.metrics = MetricsFile(self.run.metrics, progress.metrics_bytes)
+        self.metrics = MetricsFile(self.run.metrics, state.metrics_bytes)
         self.tracker = Tracker(asked.wandb_project, self.run, attempt_log.notice)
         self.interval = asked.checkpoint_seconds
         self.last_save = time.monotonic()
 
     def append(self, line: dict[str, Any]) -> None:
-        progress = self.progress
-        if line["step"] and line.get("val_loss", math.inf) < progress.best_val_loss:
-            progress.best_val_loss, progress.best_step = line["val_loss"], line["step"]
+        state = self.state
+        if line["step"] and line.get("val_loss", math.inf) < state.best_val_loss:
+            state.best_val_loss, state.best_step = line["val_loss"], line["step"]
             self.best = {
                 name: w.to("cpu", copy=True) for name, w in model_weights(self.trainer.model).items()
             }
@@ -75,40 +75,40 @@ class Recorder:
         return time.monotonic() - self.last_save >= self.interval
 
     def save(self) -> None:
-        self.progress.metrics_bytes = self.metrics.sync()
+        self.state.metrics_bytes = self.metrics.sync()
         tensors = self.trainer.state_dict() | in_section("best", self.best)
-        checkpoints.save(self.run, self.progress.step, tensors, asdict(self.progress))
-        self.attempt_log.saved(self.progress.step)
+        checkpoints.save(self.run, self.state.step, tensors, asdict(self.state))
+        self.attempt_log.saved(self.state.step)
         self.last_save = time.monotonic()
 
     def finish(self, last: dict[str, Any], files: TokenFiles, blocks: Tokens, divergence: str | None) -> None:
-        progress, model = self.progress, self.trainer.model
+        state, model = self.state, self.trainer.model
         self.metrics.sync()
         result: dict[str, Any] = {
             "id": self.run.spec.id,
             "status": "diverged" if divergence else "done",
-            "step": progress.step,
+            "step": state.step,
             "data_digest": files.digest,
             "complete_data": files.complete,
         }
         if divergence:
             result["cause"] = divergence
         else:
-            write_tensors(self.run.weights("best"), self.best, {"step": progress.best_step})
-            write_tensors(self.run.weights("final"), model_weights(model), {"step": progress.step})
+            write_tensors(self.run.weights("best"), self.best, {"step": state.best_step})
+            write_tensors(self.run.weights("final"), model_weights(model), {"step": state.step})
             result |= {
-                "best_val_loss": progress.best_val_loss,
-                "best_step": progress.best_step,
+                "best_val_loss": state.best_val_loss,
+                "best_step": state.best_step,
                 "final_val_loss": last["val_loss"],
                 "final_train_loss": last["train_loss"],
-                "batch_digest": progress.batch_digest,
-                "seconds": progress.seconds,
+                "batch_digest": state.batch_digest,
+                "seconds": state.seconds,
                 "scalars": model.scalars(),
                 "energies": _energies(model, blocks[:ENERGY_SEQUENCES, :-1]),
             }
         self.attempt_log.end(result["status"], divergence or "")
         self.run.write_result(finite(result))
-        if not divergence:  # a faulty GPU can cause one, and then the steps before it are worth keeping
+        if not divergence:  # A faulty GPU can cause a divergence, so the checkpoints before one are kept.
             self.run.discard_checkpoints()
 
     def close(self) -> None:
@@ -118,7 +118,7 @@ class Recorder:
 
 @torch.no_grad()
 def _energies(model: GPT, inputs: Tokens) -> list[dict[str, float]]:
-    """Along depth, as means over the sequences."""
+    """Both energies before the first block and after each one, averaged over the sequences."""
     tokens = torch.from_numpy(inputs.astype("int64")).to(model.head.device)
     with torch.compiler.set_stance("force_eager"):
         return [

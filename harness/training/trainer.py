@@ -41,7 +41,7 @@ class Trainer:
             self._compile_now()
         self.parallel = None
         if ranks.count > 1:
-            # Looking for unused weights also stops DDP from regrouping its buckets after the first step,
+            # find_unused_parameters also stops DDP from regrouping its buckets after the first step,
             # which would change the order of its sums, and so the last bits, whenever a run resumes.
             self.parallel = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
 

@@ -37,28 +37,28 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         weight.copy_(weights[name])
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
     require_space(path.parent, sum(tensor.nbytes for tensor in tensors.values()), "saving the run")
-    metadata = {"yuriibench": json.dumps({"format": FORMAT, **facts})}
+    header = {"yuriibench": json.dumps({"format": FORMAT, **metadata})}
     with replacing(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode
         try:
-            save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft, metadata)
+            save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft, header)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
-        draft.chmod(mode)  # safetensors may leave it private, and colleagues reuse runs
+        draft.chmod(mode)  # safetensors may make the file private, but colleagues reuse runs.
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
-            facts = json.loads(file.metadata()["yuriibench"])
+            metadata = json.loads(file.metadata()["yuriibench"])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}): restore it from a copy") from None
-    check_format(facts.pop("format"), path)
-    return tensors, facts
+    check_format(metadata.pop("format"), path)
+    return tensors, metadata
 
 
 def load_model(run: Path | str, which: str = "best", plugins: Iterable[Path | str] = ()) -> GPT:
