@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from baselines.rule_info import flops_per_token
 from harness import places
@@ -27,6 +27,8 @@ TOKENS_PER_CHOICE = {"arc_easy": 32, "hellaswag": 86}
 CHOICES = 4
 # The assumed time that each start of a job takes for imports, loading and compilation.
 START_SECONDS = 180
+# A speed that `doctor` measured says nothing about a model that is over this many times as large.
+LARGEST_EXTRAPOLATION = 10
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ class Speed:
 
     def on(self, gpu: Gpu | None) -> "Speed":
         """The speed to expect of that GPU. A measurement holds only for the GPU that it was taken on."""
-        return self if gpu in (None, self.gpu) else Speed(gpu)
+        # A site's `h100` may be an H100 PCIe, for example.
+        measured_a_variant = gpu and self.gpu and self.gpu.name.startswith(f"{gpu.name} ")
+        return self if gpu in (None, self.gpu) or measured_a_variant else Speed(gpu)
 
     @property
     def basis(self) -> str:
@@ -116,21 +120,33 @@ class DoctorRecord:
     def path(self) -> Path:
         return places.cache() / "speeds" / f"{self.name}.json"
 
-    def _fingerprint(self) -> str:
-        return digest_of([self.setup, version("torch")])
+    def _fingerprint(self, planned: PlannedRun) -> str:
+        is_compiled = planned.execution.compile is not False
+        return digest_of([self.setup, version("torch"), is_compiled, planned.spec.train.precision])
 
-    def save(self, flops: float, hardware: str, on_gpu: bool) -> None:
-        passed = self._fingerprint() if on_gpu else None
-        write_json(self.path, {"flops_per_second": flops, "hardware": hardware, "passed_on_gpu": passed})
+    def _stored(self) -> dict[str, Any]:
+        return read_json(self.path) if self.path.exists() else {}
+
+    def save(self, largest: PlannedRun, flops: float, hardware: str, on_gpu: bool) -> None:
+        speed = {"flops_per_second": flops, "hardware": hardware, "parameters": largest.parameters}
+        write_json(self.path, speed | {"passed_on_gpu": self._fingerprint(largest) if on_gpu else None})
 
     def forget(self) -> None:
         self.path.unlink(missing_ok=True)
 
-    def speed(self) -> Speed:
-        return Speed.read(self.path) if self.path.exists() else Speed()
+    def speed(self, planned: PlannedRun) -> Speed:
+        stored = self._stored()
+        if stored and planned.parameters <= LARGEST_EXTRAPOLATION * stored.get("parameters", math.inf):
+            return Speed.read(self.path)
+        return Speed()
 
-    def has_passed_on_gpu(self) -> bool:
-        return self.path.exists() and read_json(self.path).get("passed_on_gpu") == self._fingerprint()
+    def covers(self, planned: PlannedRun) -> bool:
+        """Whether `doctor` passed on a GPU with this run's precision and compilation, and a model as large."""
+        stored = self._stored()
+        return (
+            stored.get("passed_on_gpu") == self._fingerprint(planned)
+            and planned.parameters <= stored["parameters"]
+        )
 
 
 def _weights(planned: PlannedRun) -> tuple[int, int]:

@@ -20,9 +20,20 @@ from harness.storage import digest_of
 
 AXES = ("dataset", "size", "rule", "teleport", "seed")
 
-# Settings that stay out of the id at these values. List each newly added setting here, with the value that
-# gives the behaviour from before it existed, so that stored runs keep their ids.
-NEUTRAL: Mapping[str, object] = {"rule_code": "", "data.documents": None}
+# List each new setting here, with the default that gives the behaviour from before it existed. At that value it
+# stays out of ids and stored specs, so stored runs keep their ids, and a paused run's old code can read the folder.
+ADDED_SETTINGS: dict[str, object] = {}
+# These two stay out of the id in the same way, but every release has stored them.
+_OPTIONAL_IN_ID = {"rule_code": "", "data.documents": None}
+
+
+def _without_added_defaults(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    return {
+        key: _without_added_defaults(value, f"{key}.") if isinstance(value, dict) else value
+        for key, value in values.items()
+        if (prefix + key, value) not in ADDED_SETTINGS.items()
+    }
+
 
 # The last token of every tokenizer is its end-of-text token.
 GPT2_TOKENS = 50_257
@@ -69,6 +80,10 @@ class DataSettings(Settings):
     # This share of the documents is held out if the source has no validation split.
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.05
     split_seed: NonNegativeInt = 0
+
+    def stored(self) -> dict[str, Any]:
+        """The settings as the names of token folders and reference scores hash them."""
+        return _without_added_defaults(self.model_dump(), "data.")
 
 
 class TrainSettings(Settings):
@@ -127,7 +142,12 @@ class RunSpec(Settings):
         return flatten(stored) | rule
 
     def _hashed(self) -> dict[str, Any]:
-        return {k: v for k, v in self.settings().items() if k not in NEUTRAL or v != NEUTRAL[k]}
+        left_out = (_OPTIONAL_IN_ID | ADDED_SETTINGS).items()
+        return dict(setting for setting in self.settings().items() if setting not in left_out)
+
+    def stored(self) -> dict[str, Any]:
+        """The spec as run folders store it."""
+        return _without_added_defaults(self.model_dump(mode="json"))
 
     @cached_property
     def id(self) -> str:

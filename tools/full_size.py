@@ -19,10 +19,11 @@ from pathlib import Path
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.storage import file_digest, readable_size
+from harness.suites.grid import MAIN_PAIR
 from harness.terminal import duration, print_table
 from harness.training.memory import linux_bytes
 
-BASELINE, NESTEROV = "gd-lie-trotter", "nesterov-lie-trotter"
+BASELINE, NESTEROV = MAIN_PAIR
 SETTINGS = ("train.steps=4", "train.batch_size=2", "eval.tokens=2048", "exec.compile=true")
 # One run trains at a time, since two would not fit 24 GB. A step and a checkpoint can take minutes on a CPU.
 PROFILE = """\

@@ -69,7 +69,11 @@ def run_part(command: str, seconds: float, scratch: str) -> dict[str, Any]:
         if process.poll() is None:  # Its workers and compilers must go too, or they would keep the GPU.
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-    job_logs = sorted(Path(scratch).glob("results/doctor/*/logs/*.txt")) if status != "passed" else []
+    job_logs = []
+    if status != "passed":  # What `doctor` had found by then is still worth having.
+        job_logs = sorted(Path(scratch).glob("results/doctor/*/findings/*")) + sorted(
+            Path(scratch).glob("results/doctor/*/logs/*.txt")
+        )
     lines = [
         line for file in (log, *job_logs) for line in file.read_text(errors="replace").splitlines()[-60:]
     ]

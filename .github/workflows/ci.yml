@@ -24,6 +24,7 @@ jobs:
           cache-dependency-path: constraints.txt
       - run: make lint types
       - run: make test
+      - run: make cuda-codegen
       - run: make reproduce
       - uses: actions/upload-artifact@v4
         if: always()

@@ -1,5 +1,7 @@
 """Whole optimiser steps to time: ours through the real `Trainer`, and peers built on `transformers`."""
 
+import os
+import shutil
 from collections.abc import Callable, Iterable
 from itertools import count
 
@@ -12,6 +14,8 @@ from baselines.rule_info import BUILT_IN_RULES
 from harness.data.tokenizers import Tokens
 from harness.rules import RuleRegistry
 from harness.spec import ExecSettings, RunSpec
+from harness.suites.grid import MAIN_PAIR
+from harness.terminal import notice
 from harness.training import execution
 from harness.training.devices import autocast, open_device
 from harness.training.ranks import Ranks
@@ -19,7 +23,7 @@ from harness.training.trainer import Trainer
 from harness.training.weights import build_model
 
 Step = Callable[[], object]
-BASELINE, NESTEROV = "gd-lie-trotter", "nesterov-lie-trotter"
+BASELINE, NESTEROV = MAIN_PAIR
 ADAMW_PEER, MUON_PEER = "transformers+AdamW", "transformers+torch.optim.Muon"
 COMPILED_PEER = "transformers+AdamW+torch.compile"
 PEER_MICRO_BATCH = 16
@@ -59,7 +63,12 @@ def trainer_for(spec: RunSpec, device: torch.device) -> Trainer:
 
 def stepper(trainer: Trainer) -> Step:
     batch, steps = random_batch(trainer.spec), count(1)
-    return lambda: trainer.ranks.sum(*trainer.step(next(steps), trainer.stage(batch))[:2])
+
+    def step() -> list[float]:
+        trainer.execution.apply()  # torch's flags hold for the whole process, and the peers set their own.
+        return trainer.ranks.sum(*trainer.step(next(steps), trainer.stage(batch))[:2])
+
+    return step
 
 
 def _peer_optimisers(model: torch.nn.Module, muon: bool) -> Iterable[torch.optim.Optimizer]:
@@ -95,6 +104,8 @@ def _peer(spec: RunSpec, device: torch.device, muon: bool, compiled: bool) -> St
     loss_of = torch.compile(mean_loss, dynamic=False) if compiled else mean_loss
 
     def step() -> float:
+        if device.type == "cuda":  # A user's own script would not ask for determinism, which costs speed.
+            execution.Execution("cuda", threads=torch.get_num_threads(), deterministic=False).apply()
         for micro in batch.to(device).split(PEER_MICRO_BATCH):
             with autocast(spec, device):
                 loss = loss_of(micro) * len(micro) / len(batch)
@@ -110,7 +121,12 @@ def _peer(spec: RunSpec, device: torch.device, muon: bool, compiled: bool) -> St
 
 def peers(device: torch.device) -> tuple[str, ...]:
     """On a GPU every peer is compiled, as nobody would train there without it."""
-    return (ADAMW_PEER, MUON_PEER) if device.type == "cuda" else (ADAMW_PEER, MUON_PEER, COMPILED_PEER)
+    if device.type == "cuda":
+        return ADAMW_PEER, MUON_PEER
+    if not shutil.which(os.environ.get("CXX", "g++")):
+        notice([f"{COMPILED_PEER} is left out, as it needs a C++ compiler: install g++, or set CXX"])
+        return ADAMW_PEER, MUON_PEER
+    return ADAMW_PEER, MUON_PEER, COMPILED_PEER
 
 
 def contender(name: str, shape: str, device: torch.device) -> Step:

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -26,6 +27,7 @@ from harness.storage import FORMAT, readable_size
 from harness.suites.grid import MAIN_PAIR, Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, hours, print_json, say
+from harness.training.metrics import finite
 from slurm.cluster import SlurmExecutor
 from slurm.executor import Executor, Outcome, Task, TaskKey
 
@@ -55,12 +57,13 @@ def _largest(planned_runs: Sequence[PlannedRun]) -> PlannedRun:
 
 
 def _runs_for_gradients(grid: Grid, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
-    """The largest run of the baseline, of Nesterov, and of each rule that the user has written or named."""
+    """A run at each size for the baseline, for Nesterov, and for each rule that the user has written or named."""
     wanted = {*MAIN_PAIR, _largest(planned_runs).spec.rule, *grid.selection.only.get("rule", ())}
-    rules = dict.fromkeys(
-        run.spec.rule for run in planned_runs if run.spec.rule in wanted or run.spec.rule_code
-    )
-    return [_largest([run for run in planned_runs if run.spec.rule == rule]) for rule in rules]
+    groups = defaultdict(list)
+    for run in planned_runs:
+        if run.spec.rule in wanted or run.spec.rule_code:
+            groups[run.spec.size, run.spec.rule].append(run)
+    return list(map(_largest, groups.values()))
 
 
 class Report:
@@ -100,7 +103,7 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         checks = [{"name": name, **asdict(finding)} for name, finding in self.findings.items()]
-        return {"format": FORMAT, "passed": self.passed, "checks": checks, **self.numbers}
+        return {"format": FORMAT, "passed": self.passed, "checks": finite(checks), **self.numbers}
 
 
 def _executor(
@@ -108,10 +111,7 @@ def _executor(
 ) -> tuple[Executor, int]:
     """The executor for the job, and its number of ranks."""
     if isinstance(target, LocalMachine):
-        if largest.execution.device == "cuda" and not target.gpus:
-            raise InputError(
-                "exec.device is cuda, but torch finds no GPU here: use --cluster, or another device"
-            )
+        target.require_gpu_if_asked([largest])
         return target.executor(output, [largest]), 1
     asked = target.resources("train", largest.labels())
     short = {"time_limit": min(asked.time_limit, MINUTES), "warning_seconds": min(asked.warning_seconds, 60)}
@@ -213,14 +213,14 @@ def _rehearse(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, repo
         _report_speed(report, run, grid.suite.name, [*once_each(planned_runs), *expansion.awaited])
     # `plan` without a cluster prices GPUs, so a workstation's CPU is not worth remembering.
     if on_cluster or on_gpu:
-        _remember(target, report, on_gpu)
+        _remember(target, report, run, on_gpu)
 
 
-def _remember(target: ClusterProfile | LocalMachine, report: Report, on_gpu: bool) -> None:
+def _remember(target: ClusterProfile | LocalMachine, report: Report, run: PlannedRun, on_gpu: bool) -> None:
     record = target.doctor_record
     try:
         if report.passed:
-            record.save(report.numbers["flops_per_second"], report.numbers["hardware"], on_gpu)
+            record.save(run, report.numbers["flops_per_second"], report.numbers["hardware"], on_gpu)
             report.write(f"`plan` now uses this speed, from {record.path}")
         else:
             record.forget()

@@ -34,8 +34,7 @@ from slurm.profile import Resources
 class Pricing:
     """Chooses each run's speed: that of --speed or --gpu, or else what is known of the cluster or machine."""
 
-    cluster: ClusterProfile | None
-    machine: LocalMachine
+    target: Target
     measured: Speed | None = None
     gpu: Gpu | None = None
 
@@ -51,16 +50,16 @@ class Pricing:
                 f"The known ones are {', '.join(GPUS)}. For another, `yuriibench doctor` measures the speed."
             )
             raise InputError(f"unknown GPU {gpu_name!r} in --gpu. {known}")
-        return cls(cluster, LocalMachine(jobs), Speed.read(speed_file) if speed_file else None, gpu)
+        return cls(cluster or LocalMachine(jobs), Speed.read(speed_file) if speed_file else None, gpu)
 
     @property
-    def target(self) -> Target:
-        return self.cluster or self.machine
+    def cluster(self) -> ClusterProfile | None:
+        return self.target if isinstance(self.target, ClusterProfile) else None
 
     def speed(self, planned: PlannedRun) -> Speed:
-        return self.measured or self.target.doctor_record.speed().on(
-            self.gpu or self.target.speed(planned).gpu
-        )
+        if self.gpu:
+            return self.target.doctor_record.speed(planned).on(self.gpu)
+        return self.measured or self.target.speed(planned)
 
     def unknown_gpu_types(self, planned_runs: Sequence[PlannedRun]) -> list[str]:
         """The profile's GPU types for which the hours are only a guess."""

@@ -26,9 +26,13 @@ def reproduce(launch: Launch, wait: bool) -> int:
 
 
 def _queue(launch: Launch) -> int:
-    if later := launch.queue():
+    later = launch.queue()
+    if later and launch.output.gpu_hours_left(launch.budget) <= 0:
+        print(f"The budget is spent, so {len(later)} run(s) are not queued: raise --max-gpu-hours to go on.")
+        return 0
+    if later:
         waiting = f"{len(later)} more run(s) wait for a sweep, the budget or --reuse"
-        notice([f"{waiting}. A job takes them up when these jobs have ended"])
+        notice([f"{waiting}. A job will queue them when these jobs have ended"])
     out = launch.output.shown
     print(f"Queued. See `yuriibench status {out}`; the report goes to {out}/report")
     return 0

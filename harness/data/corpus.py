@@ -71,7 +71,7 @@ class Corpus:
         else:
             splits, origin = None, f"{HUB_DATASETS[name].repository}@{HUB_DATASETS[name].revision}"
             identity = origin
-        key = digest_of([identity, recipe.model_dump()])
+        key = digest_of([identity, recipe.stored()])
         folder = places.cache() / "tokens" / f"{name}-{recipe.tokenizer}-{key}"
         return cls(name, recipe, folder, origin, from_hub=splits is None, splits=splits)
 

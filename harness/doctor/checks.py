@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from slurm.job import Interrupted, Job
 
@@ -64,10 +64,14 @@ class Rehearsal:
         file.parent.mkdir(exist_ok=True)
         file.write_text(json.dumps(asdict(finding)) + "\n")
 
-    def train(self, job: Job, run: Path) -> None:
+    def fail(self, check: str, finding: Finding) -> NoReturn:
+        self.record(check, finding)
+        raise ArithmeticError(finding.summary)
+
+    def train(self, job: Job, run: Path, **options: Any) -> None:
         from harness import jobs
 
-        jobs.train(job, folder=str(run), tokens=str(self.tokens), options=self.options, budget=None)
+        jobs.train(job, folder=str(run), tokens=str(self.tokens), options=self.options | options, budget=None)
 
     def device(self, job: Job) -> "torch.device":
         from harness.training.devices import open_device
@@ -176,20 +180,20 @@ def _gradients(job: Job, rehearsal: Rehearsal) -> Finding:
             found = compare_with_float32(spec, asked, registry, ranks, job.cpus)
             gc.collect()  # The next model needs this one's memory.
             job.beat()
-            wrong = [deviation for deviation in found.deviations if deviation.share_of_tolerance > 1]
-            if wrong:
-                raise ArithmeticError(
-                    f"{spec.rule} on rank {job.rank}: {wrong[0]}; {len(wrong)} of {len(found.deviations)} "
-                    "values are wrong"
+            title, worst = f"{spec.size} {spec.rule}", found.deviations[0]
+            numbers[title] = asdict(found) | {"deviations": [asdict(one) for one in found.deviations[:10]]}
+            if wrong := sum(deviation.share_of_tolerance > 1 for deviation in found.deviations):
+                count = f"{wrong} of {len(found.deviations)} values are wrong"
+                # The failure is recorded before the other ranks lose their connection and report that.
+                rehearsal.fail(
+                    "gradients", Finding(f"{title} on rank {job.rank}: {worst}; {count}", "failed", numbers)
                 )
             ranks.sum(0)  # Rank 0 must not report success while another rank is about to fail.
-            worst = found.deviations[0]
             summaries.append(
-                f"{spec.rule} has a relative error of {found.error:.1e} (eager bf16: {found.bf16_error:.1e}), "
+                f"{title} has a relative error of {found.error:.1e} (eager bf16: {found.bf16_error:.1e}), "
                 f"and its worst value uses {worst.share_of_tolerance:.0%} of its tolerance"
             )
-            numbers[spec.rule] = asdict(found) | {"deviations": [asdict(one) for one in found.deviations[:5]]}
-    return Finding("; ".join(summaries), numbers=numbers)
+    return Finding("\n          ".join(["they agree with float32", *summaries]), numbers=numbers)
 
 
 def _largest_model(job: Job, rehearsal: Rehearsal) -> Finding:
@@ -215,7 +219,9 @@ def _requeue(job: Job, rehearsal: Rehearsal) -> Finding:
 
     if not any(attempt.saved_step for attempt in _run(rehearsal.paused).attempts()):
         job.signals.add(signal.SIGUSR2)
-    rehearsal.train(job, rehearsal.paused)
+    # Free memory may have changed, and another micro-batch size would give other bits.
+    micro_batch_size = _run(rehearsal.undisturbed).attempts()[-1].execution["micro_batch_size"]
+    rehearsal.train(job, rehearsal.paused, micro_batch_size=micro_batch_size)
     # This process has done nothing but train, so its peak memory is that of training.
     numbers = {"peak_bytes": peak_bytes(rehearsal.device(job))}
     return Finding(

@@ -37,7 +37,7 @@ class LocalMachine:
         return DoctorRecord(f"host@{socket.gethostname()}")
 
     def speed(self, planned: PlannedRun) -> Speed:
-        return self.doctor_record.speed()
+        return self.doctor_record.speed(planned)
 
     def executor(self, output: Output, planned_runs: Sequence[PlannedRun]) -> Executor:
         return LocalExecutor(
@@ -55,14 +55,17 @@ class LocalMachine:
         count = min(len(planned_runs), self.jobs or max(1, cpus // threads))
         return [Slot(max(1, cpus // count))] * count
 
+    def require_gpu_if_asked(self, planned_runs: Sequence[PlannedRun]) -> None:
+        if any(planned.execution.device == "cuda" for planned in planned_runs) and not self.gpus:
+            raise InputError(
+                "exec.device is cuda, but torch finds no GPU here: use --cluster, or another device"
+            )
+
     def refuse_impossible(self, suite: Suite, output: Output, planned_runs: Sequence[PlannedRun]) -> None:
         for_gpu = [planned for planned in planned_runs if planned.execution.device != "cpu"]
         if not for_gpu or self.gpus:
             return
-        if any(planned.execution.device == "cuda" for planned in for_gpu):
-            raise InputError(
-                "exec.device is cuda, but torch finds no GPU here: use --cluster, or another device"
-            )
+        self.require_gpu_if_asked(for_gpu)
         flops = sum(planned.flops_per_step * planned.spec.train.steps for planned in for_gpu)
         seconds = flops / ASSUMED_CORE_FLOPS / places.usable_cpus()
         if seconds > LONGEST_CPU_SECONDS:

@@ -110,7 +110,7 @@ class ClusterProfile:
         return resources.gpu_type if resources.gpus else None
 
     def speed(self, planned: PlannedRun) -> Speed:
-        return self.doctor_record.speed().on(identify(self.gpu_type(planned) or ""))
+        return self.doctor_record.speed(planned).on(identify(self.gpu_type(planned) or ""))
 
     def runs_at_once(self, runs: int) -> int:
         return min(runs, self.profile.max_jobs or runs)
@@ -127,7 +127,10 @@ class ClusterProfile:
 
     def refuse_impossible(self, suite: Suite, output: Output, planned_runs: Sequence[PlannedRun]) -> None:
         self.check(planned_runs)
-        self.rehearse_all(output, planned_runs, evaluates=bool(suite.downstream.datasets))
+        for stage in (stage for stage in STAGES if suite.downstream.datasets or stage != "evaluate"):
+            requests = (self.resources(stage, labels_for(stage, planned)) for planned in planned_runs)
+            for resources in {request.model_dump_json(): request for request in requests}.values():
+                self._dry_run(output, stage, resources)
 
     def check(self, planned_runs: Sequence[PlannedRun]) -> None:
         """Finds the faults that need no SLURM to be seen."""
@@ -146,15 +149,7 @@ class ClusterProfile:
                     if close_matches(value, in_use, similarity=0.8):
                         raise unknown(axis, value, sorted(in_use), f"a `when` of {self.origin}")
 
-    def rehearse_all(self, output: Output, planned_runs: Sequence[PlannedRun], evaluates: bool) -> None:
-        stages = [stage for stage in STAGES if evaluates or stage != "evaluate"]
-        for stage in stages:
-            requests = (self.resources(stage, labels_for(stage, planned)) for planned in planned_runs)
-            distinct = {request.model_dump_json(): request for request in requests}
-            for resources in distinct.values():
-                self.rehearse(output, stage, resources)
-
-    def rehearse(self, output: Output, stage: str, resources: Resources) -> None:
+    def _dry_run(self, output: Output, stage: str, resources: Resources) -> None:
         """Asks SLURM whether such a job could ever run. Nothing is queued."""
         script = output.submissions.script(stage, Path(slurm.__file__).parent.parent, resources)
         try:

@@ -2,13 +2,14 @@
 
 Most commands need one round. A run is left for a later one if its settings depend on a sweep, if the budget
 may not cover it, or if it can be reused but the token files that it must be checked against do not exist yet.
-Each round must take up a run that no earlier round did, so the rounds always end.
+Each round must handle a run that no earlier round did, so the rounds always end.
 """
 
 import io
 import pickle
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -41,6 +42,7 @@ class Round:
     executor: Executor
     tasks: list[Task]
     reading: list[PlannedRun]  # the runs whose token files must be checked
+    planned_at: float = field(default_factory=time.time)
 
 
 class Launch:
@@ -55,7 +57,7 @@ class Launch:
         self.grid, self.output, self.target, self.reuse, self.budget = grid, output, target, reuse, budget
         self.inputs = Inputs(grid.data)
         # The ids of the runs that some round has trained or reused. One command never retries a run.
-        self.taken_up: set[str] = set()
+        self.handled: set[str] = set()
         # The failed jobs of the other stages. A failed training job is shown by its run's status.
         self.failures: dict[TaskKey, Outcome] = {}
 
@@ -72,10 +74,10 @@ class Launch:
                 return
 
     def queue(self) -> list[PlannedRun]:
-        """Queues one round, and a job that will queue the next. Returns the runs that are left to that job."""
+        """Queues one round, and a job that will queue the next. Returns the runs that were not queued."""
         current = self._plan_round()
-        later = self._left_for_later() if current.tasks else []
-        continuation = [self._continuation(current, later)] if later else []
+        later = self._left_for_later()
+        continuation = [self._continuation(current, later)] if later and current.tasks else []
         current.executor.submit([*current.tasks, *continuation])
         return later
 
@@ -87,7 +89,7 @@ class Launch:
 
     def affordable(self, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
         """The runs to train next. Under a budget these are the first few, so that some runs get to finish."""
-        todo = self._not_taken_up(planned_runs)
+        todo = self._unhandled(planned_runs)
         if self.budget is None:
             return todo
         found = statuses(self.output, todo, {})
@@ -138,19 +140,22 @@ class Launch:
         reused = self._reuse(once_each(planned_runs), elsewhere, to_tokenise)
         counts = f"{len(once_each(planned_runs))} runs, {len(to_train)} to train"
         say(f"{suite.name}: {counts}" + (f", {reused} reused" if reused else ""))
-        self.taken_up.update(planned.id for planned in to_train)
+        self.handled.update(planned.id for planned in to_train)
         plan = replace(plan, to_tokenise=to_tokenise, to_train=to_train, reused=reused)
         executor = self.target.executor(self.output, to_train or planned_runs)
         self._advise_doctor(to_train, executor)
         return Round(plan, executor, plan.tasks(executor), reading)
 
     def _advise_doctor(self, to_train: Sequence[PlannedRun], executor: Executor) -> None:
-        options = (planned.options(executor.has_gpu("train", planned.labels())) for planned in to_train)
-        if (
-            any(one["device"] == "cuda" for one in options)
-            and not self.target.doctor_record.has_passed_on_gpu()
-        ):
-            notice(["`yuriibench doctor` has not passed with this profile or machine and this torch version"])
+        on_gpu = (
+            run
+            for run in to_train
+            if run.options(executor.has_gpu("train", run.labels()))["device"] == "cuda"
+        )
+        if not all(map(self.target.doctor_record.covers, on_gpu)):
+            notice(
+                ["`yuriibench doctor` has not passed for these runs on these GPUs with this torch version"]
+            )
 
     def _wait_for(self, current: Round) -> dict[TaskKey, Outcome]:
         with ProgressDisplay(self.output, current.plan.planned_runs) as progress:
@@ -178,16 +183,16 @@ class Launch:
         )
         if was_cancelled or was_stopped or not all(corpus.ready for corpus in plan.to_tokenise):
             return False
-        left = self._not_taken_up(self.expand().planned_runs)
+        left = self._unhandled(self.expand().planned_runs)
         return bool(reusable(self.output, left, self.reuse) or self.affordable(left))
 
-    def _not_taken_up(self, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    def _unhandled(self, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
         unfinished = (planned for planned in once_each(planned_runs) if not self.output.run(planned).finished)
-        return [planned for planned in unfinished if planned.id not in self.taken_up]
+        return [planned for planned in unfinished if planned.id not in self.handled]
 
     def _left_for_later(self) -> list[PlannedRun]:
         expansion = self.expand()
-        return [*self._not_taken_up(expansion.planned_runs), *expansion.awaited]
+        return [*self._unhandled(expansion.planned_runs), *expansion.awaited]
 
     def _reuse(
         self,
@@ -202,7 +207,7 @@ class Launch:
             for planned in planned_runs
             if planned.id in elsewhere and (planned.spec.dataset, planned.spec.data) not in missing
         ]
-        self.taken_up.update(planned.id for planned in ready)
+        self.handled.update(planned.id for planned in ready)
         reused = sum(adopt(elsewhere[planned.id], self.output.run(planned)) for planned in ready)
         if busy := len(ready) - reused:
             notice([f"{busy} run(s) are not reused, as they are being trained here: `cancel` stops them"])
@@ -244,6 +249,10 @@ def _continue_in_job(job: Job, *, state: bytes) -> None:
     launch: Launch
     ended: Round
     launch, ended = pickle.loads(state)
+    # Another command may have queued some of the runs since. If they failed or were cancelled, they stay so.
+    for key, submitted in launch.output.submissions.latest().items():
+        if key.stage == "train" and submitted.time > ended.planned_at:
+            launch.handled.add(key.name)
     known = ended.executor.outcomes()
     outcomes = {task.key: known[task.key] for task in ended.tasks if task.key in known}
     if launch._needs_another_round(ended, outcomes):
@@ -254,7 +263,10 @@ def _continue_in_job(job: Job, *, state: bytes) -> None:
 
 
 def _pickled(state: object) -> bytes:
-    """A plugin's classes cannot be pickled, so the job loads the plugins again, from its code snapshot."""
+    """Pickles the whole launch, with its suite, profile and budget, so that later edits cannot affect the job.
+
+    A plugin's classes cannot be pickled, so the job loads the plugins again, from its code snapshot.
+    """
     buffer = io.BytesIO()
     pickler = pickle.Pickler(buffer)
     pickler.dispatch_table = {RuleRegistry: lambda _: (_rules_of_own_snapshot, ())}

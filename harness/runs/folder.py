@@ -80,7 +80,7 @@ class RunFolder:
 
     def create(self, spec: RunSpec) -> None:
         if not (self.path / "spec.json").exists():
-            write_json(self.path / "spec.json", {"id": spec.id, "spec": spec.model_dump(mode="json")})
+            write_json(self.path / "spec.json", {"id": spec.id, "spec": spec.stored()})
 
     @property
     def finished(self) -> bool:

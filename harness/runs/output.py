@@ -114,7 +114,7 @@ class Output:
 
 
 def _entry(planned: PlannedRun) -> dict[str, Any]:
-    spec = planned.spec.model_dump(mode="json")
+    spec = planned.spec.stored()
     return {"id": planned.id, **planned.axes(), "footprint": asdict(planned.footprint), "spec": spec}
 
 

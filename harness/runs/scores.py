@@ -72,7 +72,7 @@ def score_columns(run: RunFolder) -> dict[str, Any]:
 
 def _validation_key(spec: RunSpec) -> str:
     """Runs of one output folder have the same key if they validate on the same blocks."""
-    return digest_of([spec.dataset, spec.data.model_dump(), spec.model.context, spec.eval.tokens], 10)
+    return digest_of([spec.dataset, spec.data.stored(), spec.model.context, spec.eval.tokens], 10)
 
 
 def reference_groups(planned_runs: Iterable[PlannedRun]) -> list[list[PlannedRun]]:

@@ -1,6 +1,7 @@
 """A run's execution options. Its first attempt chooses them and later ones reuse them, so resuming changes no bit."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,10 +18,12 @@ from harness.suites.file import label
 from harness.training.devices import hardware, require_precision
 from harness.training.memory import fitting_micro_batch, keep_freed_memory
 from harness.training.ranks import Ranks
+from slurm.job import NodeFault
 
 # A block is compiled for whole and ragged micro-batches, in training and in validation, and perhaps once more
 # for the first block. Past this limit torch would silently run it eagerly.
 GRAPHS_PER_BLOCK = 32
+COMPILER_CACHE_BYTES = 5e8
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,13 @@ class Execution:
             return
         from torch._inductor.utils import fresh_cache
 
+        # A container may not see the folder that SLURM names.
+        parent = os.environ.get("SLURM_TMPDIR", "")
+        parent = parent if os.access(parent, os.W_OK) else tempfile.gettempdir()
+        if shutil.disk_usage(parent).free < COMPILER_CACHE_BYTES:
+            raise NodeFault(f"{parent} is too full for the compiler's cache: free some space, or set TMPDIR")
         scratch = tempfile.TemporaryDirectory(
-            prefix="yuriibench-compiler-", dir=os.environ.get("SLURM_TMPDIR"), ignore_cleanup_errors=True
+            prefix="yuriibench-compiler-", dir=parent, ignore_cleanup_errors=True
         )
         with scratch as folder, fresh_cache(dir=folder, delete=False):
             yield

@@ -63,7 +63,7 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def host_bytes_per_rank() -> float:
-    """The main memory that each rank may take: its share of what is free, within SLURM's and the shell's limits."""
+    """The main memory that each rank may take: its share of what is free, within every limit that is set."""
     ranks_on_node = int(os.environ.get("SLURM_NTASKS_PER_NODE", "1"))
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = [(linux_bytes("/proc/meminfo", "MemAvailable") or installed) / ranks_on_node]
@@ -71,6 +71,8 @@ def host_bytes_per_rank() -> float:
         limits.append(2**20 * megabytes / ranks_on_node)
     elif megabytes := int(os.environ.get("SLURM_MEM_PER_CPU", "0")):
         limits.append(2**20 * megabytes * int(os.environ.get("SLURM_CPUS_PER_TASK", "1")))
+    with suppress(OSError, ValueError):  # Outside a container this file is absent, or says "max".
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) / ranks_on_node)
     own_limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
     return min(limits + [limit for limit in own_limits if limit != resource.RLIM_INFINITY])
 
@@ -89,8 +91,9 @@ def cpu_bytes_needed(spec: RunSpec, parameters: int, micro_batch_size: int | Non
 
 def _gpu_bytes(device: torch.device) -> float:
     free, total = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     # Runs that start together on one GPU each find all of it free, so they must also keep to their shares.
-    return min(free + torch.cuda.memory_reserved(device), total / int(os.environ.get(RUNS_PER_GPU, "1")))
+    return min(free + cached, total / int(os.environ.get(RUNS_PER_GPU, "1")))
 
 
 def _saved_bytes(model: GPT, spec: RunSpec, device: torch.device, sequences: int) -> int:

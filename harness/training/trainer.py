@@ -29,7 +29,7 @@ def in_section(name: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 class Trainer:
     def __init__(self, model: GPT, spec: RunSpec, execution: Execution, ranks: Ranks) -> None:
         self.model, self.spec, self.ranks = model, spec, ranks
-        self.micro_batch_size = execution.micro_batch_size
+        self.execution, self.micro_batch_size = execution, execution.micro_batch_size
         muon_dtype = torch.float32 if spec.train.precision == "float32" else None
         self.optimisers = Optimisers(model, spec.optim, muon_dtype)
         self.teleporter = None

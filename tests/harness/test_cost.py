@@ -6,6 +6,9 @@ import pytest
 
 from harness import cli
 from harness.launch.profile import ClusterProfile
+from harness.suites.file import load_suite
+from harness.suites.grid import Grid
+from tests.tiny import tiny_run
 
 
 @pytest.fixture
@@ -45,14 +48,21 @@ def test_an_unknown_gpu_is_refused_as_an_option_and_noticed_in_a_profile(plan, c
     assert guessed["speed"].startswith("an H100")
 
 
-def test_doctors_speed_holds_only_for_the_gpu_that_it_was_measured_on(plan, tmp_path):
-    assumed = plan(profile='gpu_type = "a100"')["remaining_gpu_hours"]
-    record = ClusterProfile.load(str(tmp_path / "site.toml")).doctor_record
-    record.save(0.5 * 312e12, "NVIDIA A100-SXM4-80GB", on_gpu=True)
-    assert ClusterProfile.load(str(tmp_path / "site.toml"), max_jobs=3).doctor_record.has_passed_on_gpu()
-    assert plan(profile='gpu_type = "a100"')["remaining_gpu_hours"] == pytest.approx(assumed / 2)
-    assert round(plan(profile='gpu_type = "h100"')["remaining_gpu_hours"]) == 366
-    assert not ClusterProfile.load(str(tmp_path / "site.toml")).doctor_record.has_passed_on_gpu()
+def test_doctors_speed_holds_only_for_its_gpu_and_for_models_of_about_its_size(plan, tmp_path):
+    def hours(gpu_type):
+        return round(plan(profile=f'gpu_type = "{gpu_type}"')["remaining_gpu_hours"])
+
+    def record(**options):
+        return ClusterProfile.load(str(tmp_path / "site.toml"), **options).doctor_record
+
+    largest = max(Grid(load_suite("published")).expand().planned_runs, key=lambda run: run.parameters)
+    assert hours("h100") == 366
+    record().save(largest, 0.5 * 989e12, "NVIDIA H100 PCIe", on_gpu=True)
+    assert record(max_jobs=3).covers(largest)
+    assert (hours("h100"), hours("a100")) == (183, 1160)
+    assert not record().covers(largest)  # The profile has changed.
+    record().save(tiny_run(), 1e9, "NVIDIA H100 PCIe", on_gpu=True)
+    assert hours("h100") == 366
 
 
 def test_a_budget_covers_the_first_runs(plan):

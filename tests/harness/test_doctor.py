@@ -15,8 +15,17 @@ from harness.training.ranks import Ranks
 from harness.training.trainer import Trainer
 from harness.training.weights import read_tensors, write_tensors
 from slurm.job import Job
-from tests.tiny import COMMAND, ROOT, tiny_run
+from tests.tiny import COMMAND, ROOT, tiny_options, tiny_run
 
+# The references take a few sequences at a time, and training takes all 8.
+WRONG_ONLY_IN_TRAINING = """
+from baselines.plugin import Template, register
+
+@register("leaky")
+class Leaky(Template):
+    def forward(self, oracle, x):
+        return (x + oracle(x) * (1.1 if len(x) == 8 else 1),)
+"""
 BF16 = {"train.precision": "bf16", "exec.micro_batch_size": 3}
 
 
@@ -48,6 +57,16 @@ def test_a_corrupted_gradient_in_one_layer_is_caught(name, factor, settings, mon
 
     monkeypatch.setattr(gradients, "Trainer", Corrupting)
     assert wrong_values("nesterov-lie-trotter", **settings) == [f"the gradient of {name}"]
+
+
+def test_a_failed_gradient_check_fails_doctor_and_keeps_its_numbers(cli, tmp_path):
+    (tmp_path / "leaky.py").write_text(WRONG_ONLY_IN_TRAINING)
+    options = [*tiny_options("leaky-euler", "off"), "--plugin", tmp_path / "leaky.py", "--out", tmp_path]
+    called = cli("doctor", "quick", *options, "--json", code=1)
+    last = called.json["checks"][-1]
+    assert (called.json["passed"], last["name"], last["status"]) == (False, "gradients", "failed")
+    assert last["numbers"]["tiny leaky-euler"]["error"] > 1e-3
+    assert "remedy: do not train like this" in called.err
 
 
 def test_a_device_whose_plain_bf16_is_wrong_cannot_widen_the_tolerance(monkeypatch):
@@ -131,7 +150,7 @@ def test_gpu_check_runs_doctor_where_only_the_offline_machines_packages_are(tmp_
     assert [(name, check["status"]) for name, check in found.items()] == [
         (c.name, "ok") for c in checks.CHECKS
     ]
-    assert list(found["gradients"]["numbers"]) == ["gd-lie-trotter", "nesterov-lie-trotter"]
+    assert list(found["gradients"]["numbers"]) == ["tiny gd-lie-trotter", "tiny nesterov-lie-trotter"]
     assert found["same bits"]["numbers"] == {"loss_difference": 0, "weight_difference": 0}
     assert result["tokens_per_second"] * found["largest model"]["numbers"]["step_seconds"] == pytest.approx(
         1024

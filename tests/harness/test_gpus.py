@@ -88,16 +88,18 @@ def test_reproduce_on_gpus_advises_doctor_until_it_has_passed(two_gpus, tmp_path
     monkeypatch.setenv("YURIIBENCH_CACHE", str(tmp_path / "cache"))
     machine = local.LocalMachine()
 
-    def advice(device="cuda"):
-        grid = Grid(load_suite("quick"), Selection(settings={"exec.device": device}))
+    def advice(**changes):
+        grid = Grid(load_suite("quick"), Selection(settings={"exec.device": "cuda"} | changes))
         Launch(grid, Output(tmp_path / "out"), machine)._plan_round()
         return capsys.readouterr().err.count("doctor` has not passed")
 
-    assert (advice(), advice("cpu")) == (1, 0)
-    machine.doctor_record.save(1e14, "a CPU", on_gpu=False)
+    largest = max(Grid(load_suite("quick")).expand().planned_runs, key=lambda run: run.parameters)
+    assert (advice(), advice(**{"exec.device": "cpu"})) == (1, 0)
+    machine.doctor_record.save(largest, 1e14, "a CPU", on_gpu=False)
     assert advice() == 1
-    machine.doctor_record.save(1e14, "NVIDIA A100", on_gpu=True)
-    assert advice() == 0
+    machine.doctor_record.save(largest, 1e14, "NVIDIA A100", on_gpu=True)
+    assert advice() == advice(**{"model.layers": 1}) == 0
+    assert advice(**{"model.layers": 3}) == advice(**{"exec.compile": False}) == 1
     monkeypatch.setattr("harness.cost.version", lambda package: "another")
     assert advice() == 1
 
@@ -141,7 +143,8 @@ def micro_batch_on_gpu(monkeypatch):
     with torch.device("meta"):
         model = build_model(spec, RuleRegistry())
     monkeypatch.setattr(memory, "_saved_bytes", lambda model, spec, device, sequences: 5e8 * sequences)
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+    for held in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, held, lambda device: 5e8)
 
     def fit(free=80e9, total=80e9, compiled=True):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, total))

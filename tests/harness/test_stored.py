@@ -9,9 +9,11 @@ import torch
 from harness.data.tokens import TokenFiles
 from harness.evaluation.scoring import run_blocks
 from harness.runs.output import Output
+from harness.spec import ADDED_SETTINGS, DataSettings, RunSpec
 from harness.storage import FORMAT
 from harness.training.weights import load_model
 from tests.harness.store_sample import PAUSED_STEP, SAMPLES
+from tests.tiny import tiny_run
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
@@ -40,3 +42,19 @@ def test_the_weights_give_the_stored_loss_on_the_stored_tokens(sample):
     blocks = torch.from_numpy(run_blocks(files, run.spec).astype("int64"))
     loss = load_model(run.path, "final")(blocks[:, :-1], blocks[:, 1:]) / blocks[:, 1:].numel()
     assert loss.item() == pytest.approx(run.result()["final_val_loss"], abs=1e-5)
+
+
+def test_an_added_setting_is_stored_and_hashed_only_away_from_its_default(monkeypatch):
+    class LaterData(DataSettings):
+        lower_case: bool = False
+
+    class LaterSpec(RunSpec):
+        data: LaterData
+
+    today = tiny_run().spec
+    monkeypatch.setitem(ADDED_SETTINGS, "data.lower_case", False)
+    later = LaterSpec.model_validate(today.stored())
+    assert (later.id, later.stored(), later.data.stored()) == (today.id, today.stored(), today.data.stored())
+    changed = LaterSpec.model_validate(today.stored() | {"data": today.data.stored() | {"lower_case": True}})
+    assert changed.id != today.id
+    assert LaterSpec.model_validate(changed.stored()).data.lower_case

@@ -70,3 +70,20 @@ def test_neither_cancel_nor_scancel_is_followed_by_another_round(trial, one_run_
     trial.drained()
     assert "No more runs are queued" in continuations(trial)[0].log.read_text()
     assert [run["status"] for run in trial.statuses()] == ["pending", "pending"]
+
+
+def test_a_later_round_does_not_revive_a_run_that_another_command_queued(trial, one_run_a_round):
+    go = trial.folder / "go"
+    profile = trial.profile(setup=[f"until [[ -e {go} ]]; do sleep 0.2; done"])
+    options = [*tiny_options("gd-euler", "off"), "--cluster", profile]
+    trial.cli("prepare", *tiny_options("gd-euler", "off"))
+    trial.cli("reproduce", *options, "--seeds", "2", *one_run_a_round)
+    trial.cli("reproduce", *options, "--only", "seed=1", "--out", trial.out, "--no-wait")
+    [second] = (job for key, job in trial.output.submissions.latest().items() if "seed-1" in key.name)
+    slurm("scancel", second.job.id)
+    go.touch()
+    trial.drained()
+    assert [run["status"] for run in trial.statuses()] == ["done", "pending"]
+
+    spent = trial.cli("reproduce", *options, "--seeds", "2", *one_run_a_round, "--max-gpu-hours", "0")
+    assert "The budget is spent, so 1 run(s) are not queued" in spent.out
