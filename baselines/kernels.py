@@ -17,11 +17,14 @@ def cpu_name() -> str:
     return str(capabilities.get("cpu_name") or platform.machine())
 
 
+IS_AMD = "AMD" in cpu_name()
+
+
 def _prefers_onednn() -> bool:
     if forced := os.environ.get("YURIIBENCH_ONEDNN"):
         return forced == "1"
     # torch's default, MKL, leaves much of an AMD processor idle, but it beats oneDNN on Intel's.
-    return torch.backends.mkldnn.is_available() and "AMD" in cpu_name()
+    return torch.backends.mkldnn.is_available() and IS_AMD
 
 
 ONEDNN = _prefers_onednn()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from baselines.kernels import Kernel, add_matmul, is_eager_cpu_float32, matmul
+from baselines.kernels import IS_AMD, Kernel, add_matmul, is_eager_cpu_float32, matmul
 
 # The logits of this many tokens take 0.8 GB in bf16. That is far from the 2³¹ elements at which Inductor changes
 # to 64-bit indices, and enough that adding up the chunks' gradients of the head costs little.
@@ -18,7 +18,8 @@ TILE_ROWS = 512
 TILE_TOKENS = 1024
 # float32 reaches 2^±126, so a sum within 2^±64 has neither overflowed nor lost a term that matters.
 SAFE_BITS = 64
-LN_2 = math.log(2)
+# torch's exp2 is several times as fast as its exp on AMD processors, and slower on Intel's.
+_EXP, _LOG_BASE = (Tensor.exp2_, math.log(2)) if IS_AMD else (Tensor.exp_, 1.0)
 
 
 def summed_cross_entropy(states: Tensor, head: Tensor, targets: Tensor) -> Tensor:
@@ -112,19 +113,18 @@ def _add_softmax(
 ) -> Tensor:
     """Returns each row's logsumexp of the logits, and adds its gradients to `grad_x` and `grad_head`."""
     tiles, exponentials = head.split(TILE_TOKENS), []
-    # It works in base 2, because torch's exp2 is several times as fast as its exp on AMD processors.
-    in_bits = (x / LN_2).T.contiguous()
-    sums, weighted_tiles = x.new_zeros(len(x)), torch.zeros_like(in_bits)
+    columns = (x / _LOG_BASE).T.contiguous()
+    sums, weighted_tiles = x.new_zeros(len(x)), torch.zeros_like(columns)
     for tile in tiles:
-        logits = matmul(tile, in_bits)  # (tile's tokens, rows)
-        exp = (logits if shift is None else logits.sub_(shift)).exp2_()
+        logits = matmul(tile, columns)  # (tile's tokens, rows)
+        exp = _EXP(logits if shift is None else logits.sub_(shift))
         sums += exp.sum(0)
         if grad_head is not None:
             add_matmul(weighted_tiles, tile.T, exp)
             exponentials.append(exp)
     # Subtracting each row's largest logit costs two more passes, so it is done only where float32 needs it.
     if shift is None and not sums.log2().abs().max() < SAFE_BITS:
-        largest = torch.stack([matmul(tile, in_bits).amax(0) for tile in tiles]).amax(0)
+        largest = torch.stack([matmul(tile, columns).amax(0) for tile in tiles]).amax(0)
         return _add_softmax(x, head, grad_x, grad_head, largest)
     if grad_head is not None:
         # The softmax is exp / sums. Dividing the narrow factors spares a pass over the tiles.
@@ -132,4 +132,4 @@ def _add_softmax(
         scaled = x / sums[:, None]
         for grad_tile, exp in zip(grad_head.split(TILE_TOKENS), exponentials, strict=True):
             add_matmul(grad_tile, exp, scaled)
-    return sums.log() if shift is None else sums.log() + LN_2 * shift
+    return sums.log() if shift is None else sums.log() + _LOG_BASE * shift

@@ -1,5 +1,7 @@
 """The CPU's fast paths against the plain formulas in float64, values and gradients."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -29,8 +31,25 @@ def test_float32_gradients_are_the_plain_ones(rule, onednn, monkeypatch):
     rows=st.integers(1, 2 * loss.TILE_ROWS + 9),
     vocabulary=st.integers(1, 5000),
     scale=st.sampled_from([0.1, 1.0, 30.0]),
+    as_on_amd=st.booleans(),
 )
-def test_tiled_cross_entropy_is_the_plain_one(rows, vocabulary, scale):
+def test_tiled_cross_entropy_is_the_plain_one(rows, vocabulary, scale, as_on_amd):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "ONEDNN", as_on_amd and BACKENDS[-1])
+        patch.setattr(loss, "_EXP", torch.Tensor.exp2_ if as_on_amd else torch.Tensor.exp_)
+        patch.setattr(loss, "_LOG_BASE", math.log(2) if as_on_amd else 1.0)
+        check_tiled_cross_entropy(rows, vocabulary, scale)
+
+
+@pytest.mark.parametrize("offset", [-200.0, -50.0, 50.0, 200.0])
+def test_tiled_cross_entropy_survives_logits_that_exp_cannot_hold(offset):
+    head = torch.stack([torch.linspace(-1, 1, 3000), torch.ones(3000)], 1)
+    states, targets = torch.tensor([[1.0, offset], [2.0, 0.0]]), torch.tensor([5, 2000])
+    plain = F.cross_entropy(states.double() @ head.double().T, targets, reduction="sum")
+    assert loss.summed_cross_entropy(states, head, targets).item() == pytest.approx(plain.item(), abs=1e-4)
+
+
+def check_tiled_cross_entropy(rows, vocabulary, scale):
     random = torch.Generator().manual_seed(rows)
     states = (scale * torch.randn(rows, 8, generator=random)).requires_grad_()
     head = torch.randn(vocabulary, 8, generator=random).requires_grad_()
