@@ -38,14 +38,14 @@ PARTS = {
         "doctor published --only size=small --set exec.device=cuda",
         "doctor quick --only teleport=off",
     ),
-    "bench": ("bench --only steps --repeats 3", "bench --only memory"),
+    "bench": ("bench --only steps --repeats 3", "bench --only steps --repeats 1"),
     "rules": (
         f"doctor paper --only size=small --only teleport=on --only {OTHER_RULES} --set exec.device=cuda",
         f"doctor quick --only teleport=on --only {OTHER_RULES}",
     ),
     "medium": (
         "doctor published --only size=medium --set exec.device=cuda",
-        "doctor quick --set model.layers=4",
+        "doctor quick --only rule=nesterov-lie-trotter --set train.precision=bf16 --set exec.compile=true",
     ),
 }
 

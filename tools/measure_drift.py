@@ -1,4 +1,4 @@
-"""Measures how far rounding alone moves the losses: over thread counts, instruction sets and product backends.
+"""Measures how far rounding alone moves the losses: over thread counts, instruction sets and matmul backends.
 
 Its arguments go to `yuriibench reproduce quick`. The tolerances of the recorded losses rest on what it prints.
 """

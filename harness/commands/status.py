@@ -81,10 +81,10 @@ def status(path: Path, as_json: bool) -> None:
         print_json({"runs": [_as_json(*pair) for pair in zip(found, left, strict=True)]})
         return
     print_table(["run", "status", "step", "attempts", "GPU-hours", ""], map(_row, found))
-    tally = ", ".join(f"{number} {state}" for state, number in Counter(one.state for one in found).items())
+    counts = ", ".join(f"{number} {state}" for state, number in Counter(one.state for one in found).items())
     lost = sum(one.lost_gpu_hours for one in found)
     print(
-        f"\n{tally}. GPU-hours: {hours(output.gpu_hours())} spent, {hours(lost)} of them lost, "
+        f"\n{counts}. GPU-hours: {hours(output.gpu_hours())} spent, {hours(lost)} of them lost, "
         f"about {hours(sum(left))} left."
     )
     if ranks := sum(one.attempts[-1].ranks for one in found if one.state == "running" and one.attempts):
