@@ -11,7 +11,7 @@ from harness.runs.output import Output
 from harness.storage import locked
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
-from harness.suites.selection import Selection
+from harness.suites.selection import DataPaths, Selection
 from tests.harness.evaluation.samples import task_folders
 from tests.tiny import TINY, interrupted, tiny_options, tiny_run, train_in_process
 
@@ -22,7 +22,7 @@ BASELINE = tiny_options("gd-lie-trotter", "off")
 def on_other_text(tmp_path_factory):
     folder = tmp_path_factory.mktemp("colleague")
     (folder / "text.jsonl").write_text('{"text": "Other words, again and again."}\n' * 200)
-    train_in_process(folder / "out", tiny_run(), data={"sotu": folder / "text.jsonl"})
+    train_in_process(folder / "out", tiny_run(), data=DataPaths({"sotu": folder / "text.jsonl"}))
     return folder / "out"
 
 

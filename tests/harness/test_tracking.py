@@ -39,6 +39,8 @@ def test_an_upload_that_never_ends_holds_up_neither_this_run_nor_the_next(home, 
         [following] = train_in_process(tmp_path / "out", tiny_run(seed=1, **TRACKED)).attempts()
     finally:
         network_is_back.set()
+        monkeypatch.undo()
+        wandb.finish()  # Otherwise later tests in this process would find the run still open.
     assert (stopped.saved_step, following.outcome) == (3, "done")
     assert "took too long" in stopped.notices[0]
     assert "has not finished logging an earlier run" in following.notices[0]

@@ -14,6 +14,7 @@ from harness.runs.locks import LOCK_PATIENCE_SECONDS
 from harness.runs.output import Output
 from harness.runs.reuse import adopt
 from harness.storage import locked
+from harness.suites.selection import DataPaths
 from harness.training import memory, weights
 from harness.training.ranks import joined
 from harness.training.trainer import Trainer
@@ -124,7 +125,7 @@ def test_other_tokens_stop_a_resume(tmp_path):
         (tmp_path / "text").mkdir(exist_ok=True)
         (tmp_path / "text" / name).write_text("Other words. " * 100)
     with pytest.raises(InputError, match="began on other tokens"):
-        train_in_process(tmp_path, tiny_run(), data={"sotu": tmp_path / "text"})
+        train_in_process(tmp_path, tiny_run(), data=DataPaths({"sotu": tmp_path / "text"}))
 
 
 def test_a_failed_save_keeps_the_last_checkpoint(tmp_path, monkeypatch):
@@ -212,7 +213,7 @@ def test_a_signal_only_sets_a_flag():
 
 def test_a_job_with_a_gpu_never_trains_on_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
-    with pytest.raises(InputError, match="built without CUDA"):
+    with pytest.raises(InputError, match="built for CPUs only"):
         train_in_process(tmp_path, tiny_run(**{"exec.device": "cuda"}))
 
 
@@ -244,7 +245,9 @@ def test_a_new_run_refuses_other_tokens_than_its_neighbours(trained, tmp_path):
     trained(tmp_path / "out")
     (tmp_path / "text.jsonl").write_text('{"text": "Other words, again and again."}\n' * 200)
     with pytest.raises(InputError, match=r"seed-0_\w+ began on other tokens"):
-        train_in_process(tmp_path / "out", tiny_run(seed=1), data={"sotu": tmp_path / "text.jsonl"})
+        train_in_process(
+            tmp_path / "out", tiny_run(seed=1), data=DataPaths({"sotu": tmp_path / "text.jsonl"})
+        )
 
 
 def test_a_cluster_job_that_finds_its_run_held_is_retried(tmp_path, monkeypatch):

@@ -85,7 +85,6 @@ def test_a_broken_model_gets_no_score(model):
         choice_likelihoods(replace(model, head=model.head * math.nan), [Item("?", ("a", "b"), 0)])
 
 
-@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_gpu_agrees_with_the_cpu(folder, model):
     requests = [Request(list(range(length)), length // 2) for length in range(2, 40)]
