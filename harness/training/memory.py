@@ -24,7 +24,7 @@ GPU_MEMORY_SHARE = 0.8
 BYTES_PER_WEIGHT = 24
 # A Nesterov block keeps about 25 float32 values for each of a token's coordinates.
 BYTES_PER_ACTIVATION = 100
-TORCH_BYTES = 5e8
+TORCH_BYTES = 8e8
 # The plain loss holds each logit in bf16 and in float32, with its log-softmax and its gradient.
 BYTES_PER_LOGIT = 14
 # From this many elements on, kernels change to 64-bit indices, which are slower and far less tested.

@@ -131,7 +131,7 @@ def test_a_model_that_the_memory_cannot_hold_is_not_started(tmp_path):
     command = [COMMAND, "doctor", "published", "--set", "exec.device=cpu", "--out", tmp_path]
     done = subprocess.run(["prlimit", "--data=4000000000", *command], capture_output=True, text=True)
     assert done.returncode == 1
-    assert "FAILED  memory: each rank needs about 18.3 GB, and 4.0 GB is there for it" in done.stdout
+    assert "FAILED  memory: each rank needs about 18.6 GB, and 4.0 GB is there for it" in done.stdout
     assert not list(tmp_path.glob("*/runs/*/attempts.json"))
 
 
