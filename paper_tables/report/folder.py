@@ -1,7 +1,5 @@
 """Writes the report's files into a folder."""
 
-import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +10,7 @@ from paper_tables.names import BASELINE, LOSSES
 from paper_tables.paper import Paper, load_paper
 from paper_tables.reading import COUNTS
 from paper_tables.report.formats import csv_text, latex_table, latex_text
+from paper_tables.report.manifest import PAGE, replace_files
 from paper_tables.report.provenance import methods
 from paper_tables.report.sections import build_page
 from paper_tables.results import Results, TableError
@@ -19,8 +18,6 @@ from paper_tables.study import CURVE_COLUMNS, Study
 
 AXES = ["id", "dataset", "size", "rule", "teleport", "seed"]
 LEADING_COLUMNS = [*AXES, "status", "protocol", "steps", *LOSSES, "batch_digest"]
-# Lists the files that we wrote. No other file is ever removed, as the folder may hold the user's own figures.
-MANIFEST = ".generated"
 
 
 def write_report(
@@ -44,7 +41,7 @@ def write_report(
         "methods.txt": paragraph + "\n",
         "methods.tex": latex_text(paragraph) + "\n",
         "report.md": page.render("report.md"),
-        "report.html": page.render("report.html"),
+        PAGE: page.render("report.html"),
     }
     files = {name: text.encode() for name, text in texts.items()}
     for section in page.sections:
@@ -54,8 +51,8 @@ def write_report(
         for figure in section.figures:
             files[f"figures/{figure.name}.png"] = figure.png
             files[f"figures/{figure.name}.pdf"] = figure.pdf
-    _replace_files(folder, files)
-    return folder / "report.html"
+    replace_files(folder, files)
+    return folder / PAGE
 
 
 def _results(study: Study) -> pd.DataFrame:
@@ -79,18 +76,3 @@ def _curves(study: Study) -> pd.DataFrame:
         return pd.DataFrame(columns=[*axes, "step", *CURVE_COLUMNS])
     points = pd.concat({run.id: study.curves[run.id] for run in runs}, names=["id", "step"]).reset_index()
     return _results(study).reindex(columns=axes).merge(points, on="id")
-
-
-def _replace_files(folder: Path, files: dict[str, bytes]) -> None:
-    manifest = folder / MANIFEST
-    earlier = manifest.read_text(encoding="utf-8").splitlines() if manifest.exists() else []
-    for name in set(earlier) - set(files):
-        if re.fullmatch(r"(tables|figures)/[a-z0-9-]+\.(tex|png|pdf)", name):
-            (folder / name).unlink(missing_ok=True)
-    for name, content in {MANIFEST: "\n".join(files).encode(), **files}.items():
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # The rename is atomic, so a reader never sees half a file.
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_bytes(content)
-        draft.replace(path)
