@@ -3,13 +3,45 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+QUIET_SECONDS = 2
+PLAIN_PROGRESS_SECONDS = 10
 
 _NUMBER = re.compile(r"[-+−–]?[\d.,/e+-]* ?[A-Za-z%]{0,2}")
+# The control characters except tab and newline, and the marks that reverse the direction of text.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def harmless(text: str) -> str:
+    """Spells out the characters that a terminal would obey, so that a user's text is only ever shown."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(harmless(text), file=sys.stderr, flush=True)
+
+
+def progress(items: Collection[Item], what: str) -> Iterator[Item]:
+    """Yields the items. If the loop over them is slow, a terminal shows a bar and a log gets a line now and then."""
+    due = time.monotonic() + QUIET_SECONDS
+    remaining = iter(items)
+    for done, item in enumerate(remaining, start=1):
+        yield item
+        if time.monotonic() < due or done == len(items):
+            continue
+        if sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import track
+
+            yield from track(remaining, what, len(items), done, console=Console(stderr=True), transient=True)
+        else:
+            say(f"{what}: {done} of {len(items)}")
+            due = time.monotonic() + PLAIN_PROGRESS_SECONDS
 
 
 def notice(lines: Iterable[str]) -> None:
@@ -23,12 +55,12 @@ def print_json(content: object) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     """The table is never cut to the terminal's width, because a cut id or number is worse than a long line."""
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    cells = [[harmless(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     numeric = [all(_NUMBER.fullmatch(cell) for cell in column[1:]) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     if title:
-        print(f"\n{title}")
+        print(f"\n{harmless(title)}")
     for row in cells:
         columns = zip(row, widths, numeric, strict=True)
         padded = (cell.rjust(width) if is_number else cell.ljust(width) for cell, width, is_number in columns)

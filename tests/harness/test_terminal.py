@@ -1,0 +1,31 @@
+"""What the commands print."""
+
+import sys
+
+import pytest
+
+from harness import terminal
+
+
+def test_control_characters_are_spelled_out_and_other_text_is_kept():
+    assert terminal.harmless("a\x1b[2J\r\x9b\u202eb") == r"a\x1b[2J\r\x9b\u202eb"
+    assert terminal.harmless("naïve\t語\n") == "naïve\t語\n"
+
+
+def test_a_table_never_prints_a_control_character(capsys):
+    terminal.print_table(["rule"], [["\x1b]0;title\x07"]], title="\x1b[31m")
+    assert "\x1b" not in capsys.readouterr().out
+
+
+def test_a_quick_loop_shows_no_progress(capsys):
+    assert list(terminal.progress("abc", "reading")) == ["a", "b", "c"]
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(("is_terminal", "shown"), [(False, "reading: 1 of 3\n"), (True, "100%")])
+def test_a_slow_loop_shows_progress_and_yields_each_item_once(is_terminal, shown, monkeypatch, capsys):
+    monkeypatch.setattr(terminal, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    assert list(terminal.progress("abc", "reading")) == ["a", "b", "c"]
+    assert shown in capsys.readouterr().err
