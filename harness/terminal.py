@@ -36,9 +36,13 @@ def progress(items: Collection[Item], what: str) -> Iterator[Item]:
             continue
         if sys.stderr.isatty():
             from rich.console import Console
-            from rich.progress import track
+            from rich.progress import Progress
 
-            yield from track(remaining, what, len(items), done, console=Console(stderr=True), transient=True)
+            with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+                task = bar.add_task(what, total=len(items), completed=done)
+                for later in remaining:
+                    yield later
+                    bar.advance(task)
         else:
             say(f"{what}: {done} of {len(items)}")
             due = time.monotonic() + PLAIN_PROGRESS_SECONDS
