@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from paper_tables.names import METRIC_TITLES, setting_label
+from paper_tables.names import LOSSES, METRIC_TITLES, setting_label
 from paper_tables.results import UNFINISHED, parse_runs
 from paper_tables.study import arm_label
 
-Kind = Literal["level", "gap", "claim", "regression", "pairing"]
+Kind = Literal["level", "gap", "claim", "regression", "pairing", "curve"]
 Verdict = Literal[
     "match",
     "close",
@@ -57,6 +57,11 @@ class Check:
     mark: str | None = None  # How `expected` is known: stated, cited or corrected.
     comparable: bool | None = None  # Whether a claim was tested under the paper's protocol, and so can fail.
     note: str | None = None
+    name: str | None = None  # The name of a user's claim, which has no number.
+    flags: str | None = None  # Why a gap or a claim may be unfair. They change no verdict.
+    seeds_needed: int | None = None  # How many seeds in all would probably decide an inconclusive claim.
+    step: int | None = None  # The step at which a curve was compared.
+    changed: str | None = None  # What differs between a run and its earlier result, separated by commas.
     parts: tuple["Check", ...] = ()  # The comparisons that a claim is made of.
     # The summary chooses its wording by these three. JSON and verdicts.csv leave them out.
     some_pairs_only: bool = False  # The runs cover only some of the pairs of rules that the claim compares.
@@ -77,6 +82,15 @@ class Check:
         if self.measured is None or self.expected is None or self.verdict not in JUDGED:
             return None
         return self.measured - self.expected
+
+    @property
+    def gap(self) -> float | None:
+        """A claim's difference as tables show it: the first arm's number minus the second's.
+
+        `measured` is positive if the claim is true, so for a loss it has the opposite sign.
+        """
+        is_a_loss = self.kind == "claim" and self.metric in (*LOSSES, "val_loss")
+        return -self.measured if is_a_loss and self.measured is not None else self.measured
 
     @property
     def judged(self) -> bool:

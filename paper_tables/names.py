@@ -9,7 +9,9 @@ from typing import NamedTuple
 TEMPLATES = ("gd", "polyak", "nesterov")
 SPLITTINGS = ("euler", "lie-trotter", "strang")
 PAPER_RULES = tuple(f"{template}-{splitting}" for splitting in SPLITTINGS[:2] for template in TEMPLATES)
-RULES = (*PAPER_RULES, *(f"{template}-strang" for template in TEMPLATES), "verlet", "imex-1", "imex-2")
+# The built-in rules that are not a template with a splitting, and their readable names.
+RULE_TITLES = {"verlet": "Verlet", "imex-1": "IMEX, k = 1", "imex-2": "IMEX, k = 2"}
+RULES = (*PAPER_RULES, *(f"{template}-strang" for template in TEMPLATES), *RULE_TITLES)
 BASELINE = "gd-lie-trotter"
 DATASETS = {"tinystories": "TinyStories", "openwebtext": "OpenWebText"}
 SIZES = ("small", "medium")
@@ -41,6 +43,38 @@ METRIC_TITLES = {
     TRAIN: "final train",
     **{column: f"{TASKS[task]} {shots}-shot" for column, (task, shots) in ACCURACIES.items()},
 }
+
+
+class Score(NamedTuple):
+    """A column that holds a run's loss on a second corpus, or its accuracy on a task."""
+
+    column: str
+    title: str
+    is_accuracy: bool
+    scored_on: str  # The column that says what was scored. Two runs are compared only if they agree in it.
+
+
+def score_in(column: str | None) -> Score | None:
+    """The score that a column such as `loss_on_wikitext` or `hellaswag_5shot_acc_norm` holds."""
+    if found := re.fullmatch(r"loss_on_(.+)", column or ""):
+        return Score(found[0], f"loss on {found[1]}", False, f"digest_on_{found[1]}")
+    if found := re.fullmatch(r"(.+)_(\d+)shot_acc(_norm)?", column or ""):
+        benchmark = Benchmark(found[1], int(found[2]))
+        title = f"{TASKS.get(benchmark.task, benchmark.task)} {benchmark.shots}-shot"
+        title += ", length-normalised" if found[3] else ""
+        return Score(found[0], title, True, benchmark.column("items"))
+    return None
+
+
+def rule_title(rule: str) -> str:
+    """A readable name, such as `Nesterov+Lie-Trotter`. A user's own words keep their spelling."""
+
+    def word(name: str) -> str:
+        if name not in (*TEMPLATES, *SPLITTINGS):
+            return name
+        return "GD" if name == "gd" else name.title()
+
+    return RULE_TITLES.get(rule) or "+".join(word(name) for name in split_rule(rule) if name)
 
 
 def normalise(name: str) -> str:

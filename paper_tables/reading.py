@@ -156,6 +156,7 @@ TEXTS = (
     *("id", *REQUIRED, "variant", "control", "tuned", "recipe", "batch_digest", "data_digest", "code"),
     *("deviations", "changed_assumptions", "hardware", "execution", "execution_changes", "versions"),
     *("validation_digest", "tokenizer", "positions", "optimiser"),
+    *("settings", "plugin", "train_data", "validation_data", "metrics_warning"),
 )
 COUNTS = (
     *("seed", "steps", "best_step", "warmup_steps", "attempts", "layers", "heads", "width", "context"),

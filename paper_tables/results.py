@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 
-from paper_tables.names import DATASETS, LOSSES, RULES, SIZES, rank, setting_label
+from paper_tables.arm_names import require_arm
+from paper_tables.errors import TableError as TableError
+from paper_tables.names import BASELINE, DATASETS, LOSSES, RULES, SIZES, rank, setting_label
 
 REQUIRED = ("dataset", "size", "rule")
 DEFAULTS: dict[str, Any] = {
@@ -26,19 +28,47 @@ UNFINISHED = ("pending", "queued", "running", "interrupted", "failed")
 STATUSES = ("done", "diverged", "unreported", *UNFINISHED)
 
 
-class TableError(ValueError):
-    """A table cannot be used. The message says where the problem is, what it is and how to fix it."""
+@dataclass(frozen=True)
+class UserClaim:
+    """A user's claim that the arm `better` has a lower validation loss than `than`, by at least `by` nats."""
+
+    name: str
+    better: str
+    than: str
+    by: float = 0.0
+
+
+@dataclass(frozen=True)
+class ReportSettings:
+    """How a user wants the results shown. arm_names.py says how the arms are named here."""
+
+    baseline: str = ""
+    names: Mapping[str, str] = field(default_factory=dict)
+    colours: Mapping[str, str] = field(default_factory=dict)
+    order: Sequence[str] = ()
+    titles: bool = True
 
 
 @dataclass(frozen=True, eq=False)
 class Results:
-    """Everything that was measured. docs/report.md lists each table's columns."""
+    """Everything that was measured, and what the user asks of it. docs/report.md lists each table's columns."""
 
     runs: pd.DataFrame
     curves: pd.DataFrame = field(default_factory=pd.DataFrame)
     scalars: pd.DataFrame = field(default_factory=pd.DataFrame)
     energies: pd.DataFrame = field(default_factory=pd.DataFrame)
     references: pd.DataFrame = field(default_factory=pd.DataFrame)
+    logged: pd.DataFrame = field(default_factory=pd.DataFrame)
+    claims: Sequence[UserClaim] = ()
+    report: ReportSettings = field(default_factory=ReportSettings)
+    command: str = ""  # A shell command that trains more seeds of these runs, once `--seeds N` is added.
+    warnings: Sequence[str] = ()  # What was left out when the results were read.
+
+    def with_baseline(self, arm: str) -> "Results":
+        """The same results, with their gaps measured from another arm. The paper's gaps keep their baseline."""
+        if arm != BASELINE:
+            require_arm(arm, [run.cells for run in parse_runs(self.runs)])
+        return replace(self, report=replace(self.report, baseline=arm))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from paper_tables.intervals import estimate
 from paper_tables.study import Arm, Setting, Study
 
 CLOCKS = ("step", "seconds")
+# Two short runs of the same work can differ in time by tens of percent, because of whatever else the machine does.
+MIN_TIMED_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Speedup:
     seeds: int
     reached: int  # The number of seeds on which `on` reached the final loss of `off`.
     ratios: dict[str, Ratio]  # In steps and in seconds. A ratio is absent if some seed cannot be timed.
+    untimed: str = ""  # Why there is no ratio in seconds, although there is one in steps.
 
 
 def speedups(study: Study) -> Iterator[Speedup]:
@@ -57,7 +60,19 @@ def _speedup(study: Study, setting: Setting, on: Arm, off: Arm) -> Speedup:
             if all(map(math.isfinite, logs)):
                 found = estimate(logs)
                 ratios[clock] = _ratio(found.mean, found.margin)
-    return Speedup(setting, on, off, len(pairs) + on.diverged, reached, ratios)
+    untimed = _why_untimed(on, off, pairs) if "seconds" in ratios else ""
+    if untimed:
+        del ratios["seconds"]
+    return Speedup(setting, on, off, len(pairs) + on.diverged, reached, ratios, untimed)
+
+
+def _why_untimed(on: Arm, off: Arm, pairs: list[tuple[pd.DataFrame, pd.DataFrame]]) -> str:
+    if min(curve["seconds"].max() for pair in pairs for curve in pair) < MIN_TIMED_SECONDS:
+        return f"runs of under {MIN_TIMED_SECONDS} seconds are too short to time"
+    if on.differs(off, "hardware"):
+        return "the runs used different hardware"
+    # Without an interval, a change in the machine's speed cannot be told from a speed-up.
+    return "one seed cannot tell a speed-up from timing noise" if len(pairs) == 1 else ""
 
 
 def _validations(study: Study, arm: Arm) -> dict[int, pd.DataFrame]:

@@ -1,12 +1,13 @@
 """Groups runs for comparison.
 
 An arm is the runs that differ only in their seed, such as three seeds of one rule. A setting is the arms that
-share a data set, a size and a variant. Arms are compared only within a setting.
+share a data set, a size and a variant. Arms are compared only within a setting, unless the user compares across an
+axis. Then the settings that differ only in that axis are merged.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -15,8 +16,22 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from paper_tables.names import ACCURACIES, DATASETS, LOSSES, SIZES, setting_label
-from paper_tables.results import Results, Run, TableError, parse_runs
+from paper_tables.arm_names import ArmName, axis_of, labels
+from paper_tables.errors import TableError
+from paper_tables.names import (
+    ACCURACIES,
+    BASELINE,
+    DATASETS,
+    LOSSES,
+    SIZES,
+    Score,
+    rule_title,
+    score_in,
+    setting_label,
+)
+from paper_tables.results import UNFINISHED, Results, Run, parse_runs
+from paper_tables.sweeps import Sweep, sweep_key
+from paper_tables.table import join_distinct
 
 OTHER_PROTOCOL = "not the paper's protocol"
 # Paired runs must have equal digests in these columns. The values say what each digest covers.
@@ -41,6 +56,10 @@ class Arm:
 
     runs: tuple[Run, ...]
     version: str = ""  # Tells apart arms that have the same axes but different settings.
+    sweep: Sweep | None = None  # The sweep that chose its tuned values, if its runs are among the results.
+    across: str = ""  # Its value of the axis that is compared across, such as `optim.name=muon`.
+    own_name: str = ""  # This and the colour come from the user's `ReportSettings`.
+    colour: str = ""
 
     @property
     def first(self) -> Run:
@@ -53,12 +72,30 @@ class Arm:
         return {run.seed: run for run in self.runs if run.done}
 
     @property
+    def unfinished(self) -> dict[int, Run]:
+        return {run.seed: run for run in self.runs if run.status in UNFINISHED}
+
+    @property
     def diverged(self) -> int:
         return sum(run.status == "diverged" for run in self.runs)
 
     @property
     def label(self) -> str:
-        return arm_label(self.first.rule, self.first.teleport, self.first.control, self.version)
+        return self.label_with(self.first.rule)
+
+    @property
+    def name(self) -> str:
+        return self.own_name or self.label
+
+    @property
+    def title(self) -> str:
+        """A name that is fit for a legend or a LaTeX table."""
+        return self.own_name or self.label_with(rule_title(self.first.rule))
+
+    def label_with(self, rule: str) -> str:
+        """The label, with the rule under another name."""
+        changes = ", ".join(filter(None, (self.first.control, self.across)))
+        return arm_label(rule, self.first.teleport, changes, self.version)
 
     @property
     def at_paper_scale(self) -> bool:
@@ -99,9 +136,30 @@ class Arm:
         pairs = ((self.done[seed].text(column), other.done[seed].text(column)) for seed in seeds)
         return any(ours and theirs and ours != theirs for ours, theirs in pairs)
 
-    def pairs_with(self, other: "Arm") -> bool:
+    def pairs_with(self, other: "Arm", metric: str | None = None) -> bool:
+        # An axis such as the batch size changes the batches on purpose. The validation tokens must still agree.
+        shared = list(PAIRED) if self.first.variant == other.first.variant else ["validation_digest"]
+        if score := score_in(metric):
+            shared.append(score.scored_on)
         share_a_seed = bool(self.done.keys() & other.done.keys())
-        return share_a_seed and not any(self.differs(other, digest) for digest in PAIRED)
+        return share_a_seed and not any(self.differs(other, column) for column in shared)
+
+    def closest(self, others: Iterable["Arm"]) -> "Arm | None":
+        """The one of `others` that is the fairest to compare this arm with."""
+
+        def fit(other: Arm) -> tuple[int, ...]:
+            return (
+                other is self,
+                *(
+                    getattr(other.first, axis) == getattr(self.first, axis)
+                    for axis in ("control", "teleport")
+                ),
+                self.pairs_with(other),
+                other.at_paper_scale == self.at_paper_scale,
+                len(self.done.keys() & other.done.keys()),
+            )
+
+        return max(others, key=fit, default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +170,7 @@ class Setting:
     size: str
     variant: str
     arms: tuple[Arm, ...]
+    baseline: ArmName
 
     @property
     def label(self) -> str:
@@ -149,12 +208,29 @@ class Setting:
 
     def partner(self, arm: Arm, rule: str, control: str = "") -> Arm | None:
         """The arm of `rule`, without teleportation, that is the fairest one to compare `arm` with."""
+        return arm.closest(other for other in self.find(rule, control) if other.across == arm.across)
 
-        def fit(other: Arm) -> tuple[bool, bool, bool, int]:
-            same_scale = other.at_paper_scale == arm.at_paper_scale
-            return other is arm, arm.pairs_with(other), same_scale, len(arm.done.keys() & other.done.keys())
+    def named(self, name: ArmName) -> list[Arm]:
+        return [arm for arm in self.arms if name.matches(arm.first.cells)]
 
-        return max(self.find(rule, control), key=fit, default=None)
+    def counterpart(self, arm: Arm, name: ArmName) -> Arm | None:
+        """The arm of that name to compare `arm` with. If several rules have the name, it is the arm's own rule."""
+        others = self.named(name)
+        if len({other.first.rule for other in others}) > 1:
+            others = [other for other in others if other.first.rule == arm.first.rule]
+        return arm.closest(others)
+
+    def baseline_of(self, arm: Arm) -> Arm | None:
+        """The arm that this arm's gap is measured from. It may be the arm itself, and may be unfinished."""
+        return self.counterpart(arm, self.baseline)
+
+    @property
+    def baseline_name(self) -> str:
+        """The baseline's name, for captions and axes. It is empty if the setting has no baseline."""
+        arms = self.named(self.baseline)
+        if len(arms) > 1 and arms[0].across:
+            return f"the same rule with {arms[0].across}"
+        return join_distinct((arm.name for arm in arms), " or ")
 
     @cached_property
     def _by_axes(self) -> dict[tuple[str, str, str], list[Arm]]:
@@ -168,16 +244,107 @@ class Study:
         self.results = results
         self.runs = parse_runs(results.runs)
         reported = [run for run in self.runs if not run.tuning]
+        self.sweeps = [
+            Sweep.of(runs) for runs in grouped((run for run in self.runs if run.tuning), sweep_key).values()
+        ]
+        sweeps = {sweep_key(sweep.first): sweep for sweep in self.sweeps}
+        # One run of each arm is enough to tell which names exist.
+        self._axes = list({run.key[:-1]: run.cells for run in reported}.values())
+        self.baseline = self.arm_name(results.report.baseline or BASELINE)
         self.settings = [
-            Setting(*axes, arms=tuple(_arms(runs)))
+            Setting(*axes, arms=tuple(_arms(runs, sweeps)), baseline=self.baseline)
             for axes, runs in grouped(reported, lambda run: (run.dataset, run.size, run.variant)).items()
         ]
         self.arms = [arm for setting in self.settings for arm in setting.arms]
         self.finished = [run for run in reported if run.done]
 
+    def arm_name(self, text: str) -> ArmName:
+        return ArmName.parse(text, self._axes)
+
+    @cached_property
+    def compared(self) -> list[Setting]:
+        """The settings as the user wants them shown: with their baseline, names, colours and order."""
+        found = []
+        for settings in grouped(self.settings, lambda setting: (setting.dataset, setting.size)).values():
+            if not self.baseline.variant and _has_only_variants_to_compare(settings):
+                found += self._against_first_variant(settings)
+            else:
+                found += self.across(self.baseline.variant_axes, settings)
+        return found
+
+    def across(self, axes: Collection[str], settings: Iterable[Setting]) -> Iterator[Setting]:
+        """Merges the settings that differ only in these axes, and gives their arms the user's names."""
+        merged = defaultdict(list)
+        for setting in settings:
+            is_merged = grouped(labels(setting.variant), lambda label: axis_of(label) in axes)
+            across, rest = (", ".join(is_merged.get(key, ())) for key in (True, False))
+            merged[setting.dataset, setting.size, rest] += [
+                self._styled(replace(arm, across=across)) for arm in setting.arms
+            ]
+        for key, arms in merged.items():
+            yield Setting(*key, arms=tuple(sorted(arms, key=self._place)), baseline=self.baseline)
+
+    def _against_first_variant(self, settings: list[Setting]) -> Iterator[Setting]:
+        axes = {axis_of(label) for setting in settings for label in labels(setting.variant)}
+        for setting in self.across(axes, settings):
+            first = (setting.named(self.baseline) or setting.arms)[0].first
+            control, variant = frozenset(labels(first.control)), frozenset(labels(first.variant))
+            yield replace(setting, baseline=ArmName(first.rule, control, first.teleport, variant))
+
+    def _styled(self, arm: Arm) -> Arm:
+        """An arm without a name of its own takes its rule's, as in `Ours (wider)`."""
+        report, rule = self.results.report, arm.first.rule
+
+        def chosen(by_name: Mapping[str, str]) -> str:
+            return next((value for text, value in by_name.items() if self._is_called(arm, text)), "")
+
+        name = chosen(report.names)
+        if name and arm.version:
+            name += f" #{arm.version}"
+        elif not name and rule in report.names:
+            name = arm.label_with(report.names[rule])
+        return replace(arm, own_name=name, colour=chosen(report.colours))
+
+    def _is_called(self, arm: Arm, text: str) -> bool:
+        """Whether the text names this arm and no other that stands beside it."""
+        name = self.arm_name(text)
+        if name.variant != set(labels(arm.across)) or not name.matches(arm.first.cells):
+            return False
+        return (
+            len({(run["rule"], run["teleport"], run["control"]) for run in self._axes if name.matches(run)})
+            == 1
+        )
+
+    def _place(self, arm: Arm) -> int:
+        """An arm that the user's order leaves out follows its rule, or else comes last."""
+        order = list(self.results.report.order)
+        places = [place for place, text in enumerate(order) if self.arm_name(text).matches(arm.first.cells)]
+        if not places and arm.first.rule in order:
+            return order.index(arm.first.rule)
+        return min(places, default=len(order))
+
+    @cached_property
+    def scores(self) -> list[Score]:
+        """The second corpora and the tasks on which some finished run was scored."""
+        columns = {column for run in self.finished for column in run.cells}
+        return sorted(filter(None, map(score_in, map(str, columns))))
+
     @cached_property
     def curves(self) -> dict[str, pd.DataFrame]:
+        """The finished runs' curves. No verdict on a loss or a claim may read any other."""
         return curves_by_run(self.results.curves, {run.id for run in self.runs if run.done})
+
+    @cached_property
+    def unfinished_curves(self) -> dict[str, pd.DataFrame]:
+        return curves_by_run(self.results.curves, {run.id for run in self.runs if run.status in UNFINISHED})
+
+    def unfinished_curve(self, arm: Arm, column: str) -> "dict[int, pd.Series[float]]":
+        """The curve of each unfinished seed. They end at different steps, so they are not joined."""
+        curves = self.unfinished_curves
+        seeds = {
+            seed: curves[run.id][column].dropna() for seed, run in arm.unfinished.items() if run.id in curves
+        }
+        return {seed: curve for seed, curve in seeds.items() if not curve.empty}
 
     def curve(self, arm: Arm, column: str) -> pd.DataFrame:
         """One of an arm's curves, with a row for each step and a column for each seed."""
@@ -204,11 +371,21 @@ def arm_axes(run: Run) -> dict[str, Any]:
     return {name: getattr(run, name) for name in names}
 
 
-def _arms(runs: list[Run]) -> Iterable[Arm]:
+def _has_only_variants_to_compare(settings: list[Setting]) -> bool:
+    """Whether each variant has a single arm, as when one rule is trained with several optimisers."""
+    if len(settings) < 2 or any(len(setting.arms) > 1 for setting in settings):
+        return False
+    return (
+        len({run.text("validation_digest") for setting in settings for run in setting.finished_runs} - {""})
+        < 2
+    )
+
+
+def _arms(runs: list[Run], sweeps: Mapping[tuple[str, ...], Sweep]) -> Iterable[Arm]:
     for same_axes in grouped(runs, lambda run: (run.rule, run.teleport, run.control)).values():
         recipes = grouped(same_axes, lambda run: (run.text("recipe"), run.text("protocol")))
         for (recipe, protocol), seeds in sorted(recipes.items()):
-            arm = Arm(tuple(seeds))
+            arm = Arm(tuple(seeds), sweep=sweeps.get(sweep_key(seeds[0])))
             if len({run.seed for run in seeds}) < len(seeds):
                 where = arm.first.setting
                 raise TableError(f"{where} has {arm.label} twice for one seed. Give each run its own seed.")
@@ -217,21 +394,28 @@ def _arms(runs: list[Run]) -> Iterable[Arm]:
 
 def curves_by_run(curves: pd.DataFrame, ids: set[str]) -> dict[str, pd.DataFrame]:
     """The downsampled curve of each of these runs that has one, indexed by step."""
-    if curves.empty:
+    if curves.empty or not ids:
         return {}
-    numbers = curves.reindex(columns=["step", *CURVE_COLUMNS]).astype(float)
+    numbers = curves.reindex(columns=["step", *CURVE_COLUMNS]).to_numpy(dtype=float)
     rows_of = curves.groupby("id", observed=True).indices
-    return {
-        str(run): _downsample(numbers.take(np.asarray(rows))) for run, rows in rows_of.items() if run in ids
-    }
+    return {str(run): _downsample(numbers[np.asarray(rows)]) for run, rows in rows_of.items() if run in ids}
 
 
-def _downsample(curve: pd.DataFrame) -> pd.DataFrame:
+def thinned(curve: pd.DataFrame) -> pd.DataFrame:
+    """One run's curve with only the rows that a `Study` keeps, so that a reader need not hold every step."""
+    numbers = curve.reindex(columns=["step", *CURVE_COLUMNS])
+    return numbers if curve.empty else _downsample(numbers.to_numpy(dtype=float)).reset_index(names="step")
+
+
+def _downsample(numbers: "np.ndarray[Any, Any]") -> pd.DataFrame:
     """Keeps every validation and evenly spaced steps. The train loss becomes the mean since the previous row."""
-    curve = curve.drop_duplicates("step", keep="last").sort_values("step")
-    steps = curve["step"].to_numpy(dtype=int)
+    # A step that was repeated after a restart counts with its last row.
+    steps, last_rows = np.unique(numbers[::-1, 0].astype(int), return_index=True)
+    _, train, validation, seconds = numbers[::-1][last_rows].T
     stride = max(1, math.ceil(steps[-1] / TRAIN_POINTS))
-    kept = (steps % stride == 0) | curve["val_loss"].notna().to_numpy() | (steps == steps[-1])
-    train = curve["train_loss"].groupby(np.searchsorted(steps[kept], steps)).mean()
-    downsampled: pd.DataFrame = curve.loc[kept, CURVE_COLUMNS].assign(train_loss=train.to_numpy())
-    return downsampled.set_index(steps[kept])
+    kept = (steps % stride == 0) | ~np.isnan(validation) | (steps == steps[-1])
+    row, measured = np.searchsorted(steps[kept], steps), ~np.isnan(train)
+    counts = np.bincount(row, weights=measured)
+    means = np.bincount(row, weights=np.where(measured, train, 0)) / np.where(counts, counts, np.nan)
+    columns = np.column_stack([means, validation[kept], seconds[kept]])
+    return pd.DataFrame(columns, index=steps[kept], columns=CURVE_COLUMNS)

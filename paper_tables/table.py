@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from paper_tables.names import ACCURACIES
+from paper_tables.names import score_in
 
 BLANK = "–"
 MAX_LISTED = 10
+SIGN = "A gap is the first arm's loss minus the second's, in nats per token, so negative favours the first."
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def format_number(
     if metric == "best_step":
         return f"{value:,.0f}"
     scale = 1
-    if metric in ACCURACIES:
+    if (score := score_in(metric)) and score.is_accuracy:
         scale, digits = 100, 1
     elif not digits:
         digits = 4 if signed or margin is not None else 3

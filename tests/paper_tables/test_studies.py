@@ -31,7 +31,7 @@ def records(table):
 
 
 def test_speedup_is_interpolated_and_time_includes_the_overhead():
-    found = speedup(falling(1), [falling(1.3)], overhead=1.1)
+    found = speedup(falling(1), [falling(1.3)] * 2, overhead=1.1)
     assert (found.ratios["step"].mean, found.ratios["seconds"].mean) == pytest.approx((1.3, 1.3 / 1.1))
 
 
