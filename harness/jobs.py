@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.runs.locks import alone
 from slurm.job import Job
+from slurm.locks import alone
 
 if TYPE_CHECKING:
     from harness.data.corpus import Corpus

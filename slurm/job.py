@@ -24,6 +24,8 @@ class Job:
     ranks: int = 1
     rank_on_node: int = 0
     cpus: int = 1
+    # The name or address at which the other ranks can reach this one.
+    host: str = "127.0.0.1"
     # On SLURM, the ranks and `supervise.sh` talk through small files in this folder. Each attempt has its own.
     notes: Path | None = None
     signals: set[int] = field(default_factory=set)
@@ -62,6 +64,12 @@ class Job:
         seconds = sum(map(float, stalls.read_text().split()))
         stalls.unlink()
         return seconds
+
+    def suspended_seconds(self) -> float:
+        """How long SLURM has kept this attempt suspended, which costs no GPU-hours."""
+        if self.notes is None or not (suspensions := self.notes / "suspensions").exists():
+            return 0.0
+        return sum(map(float, suspensions.read_text().split()))
 
     def note(self, name: str, text: str = "") -> None:
         if self.notes is not None:

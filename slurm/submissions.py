@@ -6,7 +6,7 @@ import re
 import time
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 from slurm import commands, rank
 from slurm.commands import QueuedJob, SlurmError, write_atomically
 from slurm.executor import Outcome, Task, TaskKey
+from slurm.locks import locked
 from slurm.profile import Resources
 from slurm.script import Script
 
@@ -155,6 +156,18 @@ class SubmissionLog:
         if not self._live_jobs():
             for path in self._records():
                 (path.parent / "ended").touch()
+
+    def lock(self) -> AbstractContextManager[None]:
+        """Only its holder may queue or cancel jobs."""
+        return locked(self.folder.with_name("submit.lock"))
+
+    def idle_gpu_hours(self, stage: str) -> float:
+        """What the site has billed for GPUs that the stage's whole-node jobs had no task for."""
+        return sum(float(file.read_text() or 0) for file in self.folder.glob(f"*-{stage}-*/idle-*")) / 3600
+
+    def cancel_all(self) -> int:
+        with self.lock():
+            return self.cancel()
 
     def cancel(self) -> int:
         live = self._live_jobs()
