@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from harness import places
+from harness.data.batches import TrainingBatches
 from harness.data.tokenizers import Tokens
 from harness.errors import InputError
+from harness.spec import RunSpec
 from harness.storage import digest_of, file_digest, read_json, write_json
 
 SPLITS = ("train", "validation")
@@ -35,6 +37,9 @@ class TokenFiles:
     def digest(self) -> str:
         return digest_of([self.manifest["splits"][split]["sha256"] for split in SPLITS], 16)
 
+    def split_digest(self, split: str) -> str:
+        return str(self.manifest["splits"][split]["sha256"][:16])
+
     @property
     def complete(self) -> bool:
         """Whether this is the whole of one of the paper's data sets."""
@@ -48,6 +53,9 @@ class TokenFiles:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         mapped.madvise(mmap.MADV_RANDOM)  # Read-ahead would fetch far more than each 2 kB block.
         return np.frombuffer(mapped, "<u2")
+
+    def batches(self, spec: RunSpec) -> TrainingBatches:
+        return TrainingBatches(self.tokens("train"), spec.model.context, spec.train.batch_size, spec.seed)
 
     def verify(self) -> None:
         for split in SPLITS:
@@ -83,6 +91,21 @@ class TokenFiles:
 def cached_tokens(digest: str | None) -> TokenFiles | None:
     """The token files with this digest, if the cache has them."""
     for manifest in sorted(places.cache().glob("tokens/*/manifest.json")):
-        if (files := TokenFiles(manifest.parent)).digest == digest:
-            return files
+        # Damage to other token files is reported by the commands that need those.
+        with suppress(InputError):
+            if (files := TokenFiles(manifest.parent)).digest == digest:
+                return files
     return None
+
+
+def first_different_batch(a: RunSpec, a_files: TokenFiles, b: RunSpec, b_files: TokenFiles) -> int | None:
+    """The first step at which two runs train on different tokens, among the steps that both take."""
+    sources = {
+        (files.split_digest("train"), spec.model.context, spec.train.batch_size, spec.seed)
+        for spec, files in ((a, a_files), (b, b_files))
+    }
+    if len(sources) == 1:
+        return None
+    a_batches, b_batches = a_files.batches(a), b_files.batches(b)
+    steps = range(1, min(a.train.steps, b.train.steps) + 1)
+    return next((step for step in steps if not np.array_equal(a_batches(step), b_batches(step))), None)

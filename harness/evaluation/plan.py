@@ -107,16 +107,12 @@ class EvalPlan:
         for task in BENCHMARKS:
             if task in local:
                 self._add_task(TaskFiles.at(task, local[task]))
-            elif any(self._needs_download(run, task) for run in scorable):
+            elif any(task in scores.unscored_tasks(run, self.downstream) for run in scorable):
                 with self._skip_if_unavailable(task):
                     self._add_task(TaskFiles.from_hub(task))
         cleaned = [run for run in runs if scores.trained_successfully(run) and not scores.is_scorable(run)]
         if count := sum(bool(self._missing_scores(run)) for run in cleaned):
             self.notices.append(f"{count} run(s) cannot be scored, as their weights were removed")
-
-    def _needs_download(self, run: RunFolder, task: str) -> bool:
-        limit = self.downstream.limit
-        return not all(scores.has_score_at_limit(run, task, shots, limit) for shots in BENCHMARKS[task].shots)
 
     def _add_task(self, files: TaskFiles) -> None:
         items, examples = files.items()[: self.downstream.limit], files.examples()

@@ -9,7 +9,7 @@ from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.spec import RunSpec
 from harness.storage import digest_of, read_json
-from harness.suites.downstream import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES
+from harness.suites.downstream import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES, Downstream
 from harness.suites.planned import PlannedRun
 
 _COLUMNS = ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items")
@@ -45,16 +45,30 @@ def has_score_at_limit(run: RunFolder, task: str, shots: int, limit: int | None)
     return _has_score(score_file(run, task, shots), "limit", limit)
 
 
+def unscored_tasks(run: RunFolder, downstream: Downstream | None = None) -> list[str]:
+    """The tasks on which the run lacks a score at one of the paper's numbers of shots.
+
+    With `downstream`, a partial score counts only if it has that limit. This needs no task data, so it can
+    decide whether to download them.
+    """
+
+    def has_score(file: Path) -> bool:
+        return _has_score(file, "limit", downstream.limit) if downstream else file.exists()
+
+    return [
+        task
+        for task, benchmark in BENCHMARKS.items()
+        if not all(has_score(score_file(run, task, shots)) for shots in benchmark.shots)
+    ]
+
+
 def awaiting_scores(output: Output) -> set[str]:
     """The ids of the runs that lack a score which their suite asks for."""
     datasets = output.scored_datasets()
-    wanted = [(task, shots) for task, benchmark in BENCHMARKS.items() for shots in benchmark.shots]
     return {
         planned.id
         for planned in output.planned_runs()
-        if planned.spec.dataset in datasets
-        and not planned.tuning
-        and not all(score_file(output.run(planned), task, shots).exists() for task, shots in wanted)
+        if planned.spec.dataset in datasets and not planned.tuning and unscored_tasks(output.run(planned))
     }
 
 
