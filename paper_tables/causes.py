@@ -1,0 +1,117 @@
+"""Names what differs between two runs, and so may be why their losses do."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from paper_tables.errors import TableError
+
+Cells = Mapping[str, Any]  # A row of the results table, without its empty cells.
+
+DATA = ("train_data", "validation_data")
+# A table from before the `settings` column, or one that a user wrote, may still have these.
+_SETTING_COLUMNS = (
+    *("steps", "warmup_steps", "batch_size", "layers", "heads", "width", "context"),
+    *("positions", "tokenizer", "optimiser"),
+)
+_DIGESTS = ("batch_digest", "validation_digest")
+
+
+def causes(before: Cells, now: Cells) -> dict[str, str]:
+    """Maps each kind of difference to a phrase. Only what both rows record can differ.
+
+    The kinds are settings, train_data, validation_data, plugin, code, hardware and execution.
+    """
+    settings = _settings(before, now)
+    found = {
+        "settings": settings,
+        **_data(before, now, same_settings=not settings),
+        "plugin": _plugin(before, now),
+        "code": _code(before, now),
+        "hardware": _listed_change("the hardware", before, now, "hardware"),
+        "execution": _listed_change("the execution options", before, now, "execution"),
+    }
+    if not (settings or found["plugin"]) and _differs(before, now, "recipe"):
+        found["settings"] = "a setting or a plugin that one of the tables does not record"
+    found = {kind: phrase for kind, phrase in found.items() if phrase}
+    # Equal token files give equal validation tokens, although releases compute that digest differently.
+    digests = _DIGESTS[:1] if "data_digest" in before and "data_digest" in now else _DIGESTS
+    return found or {digest: digest for digest in digests if _differs(before, now, digest)}
+
+
+def _differs(before: Cells, now: Cells, column: str) -> bool:
+    return column in before and column in now and before[column] != now[column]
+
+
+def _settings(before: Cells, now: Cells) -> str:
+    if "settings" in before and "settings" in now:
+        old, new = _parsed_settings(before), _parsed_settings(now)
+    else:
+        shared = [column for column in _SETTING_COLUMNS if column in before and column in now]
+        old, new = ({column: row[column] for column in shared} for row in (before, now))
+    return ", ".join(
+        f"{key} {_shown(old, key)} → {_shown(new, key)}" for key in old | new if old.get(key) != new.get(key)
+    )
+
+
+def _parsed_settings(row: Cells) -> dict[str, Any]:
+    try:
+        return dict(json.loads(row["settings"]))
+    except (ValueError, TypeError):
+        raise TableError(
+            f"The settings of {row.get('id', 'a run')} are not a JSON object. Restore that cell, or empty it."
+        ) from None
+
+
+def _shown(settings: Mapping[str, Any], key: str) -> str:
+    value = settings.get(key)
+    if value is None:
+        return "unset"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _data(before: Cells, now: Cells, same_settings: bool) -> dict[str, str]:
+    if all(split in row for row in (before, now) for split in DATA):
+        phrases = dict(zip(DATA, ("the training data", "the validation data"), strict=True))
+        return {split: phrase for split, phrase in phrases.items() if _differs(before, now, split)}
+    if not _differs(before, now, "data_digest"):
+        return {}
+    # The first release recorded one digest for both splits, so only the batches can tell them apart.
+    if "batch_digest" in before and before["batch_digest"] == now.get("batch_digest"):
+        return {"validation_data": "the validation data, or training data that no batch reached"}
+    if same_settings and _differs(before, now, "batch_digest"):
+        return {"train_data": "the training data, and perhaps the validation data"}
+    return {"train_data": "the training data or the validation data"}
+
+
+def _plugin(before: Cells, now: Cells) -> str:
+    """An empty cell means a built-in rule, but only in a table that records plugins."""
+    if "settings" not in before or "settings" not in now or before.get("plugin") == now.get("plugin"):
+        return ""
+    old, new = (row.get("plugin", "none") for row in (before, now))
+    rule = now["rule"] if "plugin" in now else before["rule"]
+    return f"the plugin of {rule} ({old} → {new})"
+
+
+def _code(before: Cells, now: Cells) -> str:
+    phrases = (
+        _listed_change("the harness's code", before, now, "code"),
+        _listed_change("the software versions", before, now, "versions"),
+    )
+    return ", ".join(filter(None, phrases))
+
+
+def _listed_change(what: str, before: Cells, now: Cells, column: str) -> str:
+    """Such a cell lists items, as in `threads 1, compile false`. Only those that differ are shown."""
+    if not _differs(before, now, column):
+        return ""
+    old, new = (str(row[column]).replace("; ", ", ").split(", ") for row in (before, now))
+    removed = ", ".join(item for item in dict.fromkeys(old) if item not in new)
+    added = ", ".join(item for item in dict.fromkeys(new) if item not in old)
+    if not (removed or added):  # The attempts had the same items in another order.
+        removed, added = before[column], now[column]
+    return (
+        f"{what} ({removed} → {added})"
+        if removed and added
+        else f"{what} (one run also had {removed or added})"
+    )
