@@ -1,6 +1,31 @@
-"""`python -m harness` is the same as `yuriibench`, and needs no installation."""
+"""The entry point. `python -m harness` is the same as `yuriibench`, and needs no installation."""
 
-from harness.cli import main
+import sys
+
+INTERRUPTED = 130  # Shells report a command that Ctrl-C ended with this code.
+
+
+def main() -> None:
+    """The command line is imported late, so that a Ctrl-C during that import prints no traceback either."""
+    try:
+        from harness import cli
+
+        cli.main()
+    except BaseException as error:
+        if not _comes_from_ctrl_c(error):
+            raise
+        print("\nInterrupted.", file=sys.stderr)
+        sys.exit(INTERRUPTED)
+
+
+def _comes_from_ctrl_c(error: BaseException | None) -> bool:
+    """typer turns Ctrl-C into an exit, and a library that it interrupts while loading raises an error of its own."""
+    if isinstance(error, SystemExit):
+        return error.code == INTERRUPTED
+    return error is not None and (
+        isinstance(error, KeyboardInterrupt) or _comes_from_ctrl_c(error.__cause__ or error.__context__)
+    )
+
 
 if __name__ == "__main__":
     main()
