@@ -22,7 +22,10 @@ AXES = ("dataset", "size", "rule", "teleport", "seed")
 
 # List each new setting here, with the default that gives the behaviour from before it existed. At that value it
 # stays out of ids and stored specs, so stored runs keep their ids, and a paused run's old code can read the folder.
-ADDED_SETTINGS: dict[str, object] = {}
+ADDED_SETTINGS: dict[str, object] = {
+    "data.validation": "split",
+    "data.text_column": "text",
+}
 # These two stay out of the id in the same way, but every release has stored them.
 _OPTIONAL_IN_ID = {"rule_code": "", "data.documents": None}
 
@@ -80,6 +83,10 @@ class DataSettings(Settings):
     # This share of the documents is held out if the source has no validation split.
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.05
     split_seed: NonNegativeInt = 0
+    # With "held-out", that share is held out even if the source has a validation split, which is then not read.
+    validation: Literal["split", "held-out"] = "split"
+    # The column that holds the documents, in formats that have columns.
+    text_column: Annotated[str, Field(min_length=1)] = "text"
 
     def stored(self) -> dict[str, Any]:
         """The settings as the names of token folders and reference scores hash them."""
