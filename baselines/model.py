@@ -20,11 +20,11 @@ from baselines.streams import Scalar, Streams, layer_norm
 class Block(nn.Module):
     """The attention and MLP oracles, and the rule that turns their outputs into a step."""
 
-    def __init__(self, settings: ModelSettings, scheme: Scheme, causal: bool = True) -> None:
+    def __init__(self, settings: ModelSettings, scheme: Scheme, causal: bool = True, layer: int = 0) -> None:
         super().__init__()
         self.attention = Attention(settings, causal)
         self.mlp = MLP(settings.width)
-        self.rule = scheme.build(settings.width)
+        self.rule = scheme.build(settings.width, layer, settings.layers)
 
     def forward(self, *streams: Tensor) -> Streams:
         return tuple(self.rule(self.attention, self.mlp, *streams))
@@ -65,7 +65,7 @@ class GPT(nn.Module):
         # A plugin may initialise its parameters from torch's global generator, so that is seeded too.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.set_state(generator(seed, "rule").get_state())
-            self.blocks = nn.ModuleList(Block(settings, scheme) for _ in range(settings.layers))
+            self.blocks = nn.ModuleList(Block(settings, scheme, layer=i) for i in range(settings.layers))
         self.norm = layer_norm(settings.width)
         self.untied_head = None if settings.tied_head else nn.Embedding(vocabulary, settings.width)
         self._cross_entropy: Callable[[Tensor, Tensor, Tensor], Tensor] = summed_cross_entropy
@@ -92,17 +92,23 @@ class GPT(nn.Module):
         for name, start in self.starts.items():
             if start == "table":
                 streams.append(self.stream_tables[name](tokens))
+            elif start == "shared":
+                streams.append(embedded)
             else:
-                streams.append(embedded if start == "shared" else torch.zeros_like(x))
+                streams.append(torch.ones_like(x) if start == "one" else torch.zeros_like(x))
         return tuple(streams)
 
-    def trajectory(self, tokens: Tensor) -> Iterator[Tensor]:
-        """Yields x before the first block and after each one, for tokens (batch, time)."""
+    def streams(self, tokens: Tensor) -> Iterator[Streams]:
+        """Yields the streams before the first block and after each one, for tokens (batch, time)."""
         streams = self._initial_streams(tokens)
-        yield streams[0]
+        yield streams
         for block in self.blocks:
             streams = block(*streams)
-            yield streams[0]
+            yield streams
+
+    def trajectory(self, tokens: Tensor) -> Iterator[Tensor]:
+        """Yields x alone at the same points."""
+        return (x for x, *_ in self.streams(tokens))
 
     def states(self, tokens: Tensor) -> Tensor:
         """The input of the head, which is x alone, after the final LayerNorm."""

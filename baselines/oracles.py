@@ -3,6 +3,7 @@
 They return their input's dtype, also under autocast, so that no rule has to think about precision.
 """
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -29,12 +30,23 @@ class Attention(nn.Module):
         rotary = settings.positions == "rotary"
         self.rotate = Rotary(settings.context, width // self.heads) if rotary else nn.Identity()
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _qkv(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         qkv = normed_linear(x, self.norm, self.qkv).unflatten(-1, (3, self.heads, -1))
         q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))  # (batch, heads, time, head width)
-        mixed = attend(self.rotate(q), self.rotate(k), v, self.causal)
+        return self.rotate(q), self.rotate(k), v
+
+    def forward(self, x: Tensor) -> Tensor:
+        mixed = attend(*self._qkv(x), self.causal)
         result: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
         return result.to(x.dtype)
+
+    def weights(self, x: Tensor) -> Tensor:
+        """The softmax weights (batch, heads, query, key), which the fused kernels of `forward` never store."""
+        q, k, _ = self._qkv(x)
+        scores = q @ k.mT * q.shape[-1] ** -0.5
+        if self.causal:
+            scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
+        return scores.softmax(-1)
 
 
 class MLP(nn.Module):

@@ -1,5 +1,6 @@
-"""All that a plugin file needs to define a template, a splitting or a whole rule. See `docs/rules.md`."""
+"""All that a plugin file needs to define a template, a splitting, a rule or a metric. See `docs/rules.md`."""
 
+from baselines.metrics import Layer, metric
 from baselines.registry import register
 from baselines.settings import Settings
 from baselines.streams import (
@@ -15,6 +16,7 @@ from baselines.streams import (
 )
 
 __all__ = [
+    "Layer",
     "Oracle",
     "Rule",
     "Scalar",
@@ -25,5 +27,6 @@ __all__ = [
     "Streams",
     "Template",
     "layer_norm",
+    "metric",
     "register",
 ]

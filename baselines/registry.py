@@ -11,7 +11,7 @@ from baselines.appendix import Imex, ImexTwice, Strang, Verlet
 from baselines.rule_info import Start
 from baselines.rules import Euler, GradientDescent, LieTrotter, Nesterov, Polyak
 from baselines.settings import Settings
-from baselines.streams import Rule, Splitting, Stateful, Template
+from baselines.streams import Rule, Splitting, Stateful, Template, place
 
 Part = TypeVar("Part", bound=type[nn.Module])
 _NAME_ATTRIBUTE = "registered_as"
@@ -43,9 +43,11 @@ class Scheme:
     def starts(self) -> Mapping[str, Start]:
         return self.core.starts(self.settings)
 
-    def build(self, width: int) -> nn.Module:
+    def build(self, width: int, layer: int = 0, layers: int = 1) -> nn.Module:
         new: Callable[[], Any] = self.core.for_block(width, self.settings)
-        return self.splitting(new) if self.splitting else new()
+        rule = self.splitting(new) if self.splitting else new()
+        place(rule, layer, layers)
+        return rule
 
 
 @dataclass

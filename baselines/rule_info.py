@@ -10,8 +10,8 @@ from pydantic import PositiveFloat
 
 from baselines.settings import Fraction, ModelSettings, Settings
 
-# A stream starts from embeddings of its own (`table`), from those that x starts from (`shared`), or from zero.
-Start = Literal["table", "shared", "zero"]
+# A stream starts from embeddings of its own (`table`), from those that x starts from (`shared`), or at a constant.
+Start = Literal["table", "shared", "zero", "one"]
 
 PAPER_RULES = tuple(
     f"{template}-{splitting}"
@@ -36,18 +36,18 @@ class LookaheadSettings(MomentumSettings):
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a rule adds to the plain GPT, and how often a block calls each oracle."""
+    """What a rule adds to the plain GPT, and how often a block calls each oracle, on average over the blocks."""
 
     tables: int = 0  # the streams that have embeddings of their own
     block_parameters: int = 0
-    attention_calls: int = 1
-    mlp_calls: int = 1
+    attention_calls: float = 1
+    mlp_calls: float = 1
 
 
 @dataclass(frozen=True)
 class RuleInfo:
     settings: type[Settings]
-    footprint: Callable[[Any, int], Footprint]  # of its settings and the model's width
+    footprint: Callable[[Any, ModelSettings], Footprint]  # of its settings and the model's
     code: str = ""  # the digest of the plugin that defines it
 
 
@@ -55,16 +55,22 @@ def is_learned(fraction: float) -> bool:
     return 0 < fraction < 1
 
 
-def _stateless(settings: Settings, width: int, *, mlp_calls: int) -> Footprint:
+def _stateless(settings: Settings, model: ModelSettings, *, mlp_calls: int) -> Footprint:
     return Footprint(mlp_calls=mlp_calls)
 
 
 def _momentum(
-    settings: MomentumSettings, width: int, *, steps: int = 1, attention_calls: int = 1, mlp_calls: int = 1
+    settings: MomentumSettings,
+    model: ModelSettings,
+    *,
+    steps: int = 1,
+    attention_calls: int = 1,
+    mlp_calls: int = 1,
 ) -> Footprint:
     scalars = 1 + is_learned(settings.beta) + is_learned(getattr(settings, "mu", 0))
     norms = {"step": steps, "block": 1, "none": 0}[settings.norm]
-    return Footprint(int(settings.v0 == "table"), steps * scalars + norms * width, attention_calls, mlp_calls)
+    parameters = steps * scalars + norms * model.width
+    return Footprint(int(settings.v0 == "table"), parameters, attention_calls, mlp_calls)
 
 
 def _built_in() -> dict[str, RuleInfo]:
@@ -95,4 +101,4 @@ def flops_per_token(model: ModelSettings, vocabulary: int, rule: Footprint) -> i
     """The matmul FLOPs of one forward and backward pass, counted as in PaLM's definition of MFU."""
     attention = 4 * model.width**2 + 2 * model.context * model.width
     block = rule.attention_calls * attention + rule.mlp_calls * 8 * model.width**2
-    return 6 * (model.layers * block + vocabulary * model.width)
+    return 6 * (round(model.layers * block) + vocabulary * model.width)

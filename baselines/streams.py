@@ -26,6 +26,9 @@ class Stateful(nn.Module):
 
     Settings: ClassVar[type[Settings]] = Settings
     streams: ClassVar[Mapping[str, Start]] = {}
+    # The block's index, from 0, and the number of blocks. Both are set after `__init__`.
+    layer: int
+    layers: int
 
     def __init__(self, width: int, settings: Any) -> None:
         super().__init__()
@@ -52,8 +55,20 @@ class Rule(Stateful):
 class Splitting(nn.Module):
     """A block made of a template's steps, called like a `Rule`. Each `new_step()` has its own scalars."""
 
+    layer: int
+    layers: int
+
     def __init__(self, new_step: Callable[[], Template]) -> None:
         super().__init__()
+
+
+def place(rule: nn.Module, layer: int, layers: int) -> None:
+    """Tells a block's rule, and each of its steps, where in the model it is."""
+    for part in rule.modules():
+        if isinstance(part, Stateful | Splitting):
+            for name, value in (("layer", layer), ("layers", layers)):
+                if not hasattr(part, name):  # A plugin may use the name for a module of its own.
+                    setattr(part, name, value)
 
 
 class Scalar(nn.Module):

@@ -47,6 +47,8 @@ class Teleporter:
             return None  # The run has diverged, so no move can be scored.
         random = generator(self.seed, "teleport", step)
         for layer, group, total_move in zip(self.layers, self.groups, self.total_moves, strict=True):
+            if layer.qkv.weight.grad is None and before > 0:
+                continue  # A plugin's rule does not call attention in this layer.
             q, k, v, o = gradient_grams(layer)
             a = self._choose(q, k, total_move[0], group, random)
             b = self._choose(v, o, total_move[1], "general", random)

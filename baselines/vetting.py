@@ -1,14 +1,15 @@
-"""Checks and measures a rule that someone else wrote, on a tiny model."""
+"""Checks and measures a rule or a metric that someone else wrote, on a tiny model."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
+from baselines.metrics import Metric, measure
 from baselines.model import GPT
 from baselines.registry import Scheme
-from baselines.rule_info import Footprint
+from baselines.rule_info import Footprint, Start
 from baselines.settings import ModelSettings
 from baselines.streams import Oracle, Splitting, Stateful
 
@@ -21,10 +22,9 @@ class BrokenRule(Exception):
 
 
 def footprint(
-    core: type[Stateful], splitting: type[Splitting] | None, settings: Any, width: int
+    core: type[Stateful], splitting: type[Splitting] | None, settings: Any, model: ModelSettings
 ) -> Footprint:
     scheme = Scheme(core, splitting, settings)
-    rule = scheme.build(width)
     calls: Counter[str] = Counter()
 
     def counting(name: str) -> Oracle:
@@ -34,17 +34,40 @@ def footprint(
 
         return oracle
 
-    rule(counting("attention"), counting("mlp"), *torch.ones(1 + len(scheme.starts), 1, 2, width))
+    def mean_calls(name: str) -> float:
+        whole, rest = divmod(calls[name], model.layers)
+        return calls[name] / model.layers if rest else whole
+
+    # A rule may call an oracle in some layers only.
+    for layer in range(model.layers):
+        rule = scheme.build(model.width, layer, model.layers)
+        rule(counting("attention"), counting("mlp"), *torch.ones(1 + len(scheme.starts), 1, 2, model.width))
     tables = sum(start == "table" for start in scheme.starts.values())
-    return Footprint(tables, sum(p.numel() for p in rule.parameters()), calls["attention"], calls["mlp"])
+    parameters = sum(p.numel() for p in rule.parameters())
+    return Footprint(tables, parameters, mean_calls("attention"), mean_calls("mlp"))
 
 
-def vet(scheme: Scheme, bf16: bool = False) -> None:
+def _tiny_model(scheme: Scheme, layers: int) -> tuple[GPT, Tensor]:
+    """The model has the run's own depth, because a rule may behave differently in each layer."""
+    model = GPT(ModelSettings(layers=layers, heads=2, width=16, context=_CONTEXT), _VOCABULARY, scheme)
+    return model, torch.arange(2 * _CONTEXT).view(2, _CONTEXT)
+
+
+def vet_metric(scheme: Scheme, name: str, metric: Metric, layers: int) -> None:
+    """Raises if the metric fails on this rule, gives more than one number, or would change the losses."""
+    model, tokens = _tiny_model(scheme, layers)
+    before = {key: weight.clone() for key, weight in model.state_dict().items()}
+    measure(model, {name: metric}, tokens)
+    for key, weight in model.state_dict().items():
+        if not torch.equal(weight, before[key]):
+            raise BrokenRule(f"it changes {key}, and a metric must leave the weights as they are")
+
+
+def vet(scheme: Scheme, layers: int, bf16: bool = False) -> None:
     """Raises if the rule cannot be trained, or if its loss would not mean what the others' does."""
-    if wrong := {start for start in scheme.starts.values() if start not in ("table", "shared", "zero")}:
-        raise BrokenRule(f"a stream starts from 'table', 'shared' or 'zero', not {wrong.pop()!r}")
-    model = GPT(ModelSettings(layers=3, heads=2, width=16, context=_CONTEXT), _VOCABULARY, scheme)
-    tokens = torch.arange(2 * _CONTEXT).view(2, _CONTEXT)
+    if wrong := [start for start in scheme.starts.values() if start not in get_args(Start)]:
+        raise BrokenRule(f"a stream starts from 'table', 'shared', 'zero' or 'one', not {wrong[0]!r}")
+    model, tokens = _tiny_model(scheme, layers)
     _check_streams(model, 1 + len(scheme.starts))
     _check_gradients(model, tokens, bf16)
     with torch.no_grad():
@@ -70,8 +93,9 @@ def _check_gradients(model: GPT, tokens: Tensor, bf16: bool) -> None:
         t.isfinite().all() for t in [loss, *(p.grad for p in model.parameters() if p.grad is not None)]
     ):
         raise BrokenRule("the loss or a gradient is not finite at the start (look for a square root of zero)")
-    for name, weight in model.blocks[0].named_parameters():
-        if not name.startswith("rule.") and weight.grad is None:
+    for name, _ in model.blocks[0].named_parameters():
+        unused = (block.get_parameter(name).grad is None for block in model.blocks)
+        if not name.startswith("rule.") and all(unused):
             raise BrokenRule(f"no gradient reaches {name}: the rule must use both oracles")
 
 

@@ -19,6 +19,7 @@ from harness.errors import InputError
 from harness.spec import RunSpec
 
 if TYPE_CHECKING:
+    from baselines.metrics import Metric
     from baselines.registry import Registry, Scheme
 
 _PAPER_PARTS = ("gd", "polyak", "nesterov", "euler", "lie-trotter")
@@ -57,6 +58,9 @@ class RuleRegistry:
         # The rules that the plugins add to a grid: their parts, paired with the paper's and with each other.
         self.offered: list[str] = []
         self._plugin_of: dict[type, _Plugin] = {}
+        # The numbers that the plugins log, for the runs of every rule. They are no part of an id.
+        self.metrics: dict[str, Metric] = {}
+        self._file_of_metric: dict[str, Path] = {}
         # Some code had a digest for each Python version in the first release. These are the known ones.
         self.former_digests: dict[str, set[str]] = {}
         for plugin in plugins:
@@ -74,6 +78,8 @@ class RuleRegistry:
         return Registry()
 
     def _load(self, plugin: Path) -> None:
+        from baselines.metrics import add_metrics
+
         if not plugin.is_file():
             raise InputError(f"plugin {plugin} does not exist")
         source = plugin.read_bytes()
@@ -86,10 +92,12 @@ class RuleRegistry:
             sys.modules[module.__name__] = module  # pydantic and torch.compile look classes up by module.
             exec(compile(source, str(plugin), "exec"), vars(module))
             parts = self.registry.add(vars(module))
-        if not parts:
+            metrics = add_metrics(self.metrics, vars(module))
+        if not parts and not metrics:
             raise InputError(f'plugin {plugin} registers nothing: put @register("name") above its class')
         self.sources[digest] = source
         self._plugin_of |= dict.fromkeys(parts, _Plugin(plugin, digest))
+        self._file_of_metric |= dict.fromkeys(metrics, plugin)
         if former := former_digest(source):
             self.former_digests[digest] = {former}
 
@@ -127,22 +135,29 @@ class RuleRegistry:
                 if {core, splitting} <= pairable:
                     self.offered.append(name)
 
-    def scheme(self, spec: RunSpec) -> "Scheme":
+    def require_rule_of(self, spec: RunSpec) -> None:
         if not self.has_rule_of(spec):
             raise InputError(
                 f"the rule {spec.rule} of this run comes from a plugin ({spec.rule_code}), and opening a run "
                 "never executes code by itself: pass that version with --plugin. The output folder keeps a "
                 "copy in code/*/plugins/"
             )
+
+    def scheme(self, spec: RunSpec) -> "Scheme":
+        self.require_rule_of(spec)
         return self.registry.scheme(spec.rule, **spec.rule_settings)
 
     def footprint(self, spec: RunSpec) -> Footprint:
         info = self.rules[spec.rule]
-        return info.footprint(info.settings.model_validate(spec.rule_settings), spec.model.width)
+        return info.footprint(info.settings.model_validate(spec.rule_settings), spec.model)
 
     def vet(self, spec: RunSpec) -> None:
-        """Tries a plugin's rule on a tiny model, and refuses it if it is broken or not causal."""
-        from baselines.vetting import vet
+        """Tries the plugins' rule and metrics on a tiny model, and refuses one that is broken or not causal."""
+        from baselines.vetting import vet, vet_metric
 
-        with _plugin_errors(self._plugins_of(spec.rule)[0].path, f"rule {spec.rule}: "):
-            vet(self.scheme(spec), bf16=spec.train.precision == "bf16")
+        if spec.rule_code:
+            with _plugin_errors(self._plugins_of(spec.rule)[0].path, f"rule {spec.rule}: "):
+                vet(self.scheme(spec), spec.model.layers, bf16=spec.train.precision == "bf16")
+        for name, metric in self.metrics.items():
+            with _plugin_errors(self._file_of_metric[name], f"metric {name} on {spec.rule}: "):
+                vet_metric(self.scheme(spec), name, metric, spec.model.layers)

@@ -5,11 +5,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from baselines.settings import Settings
 from harness.errors import InputError, unknown, validated
 from harness.spec import flatten
 from harness.storage import read_toml
 from harness.suites.downstream import Downstream
+from harness.suites.limits import MAX_SUITE_BYTES
+from harness.suites.matching import Match
+from harness.suites.reporting import Claim, ReportSettings
 
 BUILT_IN = Path(__file__).parent
 
@@ -26,6 +31,7 @@ class Clause:
     when: Mapping[str, list[Any]]
     values: Mapping[str, Any]
     name: str = ""
+    match: Match | None = None  # A control's `match_parameters`.
 
     def matches(self, point: Mapping[str, Any], control: str | None = None) -> bool:
         """`point` has a run's value of each axis."""
@@ -48,6 +54,8 @@ class _SuiteFile(Settings):
     control: list[dict[str, Any]] = []
     tune: list[dict[str, Any]] = []
     downstream: Downstream | None = None
+    claim: list[dict[str, Any]] = []
+    report: ReportSettings = Field(default_factory=ReportSettings)
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,9 @@ class Suite:
     plugins: tuple[Path, ...] = ()
     data: Mapping[str, Path] = field(default_factory=dict)
     downstream: Downstream = field(default_factory=Downstream)
+    claims: tuple[Claim, ...] = ()
+    report: ReportSettings = field(default_factory=ReportSettings)
+    files: tuple[Path, ...] = ()  # Its own file comes last, after those that it extends.
     # If a file names plugins but no rules, the plugins' rules are added to the inherited ones.
     adds_plugin_rules: bool = False
 
@@ -102,12 +113,26 @@ def _clause(table: Mapping[str, Any], where: str) -> Clause:
     )
 
 
+def _read(path: Path) -> _SuiteFile:
+    if (size := path.stat().st_size) > MAX_SUITE_BYTES:
+        raise InputError(f"{path} has {size:,} bytes, and the limit for a suite file is {MAX_SUITE_BYTES:,}")
+    content = read_toml(path)
+    for key in ("override", "exclude", "control", "tune", "claim"):
+        if isinstance(content.get(key), dict):
+            raise InputError(f"{path}: write [[{key}]] with double brackets, since a suite may have several")
+    keys = [
+        *_SuiteFile.model_fields,
+        *(f"downstream.{key}" for key in Downstream.model_fields),
+        *(f"report.{key}" for key in ReportSettings.model_fields),
+    ]
+    return validated(_SuiteFile, content, str(path), keys)
+
+
 def _with_ancestors(path: Path, children: tuple[Path, ...] = ()) -> dict[Path, _SuiteFile]:
     """The file and every suite that it extends, each once, with ancestors first."""
     if path in children:
         raise InputError(f"the suite {path} extends itself")
-    keys = [*_SuiteFile.model_fields, *(f"downstream.{key}" for key in Downstream.model_fields)]
-    file = validated(_SuiteFile, read_toml(path), str(path), keys)
+    file = _read(path)
     ancestors: dict[Path, _SuiteFile] = {}
     for parent in [file.extends] if isinstance(file.extends, str) else file.extends:
         ancestors |= _with_ancestors(_locate(parent, path.parent), (*children, path))
@@ -119,13 +144,40 @@ def _sweep(table: Mapping[str, Any], where: str) -> Clause:
     return replace(clause, values=_lists(clause.values, where))
 
 
+def _control(table: Mapping[str, Any], where: str) -> Clause:
+    control = _clause({key: value for key, value in table.items() if key != "match_parameters"}, where)
+    if not control.name:
+        raise InputError(f"{where}: each control needs a name")
+    if "match_parameters" not in table:
+        return control
+    where = f"{where} {control.name}"
+    if not isinstance(table["match_parameters"], Mapping):
+        raise InputError(
+            f'{where}: match_parameters must be a table, such as {{ of = "RULE", by = "width" }}'
+        )
+    keys = [f"match_parameters.{key}" for key in Match.model_fields]
+    match = validated(Match, table["match_parameters"], where, keys, prefix="match_parameters.")
+    if match.key in control.values:
+        raise InputError(f"{where}: match_parameters chooses {match.key}, so the control cannot also set it")
+    return replace(control, match=match)
+
+
+def _claims(tables: list[dict[str, Any]], where: str) -> dict[str, Claim]:
+    claims: dict[str, Claim] = {}
+    for table in tables:
+        claim = validated(Claim, table, where, Claim.model_fields)
+        if claim.name in claims:
+            raise InputError(f"{where}: two claims are named {claim.name!r}, so rename one")
+        claims[claim.name] = claim
+    return claims
+
+
 def _extend(parent: Suite, path: Path, file: _SuiteFile) -> Suite:
     overrides = [_clause(table, f"{path}, [[override]]") for table in file.override]
-    controls = [_clause(table, f"{path}, [[control]]") for table in file.control]
+    controls = [_control(table, f"{path}, [[control]]") for table in file.control]
     sweeps = [_sweep(table, f"{path}, [[tune]]") for table in file.tune]
     excluded = [Clause(_lists(table, f"{path}, [[exclude]]"), {}) for table in file.exclude]
-    if not all(control.name for control in controls):
-        raise InputError(f"{path}: each [[control]] needs a name")
+    claims = {claim.name: claim for claim in parent.claims} | _claims(file.claim, f"{path}, [[claim]]")
     axes = {**parent.axes, **_lists(file.axes, f"{path}, [axes]")}
     plugins = [path.parent / Path(plugin).expanduser() for plugin in file.plugins]
     data = {name: path.parent / Path(source).expanduser() for name, source in file.data.items()}
@@ -142,6 +194,9 @@ def _extend(parent: Suite, path: Path, file: _SuiteFile) -> Suite:
         plugins=(*parent.plugins, *plugins),
         data={**parent.data, **data},
         downstream=file.downstream or parent.downstream,
+        claims=tuple(claims.values()),
+        report=parent.report.updated(file.report),
+        files=(*parent.files, path),
         adds_plugin_rules="rule" not in file.axes and (bool(plugins) or parent.adds_plugin_rules),
     )
 

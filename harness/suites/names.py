@@ -1,5 +1,6 @@
 """Applies the command line's selection to a suite's axes, and refuses every misspelt name before any work."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from harness.rules import RuleRegistry
 from harness.spec import AXES, SETTING_KEYS
 from harness.suites.downstream import BENCHMARKS
 from harness.suites.file import Suite, label
+from harness.suites.limits import check_run_count
 from harness.suites.selection import DataPaths, Selection, parse_value
 
 LABEL_AXES = (*AXES, "variant")
@@ -29,7 +31,9 @@ def selected_axes(
     if selection.plugins or suite.adds_plugin_rules:
         axes["rule"] = list(dict.fromkeys([*axes.get("rule", ()), *registry.offered]))
     if selection.seeds:
+        check_run_count(selection.seeds, f"--seeds {selection.seeds}")
         axes["seed"] = list(range(selection.seeds))
+    check_run_count(math.prod(map(len, axes.values())), f"the suite {suite.name}")
     known = _known_values(axes, suite, registry, data)
     keys = [*SETTING_KEYS, *_rule_keys(registry, registry.rules)]
     _check_axes(suite, axes, known, keys)
@@ -40,8 +44,9 @@ def selected_axes(
         if axis not in known:
             raise unknown("axis", axis, known, "--only")
         # --only may also ask for a data set, rule or seed that the suite lacks.
-        values = [_parse_axis_value(known[axis], word, axis) for word in dict.fromkeys(wanted)]
+        values = [parse_axis_value(known[axis], word, axis) for word in dict.fromkeys(wanted)]
         axes[axis] = list(dict.fromkeys(values))
+    check_run_count(math.prod(map(len, axes.values())), "--only")
     _check_corpora(suite, selection, axes, data)
     _check_rule_settings(selection, axes, registry)
     return axes
@@ -57,7 +62,7 @@ def _known_values(axes: Axes, suite: Suite, registry: RuleRegistry, data: DataPa
     }
 
 
-def _parse_axis_value(values: list[Any], word: str, axis: str) -> Any:
+def parse_axis_value(values: list[Any], word: str, axis: str) -> Any:
     if axis == "seed":
         if not word.isdecimal():
             raise InputError(f"--only seed takes whole numbers, not {word!r}")
@@ -78,8 +83,9 @@ def _check_axes(suite: Suite, axes: Axes, known: Axes, keys: list[str]) -> None:
     for axis, values in axes.items():
         if axis not in possible:
             raise unknown("axis", axis, possible, where)
+        known_values = set(known[axis])
         for value in values:
-            if value not in known[axis]:
+            if value not in known_values:
                 hint = f"For text of your own, pass --data {value}=PATH." if axis == "dataset" else ""
                 raise unknown(axis, label(value), map(label, known[axis]), where, hint)
 

@@ -21,11 +21,11 @@ def test_closed_form_count_is_the_models(rule, tied_head):
     settings, info = SMALL.model_copy(update={"tied_head": tied_head}), BUILT_IN_RULES[rule]
     for variation in VARIATIONS if info.settings.model_fields else [{}]:
         built = scheme(rule, **variation)
-        claimed = info.footprint(built.settings, settings.width)
+        claimed = info.footprint(built.settings, settings)
         weights = GPT(settings, VOCABULARY, built).named_parameters()
         counted = sum(weight.numel() for name, weight in weights if "positions" not in name)
         assert non_positional_parameters(settings, VOCABULARY, claimed) == counted
-        assert claimed == footprint(*Registry().rules()[rule], built.settings, settings.width)
+        assert claimed == footprint(*Registry().rules()[rule], built.settings, settings)
 
 
 @pytest.mark.parametrize(

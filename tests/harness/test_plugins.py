@@ -1,20 +1,36 @@
+import math
+
 import pytest
 import torch
 
+from baselines.metrics import measure
+from baselines.teleport import Teleporter
 from harness.errors import InputError
 from harness.rules import RuleRegistry, code_digest
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
 from harness.training.weights import build_model, load_model
+from tests.baselines.models import batch, small_model
 from tests.tiny import ROOT, tiny_options, tiny_run
 
 ADAM = ROOT / "examples" / "adam_rule.py"
+TRIPLE = ROOT / "examples" / "triple_momentum.py"
+ENTROPY = ROOT / "examples" / "attention_entropy.py"
 HEADER = "import torch\nfrom baselines.plugin import *\n"
 
 
 def template(step, name="mine"):
     return f'{HEADER}@register("{name}")\nclass Mine(Template):\n    def forward(self, oracle, x):\n        {step}\n'
+
+
+def metric(body, name="mine"):
+    return f'{HEADER}@metric("{name}")\ndef mine(layer):\n    {body}\n'
+
+
+def model_of(plugin, rule, **settings):
+    planned = tiny_run(rule, plugins=[plugin], **settings)
+    return planned, build_model(planned.spec, RuleRegistry([plugin]))
 
 
 def rules_with(*plugins, suite="quick"):
@@ -75,6 +91,80 @@ def test_a_plugins_own_weights_follow_the_seed(tmp_path):
     assert not torch.equal(first, other)
 
 
+def test_a_rule_knows_its_layer_and_its_cost_follows(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        HEADER + '@register("late")\nclass Late(Rule):\n    def forward(self, attention, mlp, x):\n'
+        "        return (x + mlp(x) + (attention(x) if self.layer == self.layers - 1 else 0),)\n"
+    )
+    planned, model = model_of(tmp_path / "mine.py", "late", teleport="on", **{"model.layers": 4})
+    assert [(block.rule.layer, block.rule.layers) for block in model.blocks] == [(i, 4) for i in range(4)]
+    assert (planned.footprint.attention_calls, planned.footprint.mlp_calls) == (0.25, 1)
+    model(*batch()).backward()
+    event = Teleporter(model, lambda _: {}, planned.spec.teleportation, steps=1)(1)
+    assert event.grad_norm_after != event.grad_norm_before
+
+
+def test_a_template_knows_its_layer_unless_it_uses_that_name_itself(tmp_path):
+    own = "    def __init__(self, width, settings):\n        super().__init__(width, settings)\n"
+    own += "        self.layers = torch.nn.Linear(width, width)\n"
+    (tmp_path / "mine.py").write_text(
+        template("return (x + self.layers(oracle(x)) / (1 + self.layer),)") + own
+    )
+    _, model = model_of(tmp_path / "mine.py", "mine-lie-trotter")
+    assert [block.rule.mlp.layer for block in model.blocks] == [0, 1]
+    assert isinstance(model.blocks[1].rule.mlp.layers, torch.nn.Linear)
+
+
+def test_a_rule_is_tried_at_the_depth_that_it_will_train_at(tmp_path):
+    (tmp_path / "mine.py").write_text(template("return (x + oracle(x.flip(1) if self.layer == 5 else x),)"))
+    with pytest.raises(InputError, match="not causal"):
+        model_of(tmp_path / "mine.py", "mine-euler", **{"model.layers": 6})
+
+
+def test_a_stream_can_start_at_one(tmp_path):
+    source = template("return x + s * oracle(x), s / 2").replace("oracle, x)", "oracle, x, s)")
+    (tmp_path / "mine.py").write_text(source + '    streams = {"s": "one"}')
+    _, model = model_of(tmp_path / "mine.py", "mine-euler")
+    assert [s.unique().tolist() for _, s in model.streams(batch()[0])] == [[1], [0.5], [0.25]]
+
+
+def test_triple_momentum_is_nesterov_until_nu_leaves_one():
+    tokens, _ = batch()
+    nesterov = model_of(TRIPLE, "nesterov-lie-trotter")[1].logits(tokens)
+    torch.testing.assert_close(model_of(TRIPLE, "triple-lie-trotter")[1].logits(tokens), nesterov)
+    other = model_of(TRIPLE, "triple-lie-trotter", **{"rule.nu": 0.01})[1].logits(tokens)
+    assert (other - nesterov).abs().max() > 0.01
+
+
+def test_a_metric_is_in_no_id_and_sees_each_layer():
+    assert tiny_run(plugins=[ENTROPY]).id == tiny_run().id
+    model, (tokens, _) = small_model(), batch()
+    with torch.no_grad():
+        model.blocks[1].attention.qkv.weight.zero_()
+    metrics = RuleRegistry([ENTROPY]).metrics | {
+        "speed": lambda layer: layer.outputs["v"].norm() if layer.index else None,
+        "nothing": lambda layer: None,
+    }
+    logged = measure(model, metrics, tokens)
+    # With zero scores, the query at position t spreads its weight evenly over t keys.
+    uniform = math.log(math.factorial(7)) / 7
+    assert logged["attention_entropy"][0] < logged["attention_entropy"][1] == pytest.approx(uniform)
+    assert logged["speed"] == [None, pytest.approx(list(model.streams(tokens))[-1][1].norm().item())]
+    assert "nothing" not in logged
+
+
+@pytest.mark.parametrize("positions", ["learned", "rotary"])
+def test_a_metrics_attention_weights_are_those_that_the_block_used(positions):
+    model, calls, weights = small_model(positions=positions), [], []
+    attention = model.blocks[0].attention
+    with attention.register_forward_hook(lambda _, arguments, result: calls.append((arguments[0], result))):
+        model.logits(batch()[0])
+    measure(model, {"keep": lambda layer: weights.append(layer.attention_weights())}, batch()[0])
+    [(lookahead, result)] = calls
+    values = attention.qkv(attention.norm(lookahead)).unflatten(-1, (3, 2, -1))[:, :, 2].transpose(1, 2)
+    torch.testing.assert_close(attention.out((weights[0] @ values).transpose(1, 2).flatten(2)), result)
+
+
 def test_code_is_part_of_the_id_and_comments_are_not():
     source = ADAM.read_text()
     reworded = (
@@ -98,6 +188,12 @@ def test_code_is_part_of_the_id_and_comments_are_not():
         (template("return (x +"), r"line 6: SyntaxError"),
         (template("return (x,)", name="polyak"), "is taken"),
         (HEADER, "registers nothing"),
+        (template("return (x + oracle(x),)") + '    streams = {"s": "ones"}', "'zero' or 'one', not 'ones'"),
+        (metric("return layer.inputs['x']"), "metric mine on .*cannot be converted|only one element"),
+        (metric("return layer.inputs['v'].mean()"), "line 5: metric mine on gd-euler: KeyError"),
+        (metric("return layer.block.mlp.out.weight.mul_(2).sum()"), "must leave the weights"),
+        (metric("return 1", name="../up"), "lower-case letters"),
+        (metric("return 1") + '@metric("mine")\ndef other(layer): ...', "is taken"),
     ],
 )
 def test_a_broken_rule_is_refused(source, message, tmp_path):

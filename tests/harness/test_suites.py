@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 
 import pytest
 
@@ -56,7 +57,7 @@ def test_the_protocol_is_the_papers():
 @pytest.mark.parametrize("name", built_in_suites())
 def test_each_built_in_suite_has_its_size(name):
     expected = {"quick": 12, "laptop": 48, "paper": 48, "published": 18, "appendix": 21}
-    expected |= {"teleport": 90, "teleport-small": 90, "controls": 36, "controls-small": 33}
+    expected |= {"teleport": 90, "teleport-small": 90, "controls": 96, "controls-small": 96}
     assert len(Grid(load_suite(name)).expand(lambda planned: 1.0).planned_runs) == expected[name]
 
 
@@ -64,6 +65,19 @@ def test_each_built_in_suite_has_its_size(name):
 def test_the_widened_baseline_has_about_nesterovs_parameters(name):
     by_arm = {(planned.spec.rule, planned.control): planned.parameters for planned in planned_runs(name)}
     assert by_arm["gd-lie-trotter", "widened"] == pytest.approx(by_arm["nesterov-lie-trotter", ""], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("name", "widened", "layers"), [("controls", (80, 4), 7), ("controls-small", (896, 14), 17)]
+)
+def test_the_controls_tune_nesterov_and_three_baselines_equally(name, widened, layers):
+    trials = [planned for planned in planned_runs(name) if planned.tuning]
+    budgets = Counter((planned.spec.rule, planned.control) for planned in trials)
+    assert list(budgets.values()) == [9] * 4
+    assert ("nesterov-lie-trotter", "tuned") in budgets
+    models = {planned.control: planned.spec.model for planned in trials}
+    assert (models["tuned-widened"].width, models["tuned-widened"].heads) == widened
+    assert models["tuned-deepened"].layers == layers
 
 
 def test_ids_never_change_between_releases():
