@@ -12,6 +12,7 @@ from harness.suites.grid import Grid
 # is still compared with the paper.
 ASSUMED = (
     "data.split_seed",
+    "data.validation",
     "model.init_std",
     "model.scaled_projections",
     "optim.matrix_decay",
@@ -46,6 +47,8 @@ def _is_assumed(spec: RunSpec, key: str, value: object) -> bool:
         return isinstance(value, float) and is_learned(value)
     if key == "rule.norm":
         return value != "none"
+    if key == "data.validation_share":  # The paper gives the share for OpenWebText only.
+        return spec.dataset == "tinystories" and spec.data.validation == "held-out"
     if key == "optim.adamw_lr":
         return (spec.dataset, spec.size) == ("openwebtext", "small")
     return key in ASSUMED or key.startswith("teleportation.")
