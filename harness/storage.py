@@ -21,6 +21,21 @@ FORMAT = 1
 DRAFT_SUFFIX = ".draft"
 
 
+class Damaged(InputError):
+    """A stored file does not hold what was written to it."""
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Adds the path to an OSError, because one from writing to an open file names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = str(path)
+        raise
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path, where the caller writes a file or a folder. Once complete, it becomes `path`."""
@@ -28,10 +43,11 @@ def replacing(path: Path) -> Iterator[Path]:
     # A snapshot's name grows with its plugins, so it is cut to keep within the limit on a file name's length.
     draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
     try:
-        yield draft
-        if draft.is_file():
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
+        with naming(path):
+            yield draft
+            if draft.is_file():
+                with draft.open("rb") as file:
+                    os.fsync(file.fileno())
         draft.replace(path)
     finally:
         if draft.is_dir():
@@ -67,14 +83,21 @@ def _read_replaceable(path: Path) -> str:
     return path.read_text()
 
 
-def read_json(path: Path) -> dict[str, Any]:
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Raises Damaged if the block finds that the file's content is not of the shape that we write."""
     try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise Damaged(
+            f"{path} is damaged, or was not written by yuriibench: restore it from a copy"
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with parsing(path):
         content = json.loads(_read_replaceable(path))
         version = int(content.pop("format"))
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(
-            f"{path} is damaged, or was not written by yuriibench: restore or delete it"
-        ) from None
     check_format(version, path)
     return dict(content)
 

@@ -7,10 +7,13 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 
 from harness.errors import InputError
+from harness.runs.folder import WEIGHTS, RunFolder
 from harness.runs.output import Output
 from harness.runs.scores import awaiting_scores
-from harness.storage import bytes_under, readable_size
+from harness.storage import DRAFT_SUFFIX, bytes_under, readable_size
 from harness.terminal import notice, print_table
+
+_DRAFTS = f".*{DRAFT_SUFFIX}"
 
 
 def _removable(output: Output, keeping_best: Container[str]) -> Iterator[tuple[Path, list[Path]]]:
@@ -20,7 +23,12 @@ def _removable(output: Output, keeping_best: Container[str]) -> Iterator[tuple[P
     for run in runs:
         if run.finished and not run.held and run.path.name not in live:
             kept = run.weights("best") if run.path.name in keeping_best else None
-            if files := [file for file in run.checkpoints.glob("*") if file != kept]:
+            ours = [
+                *map(run.weights, WEIGHTS),
+                *run.checkpoints.glob("step-*"),
+                *run.checkpoints.glob(_DRAFTS),
+            ]
+            if files := [file for file in ours if file != kept and file.is_file()]:
                 yield run.path, files
     if not live and not any(run.held for run in runs) and (output.path / "compiler").exists():
         yield output.path / "compiler", [output.path / "compiler"]
@@ -65,6 +73,9 @@ def clean(path: Path, keep_best: bool, drop_unscored: bool, dry_run: bool, yes: 
             raise InputError("nothing was removed: add --yes to confirm")
         if input("Remove them? [y/N] ").strip().lower() not in ("y", "yes"):
             return
+    for owner, paths in found.items():
+        if (run := RunFolder(owner)).finished:
+            run.record_removal(paths, "was cleaned")
     for unneeded in itertools.chain(*found.values()):
         if unneeded.is_dir():
             shutil.rmtree(unneeded)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from harness.errors import InputError
 from harness.runs.folder import Attempt, Outcome, RunFolder
 from harness.runs.output import Output
-from harness.storage import Busy, locked
+from harness.storage import Busy, Damaged, locked, naming
 from slurm.job import Interrupted, Job, NodeFault
 
 LOCAL_WRITE_SECONDS = 0.5
@@ -20,14 +20,27 @@ class AttemptLog:
 
     def __init__(self, run: RunFolder, job: Job, code: str, budget: float | None = None) -> None:
         self.run, self.job, self.budget = run, job, budget
-        self.earlier = run.attempts()
+        try:
+            self.earlier, notices = run.stored_attempts(), []
+        except Damaged:
+            self.earlier, notices = [], [run.attempts_lost]
         saved = self.earlier[-1].saved_step if self.earlier else 0
         self.attempt = Attempt(job.name, code, job.ranks, from_step=saved, step=saved, saved_step=saved)
+        self.attempt.notices = notices
         self.attempt.stalled_seconds = job.take_stalled_seconds()
         self._began = time.monotonic()
         self._next_write = self._next_budget_check = 0.0
 
+    def require_folder(self) -> None:
+        """Writing on after the folder was moved would split the run between the old place and the new one."""
+        if not self.run.path.is_dir():
+            raise InputError(
+                f"{self.run.path} was moved or deleted during training: `reproduce` with the new place as "
+                "--out resumes from the last checkpoint"
+            )
+
     def write(self) -> None:
+        self.require_folder()
         self.attempt.seconds = time.monotonic() - self._began
         self.run.write_attempts([*self.earlier, self.attempt])
         self.job.beat()
@@ -65,17 +78,29 @@ class AttemptLog:
         self.attempt.outcome, self.attempt.cause = outcome, cause
         self.write()
 
+    def withdraw(self, notice: str) -> None:
+        """Takes an attempt that trained nothing off the record, so that the result is not put down to it."""
+        self.notice(notice)
+        if not self.earlier:
+            self.end("done")
+            return
+        self.earlier[-1].notices += self.attempt.notices
+        self.run.write_attempts(self.earlier)
+
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Records the start of the attempt, and its outcome if an exception ends it."""
         self.write()
         try:
-            yield
+            with naming(self.run.path):
+                yield
         except Exception as error:
             outcome: Outcome = "interrupted" if isinstance(error, Interrupted | NodeFault) else "failed"
             explained = isinstance(error, InputError | OSError | Interrupted | NodeFault)
             cause = " ".join((str(error) if explained else f"{type(error).__name__}: {error}").split())
-            with suppress(OSError):  # a full disk must not hide the first error
+            with suppress(
+                OSError, InputError
+            ):  # A full disk or a moved folder must not hide the first error.
                 self.end(outcome, cause)
             raise
 

@@ -1,9 +1,11 @@
 """A run's folder, which holds all of the run's state. `docs/formats.md` describes each file."""
 
-import json
+import hashlib
 import os
 import socket
 import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +14,14 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from harness.errors import InputError, invalid
+from harness.runs import metrics_log
+from harness.runs.damage import read_or_warn, warn
 from harness.spec import RunSpec
-from harness.storage import is_locked, read_json, write_json
+from harness.storage import Damaged, digest_of, file_digest, is_locked, parsing, read_json, write_json
 
 Outcome = Literal["done", "diverged", "interrupted", "failed"]
+WEIGHTS = ("best", "final")
+CHECKSUM_LENGTH = 16
 
 
 @dataclass
@@ -60,72 +66,242 @@ class Attempt:
         return self.ranks * (self.seconds + self.stalled_seconds) / 3600
 
 
+def checksum(path: Path) -> str:
+    return file_digest(path)[:CHECKSUM_LENGTH]
+
+
+def checkpoint_is_whole(path: Path) -> bool:
+    """A checkpoint is `step-STEP-CHECKSUM.safetensors`, so that one rename publishes it with its checksum."""
+    return path.stem.endswith(f"-{checksum(path)}")
+
+
+def result_checksum(result: dict[str, Any]) -> str:
+    """Reusing a run adds its cost to the result, so the cost is left out."""
+    return digest_of(result | {"gpu_hours_before_reuse": None}, CHECKSUM_LENGTH)
+
+
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    """Reading never changes the folder. A lost record gives a warning, and the next `reproduce` rebuilds it."""
+
+    def __init__(self, path: Path, spec: RunSpec | None = None) -> None:
         self.path = path
         self.lock = path / "lock"
         self.log = path / "log.txt"
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
+        self.spec_file = path / "spec.json"
+        self.attempts_file = path / "attempts.json"
+        self.result_file = path / "result.json"
+        self.checksums_file = path / "checksums.json"
+        self.removed_file = path / "removed.json"
+        self._listed_spec = spec
 
     @cached_property
     def spec(self) -> RunSpec:
-        path = self.path / "spec.json"
-        if not path.exists():
-            raise InputError(f"{self.path} is no run folder, as it has no spec.json: runs are in OUT/runs/")
+        return self._listed_spec or self.stored_spec()
+
+    def stored_spec(self) -> RunSpec:
+        remedy = "`yuriibench reproduce` writes it again, and retrains nothing"
         try:
-            return RunSpec.model_validate(read_json(path)["spec"])
+            with parsing(self.spec_file):
+                stored = read_json(self.spec_file)["spec"]
+        except (FileNotFoundError, NotADirectoryError):
+            if self.attempts_file.exists():
+                raise Damaged(f"{self.spec_file} is missing: {remedy}") from None
+            raise InputError(
+                f"{self.path} is no run folder, as it has no spec.json: runs are in OUT/runs/"
+            ) from None
+        except Damaged:
+            raise Damaged(f"{self.spec_file} is damaged: {remedy}") from None
+        try:
+            return RunSpec.model_validate(stored)
         except ValidationError as error:
-            raise invalid(error, str(path)) from None
+            raise invalid(error, str(self.spec_file)) from None
 
     def create(self, spec: RunSpec) -> None:
-        if not (self.path / "spec.json").exists():
-            write_json(self.path / "spec.json", {"id": spec.id, "spec": spec.stored()})
+        """Writes the spec if the folder lacks it. Damaged records are set aside, since old code stops at them."""
+        for file in (self.spec_file, self.attempts_file, self.result_file):
+            with suppress(FileNotFoundError):
+                try:
+                    read_json(file)
+                except Damaged:
+                    warn(f"{file} is damaged, and was renamed to {file.stem}.damaged")
+                    file.replace(file.with_suffix(".damaged"))
+        if not self.spec_file.exists():
+            write_json(self.spec_file, {"id": spec.id, "spec": spec.stored()})
+
+    @property
+    def held(self) -> bool:
+        return is_locked(self.lock)
 
     @property
     def finished(self) -> bool:
-        return (self.path / "result.json").exists()
+        return self.result() is not None
+
+    def stored_result(self) -> dict[str, Any] | None:
+        """Like `result`, but it raises Damaged instead of warning."""
+        if not self.result_file.exists():
+            return None
+        result = read_json(self.result_file)
+        with parsing(self.result_file):
+            if result["status"] not in ("done", "diverged"):
+                raise ValueError
+        return result
+
+    def result(self) -> dict[str, Any] | None:
+        remedy = "the run counts as unfinished until `yuriibench reproduce` rebuilds that file"
+        try:
+            result = self.stored_result()
+        except Damaged:
+            warn(f"{self.result_file} is damaged: {remedy}")
+            return None
+        # The process that holds the run may be writing the result right now, or may just have done so.
+        if result is None and self.trained_to_the_end and not self.held and not self.result_file.exists():
+            warn(f"{self.result_file} is missing: {remedy}")
+        return result
+
+    @property
+    def trained_to_the_end(self) -> bool:
+        """Whether all steps were made, which shows even if the result has been lost."""
+        return self.weights("final").exists() or any(attempt.outcome == "done" for attempt in self.attempts())
+
+    def write_result(self, result: dict[str, Any]) -> None:
+        write_json(self.result_file, result)
+
+    def stored_attempts(self) -> list[Attempt]:
+        """Like `attempts`, but it raises Damaged instead of warning."""
+        # An attempt is recorded before it opens the log, so the log is looked at first.
+        has_started = self.metrics.exists()
+        if not self.attempts_file.exists():
+            if has_started:
+                raise Damaged(f"{self.attempts_file} is missing")
+            return []
+        with parsing(self.attempts_file):
+            return [Attempt(**attempt) for attempt in read_json(self.attempts_file)["attempts"]]
+
+    def attempts(self) -> list[Attempt]:
+        try:
+            return self.stored_attempts()
+        except Damaged:
+            warn(self.attempts_lost)
+            return []
+
+    @property
+    def attempts_lost(self) -> str:
+        return (
+            f"{self.attempts_file} was lost or damaged, so the run's hours, code, hardware and execution "
+            "options until then are unknown"
+        )
+
+    def write_attempts(self, attempts: list[Attempt]) -> None:
+        write_json(self.attempts_file, {"attempts": [asdict(attempt) for attempt in attempts]})
 
     def gpu_hours(self) -> float:
         """What the run has cost in this output folder. A reused run's attempts were paid for elsewhere."""
         own = sum(attempt.gpu_hours for attempt in self.attempts())
         return float((self.result() or {}).get("gpu_hours_before_reuse", own))
 
-    def discard_checkpoints(self) -> None:
-        for path in self.checkpoints.glob("step-*"):
-            path.unlink()
+    def _data_record(self) -> dict[str, Any]:
+        """The result and the log's first line both name the token files, so either can be lost."""
+        return self.result() or metrics_log.first_line(self.metrics)
+
+    def data_digest(self) -> str | None:
+        """The digest of the token files that the run was first started on."""
+        recorded = next((attempt.data_digest for attempt in self.attempts() if attempt.data_digest), None)
+        return recorded or self._data_record().get("data_digest")
+
+    def split_digests(self) -> dict[str, str]:
+        """The digests of the train and validation tokens. Earlier releases did not record them."""
+        record = self._data_record()
+        return {split: record[key] for split in ("train", "validation") if (key := f"{split}_data") in record}
+
+    def metric_bytes(self) -> bytes:
+        return self.metrics.read_bytes() if self.metrics.exists() else b""
+
+    def metric_lines(self) -> list[dict[str, Any]]:
+        """Leaves out a last line that is still being written."""
+        with parsing(self.metrics):
+            return metrics_log.all_lines(self.metric_bytes())
+
+    def metrics_problem(self, content: bytes) -> str | None:
+        """Says why this content of the log cannot be trusted, or returns None if it can."""
+        result = self.result()
+        attempts = [] if result else self.attempts()
+        last_step = result["step"] if result else attempts[-1].saved_step if attempts else 0
+        if last_step and not metrics_log.has_every_step(content, last_step):
+            fault = "has lost lines" if self.metrics.exists() else "is missing"
+            return f"{self.metrics} {fault}: restore it from a copy"
+        if result is None:
+            return None
+        expected = self.checksums().get(self.metrics.name)
+        if expected and expected != hashlib.sha256(content).hexdigest()[:CHECKSUM_LENGTH]:
+            return f"{self.metrics} has changed since the run finished: restore it from a copy"
+        try:
+            with parsing(self.metrics):
+                logged = metrics_log.summary(content) if result["status"] == "done" else {}
+        except Damaged as error:
+            return str(error)
+        for key, value in logged.items():
+            if result.get(key) != value:
+                return (
+                    f"{self.result_file} has {key} {result.get(key)}, but {self.metrics.name} gives {value}"
+                )
+        return None
+
+    def write_checksums(self, result: dict[str, Any], keep: Mapping[str, str] | None = None) -> None:
+        """They have a file of their own, since the log's depends on timings and the result is reproducible."""
+        files = [file for file in (self.metrics, *map(self.weights, WEIGHTS)) if file.exists()]
+        sums = keep or {file.name: checksum(file) for file in files}
+        write_json(self.checksums_file, {"sha256": {**sums, self.result_file.name: result_checksum(result)}})
+
+    def checksums(self) -> dict[str, str]:
+        """The checksums of a finished run's files, by file name. Earlier releases did not record them."""
+        stored = read_or_warn(self.checksums_file, "the run's files cannot be checked against it") or {}
+        return dict(stored.get("sha256", {}))
 
     @property
-    def held(self) -> bool:
-        return is_locked(self.lock)
-
-    def result(self) -> dict[str, Any] | None:
-        return read_json(self.path / "result.json") if self.finished else None
-
-    def write_result(self, result: dict[str, Any]) -> None:
-        write_json(self.path / "result.json", result)
+    def lost_checksums(self) -> bool:
+        """The releases that record checksums are those that record the digest of each split."""
+        return not self.checksums() and "train_data" in (self.result() or {})
 
     def weights(self, which: str) -> Path:
         """`which` is `best` or `final`."""
         return self.checkpoints / f"{which}.safetensors"
 
-    def attempts(self) -> list[Attempt]:
-        path = self.path / "attempts.json"
-        return [Attempt(**attempt) for attempt in read_json(path)["attempts"]] if path.exists() else []
+    def checked_weights(self, which: str) -> Path:
+        """The file of these weights. Raises Damaged if it should be there and is not, or has changed."""
+        path, expected = self.weights(which), self.checksums().get(self.weights(which).name)
+        remedy = f"restore it from a copy, or delete {self.path} to train the run again"
+        if path.exists():
+            if expected and checksum(path) != expected:
+                raise Damaged(f"{path} is damaged, as its checksum has changed: {remedy}")
+            if self.lost_checksums:
+                warn(f"{self.checksums_file} is missing or damaged, so {path.name} cannot be checked")
+            return path
+        result = self.result()
+        if result is None:
+            reason = "is unfinished (--weights latest reads its newest checkpoint)"
+        elif result["status"] != "done":
+            reason = "diverged"
+        elif not (reason := self.removed().get(path.name, "")):
+            if expected or self.lost_checksums:
+                raise Damaged(f"{path} is missing: {remedy}")
+            raise InputError(f"{path} is missing, and `clean` of an earlier release may have removed it")
+        raise InputError(f"{self.path} has no {which} weights: it {reason}")
 
-    def write_attempts(self, attempts: list[Attempt]) -> None:
-        write_json(self.path / "attempts.json", {"attempts": [asdict(attempt) for attempt in attempts]})
+    def removed(self) -> dict[str, str]:
+        """The files that were removed on purpose, each with the words that say how."""
+        stored = (
+            read_or_warn(self.removed_file, "weights that were removed on purpose count as missing") or {}
+        )
+        return dict(stored.get("files", {}))
 
-    def data_digest(self) -> str | None:
-        """The digest of the token files that the run was first started on."""
-        return next((attempt.data_digest for attempt in self.attempts() if attempt.data_digest), None)
+    def record_removal(self, files: Iterable[Path], how: str) -> None:
+        write_json(self.removed_file, {"files": {file.name: how for file in files} | self.removed()})
 
-    def metric_lines(self) -> list[dict[str, Any]]:
-        """Leaves out a last line that is still being written."""
-        whole = self.metrics.read_bytes().rpartition(b"\n")[0] if self.metrics.exists() else b""
-        try:
-            return list(json.loads(b"[" + whole.replace(b"\n", b",") + b"]"))
-        except ValueError:
-            raise InputError(
-                f"{self.metrics} is damaged: restore it, or delete its run to train it again"
-            ) from None
+    def newest_checkpoints(self) -> list[Path]:
+        return sorted(self.checkpoints.glob("step-*.safetensors"), reverse=True)
+
+    def discard_checkpoints(self) -> None:
+        for path in self.checkpoints.glob("step-*"):
+            path.unlink()

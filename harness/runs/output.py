@@ -1,23 +1,30 @@
 """An output folder: the runs asked for so far, their folders, code snapshots, SLURM's files and the report."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from baselines.rule_info import Footprint
-from harness.errors import InputError
+from harness.errors import InputError, validated
+from harness.runs.damage import read_or_warn, warn
 from harness.runs.folder import RunFolder
-from harness.spec import RunSpec
-from harness.storage import locked, read_json, write_json
+from harness.spec import ExecSettings, RunSpec
+from harness.storage import Damaged, locked, parsing, read_json, write_json
 from harness.suites.file import label
 from harness.suites.planned import LABELS, PlannedRun
 from slurm.submissions import SubmissionLog
 
 if TYPE_CHECKING:
     from harness.data.tokens import TokenFiles
+
+_LIST_AGAIN = (
+    "restore it from a copy, or repeat every `reproduce` command that made this folder, which lists the runs "
+    "again and retrains none"
+)
 
 
 class Output:
@@ -26,12 +33,16 @@ class Output:
         self.path = path.resolve()
         self.report = self.path / "report"
         self.submissions = SubmissionLog(self.path / "slurm")
-        self._list = self.path / "suite.json"
+        self.list_file = self.path / "suite.json"
+        # No other file has the runs' labels and the commands, so the list is stored twice.
+        self.backup_file = self.path / "suite.backup.json"
 
     @classmethod
     def existing(cls, path: Path) -> Self:
         output = cls(path)
-        if not output._list.is_file():
+        if not output.exists():
+            if output.all_runs():
+                raise Damaged(f"{output.list_file} is missing: {_LIST_AGAIN}")
             nearby = [
                 str(found.parent) for found in [*path.glob("*/suite.json"), *path.parent.glob("suite.json")]
             ]
@@ -39,20 +50,51 @@ class Output:
             raise InputError(f"{path} is no output folder, as it has no suite.json. {hint}")
         return output
 
+    def exists(self) -> bool:
+        return self.list_file.is_file() or self.backup_file.is_file()
+
+    def require_in_place(self) -> None:
+        """A command that has listed its runs calls this while it waits for them."""
+        if not self.exists():
+            raise InputError(
+                f"{self.shown} was moved or deleted while this command was using it. `reproduce` with the new "
+                "place as --out resumes each run from its last checkpoint"
+            )
+
+    def refuse_links_out(self, *names: str) -> None:
+        """Someone else's folder may hold symbolic links, through which we would write to any other place.
+
+        Looks at the named files and folders, or else at everything.
+        """
+        for top in [self.path / name for name in names] or [self.path]:
+            for path in (top, *top.rglob("*")):
+                # Weights & Biases makes links of its own, and we write nothing through them.
+                if not path.is_symlink() or "wandb" in path.relative_to(self.path).parts[:-1]:
+                    continue
+                if not (target := Path(os.path.realpath(path))).is_relative_to(self.path):
+                    raise InputError(
+                        f"{path} is a link to {target}, outside the output folder, and this command does not "
+                        "write through it: remove the link, or write elsewhere with --out"
+                    )
+
     def run(self, planned: PlannedRun) -> RunFolder:
-        return self.run_with_id(planned.id)
+        return RunFolder(self.path / "runs" / planned.id, planned.spec)
 
     def run_with_id(self, run_id: str) -> RunFolder:
         return RunFolder(self.path / "runs" / run_id)
 
     def all_runs(self) -> list[RunFolder]:
         """Every run folder, including those of runs that are no longer listed."""
-        return [RunFolder(spec.parent) for spec in sorted(self.path.glob("runs/*/spec.json"))]
+        return [RunFolder(path) for path in sorted({file.parent for file in self.path.glob("runs/*/*.json")})]
 
     def specs(self) -> Iterator[RunSpec]:
         """The specs of the listed runs, and then those of every run folder."""
         yield from (planned.spec for planned in self.planned_runs())
-        yield from (run.spec for run in self.all_runs())
+        for run in self.all_runs():
+            with suppress(
+                Damaged
+            ):  # A listed run's spec was given above, and is written again from the list.
+                yield run.spec
 
     def gpu_hours(self) -> float:
         return sum(run.gpu_hours() for run in self.all_runs())
@@ -81,18 +123,32 @@ class Output:
         result = self.run(planned).result()
         return None if result is None else float(result.get("final_val_loss", "inf"))
 
+    def _listing(self) -> dict[str, Any]:
+        try:
+            return read_json(self.list_file)
+        except (FileNotFoundError, NotADirectoryError, Damaged) as error:
+            fault = "damaged" if isinstance(error, Damaged) else "missing"
+        if backup := read_or_warn(self.backup_file, f"it cannot stand in for {self.list_file.name}"):
+            warn(f"{self.list_file} is {fault}, so its backup is read until `reproduce` writes it again")
+            return backup
+        if fault == "damaged":
+            raise Damaged(f"{self.list_file} is damaged. Move it away, and then {_LIST_AGAIN}")
+        return {"runs": []}
+
     def planned_runs(self) -> list[PlannedRun]:
-        entries = read_json(self._list)["runs"] if self._list.exists() else []
-        return [self._planned_run(entry) for entry in entries]
+        with parsing(self.list_file):
+            return [self._planned_run(entry) for entry in self._listing()["runs"]]
 
     def scored_datasets(self) -> set[str]:
         """The data sets for whose runs some suite has asked for downstream scores."""
-        return set(read_json(self._list).get("scored_datasets", ())) if self._list.exists() else set()
+        return set(self._listing().get("scored_datasets", ()))
 
     def _planned_run(self, entry: dict[str, Any]) -> PlannedRun:
         # The list holds each spec too, so that deleting a run's folder simply makes it pending again.
+        spec = validated(RunSpec, entry["spec"], str(self.list_file))
+        execution = validated(ExecSettings, entry.get("execution", {}), str(self.list_file))
         labels = {name: entry[name] for name in LABELS}
-        return PlannedRun(RunSpec.model_validate(entry["spec"]), Footprint(**entry["footprint"]), **labels)
+        return PlannedRun(spec, Footprint(**entry["footprint"]), execution, **labels)
 
     def replaced_by(self, planned_runs: Iterable[PlannedRun]) -> list[PlannedRun]:
         """The listed runs that adding these runs would take off the list."""
@@ -107,15 +163,32 @@ class Output:
             for planned in planned_runs:
                 self.run(planned).create(planned.spec)
                 listed[planned.place] = planned
+            if not self.exists():
+                notices += self._unlisted(planned_runs)
             entries = [_entry(planned) for planned in listed.values()]
             scored = sorted(self.scored_datasets().union(scored_datasets))
-            write_json(self._list, {"runs": entries, "scored_datasets": scored})
+            for file in (self.list_file, self.backup_file):
+                write_json(file, {"runs": entries, "scored_datasets": scored})
         return notices
+
+    def _unlisted(self, planned_runs: Sequence[PlannedRun]) -> list[str]:
+        ids = {planned.id for planned in planned_runs}
+        others = [run for run in self.all_runs() if run.path.name not in ids]
+        lacking = (
+            f"{self.list_file} was missing, so the report lacks {len(others)} other run(s) of this folder"
+        )
+        return [f"{lacking}: repeat the `reproduce` commands that made them"] if others else []
 
 
 def _entry(planned: PlannedRun) -> dict[str, Any]:
-    spec = planned.spec.stored()
-    return {"id": planned.id, **planned.axes(), "footprint": asdict(planned.footprint), "spec": spec}
+    return {
+        "id": planned.id,
+        **planned.axes(),
+        "footprint": asdict(planned.footprint),
+        "spec": planned.spec.stored(),
+        # Whoever retrains the run from this list must not log to its author's project.
+        "execution": planned.execution.model_dump(exclude_defaults=True, exclude={"wandb_project"}),
+    }
 
 
 def require_one_text(runs: Iterable[RunFolder], remedy: str) -> None:

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from harness.runs.damage import warn
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.storage import Busy, locked, replacing
@@ -15,17 +16,28 @@ def reusable(
     output: Output, planned_runs: Iterable[PlannedRun], others: Sequence[Output]
 ) -> dict[str, RunFolder]:
     """Finds a finished copy elsewhere for each run that is not finished here, by id. The first folder wins."""
-    return {
-        planned.id: other.run(planned)
-        for planned in planned_runs
-        for other in reversed(others)
-        if other.run(planned).finished and not output.run(planned).finished
-    }
+    found = {}
+    for planned in planned_runs:
+        if others and not output.run(planned).finished:
+            copies = (other.run(planned) for other in others)
+            if copy := next(filter(_is_finished_and_whole, copies), None):
+                found[planned.id] = copy
+    return found
+
+
+def _is_finished_and_whole(run: RunFolder) -> bool:
+    """The weights are too large to be read here. Their checksums come along, and every use checks them."""
+    if not run.finished:
+        return False
+    if problem := run.metrics_problem(run.metric_bytes()):
+        warn(f"a run is not reused, because {problem}")
+    return problem is None
 
 
 def _is_worth_copying(file: Path) -> bool:
     is_draft_or_checkpoint = file.name.startswith((".", "step-"))
-    return not (is_draft_or_checkpoint or file.name in ("lock", "result.json") or "wandb" in file.parts)
+    is_the_targets_own = file.name in ("lock", "spec.json", "result.json")
+    return not (is_draft_or_checkpoint or is_the_targets_own or "wandb" in file.parts)
 
 
 def _copy(source: Path, target: Path) -> None:

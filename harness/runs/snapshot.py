@@ -1,46 +1,116 @@
 """Copies of the code that jobs run from, so that editing the source never changes a queued or paused run."""
 
 import hashlib
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import harness
-from harness.code_digest import former_digest
+from harness.code_digest import code_digest, former_digest
+from harness.runs.damage import warn
+from harness.runs.folder import RunFolder
 from harness.spec import RunSpec
-from harness.storage import replacing
+from harness.storage import replacing, write_bytes
 
 PACKAGES = ("baselines", "harness", "paper_tables", "slurm")
 
 
-def _sources() -> dict[str, bytes]:
-    root = own_snapshot()
-    files = (file for package in PACKAGES for file in sorted((root / package).rglob("*")))
+def _files_under(root: Path, folder: str = "") -> dict[str, Path]:
     return {
-        file.relative_to(root).as_posix(): file.read_bytes()
-        for file in files
+        file.relative_to(root).as_posix(): file
+        for file in sorted((root / folder).rglob("*"))
         if file.is_file() and "__pycache__" not in file.parts and not file.name.startswith(".")
     }
 
 
+def _sources(root: Path) -> dict[str, bytes]:
+    return {
+        name: file.read_bytes() for package in PACKAGES for name, file in _files_under(root, package).items()
+    }
+
+
 def source_digest(files: Mapping[str, bytes] | None = None) -> str:
-    return hashlib.sha256(repr(files or _sources()).encode()).hexdigest()[:12]
+    sources = _sources(own_snapshot()) if files is None else files
+    return hashlib.sha256(repr(sources).encode()).hexdigest()[:12]
 
 
 def take_snapshot(folder: Path, plugins: Mapping[str, bytes]) -> Path:
     """The snapshot's name is the source's digest, followed by each plugin's digest after a plus sign."""
-    files = _sources()
+    files = _sources(own_snapshot())
     snapshot = folder / "+".join([source_digest(files), *sorted(plugins)])
-    if not snapshot.exists():
-        files |= {f"plugins/{digest}.py": code for digest, code in plugins.items()}
-        try:
-            with replacing(snapshot) as draft:
-                for name, content in files.items():
-                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                    (draft / name).write_bytes(content)
-        except OSError:
-            if not snapshot.exists():  # If it exists, another command has just written the same snapshot.
-                raise
+    files |= {f"plugins/{digest}.py": code for digest, code in plugins.items()}
+    if snapshot.exists():
+        _restore(snapshot, files)
+        return snapshot
+    try:
+        with replacing(snapshot) as draft:
+            for name, content in files.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).write_bytes(content)
+    except OSError:
+        if not snapshot.exists():  # If it exists, another command has just written the same snapshot.
+            raise
     return snapshot
+
+
+def _restore(snapshot: Path, files: Mapping[str, bytes]) -> None:
+    """Makes a snapshot hold these files and no others, whatever has happened to it or whoever has made it."""
+    _discard_bytecode(snapshot)
+    present = _files_under(snapshot)
+    links = [path for path in snapshot.rglob("*") if path.is_symlink()]
+    for stray in {*links, *(file for name, file in present.items() if name not in files)}:
+        warn(f"{stray} is no part of that code snapshot, and was removed")
+        stray.unlink(missing_ok=True)
+    for name, content in files.items():
+        path = snapshot / name
+        found = path.read_bytes() if path.is_file() else None
+        # A plugin keeps its digest when its comments are edited.
+        same_plugin = (
+            found and name.startswith("plugins/") and _digest_of_plugin(found) == code_digest(content)
+        )
+        if found != content and not same_plugin:
+            warn(f"{path} of the code snapshot was missing or damaged, and was written again")
+            write_bytes(path, content)
+
+
+def _discard_bytecode(snapshot: Path) -> None:
+    """Python would run cached bytecode in place of the source, and no digest covers it."""
+    for cache in list(snapshot.rglob("__pycache__")):
+        shutil.rmtree(cache, ignore_errors=True)
+
+
+def _digest_of_plugin(source: bytes) -> str | None:
+    try:
+        return code_digest(source)
+    except (SyntaxError, ValueError):
+        return None
+
+
+def is_whole(snapshot: Path) -> bool:
+    """Whether the snapshot still has the digests that its name gives. Its files are read, never executed."""
+    source, *plugins = snapshot.name.split("+")
+    for digest in plugins:
+        copy = snapshot / "plugins" / f"{digest}.py"
+        found = _digest_of_plugin(copy.read_bytes()) if copy.is_file() else None
+        # The first release may have named the copy by a digest that only another Python version gives.
+        if found is None or (found != digest and former_digest(copy.read_bytes()) is None):
+            return False
+    return source_digest(_sources(snapshot)) == source
+
+
+def snapshot_to_resume(run: RunFolder, todays: Path) -> Path:
+    """A paused run resumes with the code that it began with, if that code is still there and whole."""
+    attempts = run.attempts()
+    if not attempts or not attempts[-1].saved_step or run.trained_to_the_end:
+        return todays
+    own = todays.parent / Path(attempts[-1].code).name
+    if own == todays or not own.is_dir():
+        return todays
+    if not is_whole(own):
+        warn(f"the code snapshot {own} is damaged, so the runs that began with it resume with today's code")
+        return todays
+    _discard_bytecode(own)
+    return own if can_load_rule(own, run.spec) else todays
 
 
 def own_snapshot() -> Path:

@@ -9,6 +9,7 @@ from torch import Tensor
 from baselines.model import GPT
 from baselines.rule_info import flops_per_token
 from harness.data.tokens import TokenFiles
+from harness.errors import InputError
 from harness.gpus import mfu
 from harness.rules import RuleRegistry
 from harness.runs.attempt_log import BUDGET_CAUSE, AttemptLog
@@ -20,6 +21,7 @@ from harness.training.devices import hardware, versions
 from harness.training.execution import Execution
 from harness.training.ranks import Ranks
 from harness.training.recorder import Recorder, TrainingState
+from harness.training.result import batch_digest, rebuild_result
 from harness.training.trainer import Trainer, section
 from harness.training.weights import build_model, read_tensors
 from slurm.job import Interrupted, Job
@@ -37,6 +39,12 @@ def attempt(
     """Only rank 0 has an attempt log. It chooses the options and the checkpoint, and tells the other ranks."""
     spec = run.spec
     model = build_model(spec, registry).to(ranks.device)
+    if attempt_log:
+        _require_own_tokens(run, files)
+    if ranks.from_first(attempt_log is not None and run.trained_to_the_end):
+        if attempt_log:
+            rebuild_result(attempt_log, files, model)
+        return
     chosen = None
     if attempt_log:
         chosen = _choose_options_and_checkpoint(attempt_log, files, asked, model, ranks, job.cpus)
@@ -60,7 +68,7 @@ def attempt(
         recorder = None
         if attempt_log:
             recorder = stack.enter_context(
-                closing(Recorder(attempt_log, trainer, state, best_weights, asked))
+                closing(Recorder(attempt_log, trainer, files, state, best_weights, asked))
             )
         del best_weights
         finished = loop.train(trainer, files, state, recorder, should_stop, speed)
@@ -81,15 +89,30 @@ def _restore(trainer: Trainer, checkpoint: Path | None) -> tuple[TrainingState, 
     return TrainingState(**metadata), section(tensors, "best")
 
 
+def _require_own_tokens(run: RunFolder, files: TokenFiles) -> None:
+    files.verify()
+    files.require_length(run.spec.model.context)
+    Output(run.path.parent.parent).require_same_tokens(run.spec, files, [run])
+
+
+def _require_same_batches(attempt_log: AttemptLog, files: TokenFiles, checkpoint: Path) -> None:
+    """If a run of an earlier release loses `attempts.json`, only its checkpoint shows what it trained on."""
+    run, state = attempt_log.run, TrainingState(**read_tensors(checkpoint, "model/")[1])
+    if batch_digest(run.spec, files, state.step, attempt_log.write) != state.batch_digest:
+        raise InputError(
+            f"{run.path} began on other tokens than those of {files.manifest['origin']}: pass the --data that "
+            "it began with"
+        )
+
+
 def _choose_options_and_checkpoint(
     attempt_log: AttemptLog, files: TokenFiles, asked: ExecSettings, model: GPT, ranks: Ranks, cpus: int
 ) -> tuple[Execution, Path | None]:
     run, now = attempt_log.run, attempt_log.attempt
-    files.verify()
-    files.require_length(run.spec.model.context)
-    Output(run.path.parent.parent).require_same_tokens(run.spec, files, [run])
     checkpoint = checkpoints.newest_valid(run, now.saved_step, attempt_log.notice)
     now.from_step = now.step = now.saved_step = checkpoints.step_of(checkpoint) if checkpoint else 0
+    if checkpoint and run.data_digest() is None:
+        _require_same_batches(attempt_log, files, checkpoint)
     previous = next((earlier for earlier in reversed(attempt_log.earlier) if earlier.execution), None)
     options = execution.choose(asked, previous, model, run.spec, ranks, cpus)
     now.data_digest, now.execution = files.digest, asdict(options)

@@ -7,31 +7,22 @@ from typing import Any
 from torch import Tensor
 
 from harness.errors import InputError
-from harness.runs.folder import RunFolder
-from harness.storage import DRAFT_SUFFIX, file_digest
+from harness.runs.folder import RunFolder, checkpoint_is_whole, checksum
+from harness.storage import DRAFT_SUFFIX
 from harness.training.weights import write_tensors
 
 KEPT = 2
-_CHECKSUM_LENGTH = 16
-
-
-def _newest_first(run: RunFolder) -> list[Path]:
-    return sorted(run.checkpoints.glob("step-*.safetensors"), reverse=True)
 
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.split("-")[1])
 
 
-def _checksum(path: Path) -> str:
-    return file_digest(path)[:_CHECKSUM_LENGTH]
-
-
 def save(run: RunFolder, step: int, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
     unnamed = run.checkpoints / f".unnamed{DRAFT_SUFFIX}"
     write_tensors(unnamed, tensors, metadata)
-    unnamed.replace(run.checkpoints / f"step-{step:09}-{_checksum(unnamed)}.safetensors")
-    for old in _newest_first(run)[KEPT:]:
+    unnamed.replace(run.checkpoints / f"step-{step:09}-{checksum(unnamed)}.safetensors")
+    for old in run.newest_checkpoints()[KEPT:]:
         old.unlink()
 
 
@@ -39,12 +30,12 @@ def newest_valid(run: RunFolder, expected_step: int, warn: Callable[[str], None]
     """Returns None only if the run never had a checkpoint. One that lost them must not quietly start again."""
     for leftover in run.checkpoints.glob(".*"):  # A process that was killed while saving leaves these.
         leftover.unlink()
-    found = _newest_first(run)
-    valid = next((path for path in found if path.stem.endswith(f"-{_checksum(path)}")), None)
+    found = run.newest_checkpoints()
+    valid = next(filter(checkpoint_is_whole, found), None)
     if valid is None:
         if found or expected_step:
             problem = (
-                "all its checkpoints are damaged"
+                f"all its checkpoints are damaged, {found[0].name} too"
                 if found
                 else f"its checkpoint of step {expected_step} is gone"
             )

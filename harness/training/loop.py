@@ -67,7 +67,7 @@ def train(
             return False
 
     if recorder:
-        recorder.finish(line, files, blocks, _divergence(spec, line))
+        recorder.finish(_divergence(spec, line))
     return True
 
 

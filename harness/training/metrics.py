@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.errors import InputError
-from harness.storage import FORMAT
+from harness.runs.metrics_log import has_every_step
+from harness.storage import FORMAT, Damaged, naming
 
 
 def finite(value: Any) -> Any:
@@ -21,25 +21,30 @@ def finite(value: Any) -> Any:
 
 
 class MetricsFile:
-    def __init__(self, path: Path, length: int) -> None:
-        """Cuts the file to the `length` that it had at the checkpoint which the run resumes from."""
+    def __init__(self, path: Path, length: int, step: int) -> None:
+        """Cuts the file to the `length` that it had at the checkpoint of this step, which the run resumes from."""
         self.path = path
         path.touch()
-        if path.stat().st_size < length:
-            raise InputError(
-                f"{path} has lost lines since the checkpoint: restore it, or delete {path.parent}"
+        kept = path.read_bytes()[:length]
+        if len(kept) < length or (step and not has_every_step(kept, step)):
+            raise Damaged(
+                f"{path} has lost lines since the checkpoint: restore it from a copy, or delete {path.parent} "
+                "to train the run from the start"
             )
         os.truncate(path, length)
         self.file = path.open("a", buffering=1)
 
     def append(self, line: Mapping[str, Any]) -> None:
         versioned = {**line, "format": FORMAT} if line["step"] == 0 else line
-        self.file.write(json.dumps(finite(versioned)) + "\n")
+        with naming(self.path):
+            self.file.write(json.dumps(finite(versioned)) + "\n")
 
     def sync(self) -> int:
         """Flushes the file to the disk, and returns its length."""
-        os.fsync(self.file.fileno())
+        with naming(self.path):
+            os.fsync(self.file.fileno())
         return self.file.tell()
 
     def close(self) -> None:
-        self.file.close()
+        with naming(self.path):
+            self.file.close()

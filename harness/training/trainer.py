@@ -28,8 +28,7 @@ def in_section(name: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 class Trainer:
     def __init__(self, model: GPT, spec: RunSpec, execution: Execution, ranks: Ranks) -> None:
-        self.model, self.spec, self.ranks = model, spec, ranks
-        self.execution, self.micro_batch_size = execution, execution.micro_batch_size
+        self.model, self.spec, self.execution, self.ranks = model, spec, execution, ranks
         muon_dtype = torch.float32 if spec.train.precision == "float32" else None
         self.optimisers = Optimisers(model, spec.optim, muon_dtype)
         self.teleporter = None
@@ -58,7 +57,7 @@ class Trainer:
         return share.pin_memory() if self.ranks.device.type == "cuda" else share
 
     def _micro_batches(self, staged: Tensor) -> tuple[Tensor, ...]:
-        return tuple(staged.to(self.ranks.device, non_blocking=True).split(self.micro_batch_size))
+        return tuple(staged.to(self.ranks.device, non_blocking=True).split(self.execution.micro_batch_size))
 
     def backward(self, staged: Tensor, tokens: int) -> Tensor:
         """Gives every rank the gradient of the mean loss over the global batch, which has this many tokens.
@@ -85,8 +84,9 @@ class Trainer:
     def validate(self, blocks: Tokens) -> float:
         share = self.stage(blocks).to(self.ranks.device, non_blocking=True)
         total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
-        for first in range(0, len(share), self.micro_batch_size):
-            total += self._loss(self.model, share[first : first + self.micro_batch_size])
+        size = self.execution.micro_batch_size
+        for first in range(0, len(share), size):
+            total += self._loss(self.model, share[first : first + size])
         return self.ranks.sum(total)[0] / blocks[:, 1:].size
 
     def _loss(self, model: nn.Module, windows: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A model's weights in safetensors files, and a finished run's model from its folder."""
+"""A model's weights in safetensors files, and a run's model from its folder."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from baselines.model import GPT
 from harness.errors import InputError
 from harness.rules import RuleRegistry
-from harness.runs.folder import RunFolder
+from harness.runs.damage import warn
+from harness.runs.folder import WEIGHTS, RunFolder, checkpoint_is_whole
 from harness.runs.snapshot import plugin_copies
 from harness.spec import RunSpec
-from harness.storage import FORMAT, check_format, replacing, require_space
+from harness.storage import FORMAT, Damaged, check_format, replacing, require_space
 
 
 def build_model(spec: RunSpec, registry: RuleRegistry) -> GPT:
@@ -50,30 +51,58 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
         draft.chmod(mode)  # safetensors may make the file private, but colleagues reuse runs.
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(path: Path, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors whose names begin with the prefix, without it, and the file's metadata."""
     try:
         with safe_open(path, "pt") as file:
             metadata = json.loads(file.metadata()["yuriibench"])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+            tensors = {name.removeprefix(prefix): file.get_tensor(name) for name in names}
     except (SafetensorError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error}): restore it from a copy") from None
+        raise Damaged(f"{path} is damaged ({error}): restore it from a copy") from None
     check_format(metadata.pop("format"), path)
     return tensors, metadata
 
 
-def load_model(run: Path | str, which: str = "best", plugins: Iterable[Path | str] = ()) -> GPT:
-    """The `best` or `final` model of a finished run, on the CPU. A plugin's rule needs its file."""
-    folder = RunFolder(Path(run))
-    spec, result = folder.spec, folder.result()
-    if which not in ("best", "final"):
-        raise InputError(f"a run keeps its `best` and its `final` weights, not {which!r}")
-    if not folder.weights(which).exists():
-        state = (
-            "is unfinished" if result is None else "diverged" if result["status"] != "done" else "was cleaned"
+def _latest_weights(run: RunFolder) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """This takes no lock, so training may replace the checkpoints meanwhile. It then reads the new ones."""
+    while True:
+        found = run.newest_checkpoints()
+        if run.trained_to_the_end:
+            return read_tensors(run.checked_weights("final"))
+        try:
+            for checkpoint in found:
+                if checkpoint_is_whole(checkpoint):
+                    return read_tensors(checkpoint, "model/")
+                warn(f"{checkpoint} is damaged, so it is passed over")
+        except FileNotFoundError:
+            if found != run.newest_checkpoints():
+                continue
+        raise InputError(
+            f"{run.checkpoints} holds no whole checkpoint. A run saves one every exec.checkpoint_seconds, and "
+            "when it is stopped"
         )
-        raise InputError(f"{run} has no {which} weights: it {state}")
+
+
+def load_with_step(run: Path | str, which: str, plugins: Iterable[Path | str] = ()) -> tuple[GPT, int | None]:
+    """The model of `load_model`, and the step after which its weights were saved."""
+    folder = RunFolder(Path(run))
+    spec = folder.spec
+    if which not in (*WEIGHTS, "latest"):
+        raise InputError(f"a run has its `best`, its `final` and its `latest` weights, not {which!r}")
+    weights, saved = (
+        _latest_weights(folder) if which == "latest" else read_tensors(folder.checked_weights(which))
+    )
     registry = RuleRegistry(map(Path, plugins))
     registry.learn_former_digests(plugin_copies(folder.path.resolve().parent.parent))
     model = build_model(spec, registry)
-    load_weights(model, read_tensors(folder.weights(which))[0])
-    return model.eval()
+    load_weights(model, weights)
+    return model.eval(), saved.get("step")
+
+
+def load_model(run: Path | str, which: str = "best", plugins: Iterable[Path | str] = ()) -> GPT:
+    """The `best` or `final` model of a finished run, or the `latest` of any run, on the CPU.
+
+    A plugin's rule needs its file.
+    """
+    return load_with_step(run, which, plugins)[0]
