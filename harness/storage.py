@@ -1,8 +1,7 @@
-"""Atomic writes, versioned JSON, digests and locks."""
+"""Atomic writes, versioned JSON and digests."""
 
 import codecs
 import errno
-import fcntl
 import hashlib
 import json
 import os
@@ -11,11 +10,15 @@ import time
 import tomllib
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
+from slurm.locks import Busy as Busy
+from slurm.locks import confirm
+from slurm.locks import is_locked as is_locked
+from slurm.locks import locked as locked
 
 FORMAT = 1
 DRAFT_SUFFIX = ".draft"
@@ -48,6 +51,7 @@ def replacing(path: Path) -> Iterator[Path]:
             if draft.is_file():
                 with draft.open("rb") as file:
                     os.fsync(file.fileno())
+        confirm()
         draft.replace(path)
     finally:
         if draft.is_dir():
@@ -116,11 +120,12 @@ def text_encoding(start: bytes) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Reads a file that a user wrote, perhaps on Windows. Its `format` key is optional."""
-    data = path.read_bytes()
+    import webencodings
+
     try:
-        content = tomllib.loads(data.decode(text_encoding(data)))
+        content = tomllib.loads(webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0])
     except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
+        line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
@@ -159,39 +164,3 @@ def require_space(path: Path, needed: float, purpose: str) -> None:
             f"{purpose} needs about {readable_size(needed)} in {path}, and {readable_size(free)} is free: "
             "free some space, or set YURIIBENCH_ROOT to a larger disk"
         )
-
-
-class Busy(Exception):
-    """Another process holds the lock."""
-
-
-def _try_lock(descriptor: int, mode: int, path: Path) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            return False
-        raise InputError(
-            f"the file system of {path.parent} has no locks ({error.strerror}), so two processes could "
-            "write one run: use another disk (Lustre needs the `flock` mount option)"
-        ) from None
-    return True
-
-
-@contextmanager
-def locked(path: Path, patience: float = float("inf")) -> Iterator[None]:
-    """Raises Busy after `patience` seconds. The kernel frees the lock if its holder dies, on NFS too."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + patience
-    with path.open("a") as file:
-        while not _try_lock(file.fileno(), fcntl.LOCK_EX, path):
-            if time.monotonic() > deadline:
-                raise Busy(path)
-            time.sleep(0.05)
-        yield
-
-
-def is_locked(path: Path) -> bool:
-    with suppress(FileNotFoundError, InputError), path.open() as file:
-        return not _try_lock(file.fileno(), fcntl.LOCK_SH, path)
-    return False

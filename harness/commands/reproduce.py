@@ -6,6 +6,7 @@ from harness.commands.check import FAILED, UNFINISHED, show_verdicts
 from harness.commands.status import explain_trouble
 from harness.launch.rounds import Launch
 from harness.reporting.report import refresh_report
+from harness.runs.as_suite import require_safe_to_train
 from harness.runs.status import FINISHED, statuses
 from harness.terminal import hours, notice, say
 
@@ -16,6 +17,7 @@ def reproduce(launch: Launch, wait: bool) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
+        require_safe_to_train(launch.grid, launch.output)
         if not wait:
             return _queue(launch)
         launch.run()
@@ -39,6 +41,7 @@ def _queue(launch: Launch) -> int:
 
 
 def _conclude(launch: Launch) -> int:
+    launch.output.require_in_place()
     output, expansion = launch.output, launch.expand()
     found = statuses(output, expansion.planned_runs)
     page = refresh_report(output)

@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from harness.errors import InputError
 from harness.runs.folder import Attempt, Outcome, RunFolder
 from harness.runs.output import Output
-from harness.storage import Busy, Damaged, locked, naming
+from harness.storage import Damaged, naming
 from slurm.job import Interrupted, Job, NodeFault
+from slurm.locks import Busy, locked
 
 LOCAL_WRITE_SECONDS = 0.5
 CLUSTER_WRITE_SECONDS = 2.0
@@ -31,6 +32,9 @@ class AttemptLog:
         self._began = time.monotonic()
         self._next_write = self._next_budget_check = 0.0
 
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._began - self.job.suspended_seconds()
+
     def require_folder(self) -> None:
         """Writing on after the folder was moved would split the run between the old place and the new one."""
         if not self.run.path.is_dir():
@@ -41,7 +45,7 @@ class AttemptLog:
 
     def write(self) -> None:
         self.require_folder()
-        self.attempt.seconds = time.monotonic() - self._began
+        self.attempt.seconds = self._elapsed()
         self.run.write_attempts([*self.earlier, self.attempt])
         self.job.beat()
         interval = CLUSTER_WRITE_SECONDS if self.job.notes else LOCAL_WRITE_SECONDS
@@ -50,13 +54,13 @@ class AttemptLog:
     def reached(self, step: int) -> None:
         self.attempt.step = step
         if step == self.attempt.from_step + 1:
-            self.attempt.startup_seconds = time.monotonic() - self._began
+            self.attempt.startup_seconds = self._elapsed()
         if time.monotonic() >= self._next_write:
             self.write()
 
     def saved(self, step: int) -> None:
         self.attempt.step = self.attempt.saved_step = step
-        self.attempt.saved_seconds = time.monotonic() - self._began
+        self.attempt.saved_seconds = self._elapsed()
         self.write()
         self.job.saved_progress()
 

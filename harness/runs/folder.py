@@ -17,7 +17,8 @@ from harness.errors import InputError, invalid
 from harness.runs import metrics_log
 from harness.runs.damage import read_or_warn, warn
 from harness.spec import RunSpec
-from harness.storage import Damaged, digest_of, file_digest, is_locked, parsing, read_json, write_json
+from harness.storage import Damaged, digest_of, file_digest, parsing, read_json, write_json
+from slurm.locks import is_locked
 
 Outcome = Literal["done", "diverged", "interrupted", "failed"]
 WEIGHTS = ("best", "final")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,10 +13,13 @@ from baselines.rule_info import Footprint
 from harness.errors import InputError, validated
 from harness.runs.damage import read_or_warn, warn
 from harness.runs.folder import RunFolder
+from harness.runs.history import Command
 from harness.spec import ExecSettings, RunSpec
-from harness.storage import Damaged, locked, parsing, read_json, write_json
+from harness.storage import Damaged, parsing, read_json, write_json
 from harness.suites.file import label
 from harness.suites.planned import LABELS, PlannedRun
+from harness.suites.reporting import Claim, ReportSettings
+from slurm.locks import locked
 from slurm.submissions import SubmissionLog
 
 if TYPE_CHECKING:
@@ -97,7 +101,7 @@ class Output:
                 yield run.spec
 
     def gpu_hours(self) -> float:
-        return sum(run.gpu_hours() for run in self.all_runs())
+        return sum(run.gpu_hours() for run in self.all_runs()) + self.submissions.idle_gpu_hours("train")
 
     def gpu_hours_left(self, budget: float | None) -> float:
         """A budget covers all training in this folder, that of earlier commands included."""
@@ -143,6 +147,26 @@ class Output:
         """The data sets for whose runs some suite has asked for downstream scores."""
         return set(self._listing().get("scored_datasets", ()))
 
+    def commands(self) -> list[Command]:
+        """The `reproduce` commands that made this folder, the latest last. Earlier releases kept none."""
+        with parsing(self.list_file):
+            return [Command.model_validate(entry) for entry in self._listing().get("commands", ())]
+
+    def latest_commands(self) -> list[Command]:
+        """The latest command of each suite, so that an option which is taken out of a suite file is gone."""
+        latest: dict[str, Command] = {}
+        for command in reversed(self.commands()):
+            latest.setdefault(command.suite, command)
+        return list(reversed(latest.values()))
+
+    def claims(self) -> list[Claim]:
+        """A later claim replaces an earlier one of its name."""
+        return list({claim.name: claim for command in self.commands() for claim in command.claims}.values())
+
+    def report_settings(self) -> ReportSettings:
+        settings = (command.report for command in self.latest_commands())
+        return reduce(ReportSettings.updated, settings, ReportSettings())
+
     def _planned_run(self, entry: dict[str, Any]) -> PlannedRun:
         # The list holds each spec too, so that deleting a run's folder simply makes it pending again.
         spec = validated(RunSpec, entry["spec"], str(self.list_file))
@@ -155,7 +179,12 @@ class Output:
         ids = {planned.place: planned.id for planned in planned_runs}
         return [old for old in self.planned_runs() if old.place in ids and old.id not in ids.values()]
 
-    def add(self, planned_runs: Sequence[PlannedRun], scored_datasets: Iterable[str] = ()) -> list[str]:
+    def add(
+        self,
+        planned_runs: Sequence[PlannedRun],
+        scored_datasets: Iterable[str] = (),
+        command: Command | None = None,
+    ) -> list[str]:
         """Adds the runs to the list. Each replaces any older run with its axes, which the returned notices tell."""
         with locked(self.path / "suite.lock"):
             listed = {planned.place: planned for planned in self.planned_runs()}
@@ -167,8 +196,12 @@ class Output:
                 notices += self._unlisted(planned_runs)
             entries = [_entry(planned) for planned in listed.values()]
             scored = sorted(self.scored_datasets().union(scored_datasets))
+            commands = list(self._listing().get("commands", ()))
+            if command:
+                command.write_sources(self.path)
+                commands = [*(old for old in commands if old != command.stored()), command.stored()]
             for file in (self.list_file, self.backup_file):
-                write_json(file, {"runs": entries, "scored_datasets": scored})
+                write_json(file, {"runs": entries, "scored_datasets": scored, "commands": commands})
         return notices
 
     def _unlisted(self, planned_runs: Sequence[PlannedRun]) -> list[str]:
@@ -199,8 +232,12 @@ def require_one_text(runs: Iterable[RunFolder], remedy: str) -> None:
             continue
         other, expected = first.setdefault((run.spec.dataset, run.spec.data), (run, digest))
         if digest != expected:
+            ours, theirs = run.split_digests(), other.split_digests()
+            names = {"train": "training", "validation": "validation"}
+            splits = [names[split] for split in ours if theirs and ours[split] != theirs.get(split)]
+            detail = f", whose {' and '.join(splits)} data differ" if splits else ""
             raise InputError(
-                f"{run.path} was trained on another copy of {run.spec.dataset} than {other.path}: {remedy}"
+                f"{run.path} was trained on another copy of {run.spec.dataset} than {other.path}{detail}: {remedy}"
             )
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from harness.runs.damage import warn
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
-from harness.storage import Busy, locked, replacing
+from harness.storage import replacing
 from harness.suites.planned import PlannedRun
+from slurm.locks import Busy, locked
 
 
 def reusable(
@@ -36,7 +37,7 @@ def _is_finished_and_whole(run: RunFolder) -> bool:
 
 def _is_worth_copying(file: Path) -> bool:
     is_draft_or_checkpoint = file.name.startswith((".", "step-"))
-    is_the_targets_own = file.name in ("lock", "spec.json", "result.json")
+    is_the_targets_own = file.name.startswith(("lock", "spec.json", "result.json"))
     return not (is_draft_or_checkpoint or is_the_targets_own or "wandb" in file.parts)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import harness
@@ -34,10 +34,14 @@ def source_digest(files: Mapping[str, bytes] | None = None) -> str:
     return hashlib.sha256(repr(sources).encode()).hexdigest()[:12]
 
 
+def snapshot_name(plugins: Iterable[str], files: Mapping[str, bytes] | None = None) -> str:
+    """The source's digest, followed by each plugin's digest after a plus sign."""
+    return "+".join([source_digest(files), *sorted(plugins)])
+
+
 def take_snapshot(folder: Path, plugins: Mapping[str, bytes]) -> Path:
-    """The snapshot's name is the source's digest, followed by each plugin's digest after a plus sign."""
     files = _sources(own_snapshot())
-    snapshot = folder / "+".join([source_digest(files), *sorted(plugins)])
+    snapshot = folder / snapshot_name(plugins, files)
     files |= {f"plugins/{digest}.py": code for digest, code in plugins.items()}
     if snapshot.exists():
         _restore(snapshot, files)
@@ -61,16 +65,22 @@ def _restore(snapshot: Path, files: Mapping[str, bytes]) -> None:
     for stray in {*links, *(file for name, file in present.items() if name not in files)}:
         warn(f"{stray} is no part of that code snapshot, and was removed")
         stray.unlink(missing_ok=True)
-    for name, content in files.items():
-        path = snapshot / name
-        found = path.read_bytes() if path.is_file() else None
-        # A plugin keeps its digest when its comments are edited.
-        same_plugin = (
-            found and name.startswith("plugins/") and _digest_of_plugin(found) == code_digest(content)
-        )
-        if found != content and not same_plugin:
-            warn(f"{path} of the code snapshot was missing or damaged, and was written again")
-            write_bytes(path, content)
+    damaged = [name for name, content in files.items() if not _holds(snapshot, name, content)]
+    for name in damaged:
+        write_bytes(snapshot / name, files[name])
+    if damaged:
+        more = f" and {len(damaged) - 1} more" if damaged[1:] else ""
+        warn(f"the code snapshot {snapshot} had lost {damaged[0]}{more}, and was restored")
+
+
+def _holds(snapshot: Path, name: str, content: bytes) -> bool:
+    if not (snapshot / name).is_file():
+        return False
+    found = (snapshot / name).read_bytes()
+    # A plugin keeps its digest when its comments are edited.
+    return (
+        _digest_of_plugin(found) == code_digest(content) if name.startswith("plugins/") else found == content
+    )
 
 
 def _discard_bytecode(snapshot: Path) -> None:

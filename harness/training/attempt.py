@@ -68,7 +68,7 @@ def attempt(
         recorder = None
         if attempt_log:
             recorder = stack.enter_context(
-                closing(Recorder(attempt_log, trainer, files, state, best_weights, asked))
+                closing(Recorder(attempt_log, trainer, files, state, best_weights, asked, registry.metrics))
             )
         del best_weights
         finished = loop.train(trainer, files, state, recorder, should_stop, speed)

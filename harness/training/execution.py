@@ -20,9 +20,9 @@ from harness.training.memory import fitting_micro_batch, keep_freed_memory
 from harness.training.ranks import Ranks
 from slurm.job import NodeFault
 
-# A block is compiled for whole and ragged micro-batches, in training and in validation, and perhaps once more
-# for the first block. Past this limit torch would silently run it eagerly.
-GRAPHS_PER_BLOCK = 32
+# A block is compiled for whole and ragged micro-batches, in training and in validation, and a rule that reads
+# its layer's index is compiled again for each layer. Past this limit torch would silently run it eagerly.
+MAX_GRAPHS = 8192
 COMPILER_CACHE_BYTES = 5e8
 
 
@@ -45,7 +45,9 @@ class Execution:
             # cuDNN's attention has no deterministic backward pass, but flash attention has one.
             torch.backends.cuda.enable_cudnn_sdp(not self.deterministic)
         if self.compile:
-            torch._dynamo.config.recompile_limit = GRAPHS_PER_BLOCK
+            torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = (
+                MAX_GRAPHS
+            )
             # Otherwise DDP cuts each block into several graphs, for an overlap that separate blocks already give.
             torch._dynamo.config.optimize_ddp = False
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from baselines.optimisers import rate_factor
-from harness.data.batches import TrainingBatches, extend_digest, validation_blocks
+from harness.data.batches import extend_digest, validation_blocks
 from harness.data.tokenizers import Tokens
 from harness.data.tokens import TokenFiles
 from harness.spec import RunSpec
@@ -33,13 +33,35 @@ def train(
     speed: Callable[[float], dict[str, float]],
 ) -> bool:
     """Continues from `state`. Returns True once the run has finished, and False if it saved and stopped."""
-    spec, ranks = trainer.spec, trainer.ranks
-    blocks = validation_blocks(files.tokens("validation"), spec.model.context, spec.eval.tokens)
-    line: dict[str, Any] = {}
-    if state.step == 0:
-        line = {"step": 0, "val_loss": trainer.validate(blocks), "seconds": 0.0}
+    for line, stop in steps(trainer, files, state, should_stop, speed):
         if recorder:
             recorder.append(line)
+        if line["step"] == 0:
+            continue
+        divergence = _divergence(trainer.spec, line)
+        if divergence or line["step"] == trainer.spec.train.steps:
+            if recorder:
+                recorder.finish(divergence)
+            return True
+        if recorder and (stop or recorder.save_is_due):
+            recorder.save()
+        if stop:
+            break
+    return False
+
+
+def steps(
+    trainer: Trainer,
+    files: TokenFiles,
+    state: TrainingState,
+    should_stop: Callable[[], bool] = lambda: False,
+    speed: Callable[[float], dict[str, float]] = lambda _: {},
+) -> Iterator[tuple[dict[str, Any], bool]]:
+    """Takes the steps after `state`. Yields each one's line of metrics, and whether any rank wants to stop."""
+    spec, ranks = trainer.spec, trainer.ranks
+    blocks = validation_blocks(files.tokens("validation"), spec.model.context, spec.eval.tokens)
+    if state.step == 0:
+        yield {"step": 0, "val_loss": trainer.validate(blocks), "seconds": 0.0}, False
 
     for step, batch, staged in _prefetched(trainer, files, state.step + 1):
         began = time.perf_counter()
@@ -50,31 +72,19 @@ def train(
         state.step, state.seconds = step, state.seconds + elapsed
         state.batch_digest = extend_digest(state.batch_digest, batch)
 
-        factor = rate_factor(spec.schedule, step, spec.train.steps)
-        line = {"step": step, "train_loss": train_loss, "grad_norm": grad_norm, "lr_factor": factor}
+        line: dict[str, Any] = {"step": step, "train_loss": train_loss, "grad_norm": grad_norm}
+        line["lr_factor"] = rate_factor(spec.schedule, step, spec.train.steps)
         if teleport:
             line["teleport"] = asdict(teleport)
         if step % spec.eval.every == 0 or step == spec.train.steps:
             line |= {"val_loss": trainer.validate(blocks), "seconds": state.seconds, **speed(elapsed)}
-        if recorder:
-            recorder.append(line)
-
-        if _divergence(spec, line) or step == spec.train.steps:
-            break
-        if recorder and (stop or recorder.save_is_due):
-            recorder.save()
-        if stop:
-            return False
-
-    if recorder:
-        recorder.finish(_divergence(spec, line))
-    return True
+        yield line, bool(stop)
 
 
 def _prefetched(trainer: Trainer, files: TokenFiles, first: int) -> Iterator[tuple[int, Tokens, Tensor]]:
     """Each step with its global batch and this rank's share, read while earlier steps compute."""
     spec = trainer.spec
-    batches = TrainingBatches(files.tokens("train"), spec.model.context, spec.train.batch_size, spec.seed)
+    batches = files.batches(spec)
     with ThreadPoolExecutor(READ_AHEAD) as readers:
         upcoming = deque(readers.submit(batches, first + ahead) for ahead in range(READ_AHEAD))
         for step in range(first, spec.train.steps + 1):

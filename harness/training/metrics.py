@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.runs.metrics_log import has_every_step
 from harness.storage import FORMAT, Damaged, naming
+from slurm.locks import confirm
 
 
 def finite(value: Any) -> Any:
@@ -36,6 +37,7 @@ class MetricsFile:
 
     def append(self, line: Mapping[str, Any]) -> None:
         versioned = {**line, "format": FORMAT} if line["step"] == 0 else line
+        confirm()
         with naming(self.path):
             self.file.write(json.dumps(finite(versioned)) + "\n")
 

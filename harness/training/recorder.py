@@ -2,17 +2,19 @@
 
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import Tensor
 
+from baselines.metrics import Metric, measure
 from harness.data.tokens import TokenFiles
 from harness.runs.attempt_log import AttemptLog
 from harness.spec import ExecSettings
 from harness.training import checkpoints
 from harness.training.metrics import MetricsFile
-from harness.training.result import data_record, diverged_result, done_result
+from harness.training.result import data_record, diverged_result, done_result, probe_tokens
 from harness.training.tracking import Tracker
 from harness.training.trainer import Trainer, in_section
 from harness.training.weights import model_weights, write_tensors
@@ -39,6 +41,7 @@ class Recorder:
         state: TrainingState,
         best: dict[str, Tensor],
         asked: ExecSettings,
+        plugin_metrics: Mapping[str, Metric],
     ) -> None:
         self.attempt_log, self.trainer, self.files, self.state = attempt_log, trainer, files, state
         self.run = attempt_log.run
@@ -46,6 +49,8 @@ class Recorder:
         self.best = best
         self.metrics = MetricsFile(self.run.metrics, state.metrics_bytes, state.step)
         self.tracker = Tracker(asked.wandb_project, self.run, attempt_log.notice)
+        self.plugin_metrics = plugin_metrics
+        self.probe = probe_tokens(trainer.spec, files, trainer.model)
         self.interval = asked.checkpoint_seconds
         self.last_save = time.monotonic()
 
@@ -56,6 +61,8 @@ class Recorder:
             self.best = {
                 name: w.to("cpu", copy=True) for name, w in model_weights(self.trainer.model).items()
             }
+        if "val_loss" in line and (logged := self._measure_plugin_metrics()):
+            line = line | {"logged": logged}
         # With these digests, the log shows what the run trained on even if its other records are lost.
         digests = {"batch_digest": state.batch_digest} if line["step"] else data_record(self.files)
         self.metrics.append(line | digests if "val_loss" in line else line)
@@ -63,6 +70,18 @@ class Recorder:
         self.attempt_log.reached(line["step"])
         if "val_loss" in line:
             print(f"step {line['step']}: validation loss {line['val_loss']:.4f}")
+
+    def _measure_plugin_metrics(self) -> dict[str, list[float | None]]:
+        """They are no part of the result, so a fault in one must not end a run of many hours."""
+        try:
+            return measure(self.trainer.model, self.plugin_metrics, self.probe) if self.plugin_metrics else {}
+        except Exception as error:
+            self.plugin_metrics = {}
+            self.attempt_log.notice(
+                f"a plugin's metric failed at step {self.state.step}, so this attempt logs no more of them: "
+                f"{type(error).__name__}: {error}"
+            )
+            return {}
 
     @property
     def save_is_due(self) -> bool:

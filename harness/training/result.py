@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baselines.energies import log_interaction_energy, potential_energy
 from baselines.model import GPT
-from harness.data.batches import TrainingBatches, extend_digest, validation_blocks
+from harness.data.batches import extend_digest, validation_blocks
 from harness.data.tokens import SPLITS, TokenFiles
 from harness.errors import InputError
 from harness.runs import metrics_log
@@ -23,7 +23,7 @@ PROBE_SEQUENCES = 4
 
 
 def data_record(files: TokenFiles) -> dict[str, str]:
-    splits = {f"{split}_data": files.manifest["splits"][split]["sha256"][:16] for split in SPLITS}
+    splits = {f"{split}_data": files.split_digest(split) for split in SPLITS}
     return {"data_digest": files.digest, **splits}
 
 
@@ -66,8 +66,7 @@ def _energies(model: GPT, tokens: Tensor) -> list[dict[str, float]]:
 
 def batch_digest(spec: RunSpec, files: TokenFiles, steps: int, heartbeat: Callable[[], None]) -> str:
     """The running digest after this many steps. It reads every batch, so it is only for a lost record."""
-    batches = TrainingBatches(files.tokens("train"), spec.model.context, spec.train.batch_size, spec.seed)
-    digest = ""
+    batches, digest = files.batches(spec), ""
     for step in range(1, steps + 1):
         digest = extend_digest(digest, batches(step))
         if step % 100 == 0:
@@ -99,8 +98,8 @@ def rebuild_result(attempt_log: AttemptLog, files: TokenFiles, model: GPT) -> No
         # An earlier release trained this run. It logged no digests, and made no checksums either.
         result["batch_digest"] = batch_digest(spec, files, spec.train.steps, attempt_log.write)
         del result["train_data"], result["validation_data"]
-    else:
-        run.write_checksums(result, keep=run.checksums())
+    elif recorded := run.checksums():
+        run.write_checksums(result, keep=recorded)
     attempt_log.withdraw(notice)
     run.write_result(result)
     run.discard_checkpoints()

@@ -51,8 +51,10 @@ class Tracker:
 
     def append(self, line: Mapping[str, Any]) -> None:
         if self.remote:
+            # W&B draws no list, so each layer's value of a plugin's metric gets a key of its own.
+            by_layer = {name: dict(enumerate(values)) for name, values in line.get("logged", {}).items()}
             with self._only_warning():
-                self.remote.log(flatten(line))
+                self.remote.log(flatten({**line, "logged": by_layer}))
 
     def close(self) -> None:
         """`finish` waits for the upload, which never ends without a network, so it gets a time limit."""

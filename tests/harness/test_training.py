@@ -10,16 +10,15 @@ import torch
 from harness.bench import contenders
 from harness.errors import InputError
 from harness.rules import RuleRegistry
-from harness.runs.locks import LOCK_PATIENCE_SECONDS
 from harness.runs.output import Output
 from harness.runs.reuse import adopt
-from harness.storage import locked
 from harness.suites.selection import DataPaths
 from harness.training import memory, weights
 from harness.training.ranks import joined
 from harness.training.trainer import Trainer
 from harness.training.weights import load_model
 from slurm.job import Job, NodeFault
+from slurm.locks import PATIENCE_SECONDS, locked
 from tests.tiny import interrupted, losses, tiny_run, train_in_process
 
 # Teleports on steps 3, 6, 9 and 12, and a total radius that the later ones run into.
@@ -192,7 +191,7 @@ def test_a_run_that_diverged_by_a_fault_can_be_resumed(trained, tmp_path, monkey
 
 
 def test_a_held_run_is_left_to_its_holder(tmp_path, monkeypatch):
-    monkeypatch.setitem(LOCK_PATIENCE_SECONDS, "local", 0)
+    monkeypatch.setitem(PATIENCE_SECONDS, "local", 0)
     run = Output(tmp_path).run(tiny_run())
     with locked(run.lock):
         train_in_process(tmp_path, tiny_run())
@@ -251,7 +250,7 @@ def test_a_new_run_refuses_other_tokens_than_its_neighbours(trained, tmp_path):
 
 
 def test_a_cluster_job_that_finds_its_run_held_is_retried(tmp_path, monkeypatch):
-    monkeypatch.setitem(LOCK_PATIENCE_SECONDS, "cluster", 0)
+    monkeypatch.setitem(PATIENCE_SECONDS, "cluster", 0)
     with locked(Output(tmp_path).run(tiny_run()).lock), pytest.raises(NodeFault, match="another process"):
         train_in_process(tmp_path, tiny_run(), Job(notes=tmp_path))
 

@@ -1,0 +1,115 @@
+"""What an output folder keeps of each `reproduce` command: its suite files, options, plugins and claims."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+from harness.data.addresses import HubPath
+from harness.storage import Damaged, digest_of, write_bytes
+from harness.suites.downstream import Downstream
+from harness.suites.file import label
+from harness.suites.grid import Grid
+from harness.suites.reporting import Claim, ReportSettings
+from harness.suites.stored import StoredGrid
+
+# The record may be someone else's, so a name in it must not lead out of its folder.
+FileName = Annotated[str, StringConstraints(pattern=r"^[^/\x00]*[^/\x00.][^/\x00]*$")]
+
+
+class Sweep(BaseModel):
+    when: dict[str, list[Any]]
+    values: dict[str, list[Any]]
+
+
+class Command(BaseModel):
+    """Its suite files and plugins are copied to `OUT/sources/DIGEST/`. Nothing loads those copies by itself."""
+
+    model_config = ConfigDict(frozen=True)
+
+    suite: str
+    from_folder: bool = False  # Whether SUITE was an output folder, which `suite` had made.
+    files: list[FileName] = []  # The suite's own file comes last, after those that it extends.
+    plugins: list[FileName] = []
+    sources: FileName
+    only: dict[str, list[str]] = {}
+    settings: dict[str, Any] = {}
+    seeds: int | None = None
+    data: dict[str, str] = {}
+    claims: list[Claim] = []
+    report: ReportSettings = Field(default_factory=ReportSettings)
+    sweeps: list[Sweep] = []
+    downstream: Downstream = Field(default_factory=Downstream)
+    # The files' contents by name, until they are stored.
+    contents: dict[str, bytes] = Field(default={}, exclude=True)
+
+    @classmethod
+    def of(cls, grid: Grid) -> Self:
+        suite, selection = grid.suite, grid.selection
+        contents: dict[str, bytes] = {}
+        files = _read_into(contents, suite.files)
+        plugins = _read_into(contents, [*suite.plugins, *selection.plugins])
+        return cls(
+            suite=suite.name,
+            from_folder=isinstance(grid, StoredGrid),
+            files=files,
+            plugins=plugins,
+            sources=sources_digest(contents),
+            only=dict(selection.only),
+            settings=dict(selection.settings),
+            seeds=selection.seeds,
+            data={
+                name: str(source.pinned() if isinstance(source, HubPath) else source.resolve())
+                for name, source in {**suite.data, **selection.data}.items()
+            },
+            claims=list(suite.claims),
+            report=suite.report,
+            sweeps=[Sweep(when=dict(sweep.when), values=dict(sweep.values)) for sweep in suite.sweeps],
+            downstream=suite.downstream,
+            contents=contents,
+        )
+
+    def options(self) -> list[str]:
+        """The words of the command line after SUITE, apart from --plugin."""
+        pairs = [("--only", f"{axis}={','.join(values)}") for axis, values in self.only.items()]
+        pairs += [("--set", f"{key}={label(value)}") for key, value in self.settings.items()]
+        pairs += [("--seeds", str(self.seeds))] if self.seeds else []
+        pairs += [("--data", f"{name}={source}") for name, source in self.data.items()]
+        return [word for pair in pairs for word in pair]
+
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    def folder(self, out: Path) -> Path:
+        return out / "sources" / self.sources
+
+    def write_sources(self, out: Path) -> None:
+        for name, content in self.contents.items():
+            path = self.folder(out) / name
+            if not path.is_file() or path.read_bytes() != content:
+                write_bytes(path, content)
+
+    def read_sources(self, out: Path) -> dict[str, bytes]:
+        paths = [self.folder(out) / name for name in (*self.files, *self.plugins)]
+        contents = {path.name: path.read_bytes() for path in paths if path.is_file()}
+        if sources_digest(contents) != self.sources:
+            suspects = [path.name for path in paths if path.name not in contents] or contents
+            raise Damaged(f"{self.folder(out)} no longer holds {' or '.join(suspects)} as it was run")
+        return contents
+
+
+def sources_digest(contents: Mapping[str, bytes]) -> str:
+    return digest_of({name: hashlib.sha256(content).hexdigest() for name, content in contents.items()})
+
+
+def _read_into(contents: dict[str, bytes], paths: Iterable[Path]) -> list[str]:
+    """Adds the files under their own names, and returns those. A name that is taken gets a number in front."""
+    names = []
+    for path in paths:
+        content = path.read_bytes()
+        name = path.name if contents.get(path.name, content) == content else f"{len(contents)}-{path.name}"
+        contents[name] = content
+        names.append(name)
+    return list(dict.fromkeys(names))
