@@ -62,7 +62,7 @@ def score_in(column: str | None) -> Score | None:
         benchmark = Benchmark(found[1], int(found[2]))
         title = f"{TASKS.get(benchmark.task, benchmark.task)} {benchmark.shots}-shot"
         title += ", length-normalised" if found[3] else ""
-        return Score(found[0], title, True, benchmark.column("items"))
+        return Score(found[0], title, True, benchmark.column("digest"))
     return None
 
 

@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from paper_tables.errors import TableError
 from paper_tables.names import ACCURACIES, DATASETS, LOSSES, RULES, SIZES, setting_label
-from paper_tables.reading import read_results
-from paper_tables.results import TableError, parse_runs
+from paper_tables.reading import read_table
+from paper_tables.results import UNFINISHED, Run, parse_runs
 
 Mark = Literal["stated", "cited", "assumed", "corrected"]
 Pairs = tuple[tuple[str, str], ...]
@@ -107,6 +108,7 @@ class Paper(Record):
     noise: Noise
     task_items: dict[str, int]
     corrections: str = ""  # The name of the user's corrected table.
+    warnings: tuple[str, ...] = ()  # What was left out when that table was read.
 
     def trained(self, dataset: str, size: str) -> bool:
         return any((key.dataset, key.size) == (dataset, size) for key in self.numbers)
@@ -117,8 +119,11 @@ def load_paper(corrections: Path | None = None) -> Paper:
     paper = _published()
     if corrections is None:
         return paper
-    numbers = paper.numbers | _corrected_numbers(corrections)
-    return paper.model_copy(update={"numbers": numbers, "corrections": corrections.name})
+    table = read_table(corrections)
+    numbers = paper.numbers | _corrected_numbers(corrections, parse_runs(table.runs))
+    return paper.model_copy(
+        update={"numbers": numbers, "corrections": corrections.name, "warnings": table.warnings}
+    )
 
 
 @cache
@@ -135,15 +140,17 @@ def _rows(name: str) -> list[dict[str, Any]]:
     return list(csv.DictReader((DATA / name).read_text(encoding="utf-8").splitlines()))
 
 
-def _corrected_numbers(path: Path) -> dict[NumberKey, Number]:
+def _corrected_numbers(path: Path, runs: list[Run]) -> dict[NumberKey, Number]:
     numbers = {}
-    for run in parse_runs(read_results(path)):
+    for run in runs:
         where = f"{path}: {setting_label(run.dataset, run.size)}, {run.rule}"
         has_known_axes = run.dataset in DATASETS and run.size in SIZES and run.rule in RULES
         if not has_known_axes or run.teleport == "on":
             raise TableError(f"{where} is not a cell of the paper's tables. Remove the row.")
         if run.status == "diverged":
             raise TableError(f"{where} has a loss that is not finite. Leave unknown cells empty.")
+        if run.status in UNFINISHED or run.text("protocol") != "paper":
+            raise TableError(f"{where} is not a finished run of the paper's protocol. Remove the row.")
         for metric in (*LOSSES, *ACCURACIES):
             key = NumberKey(run.dataset, run.size, run.rule, metric)
             if (value := run.number(metric)) is None:

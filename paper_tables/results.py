@@ -118,6 +118,11 @@ class Run:
         return self.status == "done"
 
     @property
+    def recipe(self) -> tuple[str, str]:
+        """Runs with the same axes are seeds of one arm only if they also agree in this."""
+        return self.text("recipe") or self.text("deviations"), self.text("protocol")
+
+    @property
     def swept(self) -> str:
         """What a run of a sweep tries. It is empty for other runs, whose tuned values do not identify them."""
         return self.text("tuned") if self.tuning else ""

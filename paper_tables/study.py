@@ -383,13 +383,14 @@ def _has_only_variants_to_compare(settings: list[Setting]) -> bool:
 
 def _arms(runs: list[Run], sweeps: Mapping[tuple[str, ...], Sweep]) -> Iterable[Arm]:
     for same_axes in grouped(runs, lambda run: (run.rule, run.teleport, run.control)).values():
-        recipes = grouped(same_axes, lambda run: (run.text("recipe"), run.text("protocol")))
+        recipes = grouped(same_axes, lambda run: run.recipe)
         for (recipe, protocol), seeds in sorted(recipes.items()):
+            version = seeds[0].text("recipe")[:8] or recipe or protocol
             arm = Arm(tuple(seeds), sweep=sweeps.get(sweep_key(seeds[0])))
             if len({run.seed for run in seeds}) < len(seeds):
                 where = arm.first.setting
                 raise TableError(f"{where} has {arm.label} twice for one seed. Give each run its own seed.")
-            yield arm if len(recipes) == 1 else replace(arm, version=recipe[:8] or protocol)
+            yield arm if len(recipes) == 1 else replace(arm, version=version)
 
 
 def curves_by_run(curves: pd.DataFrame, ids: set[str]) -> dict[str, pd.DataFrame]:

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paper_tables import Results, TableError, exit_code, judge, read_results
+from paper_tables import Results, TableError, exit_code, judge, read_results, read_table
+from paper_tables.reading import read_curves
 from paper_tables.report.formats import csv_text
 from tests.paper_tables.synthetic import verdicts
 
@@ -83,6 +84,18 @@ def test_every_way_of_saving_a_table_reads_the_same(read, content):
         ("teleport," + HEADER + "maybe," + ROW, "neither on nor off"),
         ("status," + HEADER + "over," + ROW, "one of: done"),
         ("hellaswag_10shot_acc_norm," + HEADER + "31.8," + ROW, "Write 0.318 or 31.8%"),
+        (
+            HEADER + ROW + 'owt,small,gd-euler,"1,250"\n',
+            "row 3: best_val_loss '1,250' may mean 1.250 or 1250",
+        ),
+        ("steps," + HEADER + "30.000," + ROW, "row 2: steps '30.000' may mean"),
+        (HEADER + "owt,small,gd-euler,2_99\n", "is not a number"),
+        ("dataset,size,rule,best val loss (bits)\n" + ROW, "not a loss in nats"),
+        ("run," + HEADER + "#first," + ROW, "row 2: '#first' may be a run's label or start a comment"),
+        (HEADER[:-1] + ",notes\n" + ROW[:-1] + ',"good\nowt,small,gd-euler,3,\n', "row 3: .* quotation mark"),
+        (HEADER + ROW + "openweb", "row 3: .* cut off"),
+        (HEADER + ROW + "owt,small,gd-euler", "row 3: .* cut off"),
+        (HEADER + ROW + "owt,small,gd-euler,", "row 3: .* cut off"),
         (b"PK\x03\x04", "Save the sheet as CSV"),
     ],
 )
@@ -145,3 +158,128 @@ def test_public_reproductions_get_their_known_verdicts(name, level, codes):
     assert verdicts(checks, kind="gap") == ["match"] * 2 * compares_rules
     assert verdicts(checks, claim=4) == ["inconclusive"] * compares_rules
     assert (exit_code(checks, runs), exit_code(checks, runs, strict=True)) == codes
+
+
+def table(tmp_path, text, **options):
+    (tmp_path / "theirs.csv").write_text(text, encoding="utf-8")
+    return read_table(tmp_path / "theirs.csv", **options)
+
+
+def test_a_wandb_export_is_read_as_it_comes(tmp_path):
+    found = table(
+        tmp_path,
+        '"Name","State","Notes","config.dataset","size","rule","_step","best_val_loss"\n'
+        '"fern-1","crashed","-","openwebtext","small","gd-lie-trotter","12","3.5"\n'
+        '"fern-2","finished","a,\nb","openwebtext","small","gd-lie-trotter","300","2.991"\n'
+        '"reef-3","killed","-","openwebtext","small","nesterov-lie-trotter","7","3.384"\n'
+        '"moss-4","running","-","openwebtext","small","polyak-lie-trotter","9","3.127"\n'
+        '"#lake","finished","-","openwebtext","small","gd-euler","0",""\n',
+    )
+    assert list(found.runs["status"]) == ["done", "failed", "running", "unreported"]
+    checks = judge(found)
+    assert [(check.rule, check.verdict) for check in checks if check.measured] == [
+        ("gd-lie-trotter", "match")
+    ]
+    assert exit_code(checks, found.runs) == 3
+    assert "row 2: left out, as it did not finish and row 4 is the same run" in found.warnings[0]
+    assert found.warnings[1].endswith("ignored, and change no verdict: Name, Notes, _step.")
+
+
+def test_the_wandb_export_of_our_own_runs_gives_final_losses_and_shows_a_paused_run(tmp_path):
+    text = "State,dataset,size,rule,train.steps,step,val_loss\n"
+    text += "finished,owt,small,gd-euler,30000,30000,3.01\nfinished,owt,small,polyak-euler,30000,900,4.7\n"
+    runs = table(tmp_path, text).runs
+    assert runs[["status", "protocol", "final_val_loss"]].to_numpy().tolist() == [
+        ["done", "paper", 3.01],
+        ["interrupted", "paper", 4.7],
+    ]
+    assert read_curves(tmp_path / "theirs.csv") is None
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "verdict"),
+    [
+        ("steps", "3000", "not-comparable"),
+        ("protocol,max_iters", "paper,3000", "not-comparable"),
+        ("iter", "1200", "not-comparable"),
+        ("n_layer", "6", "not-comparable"),
+        ("optimizer", "AdamW", "not-comparable"),
+        ("muon_lr", "0.002", "not-comparable"),
+        ("tokens", "1e9", "not-comparable"),
+        ("data.documents", "1000", "not-comparable"),
+        ("deviations", "fewer steps", "not-comparable"),
+        ("batch_size,gradient_accumulation_steps", "12,8", "not-comparable"),
+        ("use_teleportation", "true", "no-reference"),
+        ("finished", "no", "missing"),
+        ("status,State", "done,crashed", "missing"),
+        ("max_iters,iter", "30000,1200", "missing"),
+        ("batch_size,gradient_accumulation_steps", "12,40", "mismatch"),
+        ("max_iters,iter,tokens,optimizer,adamw_lr", "30000,29999,14750000000,Muon+AdamW,1e-3", "mismatch"),
+        ("steps,use_teleportation,finished", ",false,yes", "mismatch"),
+    ],
+)
+def test_a_row_is_judged_by_the_paper_only_if_its_own_columns_allow_it(tmp_path, columns, cells, verdict):
+    found = table(tmp_path, f"{columns},{HEADER}{cells},owt,small,gd-lie-trotter,3.412\n")
+    assert verdicts(judge(found), kind="level") == [verdict]
+    assert len(found.warnings) == (verdict == "not-comparable")
+
+
+def test_rows_of_other_lengths_are_not_pooled_as_seeds(tmp_path):
+    found = table(tmp_path, f"seed,steps,{HEADER}0,3000,{ROW}1,5000,{ROW}2,30000,{ROW}")
+    assert {check.version: check.seeds for check in judge(found) if check.kind == "level"} == {
+        "steps=3000": 1,
+        "steps=5000": 1,
+        "paper": 1,
+    }
+
+
+def test_every_line_is_a_row_or_is_named(tmp_path):
+    found = table(tmp_path, f"My runs\nrun,{HEADER}#2,{ROW}# redo, maybe\n\nSource: my notebook\n")
+    assert list(found.runs["run"]) == ["#2"]
+    assert "lines 1, 4, 6 were left out" in found.warnings[0]
+    assert "line 3 was left out" in table(tmp_path, f"{HEADER}{ROW}#owt,small,gd-euler,3\n").warnings[0]
+
+
+def test_a_name_that_looks_like_a_typo_can_be_declared_ones_own(tmp_path):
+    text = HEADER + "owt,small,SGD-Euler,3\n"
+    with pytest.raises(TableError, match="--own SGD-Euler"):
+        table(tmp_path, text)
+    assert list(table(tmp_path, text, own_names=["sgd-euler"]).runs["rule"]) == ["sgd-euler"]
+
+
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_a_baseline_that_is_cut_anywhere_in_a_row_is_refused(tmp_path, quote):
+    rows = [
+        "id,dataset,size,rule,best_val_loss,recipe",
+        "a1,sotu,tiny,gd-euler,2.51,r1",
+        "b2,sotu,tiny,mine,2.42,r2",
+    ]
+    lines = [",".join(quote + cell + quote for cell in row.split(",")) + "\n" for row in rows]
+    assert len(table(tmp_path, "".join(lines), is_baseline=True).runs) == 2
+    for length in range(1, len(lines[2])):
+        with pytest.raises(TableError, match=r"row 3: "):
+            table(tmp_path, "".join(lines[:2]) + lines[2][:length], is_baseline=True)
+
+
+def test_a_table_of_curves_has_a_row_for_each_validation(tmp_path):
+    path = tmp_path / "curves.csv"
+    path.write_text("Dataset;Size;Rule;Step;Val loss\nOWT;small;GD+Euler;50;\nOWT;small;GD+Euler;100;9,56\n")
+    rows, warnings = read_curves(path)
+    assert [
+        (line, row["rule"], row["step"], row["val_loss"], row["protocol"]) for line, row in rows.items()
+    ] == [(3, "gd-euler", 100, 9.56, "paper")]
+    assert not warnings
+
+
+@settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@given(
+    name=st.sampled_from(["règle", "größe", "µ-step", "a–b", "naïve (v2)"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+    delimiter=st.sampled_from(",;\t|"),
+    seeds=st.integers(1, 60),
+)
+def test_a_name_survives_every_encoding_and_delimiter(tmp_path_factory, name, encoding, delimiter, seeds):
+    path = tmp_path_factory.getbasetemp() / "encoded.csv"
+    text = "seed," + HEADER + "".join(f"{seed},owt,small,{name},2.9\n" for seed in range(seeds))
+    path.write_bytes(text.replace(",", delimiter).encode(encoding))
+    assert list(read_results(path)["rule"]) == [name] * seeds
