@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from baselines.settings import Settings
+from harness.data.addresses import Source, parse_source
 from harness.errors import InputError, unknown, validated
 from harness.spec import flatten
 from harness.storage import read_toml
@@ -71,7 +72,7 @@ class Suite:
     controls: tuple[Clause, ...] = ()
     sweeps: tuple[Clause, ...] = ()
     plugins: tuple[Path, ...] = ()
-    data: Mapping[str, Path] = field(default_factory=dict)
+    data: Mapping[str, Source] = field(default_factory=dict)
     downstream: Downstream = field(default_factory=Downstream)
     claims: tuple[Claim, ...] = ()
     report: ReportSettings = field(default_factory=ReportSettings)
@@ -180,7 +181,7 @@ def _extend(parent: Suite, path: Path, file: _SuiteFile) -> Suite:
     claims = {claim.name: claim for claim in parent.claims} | _claims(file.claim, f"{path}, [[claim]]")
     axes = {**parent.axes, **_lists(file.axes, f"{path}, [axes]")}
     plugins = [path.parent / Path(plugin).expanduser() for plugin in file.plugins]
-    data = {name: path.parent / Path(source).expanduser() for name, source in file.data.items()}
+    data = {name: parse_source(source, path.parent) for name, source in file.data.items()}
     return Suite(
         name=path.stem,
         description=file.description,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from harness.data.addresses import HubPath, Source, parse_source
 from harness.errors import InputError
 from harness.suites.downstream import BENCHMARKS
 
@@ -35,26 +36,32 @@ def parse_only(arguments: Iterable[str]) -> dict[str, list[str]]:
     return only
 
 
-def parse_data(arguments: Iterable[str]) -> dict[str, Path]:
-    return {name: Path(path).expanduser() for name, path in _pairs("--data", "NAME=PATH", arguments)}
+def parse_data(arguments: Iterable[str]) -> dict[str, Source]:
+    return {name: parse_source(text) for name, text in _pairs("--data", "NAME=PATH", arguments)}
 
 
 @dataclass(frozen=True)
 class DataPaths:
-    """The local files that --data and a suite's [data] table give, sorted by what they replace."""
+    """The files and hub data sets that --data and a suite's [data] table give, sorted by what they replace."""
 
-    corpora: Mapping[str, Path] = field(default_factory=dict)
+    corpora: Mapping[str, Source] = field(default_factory=dict)
     tasks: Mapping[str, Path] = field(default_factory=dict)
     gpt2: Path | None = None  # A folder with GPT-2's tokenizer, and perhaps the reference models.
 
     @classmethod
-    def parse(cls, paths: Mapping[str, Path]) -> Self:
+    def parse(cls, sources: Mapping[str, Source]) -> Self:
+        paths = {name: source for name, source in sources.items() if isinstance(source, Path)}
         for name, path in paths.items():
             if not path.exists():
                 raise InputError(f"the path given for {name}, {path}, does not exist")
-        corpora = dict(paths)
-        tasks = {task: corpora.pop(task) for task in BENCHMARKS if task in corpora}
-        gpt2 = corpora.pop("gpt2", None)
+        corpora = dict(sources)
+        for name in (*BENCHMARKS, "gpt2"):
+            if isinstance(corpora.pop(name, None), HubPath):
+                raise InputError(
+                    f"--data {name}=PATH takes a local copy: without it, {name} comes from the hub"
+                )
+        tasks = {task: paths[task] for task in BENCHMARKS if task in paths}
+        gpt2 = paths.get("gpt2")
         if gpt2 and not gpt2.is_dir():
             raise InputError(f"the path given for gpt2, {gpt2}, must be a folder that holds GPT-2's files")
         return cls(corpora, tasks, gpt2)
@@ -65,7 +72,7 @@ class Selection:
     only: Mapping[str, list[str]] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
     seeds: int | None = None
-    data: Mapping[str, Path] = field(default_factory=dict)
+    data: Mapping[str, Source] = field(default_factory=dict)
     plugins: Sequence[Path] = ()
 
     @classmethod
