@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import webencodings
+
 from harness.errors import InputError
 from slurm.locks import Busy as Busy
 from slurm.locks import confirm
@@ -70,9 +72,12 @@ def copy_file(source: Path, target: Path) -> None:
         shutil.copyfile(source, draft)
 
 
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False).encode() + b"\n"
+
+
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    text = json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False)
-    write_bytes(path, f"{text}\n".encode())
+    write_bytes(path, json_bytes(content))
 
 
 def _read_replaceable(path: Path) -> str:
@@ -118,12 +123,15 @@ def text_encoding(start: bytes) -> str:
     return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
+def decode_text(content: bytes) -> str:
+    """A user's text is UTF-8, unless its byte-order mark says otherwise."""
+    return str(webencodings.decode(content, "utf-8", errors="strict")[0])
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     """Reads a file that a user wrote, perhaps on Windows. Its `format` key is optional."""
-    import webencodings
-
     try:
-        content = tomllib.loads(webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0])
+        content = tomllib.loads(decode_text(path.read_bytes()))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None

@@ -127,7 +127,8 @@ class Output:
         result = self.run(planned).result()
         return None if result is None else float(result.get("final_val_loss", "inf"))
 
-    def _listing(self) -> dict[str, Any]:
+    def listing(self) -> dict[str, Any]:
+        """The content of `suite.json`, or of its backup if that file is lost."""
         try:
             return read_json(self.list_file)
         except (FileNotFoundError, NotADirectoryError, Damaged) as error:
@@ -141,16 +142,16 @@ class Output:
 
     def planned_runs(self) -> list[PlannedRun]:
         with parsing(self.list_file):
-            return [self._planned_run(entry) for entry in self._listing()["runs"]]
+            return [self._planned_run(entry) for entry in self.listing()["runs"]]
 
     def scored_datasets(self) -> set[str]:
         """The data sets for whose runs some suite has asked for downstream scores."""
-        return set(self._listing().get("scored_datasets", ()))
+        return set(self.listing().get("scored_datasets", ()))
 
     def commands(self) -> list[Command]:
         """The `reproduce` commands that made this folder, the latest last. Earlier releases kept none."""
         with parsing(self.list_file):
-            return [Command.model_validate(entry) for entry in self._listing().get("commands", ())]
+            return [Command.model_validate(entry) for entry in self.listing().get("commands", ())]
 
     def latest_commands(self) -> list[Command]:
         """The latest command of each suite, so that an option which is taken out of a suite file is gone."""
@@ -196,7 +197,7 @@ class Output:
                 notices += self._unlisted(planned_runs)
             entries = [_entry(planned) for planned in listed.values()]
             scored = sorted(self.scored_datasets().union(scored_datasets))
-            commands = list(self._listing().get("commands", ()))
+            commands = list(self.listing().get("commands", ()))
             if command:
                 command.write_sources(self.path)
                 commands = [*(old for old in commands if old != command.stored()), command.stored()]

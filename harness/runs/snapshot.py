@@ -13,6 +13,8 @@ from harness.spec import RunSpec
 from harness.storage import replacing, write_bytes
 
 PACKAGES = ("baselines", "harness", "paper_tables", "slurm")
+# A bundle has no snapshots. It keeps their plugins in a folder of this name, where they are looked for as usual.
+BUNDLED_CODE = "bundle"
 
 
 def _files_under(root: Path, folder: str = "") -> dict[str, Path]:
@@ -79,7 +81,7 @@ def _holds(snapshot: Path, name: str, content: bytes) -> bool:
     found = (snapshot / name).read_bytes()
     # A plugin keeps its digest when its comments are edited.
     return (
-        _digest_of_plugin(found) == code_digest(content) if name.startswith("plugins/") else found == content
+        digest_of_plugin(found) == code_digest(content) if name.startswith("plugins/") else found == content
     )
 
 
@@ -89,7 +91,7 @@ def _discard_bytecode(snapshot: Path) -> None:
         shutil.rmtree(cache, ignore_errors=True)
 
 
-def _digest_of_plugin(source: bytes) -> str | None:
+def digest_of_plugin(source: bytes) -> str | None:
     try:
         return code_digest(source)
     except (SyntaxError, ValueError):
@@ -101,7 +103,7 @@ def is_whole(snapshot: Path) -> bool:
     source, *plugins = snapshot.name.split("+")
     for digest in plugins:
         copy = snapshot / "plugins" / f"{digest}.py"
-        found = _digest_of_plugin(copy.read_bytes()) if copy.is_file() else None
+        found = digest_of_plugin(copy.read_bytes()) if copy.is_file() else None
         # The first release may have named the copy by a digest that only another Python version gives.
         if found is None or (found != digest and former_digest(copy.read_bytes()) is None):
             return False

@@ -1,0 +1,144 @@
+"""What goes into a bundle: an output folder's records, without weights, logs, paths or host names."""
+
+import re
+import socket
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from harness.runs.damage import warn
+from harness.runs.folder import WEIGHTS, Attempt, RunFolder
+from harness.runs.history import Command, sources_digest
+from harness.runs.metrics_log import first_line
+from harness.runs.output import Output
+from harness.runs.snapshot import BUNDLED_CODE, digest_of_plugin, plugin_copies
+from harness.storage import Damaged, decode_text, json_bytes, read_json
+from harness.terminal import progress
+
+LEFT_OUT = "..."
+# The folders at the start of an absolute path. Between quotes, their names may have spaces.
+_FOLDERS = re.compile(r"""(?<=["'])~?/[^"'\n]*/|(?<![\w:/.~*)\]-])~?/(?:[^\s"'/]+/)+""")
+
+_README = """\
+These are the records of training runs made with yuriibench: each run's settings, losses at every step and
+result, with the suite files and plugins in sources/. The weights are left out. In this folder:
+
+    yuriibench verify .                 checks the files against each other
+    yuriibench verify . --replay 20     also retrains each run's first 20 steps
+    yuriibench report .                 builds the tables and figures
+    yuriibench plan . --out ../again    lists the runs, and what retraining them would cost
+
+None of these executes code from this folder. Retraining a plugin's runs needs --plugin FILE: read it first.
+"""
+
+
+class Anonymiser:
+    """Takes the folders out of absolute paths, and the names of the machines that the runs used."""
+
+    def __init__(self, attempts: Iterable[Attempt]) -> None:
+        hosts = {socket.gethostname(), *(attempt.host for attempt in attempts)}
+        hosts |= {host.partition(".")[0] for host in hosts}
+        longest_first = sorted(filter(None, hosts), key=len, reverse=True)
+        self._hosts = re.compile(rf"(?<!\w)({'|'.join(map(re.escape, longest_first))})(?!\w)")
+        self.home = re.compile(rf"(?<![\w/]){re.escape(str(Path.home()))}(?!\w)")
+
+    def paths(self, text: str) -> str:
+        return _FOLDERS.sub(f"{LEFT_OUT}/", self.home.sub("~", text))
+
+    def prose(self, text: str) -> str:
+        return self._hosts.sub("HOST", self.paths(text))
+
+    def values(self, content: Any) -> Any:
+        """Applies to every string of a JSON file. Host names stay, since one may also be a setting's value."""
+        if isinstance(content, dict):
+            return {key: self.values(value) for key, value in content.items()}
+        if isinstance(content, list):
+            return [self.values(value) for value in content]
+        if isinstance(content, str):
+            return f"{LEFT_OUT}/{Path(content).name}" if content.startswith("/") else self.paths(content)
+        return content
+
+    def attempt(self, attempt: Attempt) -> Attempt:
+        # An error's text can name any machine or file, so only a divergence keeps its cause.
+        cause = attempt.cause if attempt.outcome == "diverged" or not attempt.cause else LEFT_OUT
+        return replace(attempt, host="", pid=0, cause=cause, notices=list(map(self.prose, attempt.notices)))
+
+    def suite_file(self, content: bytes) -> bytes:
+        """Host names go only from comments and the description, since a host may be called `laptop`."""
+        text = self.paths(decode_text(content))
+        return re.sub(r"(?m)#.*|^description\b.*", lambda prose: self.prose(prose[0]), text).encode()
+
+    def plugin(self, name: str, content: bytes) -> bytes:
+        """Its code is part of its runs' ids, so only its comments and docstrings can change."""
+        text = content.decode(errors="surrogateescape")
+        in_comments = re.sub(r"#.*", lambda comment: self.prose(comment[0]), text)
+        for attempt in (self.prose(text), self.paths(in_comments), in_comments):
+            changed = attempt.encode(errors="surrogateescape")
+            if digest_of_plugin(changed) == digest_of_plugin(content):
+                content = changed
+                break
+        if re.search(r"""["']~?/\w+/""", content.decode(errors="replace")):
+            warn(f"the code of the plugin {name} holds an absolute path, which the bundle has to keep")
+        return content
+
+
+def bundled_files(output: Output) -> Iterator[tuple[str, bytes]]:
+    """Each file's name in the bundle, with its content. Only the files that are named here get in."""
+    runs = output.all_runs()
+    anonymous = Anonymiser(attempt for run in runs for attempt in run.attempts())
+    commands = [_anonymous_command(command, output, anonymous) for command in output.commands()]
+    listing = json_bytes(output.listing() | {"commands": [command.stored() for command in commands]})
+    yield "README.txt", _README.encode()
+    yield output.list_file.name, listing
+    yield output.backup_file.name, listing
+    sources = {
+        command.folder(Path()) / name: text for command in commands for name, text in command.contents.items()
+    }
+    yield from ((path.as_posix(), text) for path, text in sources.items())
+    # Earlier releases kept a plugin only in its snapshots, under its digest.
+    digests = {digest for planned in output.planned_runs() for digest in planned.spec.rule_code.split("+")}
+    for name, copy in {
+        copy.name: copy for copy in plugin_copies(output.path) if copy.stem in digests
+    }.items():
+        if not copy.is_symlink():
+            yield f"code/{BUNDLED_CODE}/plugins/{name}", anonymous.plugin(name, copy.read_bytes())
+    for file in sorted(output.path.glob("references/*.json")):
+        yield f"references/{file.name}", json_bytes(anonymous.values(read_json(file)))
+    for run in progress(runs, "bundling runs"):
+        yield from ((f"runs/{run.path.name}/{name}", content) for name, content in _run_files(run, anonymous))
+
+
+def _anonymous_command(command: Command, output: Output, anonymous: Anonymiser) -> Command:
+    try:
+        stored = command.read_sources(output.path)
+    except Damaged as error:
+        raise Damaged(
+            f"{error}: repeat the `reproduce` command of {command.suite}, which copies it again"
+        ) from None
+    contents = {name: anonymous.suite_file(stored[name]) for name in command.files}
+    contents |= {name: anonymous.plugin(name, stored[name]) for name in command.plugins}
+    values = {name: anonymous.values(getattr(command, name)) for name in ("data", "settings")}
+    return command.model_copy(update={**values, "contents": contents, "sources": sources_digest(contents)})
+
+
+def _run_files(run: RunFolder, anonymous: Anonymiser) -> Iterator[tuple[str, bytes]]:
+    log = run.metric_bytes()
+    if problem := run.metrics_problem(log):
+        raise Damaged(problem)
+    if first_line(run.metrics):
+        yield run.metrics.name, log
+    # Checksums and ids cover these three, so they go in unchanged.
+    for file in (run.spec_file, run.result_file, run.checksums_file):
+        if file.exists():
+            content = json_bytes(read_json(file))
+            if anonymous.home.search(content.decode()):
+                warn(f"{file} holds a path in your home folder, which the bundle has to keep")
+            yield file.name, content
+    if attempts := [asdict(anonymous.attempt(attempt)) for attempt in run.attempts()]:
+        yield run.attempts_file.name, json_bytes({"attempts": attempts})
+    for file in sorted(run.path.glob("scores/*.json")):
+        yield f"scores/{file.name}", json_bytes(anonymous.values(read_json(file)))
+    weights = [*map(run.weights, WEIGHTS), *run.newest_checkpoints()]
+    left_out = {file.name: "was bundled without them" for file in weights}
+    yield run.removed_file.name, json_bytes({"files": left_out | run.removed()})
