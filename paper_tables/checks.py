@@ -8,8 +8,9 @@ from typing import Any, Literal
 import pandas as pd
 
 from paper_tables.names import LOSSES, METRIC_TITLES, setting_label
-from paper_tables.results import UNFINISHED, parse_runs
+from paper_tables.results import UNFINISHED, Run, parse_runs
 from paper_tables.study import arm_label
+from paper_tables.table import join_distinct, plural
 
 Kind = Literal["level", "gap", "claim", "regression", "pairing", "curve"]
 Verdict = Literal[
@@ -32,8 +33,8 @@ class Check:
     """A verdict with its evidence.
 
     For a number, `tolerance` is how far `measured` may lie from `expected` in a match. For a claim,
-    `measured` is a difference that the claim expects to be positive, and `tolerance` is the
-    half-width of its interval.
+    `measured` is a difference that the claim expects to be positive, or larger than `expected` if
+    that is given, and `tolerance` is the half-width of its interval.
     """
 
     kind: Kind
@@ -63,10 +64,13 @@ class Check:
     step: int | None = None  # The step at which a curve was compared.
     changed: str | None = None  # What differs between a run and its earlier result, separated by commas.
     parts: tuple["Check", ...] = ()  # The comparisons that a claim is made of.
-    # The summary chooses its wording by these three. JSON and verdicts.csv leave them out.
+    # The summary chooses its wording by these four. JSON and verdicts.csv leave them out.
     some_pairs_only: bool = False  # The runs cover only some of the pairs of rules that the claim compares.
     other_split: bool = False  # The reference model's loss was measured on other validation data.
     recorded: bool = False  # `expected` is a loss that was recorded for this release.
+    compares: tuple[
+        tuple[Any, ...], ...
+    ] = ()  # The keys of a comparison's arms, if more seeds can decide it.
 
     @property
     def setting(self) -> str:
@@ -113,25 +117,30 @@ class Check:
         return {name: value for name, value in values.items() if value not in (None, "", [])}
 
     def describe(self) -> str:
+        claim = self.claim or (self.name and f'"{self.name}"')
         subject = (
-            self.kind if self.claim is None else f"claim {self.claim}",
+            f"claim {claim}" if claim else self.kind,
             self.setting,
             self.arm,
             self.swept,
             None if self.seed is None else f"seed {self.seed}",
             METRIC_TITLES.get(self.metric or "", self.metric),
         )
-        numbers = {"measured": self.measured, "expected": self.expected}
-        numbers["interval ±" if self.kind == "claim" else "tolerance"] = self.tolerance
+        numbers = {"measured": self.measured, "expected": self.expected, "tolerance": self.tolerance}
+        if self.kind == "claim":
+            numbers = {
+                "step" if self.metric == "best_step" else "gap": self.gap,
+                "interval ±": self.tolerance,
+            }
         digits = 7 if self.kind == "regression" else 5
         evidence = ", ".join(
             f"{name} {value:.{digits}g}" for name, value in numbers.items() if value is not None
         )
-        details = "; ".join(filter(None, (evidence, self.note)))
+        details = "; ".join(filter(None, (evidence, self.note, self.flags)))
         return f"{', '.join(filter(None, subject))}: {self.verdict}" + (f" ({details})" if details else "")
 
 
-_NOT_COLUMNS = ("parts", "some_pairs_only", "other_split", "recorded")
+_NOT_COLUMNS = ("parts", "some_pairs_only", "other_split", "recorded", "compares")
 CHECK_COLUMNS = [field.name for field in fields(Check) if field.name not in _NOT_COLUMNS]
 
 
@@ -148,12 +157,49 @@ def decisive(checks: Sequence[Check]) -> Sequence[Check]:
     return [check for check in checks if check.comparable] or checks
 
 
+def compared(checks: Sequence[Check], kind: str) -> list[Check]:
+    """The checks of one kind in which our number was compared with an expected one."""
+    return [check for check in checks if check.kind == kind and check.difference is not None]
+
+
 def exit_code(checks: Sequence[Check], runs: pd.DataFrame, strict: bool = False) -> int:
-    """Returns 1 if a check fails, 3 if runs are unfinished or nothing was judged, and 0 otherwise."""
-    if any(check.fails(strict) for check in checks):
-        return 1
-    unfinished = any(run.status in UNFINISHED for run in parse_runs(runs))
-    return 3 if unfinished or not any(check.judged for check in checks) else 0
+    """Returns 1 if a check fails, 0 if all is well, and 3 if it is too early to say.
+
+    That is when runs are unfinished, a user's claim is inconclusive, or nothing was judged.
+    """
+    return outcome(checks, parse_runs(runs), strict)[0]
+
+
+def outcome(checks: Sequence[Check], runs: Sequence[Run], strict: bool = False) -> tuple[int, str]:
+    """The exit code, and the reason if it is not 0."""
+    if failed := [check for check in checks if check.fails(strict)]:
+        return 1, join_distinct(map(_why_it_fails, failed), "; ")
+    reasons = [
+        f'your claim "{check.name}" is inconclusive'
+        for check in checks
+        if check.name and check.verdict == "inconclusive"
+    ]
+    if unfinished := sum(run.status in UNFINISHED for run in runs):
+        reasons.append(f"{plural(unfinished, 'run')} {'is' if unfinished == 1 else 'are'} unfinished")
+    if not (reasons or any(check.judged for check in checks)):
+        reasons.append("nothing was judged, as no run has a reference and no claim was decided")
+    return (3, join_distinct(reasons, "; ")) if reasons else (0, "")
+
+
+def _why_it_fails(check: Check) -> str:
+    if check.kind == "claim":
+        claim = f'your claim "{check.name}"' if check.name else f"the paper's claim {check.claim}"
+        return f"{claim} is reversed"
+    if check.kind == "pairing":
+        return "compared runs saw different batches or validation tokens"
+    if check.difference is None:
+        return "a run diverged" if check.verdict == "mismatch" else "a run that had a result now has none"
+    if check.kind == "regression":
+        return "a loss differs from its earlier value"
+    what = "an absolute number" if check.kind == "level" else f"a {check.kind}"
+    if check.verdict == "close":
+        return f"{what} is only close to its reference, which --strict does not accept"
+    return f"{what} does not match its reference"
 
 
 def _json_value(value: Any) -> Any:

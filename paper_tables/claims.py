@@ -5,14 +5,15 @@ between paired runs that the claim expects to be positive. A claim gets one chec
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 from paper_tables.checks import Check, Verdict, claim_verdict, decisive
-from paper_tables.intervals import binomial_error, estimate
+from paper_tables.intervals import binomial_error, estimate, seeds_to_decide
 from paper_tables.names import ACCURACIES, BEST, DATASETS, METRIC_TITLES, PAPER_RULES, TRAIN
+from paper_tables.pairing import flags, flags_by_kind
 from paper_tables.paper import Claim, NumberKey, Pairs, Paper, Throughout
 from paper_tables.study import Arm, Setting, Study, grouped
 
@@ -29,6 +30,12 @@ class Comparison:
     sampling: float = 0.0  # The standard error from a finite test set, which more seeds do not reduce.
     remark: str = ""
     other_split: bool = False  # Whether the reference loss was measured on other validation data than ours.
+    by: float = 0.0  # The claim is that the difference is larger than this.
+
+    @property
+    def pairs(self) -> list[tuple[Arm, Arm]]:
+        """The arms that are compared with each other. A comparison with a reference model has no pair."""
+        return list(zip(self.arms[::2], self.arms[1::2], strict=False))
 
 
 def claim_checks(study: Study, paper: Paper) -> Iterator[Check]:
@@ -53,39 +60,65 @@ def _comparison_checks(claim: Claim, settings: list[Setting], study: Study, pape
         parts = []
         # A statement about curves is tested in many windows of steps, and its weakest window decides it.
         for windows in grouped(comparisons, lambda comparison: comparison.statement).values():
-            parts.append(min((_tested(window, count, paper) for window in windows), key=_strength))
+            tests = [tested(window, count, paper) for window in windows]
+            parts.append(replace(min(tests, key=strength), seeds_needed=seeds_to_decide_all(tests)))
         if parts:
-            yield _combined(claim, axes, parts, comparisons if axes["dataset"] else None)
+            check = _combined(claim, axes, parts, comparisons if axes["dataset"] else None)
+            yield replace(check, flags=combined_flags([pair for each in comparisons for pair in each.pairs]))
 
 
-def _tested(comparison: Comparison, count: int, paper: Paper) -> Check:
+def tested(comparison: Comparison, count: int, paper: Paper) -> Check:
     arms = comparison.arms
     at_scale = not any(arm.why_not_comparable(comparison.metric) for arm in arms)
-    difference = estimate(
-        comparison.by_seed.values(),
-        noise=comparison.noise if at_scale else None,
-        sampling=comparison.sampling,
-        comparisons=count,
-    )
+    excess = [difference - comparison.by for difference in comparison.by_seed.values()]
+    noise = comparison.noise if at_scale else None
+    difference = estimate(excess, noise=noise, sampling=comparison.sampling, comparisons=count)
     # If some seeds diverged, the remaining ones are a biased sample.
     biased = any(arm.diverged for arm in arms)
     # A published loss says nothing about a run that used other data or another context length.
     unrelated = comparison.other_split and not at_scale
     verdict: Verdict = "inconclusive"
-    if difference.excludes_zero and not (biased or unrelated):
+    seeds_needed = None
+    can_decide = not (biased or unrelated)
+    if can_decide and difference.excludes_zero:
         verdict = "holds" if difference.mean > 0 else "reversed"
+    elif can_decide:
+        seeds_needed = seeds_to_decide(excess, noise=noise, sampling=comparison.sampling, comparisons=count)
     remarks = (comparison.statement, comparison.remark, "some seeds diverged" if biased else "")
     return Check(
         kind="claim",
         verdict=verdict,
         metric=comparison.metric,
-        measured=difference.mean,
+        expected=comparison.by or None,
+        measured=difference.mean + comparison.by,
         tolerance=difference.margin,
         seeds=difference.seeds,
         comparable=at_scale and all(_trained_in_paper(arm, paper) for arm in arms),
         note=", ".join(filter(None, remarks)),
+        flags=combined_flags(comparison.pairs),
+        seeds_needed=seeds_needed,
         other_split=comparison.other_split,
+        compares=tuple(arm.key for arm in arms) if can_decide else (),
     )
+
+
+def combined_flags(pairs: Sequence[tuple[Arm, Arm]]) -> str | None:
+    """The flags of one pair of arms in detail, or the kinds of flag that several pairs have."""
+    distinct = list(dict.fromkeys(pairs))
+    if len(distinct) == 1:
+        return flags(*distinct[0]) or None
+    return ", ".join(dict.fromkeys(kind for pair in distinct for kind in flags_by_kind(*pair))) or None
+
+
+def seeds_to_decide_all(parts: Sequence[Check]) -> int | None:
+    """A claim is decided once one comparison is reversed, or once all of them hold."""
+    if claim_verdict(parts) != "inconclusive":
+        return None
+    undecided = [part for part in parts if part.verdict == "inconclusive"]
+    if against := [part for part in undecided if (part.measured or 0) < (part.expected or 0)]:
+        return min((part.seeds_needed for part in against if part.seeds_needed), default=None)
+    needed = [part.seeds_needed for part in undecided if part.seeds_needed]
+    return max(needed) if len(needed) == len(undecided) else None
 
 
 def _combined(
@@ -96,7 +129,7 @@ def _combined(
     If the comparisons that were `made` cover only part of the claim, the note says so.
     """
     counted = decisive(parts)
-    weakest = min(counted, key=_strength)
+    weakest = min(counted, key=strength)
     limits, some_pairs_only = [], False
     if made is not None:
         wanted = set(_rule_pairs(claim.beats))
@@ -111,13 +144,14 @@ def _combined(
         verdict=claim_verdict(counted),
         claim=claim.number,
         note="; ".join(filter(None, (weakest.note, ", ".join(limits), caveat))),
+        seeds_needed=seeds_to_decide_all(counted),
         parts=tuple(parts),
         some_pairs_only=some_pairs_only,
         **axes,
     )
 
 
-def _strength(part: Check) -> tuple[int, float]:
+def strength(part: Check) -> tuple[int, float]:
     return WORST_FIRST.index(part.verdict), part.measured or 0.0
 
 
@@ -161,7 +195,7 @@ def _arm_pairs(pairs: Pairs, setting: Setting) -> Iterator[tuple[Arm, Arm]]:
                 yield better, worse
 
 
-def _beats(better: Arm, worse: Arm, metric: str, paper: Paper) -> Comparison:
+def beats(better: Arm, worse: Arm, metric: str, paper: Paper) -> Comparison:
     # Pairing probably cancels some seed noise. We do not know how much, so we treat the runs as independent.
     noise = math.sqrt(2) * paper.noise.seed
     statement = f"{better.label} beats {worse.label}"
@@ -179,7 +213,7 @@ def _orderings(claim: Claim, setting: Setting, paper: Paper) -> Iterator[Compari
         return
     for better, worse in _arm_pairs(claim.beats, setting):
         if not (claim.skips_doubtful and (is_doubtful(better) or is_doubtful(worse))):
-            yield _beats(better, worse, setting.loss, paper)
+            yield beats(better, worse, setting.loss, paper)
 
 
 def _larger_gains(claim: Claim, larger: Setting, smaller: Setting, paper: Paper) -> Iterator[Comparison]:
@@ -213,7 +247,7 @@ def _orderings_by_window(
         start = round(throughout.warmup * scale if warmup is None else warmup)
         width = max(1, round(throughout.window * scale))
         gaps = gaps[gaps.index > start]
-        overall = _beats(better, worse, "val_loss", paper)
+        overall = beats(better, worse, "val_loss", paper)
         means = gaps.groupby((gaps.index - start - 1) // width).mean()
         for first, by_seed in zip(start + width * means.index, means.to_numpy().tolist(), strict=True):
             yield replace(

@@ -1,11 +1,14 @@
 """Confidence intervals for paired differences."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Collection
 from dataclasses import dataclass
-from statistics import NormalDist, fmean
+from statistics import NormalDist, fmean, stdev
 
 CONFIDENCE = 0.95
+POWER = 0.8  # How likely the number of seeds that we advise is to decide a comparison.
+MOST_SEEDS = 1000
 # In floating point, 1.116 − 1.106 is slightly above 0.01. This slack keeps it within a tolerance of 0.01.
 ROUNDING = 1e-12
 
@@ -31,9 +34,9 @@ def estimate(
     `sampling` is a standard error that all seeds share, such as that of a finite test set.
     """
     count, mean = len(samples), fmean(samples)
-    quantile = 1 - (1 - CONFIDENCE) / (2 * comparisons)
+    quantile = _quantile(comparisons)
     normal = NormalDist().inv_cdf(quantile)
-    if max(samples) - min(samples) > ROUNDING:
+    if _have_a_spread(samples):
         # scipy is slow to import, and a single seed does not need it.
         from scipy.special import stdtrit
 
@@ -44,6 +47,40 @@ def estimate(
     else:
         return Estimate(mean, count, None)
     return Estimate(mean, count, math.hypot(margin, normal * sampling))
+
+
+def seeds_to_decide(
+    samples: Collection[float], *, noise: float | None = None, sampling: float = 0.0, comparisons: int = 1
+) -> int | None:
+    """With how many seeds in all the interval of `estimate` would probably exclude zero.
+
+    This takes the measured mean and spread for the true ones. It is None if the spread is unknown, or if
+    `MOST_SEEDS` would not be enough.
+    """
+    spread = stdev(samples) if _have_a_spread(samples) else noise
+    if spread is None:
+        return None
+    from scipy.special import stdtrit
+
+    mean, quantile = abs(fmean(samples)), _quantile(comparisons)
+    shared = NormalDist().inv_cdf(quantile) * sampling
+
+    def is_enough(seeds: int) -> bool:
+        error = spread / math.sqrt(seeds)
+        margin = math.hypot(stdtrit(seeds - 1, quantile) * error, shared)
+        return bool(mean > margin + stdtrit(seeds - 1, POWER) * error + ROUNDING)
+
+    candidates = range(len(samples) + 1, MOST_SEEDS + 1)
+    index = bisect_left(candidates, True, key=is_enough)
+    return candidates[index] if index < len(candidates) else None
+
+
+def _have_a_spread(samples: Collection[float]) -> bool:
+    return max(samples) - min(samples) > ROUNDING
+
+
+def _quantile(comparisons: int) -> float:
+    return 1 - (1 - CONFIDENCE) / (2 * comparisons)
 
 
 def binomial_error(accuracy: float, items: float) -> float:

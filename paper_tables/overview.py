@@ -1,52 +1,105 @@
-"""Summarises the verdicts for the terminal and for the top of the report: a headline, tables and notes."""
+"""Summarises the verdicts for the terminal and for the top of the report: sentences first, then tables."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from paper_tables.checks import JUDGED, Check, claim_verdict, decisive
-from paper_tables.intervals import ROUNDING, estimate
-from paper_tables.names import BASELINE, BEST, DATASETS, FINAL, METRIC_TITLES, RULES, SIZES
-from paper_tables.pairing import CONFOUNDERS, vary_in
+from paper_tables import regression
+from paper_tables.checks import JUDGED, Check, claim_verdict, compared, decisive, outcome
+from paper_tables.gaps import gap_between, paired_gaps
+from paper_tables.intervals import ROUNDING
+from paper_tables.names import BASELINE, BEST, FINAL, METRIC_TITLES
+from paper_tables.notes import is_about_the_paper as is_about_the_paper
+from paper_tables.notes import notes as notes
+from paper_tables.pairing import flags
 from paper_tables.paper import Paper, load_paper
 from paper_tables.results import UNFINISHED, Results
-from paper_tables.study import OTHER_PROTOCOL, Arm, Setting, Study, grouped
-from paper_tables.table import BLANK, MAX_LISTED, Table, format_number, join_distinct, plural
+from paper_tables.study import Arm, Setting, Study, grouped
+from paper_tables.table import BLANK, SIGN, Table, format_number, join_distinct, plural
 
-SETTINGS_PER_TABLE = 2  # More would not fit a terminal of 100 columns.
 NUMBER_HEADER = ["Setting", "Rule", "Metric", "Ours", "Paper", "Verdict"]
+SETTINGS_IN_OPENING = 4
 
 
 @dataclass(frozen=True)
 class Summary:
+    """It is read in this order: opening, headline, tables, notes, exit_reason."""
+
     headline: str
     tables: list[Table]
     notes: list[str]
+    opening: Sequence[str] = ()  # What was run and what came out.
+    exit_reason: str = ""  # Why `exit_code` is not 0.
 
 
-def summary(results: Results, checks: Sequence[Check], paper: Paper | None = None) -> Summary:
+def summary(
+    results: Results, checks: Sequence[Check], paper: Paper | None = None, strict: bool = False
+) -> Summary:
     """`paper` should be the one that `judge` was given."""
     study, paper = Study(results), paper or load_paper()
     tables = [
-        gap_table(checks),
+        user_claim_table(checks),
         *_measured_tables(study, checks),
-        claim_table(checks, paper),
+        gap_table(checks),
+        claim_table(checks if is_about_the_paper(study, checks) else (), paper),
         _level_table(checks, paper),
     ]
+    code, reason = outcome(checks, study.runs, strict)
     return Summary(
-        headline(study, checks), [table for table in tables if table.rows], notes(study, checks, paper)
+        headline=headline(study, checks),
+        tables=[table for table in tables if table.rows],
+        notes=notes(study, checks, paper),
+        opening=opening(study, checks),
+        exit_reason=reason and f"The exit code is {code}: {reason}.",
     )
 
 
-# The headline.
+# The sentences.
+
+
+def opening(study: Study, checks: Sequence[Check]) -> list[str]:
+    """What was run, and which arm came out lowest in each setting."""
+    settings = [setting for setting in study.compared if setting.finished]
+    if not settings or _only_regression(checks):
+        return []
+    arms = [arm for setting in settings for arm in setting.finished]
+    fewest, most = min(len(arm.done) for arm in arms), max(len(arm.done) for arm in arms)
+    seeds = plural(most, "seed") if fewest == most else f"{fewest} to {most} seeds"
+    where = settings[0].label if len(settings) == 1 else plural(len(settings), "setting")
+    what = f"{plural(len({arm.label for arm in arms}), 'arm')} on {where}, with {seeds}"
+    if tuning := sum(run.tuning for run in study.runs):
+        what += f", after {plural(tuning, 'run')} of tuning"
+    outcomes = [sentence for setting in settings if (sentence := _lowest(setting, len(settings) > 1))]
+    if len(outcomes) > SETTINGS_IN_OPENING:
+        outcomes = [f"The tables give the gaps in all {len(settings)} settings."]
+    return [f"{plural(len(study.finished), 'run')} finished: {what}.", *outcomes]
+
+
+def _lowest(setting: Setting, name_the_setting: bool) -> str:
+    """Arms are ranked by their paired gaps, since their own means may be over different seeds."""
+    if not (gaps := paired_gaps(setting)):
+        return ""
+    gap = min(gaps, key=lambda gap: gap.estimate.mean)
+    loss = f"{METRIC_TITLES[gap.metric]} loss"
+    if gap.estimate.mean < 0:
+        text = f"{gap.arm.name} gains most on {gap.baseline.name}: its gap in {loss} is {gap.text}"
+    else:
+        text = f"no arm beats {gap.baseline.name}: the smallest gap in {loss} is {gap.arm.name}'s, {gap.text}"
+    text += " nats per token"
+    if gap.estimate.seeds == 1:
+        text += ", from one seed"
+    elif gap.estimate.margin is not None and not gap.estimate.excludes_zero:
+        text += ", which is within seed noise"
+    start = f"On {setting.label}" if name_the_setting else "Of these"
+    return f"{start}, {text}" + (f" (flagged: {gap.flags})." if gap.flags else ".")
 
 
 def headline(study: Study, checks: Sequence[Check]) -> str:
-    sentences = []
-    if not _only_regression(checks):
-        sentences.append(_against_paper(study, checks))
-    sentences += _against_earlier([check for check in checks if check.kind == "regression"])
+    sentences = list(_on_user_claims(checks))
+    if not _only_regression(checks) and (verdict := _against_paper(study, checks)):
+        sentences.append(verdict)
+    sentences += regression.sentences(checks)
     if diverged := sum(run.status == "diverged" and not run.tuning for run in study.runs):
         sentences.append(f"{plural(diverged, 'run')} diverged.")
     if any(check.kind == "pairing" and check.fails() for check in checks):
@@ -57,12 +110,28 @@ def headline(study: Study, checks: Sequence[Check]) -> str:
     return " ".join(sentences)
 
 
+def _on_user_claims(checks: Sequence[Check]) -> Iterator[str]:
+    for name, each in grouped((check for check in checks if check.name), lambda check: check.name).items():
+        verdict = claim_verdict(each)
+        text = f'Your claim "{name}" ' + ("holds" if verdict == "holds" else f"is {verdict}")
+        flagged = verdict != "inconclusive" and _flags_of(each)
+        yield f"{text}, but the comparison may be unfair: {flagged}." if flagged else f"{text}."
+
+
 def _against_paper(study: Study, checks: Sequence[Check]) -> str:
     if not study.finished:
         return "No run has a result yet, so nothing is judged."
-    gaps, levels = _compared(checks, "gap"), _compared(checks, "level")
-    claims = grouped((check for check in checks if check.comparable), lambda check: check.claim)
+    gaps, levels = compared(checks, "gap"), compared(checks, "level")
+    claims = grouped(
+        (check for check in checks if check.claim and check.comparable), lambda check: check.claim
+    )
     if not (gaps or levels or claims):
+        if study.results.claims:
+            return ""
+        if not is_about_the_paper(study, checks):
+            return (
+                "The paper has no numbers for these runs. To have them judged, add a [[claim]] to the suite."
+            )
         if any(arm.at_paper_scale for arm in study.arms):
             return "Nothing is judged, because the paper has no numbers for these runs."
         return "These runs do not follow the paper's protocol, so they can neither confirm nor refute it."
@@ -84,50 +153,74 @@ def _against_paper(study: Study, checks: Sequence[Check]) -> str:
     return " ".join([lead, *(f"{name}: {count}." for name, count in counts.items() if count)])
 
 
-def _against_earlier(regressions: Sequence[Check]) -> Iterator[str]:
-    if losses := _compared(regressions, "regression"):
-        total, moved = len(losses), sum(check.fails() for check in losses)
-        source = "the ones recorded for this release" if losses[0].recorded else "the earlier results"
-        if total == 1:
-            yield f"The loss {'differs from' if moved else 'matches'} {source}."
-        elif moved:
-            yield f"{moved} of {total} losses {'differs' if moved == 1 else 'differ'} from {source}."
-        else:
-            yield f"All {total} losses match {source}."
-    if lost := sum(check.fails() and check.difference is None for check in regressions):
-        yield f"{plural(lost, 'run')} gave no loss to compare."
-    if new := sum(check.verdict == "no-reference" for check in regressions):
-        yield f"There is no earlier result for {plural(new, 'run')}."
-
-
 # The tables.
 
 
+def user_claim_table(checks: Sequence[Check]) -> Table:
+    claims = [check for check in checks if check.name]
+    several_settings = len({check.setting for check in claims} - {""}) > 1
+    rows = [
+        [
+            check.name or "",
+            check.setting if several_settings else "",
+            part.note or "",
+            format_number(part.gap, margin=part.tolerance, signed=True),
+            part.verdict,
+            part.flags or "",
+        ]
+        for check in claims
+        for part in check.parts or [check]
+    ]
+    caption = SIGN
+    if any(part.tolerance is not None for check in claims for part in check.parts):
+        caption += " ± is a 95% interval, corrected for the number of comparisons in your claims."
+    header = ["Claim", "Setting", "Comparison", "Gap", "Verdict", "Flags"]
+    return Table("Your claims", header, rows, caption, "own-claims").without_empty_columns()
+
+
 def gap_table(checks: Sequence[Check]) -> Table:
-    rows = [_number_row(check) for check in _compared(checks, "gap")]
-    caption = "A gap is a rule's loss minus the baseline's. Negative is better."
-    return Table(f"Gaps to {BASELINE}", NUMBER_HEADER, rows, caption, "gaps")
+    gaps = compared(checks, "gap")
+    rows = [[*_number_row(check), check.flags or ""] for check in gaps]
+    caption = _gap_caption(check.margin for check in gaps)
+    return Table(
+        f"Gaps to {BASELINE}", [*NUMBER_HEADER, "Flags"], rows, caption, "gaps"
+    ).without_empty_columns()
+
+
+def _gap_caption(margins: Iterable[float | None]) -> str:
+    caption = "A gap is an arm's loss minus the baseline's, in nats per token, so negative is better."
+    if any(margin is not None for margin in margins):
+        caption += " ± is a 95% t interval over seeds."
+    return caption
 
 
 def claim_table(checks: Sequence[Check], paper: Paper) -> Table:
-    by_claim = grouped((check for check in checks if check.kind == "claim"), lambda check: check.claim)
+    by_claim = grouped((check for check in checks if check.claim), lambda check: check.claim)
     title, rows = "The paper's claims", []
     for claim in paper.claims if by_claim else ():
         name = f"{claim.number} {claim.title}"
         if claim.number not in by_claim:
-            rows.append([name, "not tested", BLANK, BLANK])
+            rows.append([name, "not tested", BLANK, BLANK, ""])
             continue
         counted = decisive(by_claim[claim.number])
         verdict: str = claim_verdict(counted)
         if not counted[0].comparable:
             verdict += "*"
             title = "The paper's claims (* not the paper's protocol, so the verdict is only about these runs)"
-        rows.append([name, verdict, _direction(counted), _count(check.verdict for check in counted)])
+        # With one setting, the count would only repeat the verdict.
+        by_setting = _count(check.verdict for check in counted) if len(counted) > 1 else BLANK
+        rows.append([name, verdict, _direction(counted), by_setting, _flags_of(counted)])
     caption = (
+        "The claims compare the paper's six rules, and no others. "
         "A comparison agrees if it points the way that the claim says, however slightly. "
         "A claim holds only if every difference is too large to be seed noise."
     )
-    return Table(title, ["Claim", "Verdict", "Comparisons", "By setting"], rows, caption, "claims")
+    header = ["Claim", "Verdict", "Comparisons", "By setting", "Flags"]
+    return Table(title, header, rows, caption, "claims").without_empty_columns()
+
+
+def _flags_of(checks: Sequence[Check]) -> str:
+    return join_distinct(flag for check in checks for flag in (check.flags or "").split(", "))
 
 
 def _direction(checks: Sequence[Check]) -> str:
@@ -140,7 +233,7 @@ def _direction(checks: Sequence[Check]) -> str:
 def _level_table(checks: Sequence[Check], paper: Paper) -> Table:
     """If all rules miss the paper's loss by the same offset, that is one finding and gets one row."""
     rows = []
-    by_metric = grouped(_compared(checks, "level"), lambda check: (check.setting, check.metric))
+    by_metric = grouped(compared(checks, "level"), lambda check: (check.setting, check.metric))
     for (setting, metric), levels in by_metric.items():
         if metric in (BEST, FINAL) and (offset := _shared_offset(levels, paper.bands["gap"].match)):
             worst = max((level.verdict for level in levels), key=JUDGED.index)
@@ -161,40 +254,40 @@ def _shared_offset(levels: Sequence[Check], tolerance: float) -> float | None:
 
 
 def _measured_tables(study: Study, checks: Sequence[Check]) -> Iterator[Table]:
-    """The losses that cannot be compared with the paper's, with a row for each arm and a column for each setting."""
+    """Each setting's losses and gaps, unless the tables that compare them with the paper's already show all."""
     if _only_regression(checks):
         return
-    compared = {(check.setting, check.arm) for check in _compared(checks, "level")}
+    shown = (
+        set() if study.results.report.baseline else {(c.setting, c.arm) for c in compared(checks, "level")}
+    )
     settings = [
         setting
-        for setting in study.settings
-        if any((setting.label, arm.label) not in compared for arm in setting.finished)
+        for setting in study.compared
+        if any((setting.label, arm.label) not in shown for arm in setting.finished)
     ]
-    for start in range(0, len(settings), SETTINGS_PER_TABLE):
-        group = settings[start : start + SETTINGS_PER_TABLE]
-        columns = [{arm.label: _loss_and_gap(setting, arm) for arm in setting.finished} for setting in group]
-        labels = dict.fromkeys(arm.label for setting in group for arm in setting.arms)
-        rows = [[label, *(column.get(label, BLANK) for column in columns)] for label in labels]
-        losses = " or ".join(dict.fromkeys(METRIC_TITLES[setting.loss] for setting in group))
-        title = f"Measured {losses} loss (gap to {BASELINE})"
-        if not all(setting.at_paper_scale for setting in group):
-            title += f": {OTHER_PROTOCOL}"
-        yield Table(title, ["Rule", *(setting.label for setting in group)], rows)
+    margins = [gap.estimate.margin for setting in settings for gap in paired_gaps(setting)]
+    for setting in settings:
+        rows = [_measured_row(setting, arm) for arm in setting.finished]
+        header = ["Rule", "Seeds", f"{METRIC_TITLES[setting.loss].capitalize()} loss", "Gap", "Flags"]
+        title = f"Measured on {setting.title}"
+        if setting.baseline_name:
+            title += f", with the gap to {setting.baseline_name}"
+        caption = _gap_caption(margins) if margins and setting is settings[-1] else ""
+        yield Table(title, header, rows, caption).without_empty_columns()
+
+
+def _measured_row(setting: Setting, arm: Arm) -> list[str]:
+    baseline = setting.baseline_of(arm)
+    gap = paired_gap(arm, baseline, setting.loss)
+    return [arm.name, str(len(arm.done)), format_number(arm.mean(setting.loss)), gap, flags(arm, baseline)]
 
 
 def paired_gap(arm: Arm, baseline: Arm | None, loss: str) -> str:
+    """The text of a table's Gap cell."""
     if baseline is arm:
         return "baseline"
-    if baseline is None or not arm.pairs_with(baseline) or not (gaps := arm.minus(baseline, loss)):
-        return BLANK
-    gap = estimate(gaps.values())
-    return format_number(gap.mean, margin=gap.margin, signed=True)
-
-
-def _loss_and_gap(setting: Setting, arm: Arm) -> str:
-    loss = format_number(arm.mean(setting.loss))
-    gap = paired_gap(arm, setting.partner(arm, BASELINE), setting.loss)
-    return loss if gap == BLANK else f"{loss} ({gap})"
+    gap = gap_between(arm, baseline, loss)
+    return gap.text if gap else BLANK
 
 
 def _number_row(check: Check) -> list[str]:
@@ -202,73 +295,6 @@ def _number_row(check: Check) -> list[str]:
     ours = format_number(check.measured, check.metric, check.margin, signed)
     theirs = format_number(check.expected, check.metric, signed=signed, digits=3)
     return [check.setting, check.arm, METRIC_TITLES[check.metric or BEST], ours, theirs, check.verdict]
-
-
-# The notes: failures, and reasons to read the verdicts with caution.
-
-
-def notes(study: Study, checks: Sequence[Check], paper: Paper) -> list[str]:
-    titles = {claim.number: f'"{claim.title}"' for claim in paper.claims}
-    found = list(_failures(checks, titles))
-    if any(check.kind != "regression" for check in checks):
-        found += [*_notes_on_verdicts(checks, titles), *_notes_on_runs(study)]
-    return found
-
-
-def _failures(checks: Sequence[Check], claim_titles: dict[int, str]) -> Iterator[str]:
-    def is_in_a_table(check: Check) -> bool:
-        return check.kind in ("level", "gap") and check.difference is not None
-
-    failures = [check for check in checks if check.fails() and not is_in_a_table(check)]
-    for check in failures[:MAX_LISTED]:
-        title = claim_titles.get(check.claim or 0)
-        yield f"Failed: {title}, {check.describe()}." if title else f"Failed: {check.describe()}."
-    if len(failures) > MAX_LISTED:
-        yield f"{plural(len(failures) - MAX_LISTED, 'more check')} failed."
-
-
-def _notes_on_verdicts(checks: Sequence[Check], claim_titles: dict[int, str]) -> Iterator[str]:
-    claims = [check for check in checks if check.kind == "claim"]
-    if any(check.verdict != "match" for check in _compared(checks, "level")):
-        yield "Absolute losses depend on settings that we had to assume, so gaps are the better test of the paper."
-    if any(check.seeds == 1 and not check.comparable for check in claims):
-        yield "Outside the paper's protocol, one seed cannot decide a claim. Run several with --seeds."
-    partial = [check for check in claims if check.verdict == "holds" and check.some_pairs_only]
-    if names := join_distinct(
-        claim_titles.get(check.claim or 0, f"claim {check.claim}") for check in partial
-    ):
-        yield f"These claims were tested on only some of the rules that they compare: {names}."
-    if any(check.other_split for check in claims):
-        yield "GPT-2's loss is the published one, which was measured on another split of OpenWebText."
-    if any(check.mark == "corrected" for check in checks):
-        yield "Some of the paper's numbers come from your corrected table."
-
-
-def _notes_on_runs(study: Study) -> Iterator[str]:
-    in_protocol = [run for run in study.finished if run.text("protocol") == "paper"]
-    for column, known in {"dataset": DATASETS, "size": SIZES, "rule": RULES}.items():
-        if unknown := join_distinct(run.text(column) for run in in_protocol if run.text(column) not in known):
-            yield f"The paper has no {column} named {unknown}."
-    if changed := join_distinct((run.text("changed_assumptions") for run in in_protocol), "; "):
-        yield f"These runs change settings that the paper leaves open, and are still compared with it: {changed}."
-    if versioned := join_distinct(arm.label for arm in study.arms if arm.version):
-        yield f"Runs with different settings or plugin code are never pooled as seeds: {versioned}."
-    compared = {
-        setting.label: setting.finished_runs for setting in study.settings if len(setting.finished) > 1
-    }
-    for what in CONFOUNDERS:
-        if mixed := join_distinct(name for name, runs in compared.items() if vary_in(runs, what)):
-            yield f"Compared runs differ in their {what}: {mixed}."
-    unverified = [
-        name for name, runs in compared.items() if not all(run.text("batch_digest") for run in runs)
-    ]
-    if unverified:
-        yield f"Without a batch_digest, we cannot verify that runs saw the same batches: {join_distinct(unverified)}."
-
-
-def _compared(checks: Sequence[Check], kind: str) -> list[Check]:
-    """The checks of one kind in which our number was compared with an expected one."""
-    return [check for check in checks if check.kind == kind and check.difference is not None]
 
 
 def _only_regression(checks: Sequence[Check]) -> bool:

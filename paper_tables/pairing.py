@@ -44,38 +44,44 @@ def _is_broken(runs: list[Run], digest: str) -> bool:
 
 def flags(arm: Arm, other: Arm | None) -> str:
     """The reasons to be careful with a comparison of two arms, for a table's Flags column."""
-    found = [f"{arm.diverged} diverged"] if arm.diverged else []
+    return ", ".join(flags_by_kind(arm, other).values())
+
+
+def flags_by_kind(arm: Arm, other: Arm | None) -> dict[str, str]:
+    """Maps a general phrase for each flag, which can stand for many comparisons, to the flag itself."""
+    found, arms = {}, {"": arm}  # A flag about the other arm starts with its name.
     if other is not None and other is not arm and arm.done and other.done:
-        names = PAIRED | {what: what for what in CONFOUNDERS}
-        found += [f"other {name}" for column, name in names.items() if arm.differs(other, column)]
-        if not arm.done.keys() & other.done.keys():
-            found.append("no seed in common")
-        if other.diverged:
-            found.append(f"{other.diverged} of {other.name} diverged")
-        found += unfairness(arm, other)
-    elif _is_tuned_to_an_edge(arm):
-        found.append("best at the edge of its sweep")
-    return ", ".join(found)
+        found = _differences(arm, other)
+        arms[f"{other.name}: "] = other
+    if diverged := [f"{whose}{each.diverged} diverged" for whose, each in arms.items() if each.diverged]:
+        found = {"some seeds diverged": ", ".join(diverged)} | found
+    if at_edge := [
+        whose for whose, each in arms.items() if each.sweep and each.sweep.edges(each.first.tuned)
+    ]:
+        one = f"{at_edge[0]}best at the edge of its sweep"
+        found["best at the edge of a sweep"] = (
+            one if len(at_edge) == 1 else "both best at the edge of their sweeps"
+        )
+    return found
 
 
-def unfairness(arm: Arm, other: Arm) -> list[str]:
+def _differences(arm: Arm, other: Arm) -> dict[str, str]:
     """The ways in which `arm` differs from `other` that could explain a gap between them."""
-    found = []
+    names = PAIRED | {what: what for what in CONFOUNDERS} | {"steps": "number of steps"}
+    plain = [f"other {name}" for column, name in names.items() if arm.differs(other, column)]
+    if not arm.done.keys() & other.done.keys():
+        plain.append("no seed in common")
+    found = {flag: flag for flag in plain}
     for column, what in SIZE_COLUMNS.items():
         ours, theirs = arm.mean(column), other.mean(column)
-        if ours and theirs and abs(ours / theirs - 1) > SIZE_TOLERANCE + ROUNDING:
-            found.append(f"{what} {ours / theirs - 1:+.1%}".replace("-", "−"))
+        # The larger is measured against the smaller, so that the order of the two arms does not matter.
+        if ours and theirs and max(ours, theirs) / min(ours, theirs) - 1 > SIZE_TOLERANCE + ROUNDING:
+            found[f"unequal {what}"] = f"{what} {ours / theirs - 1:+.1%}".replace("-", "−")
     trials = _trials(arm), _trials(other)
     if None not in trials and trials[0] != trials[1]:
-        found.append(f"unequal tuning ({trials[0]} runs against {trials[1]})")
+        found["unequal tuning"] = f"unequal tuning ({trials[0]} against {trials[1]} runs)"
     elif bool(arm.first.tuned) != bool(other.first.tuned):
-        found.append("unequal tuning (only one was tuned)")
-    at_edge = [each for each in (arm, other) if _is_tuned_to_an_edge(each)]
-    if len(at_edge) == 2:
-        found.append("both best at the edge of their sweeps")
-    elif at_edge:
-        whose = "" if at_edge[0] is arm else f"{other.name} "
-        found.append(f"{whose}best at the edge of its sweep")
+        found["unequal tuning"] = "unequal tuning (only one was tuned)"
     return found
 
 
@@ -84,10 +90,6 @@ def _trials(arm: Arm) -> int | None:
     if arm.sweep:
         return len(arm.sweep.runs)
     return None if arm.first.tuned else 0
-
-
-def _is_tuned_to_an_edge(arm: Arm) -> bool:
-    return arm.sweep is not None and bool(arm.sweep.edges(arm.first.tuned))
 
 
 def vary_in(runs: list[Run], column: str) -> bool:

@@ -1,7 +1,7 @@
-"""How often the check fails a true reproduction, and how often it catches a wrong one.
+"""How often the check fails a true reproduction, catches a wrong one, and confirms a user's claim.
 
-Run as `python -m paper_tables.simulation`. Each trial makes up results for the 18 runs that the paper trained and puts
-them through `judge` and `exit_code`. Only seed noise is simulated, not the effect of a wrong assumption.
+Run as `python -m paper_tables.simulation`. Each trial makes up results, for the 18 runs that the paper trained or for a
+user's own rules, and puts them through `judge`. Only seed noise is simulated, not the effect of a wrong assumption.
 """
 
 import argparse
@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import pandas as pd
 
 from paper_tables.checks import exit_code
-from paper_tables.names import BEST, LOSSES, PAPER_RULES, split_rule
+from paper_tables.names import BASELINE, BEST, LOSSES, PAPER_RULES, split_rule
 from paper_tables.paper import NumberKey, Paper, load_paper
-from paper_tables.results import Results
+from paper_tables.results import Results, UserClaim
 from paper_tables.verdicts import judge
 
 Losses = dict[NumberKey, float]
@@ -78,6 +78,46 @@ def failures(scenario: Scenario, trials: int, seed: int = 0) -> tuple[int, int]:
     return plain, strict
 
 
+@dataclass(frozen=True)
+class ClaimScenario:
+    """A user claims of each of their rules that it beats the baseline."""
+
+    seeds: tuple[
+        int, ...
+    ]  # The user looks after each of these numbers of seeds, and stops once a claim holds.
+    claims: int = 1
+    gain: float = 0.0  # By how much each rule is truly better.
+    protocol: str = "modified"
+
+
+CLAIM_SCENARIOS = {
+    "No difference, 1 seed, the paper's protocol": ClaimScenario((1,), protocol="paper"),
+    "No difference, 3 seeds": ClaimScenario((3,)),
+    "No difference, 5 seeds, any of 4 claims": ClaimScenario((5,), claims=4),
+    "No difference, adding seeds from 2 up to 10 until it holds": ClaimScenario(tuple(range(2, 11))),
+    "A gain of 0.005, 3 seeds": ClaimScenario((3,), gain=0.005),
+    "A gain of 0.005, 8 seeds": ClaimScenario((8,), gain=0.005),
+}
+
+
+def confirmations(scenario: ClaimScenario, trials: int, seed: int = 0) -> int:
+    """The number of trials in which some claim of the user's holds."""
+    rng, paper = random.Random(seed), load_paper()
+    claims = [UserClaim(f"claim {index}", f"rule-{index}", BASELINE) for index in range(scenario.claims)]
+    truth = {NumberKey("openwebtext", "small", claim.better, BEST): 3 - scenario.gain for claim in claims}
+    truth[NumberKey("openwebtext", "small", BASELINE, BEST)] = 3
+
+    def holds(by_seed: list[list[dict[str, object]]]) -> bool:
+        runs = pd.DataFrame([row | {"protocol": scenario.protocol} for rows in by_seed for row in rows])
+        return any(check.name and check.verdict == "holds" for check in judge(Results(runs, claims=claims)))
+
+    count = 0
+    for _ in range(trials):
+        by_seed = [_rows(_noisy(truth, paper, rng), run_seed) for run_seed in range(max(scenario.seeds))]
+        count += any(holds(by_seed[:seeds]) for seeds in scenario.seeds)
+    return count
+
+
 def _true_losses(paper: Paper) -> Losses:
     """The published losses, with TinyStories' Euler losses filled in.
 
@@ -139,6 +179,9 @@ def main() -> None:
     for name, scenario in SCENARIOS.items():
         plain, strict = failures(scenario, trials)
         print(f"| {name} | {plain / trials:.2%} | {strict / trials:.2%} |", flush=True)
+    print("\n| A user's claim | Holds |\n|---|--:|")
+    for name, claims in CLAIM_SCENARIOS.items():
+        print(f"| {name} | {confirmations(claims, trials) / trials:.2%} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -80,6 +80,11 @@ class Arm:
         return sum(run.status == "diverged" for run in self.runs)
 
     @property
+    def key(self) -> tuple[Any, ...]:
+        """Its runs' key, without the seed."""
+        return self.first.key[:-1]
+
+    @property
     def label(self) -> str:
         return self.label_with(self.first.rule)
 

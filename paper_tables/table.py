@@ -19,6 +19,8 @@ class Table:
     name: str = ""  # The stem of its LaTeX file. A table without a name gets no such file.
 
     def without_empty_columns(self) -> "Table":
+        if not self.rows:
+            return self
         columns = range(len(self.header))
         kept = [index for index in columns if any(row[index] not in ("", BLANK) for row in self.rows)]
         rows = [[row[index] for index in kept] for row in self.rows]

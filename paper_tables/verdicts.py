@@ -1,4 +1,4 @@
-"""Judges results against the paper.
+"""Judges results against the paper and against the user's own claims.
 
 A level is a rule's own loss or accuracy, as a mean over seeds. A gap is its loss minus the baseline's.
 """
@@ -11,16 +11,21 @@ from paper_tables.checks import DIVERGED, Check, Kind, Verdict
 from paper_tables.claims import claim_checks
 from paper_tables.intervals import ROUNDING, binomial_error, estimate
 from paper_tables.names import ACCURACIES, BASELINE, BEST, FINAL, LOSSES, TRAIN
-from paper_tables.pairing import pairing_checks
+from paper_tables.pairing import flags, pairing_checks
 from paper_tables.paper import Band, Number, NumberKey, Paper, load_paper
 from paper_tables.results import Results
 from paper_tables.study import Arm, Setting, Study, arm_axes
+from paper_tables.user_claims import user_claim_checks
 
 
 def judge(results: Results, paper: Paper | None = None) -> list[Check]:
-    """Checks gaps, claims, levels and pairing. Gaps come first because they reproduce best."""
+    """Checks the user's claims, and then the paper's gaps, claims and levels, and the pairing.
+
+    The paper's gaps come before its levels because they reproduce better. Unfinished runs enter no verdict.
+    """
     study, paper = Study(results), paper or load_paper()
     return [
+        *user_claim_checks(study, paper),
         *(check for setting in study.settings for check in _gap_checks(setting, paper)),
         *claim_checks(study, paper),
         *(check for setting in study.settings for check in _level_checks(setting, paper)),
@@ -37,7 +42,7 @@ def _gap_checks(setting: Setting, paper: Paper) -> Iterator[Check]:
         for metric in (BEST, FINAL):
             if not (gaps := arm.minus(baseline, metric)):
                 continue
-            check = _measurement("gap", arm, metric, gaps)
+            check = replace(_measurement("gap", arm, metric, gaps), flags=flags(arm, baseline) or None)
             number, baseline_number = _published(arm, metric, paper), _published(baseline, metric, paper)
             if number is None or baseline_number is None:
                 yield check

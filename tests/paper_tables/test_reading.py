@@ -177,7 +177,7 @@ def test_a_wandb_export_is_read_as_it_comes(tmp_path):
     )
     assert list(found.runs["status"]) == ["done", "failed", "running", "unreported"]
     checks = judge(found)
-    assert [(check.rule, check.verdict) for check in checks if check.measured] == [
+    assert [(check.rule, check.verdict) for check in checks if check.expected] == [
         ("gd-lie-trotter", "match")
     ]
     assert exit_code(checks, found.runs) == 3

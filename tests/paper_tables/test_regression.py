@@ -70,8 +70,8 @@ def test_the_summary_names_the_run_and_what_changed_and_not_the_paper():
         ([run(), run(loss=3.0, seed=1)], "1 of 2 losses differs from the earlier results."),
         (
             [run(), run(seed=2)],
-            "The loss matches the earlier results. 1 run gave no loss to compare. "
-            "There is no earlier result for 1 run.",
+            "1 of 3 runs had no earlier result, and was NOT CHECKED. "
+            "The loss matches the earlier results. 1 run gave no loss to compare.",
         ),
     ],
 )

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from paper_tables.speedup import speedups
-from paper_tables.study import Study, curves_by_run
+from paper_tables.study import Study, curves_by_run, thinned
 from tests.paper_tables.synthetic import curve, results, run
 
 STEPS = np.arange(0, 101, 10)
@@ -37,6 +37,13 @@ def test_a_seed_that_never_reaches_the_target_counts_against_teleportation():
     assert low < 1 < high
 
 
+@pytest.mark.parametrize(("seeds", "pace", "reason"), [(3, 0.04, "too short to time"), (1, 1.0, "one seed")])
+def test_a_speedup_in_time_that_may_be_timing_noise_is_left_out(seeds, pace, reason):
+    found = speedup(falling(1), [falling(1)] * seeds, overhead=pace)
+    assert list(found.ratios) == ["step"]
+    assert reason in found.untimed
+
+
 def test_equal_runs_that_overfit_show_no_speedup():
     overfits = 1 + abs(STEPS - 70) / 100
     assert speedup(overfits, [overfits]).ratios["step"].mean == 1
@@ -45,6 +52,12 @@ def test_equal_runs_that_overfit_show_no_speedup():
 def test_a_diverged_seed_leaves_no_speedup_to_report():
     found = speedup(falling(1), [falling(2)], extra=[run(teleport="on", seed=1, status="diverged")])
     assert (found.reached, found.seeds, found.ratios) == (1, 2, {})
+
+
+def test_thinning_twice_changes_nothing():
+    steps = np.arange(3001)
+    once = thinned(curve({"id": "a"}, steps, np.where(steps % 77, np.nan, 2.5), train_loss=np.sqrt(steps)))
+    pd.testing.assert_frame_equal(thinned(once), once)
 
 
 def test_downsampling_keeps_every_validation_and_averages_the_train_loss():

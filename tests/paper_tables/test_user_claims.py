@@ -1,0 +1,262 @@
+"""A user's own claims and baseline, the fairness flags, and the advice on seeds."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from paper_tables import ReportSettings, TableError, UserClaim, exit_code, judge, simulation, summary
+from paper_tables.gaps import paired_gaps
+from paper_tables.intervals import seeds_to_decide
+from paper_tables.study import Study
+from tests.paper_tables.synthetic import curve, results, run, select
+
+GD, NESTEROV = "gd-lie-trotter", "nesterov-lie-trotter"
+MINE_WINS = UserClaim("mine wins", "mine", GD)
+CLEAR, NOISY = (-0.03, -0.031, -0.029), (-0.004, 0.002, -0.007)
+
+
+def arm(rule=GD, gaps=(0, 0, 0), **cells):
+    """The seeds' levels differ far more than the arms do, so that only pairing can tell the arms apart."""
+    cells = {"dataset": "sotu", "size": "tiny", "protocol": "modified"} | cells
+    return [run(rule, 2 + seed + gap, seed=seed, **cells) for seed, gap in enumerate(gaps)]
+
+
+def sweep(rule, losses):
+    return [
+        arm(rule, [loss], tuning=True, tuned=f"lr={10**power}")[0] | {"seed": 1000}
+        for power, loss in enumerate(losses)
+    ]
+
+
+def judged(rows, *claims, **options):
+    found = results(*rows, claims=claims, **options)
+    checks = judge(found)
+    return [check for check in checks if check.name], summary(found, checks), exit_code(checks, found.runs)
+
+
+def gaps(found):
+    every = (gap for setting in Study(found).compared for gap in paired_gaps(setting))
+    return {(gap.arm.name, gap.baseline.name): round(gap.estimate.mean, 6) for gap in every}
+
+
+@pytest.mark.parametrize(
+    ("differences", "by", "verdict", "code"),
+    [
+        (CLEAR, 0, "holds", 0),
+        (CLEAR, 0.02, "holds", 0),
+        (CLEAR, 0.029, "inconclusive", 3),
+        (CLEAR, 0.05, "reversed", 1),
+        ((0.03, 0.031, 0.029), 0, "reversed", 1),
+        (NOISY, 0, "inconclusive", 3),
+        ((-0.5,), 0, "inconclusive", 3),
+    ],
+)
+def test_a_claim_gates_the_exit_code_and_the_summary_says_why(differences, by, verdict, code):
+    (check,), overview, exits = judged(arm() + arm("mine", differences), replace(MINE_WINS, by=by))
+    assert (check.verdict, exits) == (verdict, code)
+    assert check.as_dict()["measured"] == pytest.approx(-np.mean(differences))
+    assert overview.exit_reason == (
+        f'The exit code is {code}: your claim "mine wins" is {verdict}.' if code else ""
+    )
+
+
+def test_the_correction_covers_all_claims_even_those_that_cannot_be_tested():
+    (check, absent), _, code = judged(arm() + arm("mine", CLEAR), MINE_WINS, UserClaim("later", "other", GD))
+    interval = stats.ttest_1samp(CLEAR, 0).confidence_interval(1 - 0.05 / 2)
+    assert check.tolerance == pytest.approx((interval.high - interval.low) / 2)
+    assert (absent.verdict, code) == ("inconclusive", 3)
+
+
+@pytest.mark.parametrize(
+    "mine",
+    [
+        arm("mine", CLEAR, status="running"),
+        arm("mine", CLEAR, batch_digest="other"),
+        [*arm("mine", CLEAR), arm("mine", status="diverged")[0] | {"seed": 3}],
+    ],
+)
+def test_unfinished_unpaired_or_surviving_seeds_decide_nothing(mine):
+    (check,), overview, _ = judged(arm(batch_digest="ours") + mine, MINE_WINS)
+    assert (check.verdict, check.seeds_needed) == ("inconclusive", None)
+    assert not any("seeds would" in note for note in overview.notes)
+
+
+def test_an_unfinished_curve_can_be_drawn_and_changes_no_verdict():
+    steps, done = np.arange(0, 30001, 1000), [run(), run("gd-euler", 3.02)]
+    running = run("gd-euler", 1.0, seed=1, status="running"), run(loss=9.0, seed=1, status="running")
+    curves = pd.concat([curve(row, steps, row["best_val_loss"]) for row in (*done, *running)])
+    everything = results(*done, *running, curves=curves)
+    assert [check for check in judge(everything) if check.verdict != "missing"] == judge(
+        results(*done, curves=curves)
+    )
+    study = Study(everything)
+    assert {
+        seed: line.iloc[-1] for seed, line in study.unfinished_curve(study.arms[0], "val_loss").items()
+    } == {1: 1.0}
+
+
+def test_the_summary_answers_the_users_question_with_one_sign():
+    rows = arm() + arm(NESTEROV, (-0.01, -0.011, -0.009)) + arm("mine", CLEAR, parameters=5)
+    _, overview, _ = judged(rows, MINE_WINS)
+    claims, measured = overview.tables
+    assert claims.rows == [["mine wins", "mine beats gd-lie-trotter", "−0.0300 ± 0.0025", "holds"]]
+    assert measured.rows[-1] == ["mine", "3", "2.970", "−0.0300 ± 0.0025"]
+    assert (
+        "mine gains most on gd-lie-trotter: its gap in best val loss is −0.0300 ± 0.0025"
+        in overview.opening[1]
+    )
+    assert overview.headline == 'Your claim "mine wins" holds.'
+
+
+def test_one_seed_is_promised_no_interval():
+    _, overview, _ = judged(arm() + arm("mine", (-0.5,)), MINE_WINS)
+    shown = [
+        *overview.opening,
+        *(text for table in overview.tables for text in (table.caption, *table.rows[-1])),
+    ]
+    assert not any("±" in text for text in shown)
+
+
+CONTROLS = results(*arm(), *arm(gaps=[-0.1] * 3, control="wider"), *arm("mine", [-0.3] * 3))
+
+
+@pytest.mark.parametrize("name", ["wider", f"{GD}:wider"])
+def test_a_control_can_be_the_baseline_in_the_terminal_too(name):
+    found = CONTROLS.with_baseline(name)
+    assert gaps(found) == {(GD, f"{GD} (wider)"): 0.1, ("mine", f"{GD} (wider)"): -0.2}
+    assert [row[-1] for row in summary(found, judge(found)).tables[0].rows] == [
+        "+0.1000",
+        "baseline",
+        "−0.2000",
+    ]
+
+
+def test_an_unknown_or_ambiguous_baseline_is_refused_with_the_choices():
+    with pytest.raises(TableError, match=f"'widr'. Choose among: {GD}, {GD}:wider, mine"):
+        CONTROLS.with_baseline("widr")
+    with pytest.raises(TableError, match=f"Choose among: {GD}:wider, mine:wider"):
+        results(*arm(control="wider"), *arm("mine", control="wider")).with_baseline("wider")
+
+
+def test_one_rule_is_compared_across_an_axis_without_being_asked():
+    found = results(*arm(variant="optim.name=adamw"), *arm(gaps=CLEAR, variant="optim.name=muon"))
+    adamw, muon = f"{GD} (optim.name=adamw)", f"{GD} (optim.name=muon)"
+    assert gaps(found) == {(muon, adamw): -0.03}
+    assert gaps(found.with_baseline("optim.name=muon")) == {(adamw, muon): 0.03}
+
+
+def test_across_an_axis_each_rule_meets_itself_and_other_axes_stay_apart():
+    rows = []
+    for rule, gain in ((GD, 0.1), ("mine", 0.2)):
+        for rest in ("a", "b"):
+            rows += arm(rule, variant=f"{rest}, train.batch_size=8", batch_digest="8")
+            rows += arm(
+                rule, np.array(CLEAR) - gain, variant=f"{rest}, train.batch_size=16", batch_digest="16"
+            )
+    found = results(*rows).with_baseline("train.batch_size=8")
+    assert [setting.variant for setting in Study(found).compared] == ["a", "b"]
+    assert sorted(gaps(found).values()) == [-0.23, -0.13]
+    checks, _, _ = judged(rows, UserClaim("larger", "train.batch_size=16", "train.batch_size=8"))
+    assert [(c.verdict, len(c.parts), c.flags) for c in checks] == [("holds", 2, "other batches")] * 2
+
+
+def test_names_colours_and_order_reach_the_arms():
+    report = ReportSettings(
+        names={GD: "GPT", "mine": "Ours"}, colours={"wider": "red"}, order=["mine", "wider"]
+    )
+    (setting,) = Study(replace(CONTROLS, report=report)).compared
+    assert [(arm.title, arm.colour) for arm in setting.arms] == [
+        ("Ours", ""),
+        ("GPT (wider)", "red"),
+        ("GPT", ""),
+    ]
+    assert Study(CONTROLS).arms[1].title == "GD+Lie-Trotter (wider)"
+
+
+def test_scores_on_other_tokens_are_not_paired():
+    rows = arm(loss_on_wiki=4.0, digest_on_wiki="a") + arm("mine", loss_on_wiki=3.9, digest_on_wiki="a")
+    study = Study(results(*rows, *arm("other", loss_on_wiki=1.0, digest_on_wiki="b")))
+    ((score,), (setting,)) = study.scores, study.compared
+    assert [(gap.arm.name, gap.text) for gap in paired_gaps(setting, score.column)] == [("mine", "−0.1000")]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "sweeps", "flags"),
+    [
+        ({"parameters": 105}, {"parameters": 100}, [], None),
+        ({"parameters": 106}, {"parameters": 100}, [], "parameters +6.0%"),
+        ({"flops_per_step": 1e9}, {"flops_per_step": 2e9}, [], "FLOPs −50.0%"),
+        ({"tuned": "lr=10"}, {}, sweep("mine", (3, 2, 3)), "unequal tuning (3 against 0 runs)"),
+        ({"tuned": "lr=10"}, {}, [], "unequal tuning (only one was tuned)"),
+        (
+            {"tuned": "lr=10"},
+            {"tuned": "lr=10"},
+            sweep("mine", (3, 2, 3)) + sweep(GD, (3, 2, math.inf)),
+            None,
+        ),
+        (
+            {"tuned": "lr=10"},
+            {"tuned": "lr=10"},
+            sweep("mine", (3, 2, 3)) + sweep(GD, (3, 2)),
+            f"unequal tuning (3 against 2 runs), {GD}: best at the edge of its sweep",
+        ),
+    ],
+)
+def test_an_unfair_comparison_is_flagged_wherever_it_is_shown(ours, theirs, sweeps, flags):
+    rows = arm(**theirs) + arm("mine", CLEAR, **ours) + sweeps
+    (check,), overview, code = judged(rows, MINE_WINS)
+    (gap,) = select(judge(results(*rows)), kind="gap")
+    assert (check.flags, gap.flags, code) == (flags, flags, 0)
+    if flags:
+        assert [table.rows[-1][-1] for table in overview.tables] == [flags, flags]
+        assert flags in overview.headline
+        assert flags in overview.opening[1]
+
+
+def test_the_papers_gaps_and_claims_are_flagged_too():
+    found = results(run(parameters=124), run(NESTEROV, 2.92, parameters=162))
+    gap_table, claim_table, _ = summary(found, judge(found)).tables
+    assert gap_table.rows[0][-1] == claim_table.rows[0][-1] == "parameters +30.6%"
+
+
+@pytest.mark.parametrize(("effect", "comparisons"), [(0.5, 1), (1.0, 1), (1.0, 4), (2.0, 1)])
+def test_the_advised_seeds_have_the_power_of_an_exact_t_test(effect, comparisons):
+    def power(seeds):
+        critical = stats.t.ppf(1 - 0.025 / comparisons, seeds - 1)
+        return stats.nct.sf(critical, seeds - 1, effect * math.sqrt(seeds))
+
+    seeds = seeds_to_decide([effect], noise=1.0, comparisons=comparisons)
+    assert power(seeds) >= 0.79
+    assert power(seeds - 2) < 0.8
+
+
+def test_an_inconclusive_claim_gets_its_seeds_their_cost_and_the_command():
+    rows = arm(gpu_hours=2) + arm("mine", NOISY, gpu_hours=3) + arm("other", gpu_hours=50)
+    (check,), overview, _ = judged(rows, MINE_WINS, command="yuriibench reproduce out")
+    # The gap is 0.003 and its standard deviation 0.0046, for which a t test needs 21 pairs.
+    assert check.as_dict()["seeds_needed"] == 21
+    assert overview.notes[-2] == (
+        '21 seeds would probably decide "mine wins". That takes 36 more runs and about 90 GPU-hours: '
+        "yuriibench reproduce out --only rule=gd-lie-trotter,mine --seeds 21"
+    )
+    assert "inflates the error rate" in overview.notes[-1]
+
+
+def test_the_papers_claims_get_that_advice_too():
+    found = results(run("polyak-lie-trotter", 2.925), run(NESTEROV, 2.92))
+    checks = judge(found)
+    assert [check.seeds_needed for check in select(checks, claim=4)] == [8]
+    assert any(
+        note.startswith('8 seeds would probably decide "Nesterov beats')
+        for note in summary(found, checks).notes
+    )
+
+
+def test_without_a_difference_a_claim_seldom_holds():
+    # At a true rate of 2.5%, more than 10 of 200 has a chance of 1.3%.
+    assert simulation.confirmations(simulation.ClaimScenario((3,), claims=2), trials=200) <= 10
+    assert simulation.confirmations(simulation.ClaimScenario((5,), gain=0.02), trials=10) == 10
