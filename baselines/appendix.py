@@ -1,11 +1,12 @@
-"""Strang, Verlet and IMEX blocks. The paper's own equations are unknown: these follow the textbook schemes."""
+"""The appendix's blocks. The paper's own equations are unknown, so these follow the textbook schemes."""
 
 from collections.abc import Callable
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from baselines.rule_info import HamiltonianSettings
 from baselines.rules import Momentum
-from baselines.streams import Oracle, Rule, Splitting, Streams, Template
+from baselines.streams import Oracle, Rule, Softplus, Splitting, Streams, Template
 
 
 class Strang(Splitting):
@@ -34,6 +35,32 @@ class Verlet(Momentum, Rule):
         x = x + v
         v = v + self.gamma() / 2 * (attention(x) + mlp(x))
         return x, self.norm(v)
+
+
+class VerletStrang(Momentum, Rule):
+    """Verlet with the force split symmetrically: M kicks by half at each end of the drift, and A in its middle."""
+
+    def forward(self, attention: Oracle, mlp: Oracle, x: Tensor, v: Tensor) -> Streams:
+        v = self.beta() * v + self.gamma() / 2 * mlp(x)
+        x = x + v / 2
+        v = v + self.gamma() * attention(x)
+        x = x + v / 2
+        v = v + self.gamma() / 2 * mlp(x)
+        return x, self.norm(v)
+
+
+class SymplecticEuler(Momentum, Rule):
+    """Hamilton's equations with the force γ(A + M) and a learned inverse mass δ: a kick, then a drift."""
+
+    Settings = HamiltonianSettings
+
+    def __init__(self, width: int, settings: HamiltonianSettings, norm: nn.Module | None = None) -> None:
+        super().__init__(width, settings, norm)
+        self.delta = Softplus(1.0)
+
+    def forward(self, attention: Oracle, mlp: Oracle, x: Tensor, v: Tensor) -> Streams:
+        v = self.norm(self.beta() * v + self.gamma() * (attention(x) + mlp(x)))
+        return x + self.delta() * v, v
 
 
 class Imex(Momentum, Rule):

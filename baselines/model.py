@@ -23,7 +23,7 @@ class Block(nn.Module):
     def __init__(self, settings: ModelSettings, scheme: Scheme, causal: bool = True, layer: int = 0) -> None:
         super().__init__()
         self.attention = Attention(settings, causal)
-        self.mlp = MLP(settings.width)
+        self.mlp = MLP(settings.width, activation=settings.activation)
         self.rule = scheme.build(settings.width, layer, settings.layers)
 
     def forward(self, *streams: Tensor) -> Streams:

@@ -11,7 +11,7 @@ from baselines.attention import attend
 from baselines.kernels import Linear
 from baselines.norms import normed_linear
 from baselines.positions import Rotary
-from baselines.settings import Group, ModelSettings, symmetry_of
+from baselines.settings import Activation, Group, ModelSettings, symmetry_of
 from baselines.streams import layer_norm
 
 
@@ -43,7 +43,7 @@ class Attention(nn.Module):
     def weights(self, x: Tensor) -> Tensor:
         """The softmax weights (batch, heads, query, key), which the fused kernels of `forward` never store."""
         q, k, _ = self._qkv(x)
-        scores = q @ k.mT * q.shape[-1] ** -0.5
+        scores: Tensor = q @ k.mT * q.shape[-1] ** -0.5
         if self.causal:
             scores = scores + scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
         return scores.softmax(-1)
@@ -52,12 +52,14 @@ class Attention(nn.Module):
 class MLP(nn.Module):
     """M: a gradient of the potential energy."""
 
-    def __init__(self, width: int, expansion: int = 4) -> None:
+    def __init__(self, width: int, expansion: int = 4, activation: Activation = "gelu") -> None:
         super().__init__()
+        self.activation = activation
         self.norm: nn.Module = layer_norm(width)
         self.hidden = Linear(width, expansion * width)
         self.out = Linear(expansion * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.out(F.gelu(normed_linear(x, self.norm, self.hidden)))
+        hidden = normed_linear(x, self.norm, self.hidden)
+        result: Tensor = self.out(F.gelu(hidden) if self.activation == "gelu" else F.relu(hidden))
         return result.to(x.dtype)

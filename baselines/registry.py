@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from baselines.appendix import Imex, ImexTwice, Strang, Verlet
+from baselines.appendix import Imex, ImexTwice, Strang, SymplecticEuler, Verlet, VerletStrang
 from baselines.rule_info import Start
 from baselines.rules import Euler, GradientDescent, LieTrotter, Nesterov, Polyak
 from baselines.settings import Settings
@@ -15,6 +15,8 @@ from baselines.streams import Rule, Splitting, Stateful, Template, place
 
 Part = TypeVar("Part", bound=type[nn.Module])
 _NAME_ATTRIBUTE = "registered_as"
+# These were built in after plugins could take their names, so a plugin may still do that.
+_REPLACEABLE = (VerletStrang, SymplecticEuler)
 
 
 def register(name: str) -> Callable[[Part], Part]:
@@ -63,6 +65,8 @@ class Registry:
             "lie-trotter": LieTrotter,
             "strang": Strang,
             "verlet": Verlet,
+            "verlet-strang": VerletStrang,
+            "symplectic-euler": SymplecticEuler,
             "imex-1": Imex,
             "imex-2": ImexTwice,
         }
@@ -74,7 +78,8 @@ class Registry:
         for part in namespace.values():
             if isinstance(part, type) and _NAME_ATTRIBUTE in vars(part) and part not in added:
                 name = getattr(part, _NAME_ATTRIBUTE)
-                if name in self.parts or name in self.rules():
+                is_taken = name in self.parts or name in self.rules()
+                if is_taken and self.parts.get(name) not in _REPLACEABLE:
                     raise ValueError(f"the name {name!r} is taken; register {part.__name__} under another")
                 self.parts[name] = part
                 added.append(part)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -12,6 +12,8 @@ from baselines.settings import Fraction, ModelSettings, Settings
 
 # A stream starts from embeddings of its own (`table`), from those that x starts from (`shared`), or at a constant.
 Start = Literal["table", "shared", "zero", "one"]
+# One velocity LayerNorm for each step, one shared within a block, or none.
+Norm = Literal["step", "block", "none"]
 
 PAPER_RULES = tuple(
     f"{template}-{splitting}"
@@ -26,12 +28,18 @@ class MomentumSettings(Settings):
     beta: Fraction = 0.5
     gamma: PositiveFloat = math.log(2)  # softplus(0)
     v0: Start = "table"
-    # One velocity LayerNorm for each step, one shared within a block, or none.
-    norm: Literal["step", "block", "none"] = "step"
+    norm: Norm = "step"
 
 
 class LookaheadSettings(MomentumSettings):
     mu: Fraction = 0.5
+
+
+class HamiltonianSettings(MomentumSettings):
+    """Friction or a velocity norm would make the step no longer symplectic, so both are off."""
+
+    beta: Fraction = 1.0
+    norm: Norm = "none"
 
 
 @dataclass(frozen=True)
@@ -73,9 +81,16 @@ def _momentum(
     return Footprint(int(settings.v0 == "table"), parameters, attention_calls, mlp_calls)
 
 
+def _hamiltonian(settings: HamiltonianSettings, model: ModelSettings) -> Footprint:
+    momentum = _momentum(settings, model)
+    return replace(momentum, block_parameters=momentum.block_parameters + 1)  # δ
+
+
 def _built_in() -> dict[str, RuleInfo]:
     rules = {
         "verlet": RuleInfo(MomentumSettings, partial(_momentum, attention_calls=2, mlp_calls=2)),
+        "verlet-strang": RuleInfo(MomentumSettings, partial(_momentum, mlp_calls=2)),
+        "symplectic-euler": RuleInfo(HamiltonianSettings, _hamiltonian),
         "imex-1": RuleInfo(MomentumSettings, _momentum),
         "imex-2": RuleInfo(MomentumSettings, partial(_momentum, attention_calls=2)),
     }

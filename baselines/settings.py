@@ -1,6 +1,6 @@
 """Settings of the model, its optimisers and teleportation. The defaults are the paper's small model."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -18,7 +18,21 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Positions = Literal["learned", "sinusoidal", "rotary"]
 Group = Literal["general", "rotary"]
-Selector = Literal["best-of-n", "diagonal-optimum", "full-optimum", "random", "orthogonal"]
+Activation = Literal["gelu", "relu"]
+Selector = Literal["best-of-n", "majority", "diagonal-optimum", "full-optimum", "random", "orthogonal"]
+Pairs = Literal["qk", "vo", "mlp", "qk+vo", "qk+mlp", "vo+mlp", "qk+vo+mlp"]
+
+# The defaults that the selector `majority` brings. They are the public code's on its text task.
+MAJORITY_DEFAULTS = {
+    "pairs": "qk",
+    "draws": 8,
+    "scales": "uniform",
+    "permute": True,
+    "shared": "auto",
+    "burst": 16,
+    "total_radius": None,
+    "state": "keep",
+}
 
 
 class Settings(BaseModel):
@@ -41,6 +55,7 @@ class ModelSettings(Settings):
     width: PositiveInt = 768
     context: PositiveInt = 1024
     positions: Positions = "learned"
+    activation: Activation = "gelu"
     tied_head: bool = True
     init_std: PositiveFloat = 0.02
     # Start the output projections smaller by 1/√(2L), as GPT-2 does.
@@ -89,17 +104,63 @@ class TeleportSettings(Settings):
     selector: Selector = "best-of-n"
     # `auto` is the largest group that the model's positional encoding allows.
     group: Literal["auto"] | Group = "auto"
+    pairs: Pairs = "qk+vo"
+    # The events are spread evenly between two shares of training, and each teleports on `burst` steps in a row.
     events: PositiveInt = 4
-    # The events are spread evenly over this first share of training.
+    after: Annotated[float, Field(ge=0, lt=1)] = 0.0
     until: Annotated[float, Field(gt=0, le=1)] = 0.2
+    burst: PositiveInt = 1
     draws: PositiveInt = 16
+    # A draw's scales are log-uniform within `radius`, or uniform between `low` and `high`.
+    scales: Literal["log-uniform", "uniform"] = "log-uniform"
     radius: Annotated[float, Field(gt=1)] = 1.25
-    total_radius: Annotated[float, Field(gt=1)] = 2.0
-    state: Literal["move", "reset"] = "move"
+    low: PositiveFloat = 0.8
+    high: PositiveFloat = 1.2
+    # Each move ends with a random permutation, or under rotary positions with a random rotation of each pair.
+    permute: bool = False
+    # What one move serves. `auto` is all heads and layers, but only all layers for rotary queries and keys.
+    shared: Literal["none", "heads", "layers", "all", "auto"] = "none"
+    total_radius: Annotated[float, Field(gt=1)] | None = 2.0
+    state: Literal["move", "reset", "keep"] = "move"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_selectors_defaults(cls, values: Any) -> Any:
+        is_majority = isinstance(values, dict) and values.get("selector") == "majority"
+        return MAJORITY_DEFAULTS | values if is_majority else values
+
+    @field_validator("total_radius", mode="before")
+    @classmethod
+    def _none_removes_the_bound(cls, value: object) -> object:
+        return None if value == "none" else value  # TOML has no null.
+
+    @model_validator(mode="after")
+    def _ranges_are_not_empty(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError(f"low = {self.low} must be below high = {self.high}")
+        if self.after >= self.until:
+            raise ValueError(f"after = {self.after} must be below until = {self.until}")
+        if self.selector == "majority" and self.draws < 3:
+            raise ValueError("majority needs draws of at least 3: with fewer, it could never accept a move")
+        return self
 
     def steps(self, total: int) -> frozenset[int]:
-        span = self.until * total
-        return frozenset(max(1, round(span * k / self.events)) for k in range(1, self.events + 1))
+        start, span = self.after * total, (self.until - self.after) * total
+        firsts = sorted({max(1, round(start + span * k / self.events)) for k in range(1, self.events + 1)})
+        # A burst ends early where the next one starts, or the run ends.
+        ends = [*firsts[1:], total + 1]
+        bursts = (range(first, min(first + self.burst, end)) for first, end in zip(firsts, ends, strict=True))
+        return frozenset(step for burst in bursts for step in burst)
+
+    def moved_pairs(self, activation: Activation) -> list[str]:
+        """The pairs of matrices that move, in a model whose MLP has this activation."""
+        pairs = self.pairs.split("+")
+        if "mlp" in pairs and activation != "relu":
+            raise ValueError(
+                "GELU has no scaling symmetry, so a teleport of the MLP would change the loss; "
+                "set model.activation to `relu`, or leave `mlp` out of teleportation.pairs"
+            )
+        return pairs
 
     def group_within(self, symmetry: Group) -> Group:
         """The group to move along in a model whose attention has the given symmetry."""

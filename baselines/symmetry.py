@@ -1,7 +1,8 @@
-"""Attention's symmetry group, and its action on weights, gradients and optimiser state.
+"""The symmetries of attention and of a ReLU MLP, and their action on weights, gradients and optimiser state.
 
 For each head, with row vectors:  W_Q → W_Q A,  W_K → W_K A⁻ᵀ,  W_V → W_V B,  W_O → B⁻¹ W_O.
 Seen as W_Oᵀ → W_Oᵀ B⁻ᵀ, the pair (V, Oᵀ) moves as (Q, K) does, so one piece of code serves both.
+For a ReLU MLP and a positive diagonal D:  W₁ → W₁ D,  W₂ → D⁻¹ W₂.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baselines.oracles import Attention
+from baselines.oracles import MLP, Attention
 
 StateOf = Callable[[Tensor], dict[str, Tensor]]
 FIRST_MOMENTS = ("momentum_buffer", "exp_avg")
@@ -69,6 +70,32 @@ def act(attention: Attention, move: Move, state_of: StateOf | None = None) -> No
             elif key in SECOND_MOMENTS:
                 # Exact for a diagonal move; otherwise it takes the coordinates as uncorrelated.
                 transform(value, state_of(out)[key], tuple(dual.square() for dual in duals))
+
+
+@torch.no_grad()
+def rescale(mlp: MLP, scales: Tensor, state_of: StateOf | None = None) -> None:
+    """Moves a ReLU MLP as `act` moves attention. `scales` is the diagonal of D, one for each hidden unit."""
+    if mlp.activation != "relu" or not (scales > 0).all():
+        raise ValueError("an MLP keeps its output only under ReLU, and only for positive scales")
+    scales = scales.to(mlp.hidden.weight.device, torch.float64)
+    for weight, factor in ((mlp.hidden.weight, scales[:, None]), (mlp.out.weight, 1 / scales)):
+        weight.mul_(factor)
+        if weight.grad is not None:
+            weight.grad.div_(factor)
+        for key, value in (state_of(weight) if state_of else {}).items():
+            if key in FIRST_MOMENTS:
+                value.div_(factor)
+            elif key in SECOND_MOMENTS:
+                value.div_(factor.square())
+
+
+def unit_grams(mlp: MLP) -> tuple[Tensor, Tensor]:
+    """C of W₁ and of W₂ᵀ, with each hidden unit taken as a head of width 1: (units, 1, 1)."""
+    hidden, out = mlp.hidden.weight.grad, mlp.out.weight.grad
+    if hidden is None or out is None:
+        raise ValueError("teleporting needs the step's gradient: call backward() first")
+    left, right = (g.double().square().sum(1).view(-1, 1, 1).cpu() for g in (hidden, out.T))
+    return left, right
 
 
 def gradient_grams(attention: Attention) -> tuple[Tensor, ...]:

@@ -25,6 +25,15 @@ AXES = ("dataset", "size", "rule", "teleport", "seed")
 ADDED_SETTINGS: dict[str, object] = {
     "data.validation": "split",
     "data.text_column": "text",
+    "model.activation": "gelu",
+    "teleportation.pairs": "qk+vo",
+    "teleportation.after": 0.0,
+    "teleportation.burst": 1,
+    "teleportation.scales": "log-uniform",
+    "teleportation.low": 0.8,
+    "teleportation.high": 1.2,
+    "teleportation.permute": False,
+    "teleportation.shared": "none",
 }
 # These two stay out of the id in the same way, but every release has stored them.
 _OPTIONAL_IN_ID = {"rule_code": "", "data.documents": None}
@@ -136,6 +145,7 @@ class RunSpec(Settings):
     def _check_consistency(self) -> Self:
         if self.teleport == "on":
             self.teleportation.group_within(symmetry_of(self.model.positions))
+            self.teleportation.moved_pairs(self.model.activation)
         if self.eval.tokens < self.model.context:
             raise ValueError(f"eval.tokens must be at least one context of {self.model.context} tokens")
         return self
@@ -154,7 +164,10 @@ class RunSpec(Settings):
 
     def stored(self) -> dict[str, Any]:
         """The spec as run folders store it."""
-        return _without_added_defaults(self.model_dump(mode="json"))
+        stored = _without_added_defaults(self.model_dump(mode="json"))
+        if self.teleportation.selector == "majority":  # It has other defaults, which would fill any gap.
+            stored["teleportation"] = self.teleportation.model_dump(mode="json")
+        return stored
 
     @cached_property
     def id(self) -> str:

@@ -9,7 +9,7 @@ from baselines.appendix import Imex, Strang
 from baselines.energies import log_interaction_energy, potential_energy
 from baselines.oracles import MLP, Attention
 from baselines.registry import scheme
-from baselines.rule_info import MomentumSettings
+from baselines.rule_info import BUILT_IN_RULES, Footprint, MomentumSettings, flops_per_token
 from baselines.rules import LieTrotter
 from baselines.settings import ModelSettings
 from baselines.streams import Template
@@ -40,9 +40,9 @@ def test_order_of_the_splitting(splitting, expected):
     assert order(error) == pytest.approx(expected, abs=0.05)
 
 
-def oscillate(h, steps):
+def oscillate(rule, h, steps):
     """x″ = −x from rest at 1. The stream v holds h·x′."""
-    block = scheme("verlet", beta=1, gamma=h * h, norm="none").build(1).double()
+    block = scheme(rule, beta=1, gamma=h * h, norm="none").build(1).double()
     x, v = torch.ones(1, dtype=torch.float64), torch.zeros(1, dtype=torch.float64)
     with torch.no_grad():
         for _ in range(steps):
@@ -50,12 +50,38 @@ def oscillate(h, steps):
     return x.item(), v.item() / h
 
 
-def test_verlet_is_of_second_order_and_keeps_the_energy():
-    assert order(lambda steps: abs(oscillate(2 / steps, steps)[0] - math.cos(2))) == pytest.approx(
-        2, abs=0.05
-    )
-    x, velocity = oscillate(0.1, 2000)
+@pytest.mark.parametrize("rule", ["verlet", "verlet-strang"])
+def test_verlet_is_of_second_order_and_keeps_the_energy(rule):
+    found = order(lambda steps: abs(oscillate(rule, 2 / steps, steps)[0] - math.cos(2)))
+    assert found == pytest.approx(2, abs=0.05)
+    x, velocity = oscillate(rule, 0.1, 2000)
     assert x**2 + velocity**2 == pytest.approx(1, abs=0.1**2 / 4)
+
+
+def test_symplectic_euler_is_of_first_order_and_keeps_its_modified_energy():
+    found = order(lambda steps: abs(oscillate("symplectic-euler", 2 / steps, steps)[0] - math.cos(2)))
+    assert found == pytest.approx(1, abs=0.05)
+    for steps in (7, 2000):
+        x, velocity = oscillate("symplectic-euler", 0.1, steps)
+        assert x**2 + velocity**2 - 0.1 * x * velocity == pytest.approx(1, abs=1e-6)
+
+
+def test_verlet_strang_costs_half_as_much_again_as_the_baseline_in_its_blocks():
+    small, info = ModelSettings(), BUILT_IN_RULES["verlet-strang"]
+    ours, plain = (
+        flops_per_token(small, 0, f) for f in (info.footprint(info.settings(), small), Footprint())
+    )
+    assert ours / plain == pytest.approx(1.5, abs=0.05)
+
+
+@pytest.mark.parametrize("rule", ["imex-1", "imex-2"])
+def test_imex_with_the_velocity_norm_normalises_the_velocity_that_it_has_without(rule):
+    x, v = torch.randn(2, 3, 8, generator=torch.Generator().manual_seed(0))
+    normed, plain = (
+        scheme(rule, norm=norm).build(8)(torch.sin, torch.cos, x, v) for norm in ("step", "none")
+    )
+    torch.testing.assert_close(normed[1], torch.nn.functional.layer_norm(plain[1], [8]))
+    torch.testing.assert_close(normed[0], x + normed[1])
 
 
 def test_imex_iterations_converge_to_the_implicit_step():
@@ -90,12 +116,14 @@ def test_bare_attention_is_the_preconditioned_gradient_of_the_interaction_energy
     )
 
 
-def test_a_bare_square_mlp_is_the_gradient_of_the_potential_energy(states):
-    mlp = MLP(4, expansion=1).double()
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+def test_a_bare_square_mlp_is_the_gradient_of_the_potential_energy(activation, states):
+    mlp = MLP(4, expansion=1, activation=activation).double()
     mlp.norm = torch.nn.Identity()
     mlp.hidden.weight.data = mlp.out.weight.data = torch.eye(4, dtype=torch.float64)
-    torch.testing.assert_close(mlp(states), torch.autograd.grad(potential_energy(states).sum(), states)[0])
-    assert potential_energy(torch.zeros(1, 1)) == 0
+    [gradient] = torch.autograd.grad(potential_energy(states, activation).sum(), states)
+    torch.testing.assert_close(mlp(states), gradient)
+    assert potential_energy(torch.zeros(1, 1), activation) == 0
 
 
 def test_the_interaction_energy_does_not_overflow():

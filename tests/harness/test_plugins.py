@@ -80,6 +80,18 @@ def test_templates_splittings_and_whole_rules_join_the_grid(tmp_path):
     assert tiny_run(plugins=[ADAM]).id == tiny_run().id
 
 
+def test_a_plugin_keeps_a_name_that_was_built_in_later(tmp_path):
+    (tmp_path / "mine.py").write_text(template("return (x + oracle(x),)", name="symplectic"))
+    (tmp_path / "whole.py").write_text(
+        HEADER + '@register("symplectic-euler")\nclass Mine(Rule):\n'
+        "    def forward(self, attention, mlp, x):\n        return (x + mlp(x + attention(x)),)\n"
+    )
+    for plugin in ("mine.py", "whole.py"):
+        planned, model = model_of(tmp_path / plugin, "symplectic-euler")
+        assert planned.spec.rule_code
+        assert not model.starts
+
+
 def test_a_plugins_own_weights_follow_the_seed(tmp_path):
     mixing = "    def __init__(self, width, settings):\n        super().__init__(width, settings)\n"
     mixing += "        self.mix = torch.nn.Linear(width, width)\n"

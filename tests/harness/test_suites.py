@@ -5,6 +5,7 @@ import pytest
 
 from harness.errors import InputError
 from harness.reporting.protocol import departures
+from harness.spec import RunSpec
 from harness.suites.file import built_in_suites, load_suite
 from harness.suites.grid import TUNING_SEED, Grid
 from harness.suites.selection import Selection
@@ -56,8 +57,8 @@ def test_the_protocol_is_the_papers():
 
 @pytest.mark.parametrize("name", built_in_suites())
 def test_each_built_in_suite_has_its_size(name):
-    expected = {"quick": 12, "laptop": 48, "paper": 48, "published": 18, "appendix": 21}
-    expected |= {"teleport": 90, "teleport-small": 90, "controls": 96, "controls-small": 96}
+    expected = {"quick": 12, "laptop": 48, "paper": 48, "published": 18, "appendix": 33, "appendix-small": 33}
+    expected |= {"teleport": 90, "teleport-small": 90, "controls": 108, "controls-small": 96}
     assert len(Grid(load_suite(name)).expand(lambda planned: 1.0).planned_runs) == expected[name]
 
 
@@ -73,7 +74,7 @@ def test_the_widened_baseline_has_about_nesterovs_parameters(name):
 def test_the_controls_tune_nesterov_and_three_baselines_equally(name, widened, layers):
     trials = [planned for planned in planned_runs(name) if planned.tuning]
     budgets = Counter((planned.spec.rule, planned.control) for planned in trials)
-    assert list(budgets.values()) == [9] * 4
+    assert (len(budgets), len(set(budgets.values()))) == (4, 1)
     assert ("nesterov-lie-trotter", "tuned") in budgets
     models = {planned.control: planned.spec.model for planned in trials}
     assert (models["tuned-widened"].width, models["tuned-widened"].heads) == widened
@@ -85,6 +86,16 @@ def test_ids_never_change_between_releases():
         planned_runs("published")[1].id
         == "tinystories_small_nesterov-lie-trotter_teleport-off_seed-0_2f6ee10bb9"
     )
+
+
+def test_the_selector_majority_brings_the_public_codes_settings_and_a_changed_one_is_stored():
+    public = tiny_run(teleport="on", **{"teleportation.selector": "majority"}).spec
+    found = public.teleportation
+    assert (found.pairs, found.total_radius, found.state, found.shared) == ("qk", None, "keep", "auto")
+    changes = {"selector": "majority", "pairs": "qk+vo", "burst": 1, "total_radius": "none"}
+    changed = tiny_run(teleport="on", **{f"teleportation.{key}": v for key, v in changes.items()}).spec
+    assert RunSpec.model_validate(changed.stored()).id == changed.id != public.id
+    assert "pairs" not in tiny_run(teleport="on").spec.stored()["teleportation"]
 
 
 def test_an_id_follows_what_changes_the_result_and_nothing_else():
@@ -194,6 +205,7 @@ def test_twins_whose_times_are_compared_are_trained_side_by_side():
             ["--only", "rule=gd-euler", "--set", "rule.mu=0.9"],
             "none of the selected rules has the setting rule.mu",
         ),
+        (["--set", "teleportation.pairs=qk+mlp"], "GELU has no scaling symmetry"),
         (["--data", "tinystorys=."], "Did you mean tinystories?"),
         (["--data", "sotu=nowhere"], "nowhere, does not exist"),
         (["--cluster", "local-slrum"], "Did you mean local-slurm?"),
