@@ -269,7 +269,7 @@ class Study:
     @cached_property
     def compared(self) -> list[Setting]:
         """The settings as the user wants them shown: with their baseline, names, colours and order."""
-        found = []
+        found: list[Setting] = []
         for settings in grouped(self.settings, lambda setting: (setting.dataset, setting.size)).values():
             if not self.baseline.variant and _has_only_variants_to_compare(settings):
                 found += self._against_first_variant(settings)
@@ -279,7 +279,7 @@ class Study:
 
     def across(self, axes: Collection[str], settings: Iterable[Setting]) -> Iterator[Setting]:
         """Merges the settings that differ only in these axes, and gives their arms the user's names."""
-        merged = defaultdict(list)
+        merged: dict[tuple[str, str, str], list[Arm]] = defaultdict(list)
         for setting in settings:
             is_merged = grouped(labels(setting.variant), lambda label: axis_of(label) in axes)
             across, rest = (", ".join(is_merged.get(key, ())) for key in (True, False))
