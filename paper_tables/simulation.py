@@ -64,7 +64,9 @@ def failures(scenario: Scenario, trials: int, seed: int = 0) -> tuple[int, int]:
     """The number of trials in which `check` exits 1, without and with `--strict`."""
     rng, paper = random.Random(seed), load_paper()
     truth = _true_losses(paper)
-    with_momentum = [key for key in paper.numbers if key.metric == BEST and key != _without_momentum(key)]
+    with_momentum = [
+        key for key in paper.numbers if key in truth and key.metric == BEST and key != _without_momentum(key)
+    ]
     plain = strict = 0
     for _ in range(trials):
         losses = scenario.fault(truth, rng.choice(with_momentum))

@@ -88,6 +88,16 @@ def test_what_the_paper_cannot_judge_neither_passes_nor_fails(cells, verdict):
     assert code(run(loss=9.0, **cells)) == 3
 
 
+@pytest.mark.parametrize(
+    ("loss", "verdict"), [(1.071, "match"), (1.085, "not-comparable"), (1.5, "not-comparable")]
+)
+def test_the_appendixs_one_number_is_shown_with_its_mark_and_never_fails(loss, verdict):
+    rows = run(loss=1.106, dataset="tinystories"), run("imex-2", loss, dataset="tinystories")
+    gap, level = select(checks_of(*rows), rule="imex-2")
+    assert (level.expected, level.mark, level.verdict, gap.verdict) == (1.07, "stated", verdict, verdict)
+    assert code(*rows, strict=True) == 0
+
+
 @pytest.mark.parametrize("cells", [{"status": "diverged"}, {"loss": math.inf}, {"loss": math.nan}])
 def test_divergence_fails_at_any_scale_but_not_in_a_sweep(cells):
     assert code(run(dataset="sotu", protocol="modified", **cells)) == 1
