@@ -12,6 +12,7 @@ Item = TypeVar("Item")
 QUIET_SECONDS = 2
 PLAIN_PROGRESS_SECONDS = 10
 
+_BARS = "▁▂▃▄▅▆▇█"
 _NUMBER = re.compile(r"[-+−–]?[\d.,/e+-]* ?[A-Za-z%]{0,2}")
 # The control characters except tab and newline, and the marks that reverse the direction of text.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -57,18 +58,34 @@ def print_json(content: object) -> None:
     print(json.dumps(content, indent=1, allow_nan=False))
 
 
+def print_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(harmless(line))
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    print_lines([*(["", title] if title else []), *table_lines(header, rows)])
+
+
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     """The table is never cut to the terminal's width, because a cut id or number is worse than a long line."""
     cells = [[harmless(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     numeric = [all(_NUMBER.fullmatch(cell) for cell in column[1:]) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
-    if title:
-        print(f"\n{harmless(title)}")
     for row in cells:
         columns = zip(row, widths, numeric, strict=True)
         padded = (cell.rjust(width) if is_number else cell.ljust(width) for cell, width, is_number in columns)
-        print("  ".join(padded).rstrip())
+        yield "  ".join(padded).rstrip()
+
+
+def sparkline(values: Sequence[float], width: int = 12) -> str:
+    """Draws the last value of each of `width` equal parts, scaled between the lowest and the highest drawn."""
+    parts = min(width, len(values))
+    drawn = [values[(part + 1) * len(values) // parts - 1] for part in range(parts)]
+    lowest, highest = min(drawn, default=0), max(drawn, default=0)
+    scale = (len(_BARS) - 1) / ((highest - lowest) or 1)
+    return "".join(_BARS[round((value - lowest) * scale)] for value in drawn)
 
 
 def duration(seconds: float) -> str:

@@ -1,49 +1,142 @@
-"""`status` and `cancel`."""
+"""`status`: shows each run's progress and losses, once or until the runs end."""
 
-import os
-import signal
-import socket
+import sys
+import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from harness.cost import Speed
-from harness.runs.folder import RunFolder
+from harness.errors import InputError
+from harness.reporting.watching import Losses, LossMonitor
 from harness.runs.output import Output
-from harness.runs.status import REPORT_KEY, Status, statuses
-from harness.terminal import duration, hours, notice, print_json, print_table
+from harness.runs.status import FINISHED, REPORT_KEY, Status, StatusCache, statuses
+from harness.terminal import (
+    duration,
+    harmless,
+    hours,
+    notice,
+    print_json,
+    print_lines,
+    progress,
+    sparkline,
+    table_lines,
+)
+from paper_tables.arm_names import require_arm
+from paper_tables.table import BLANK, format_number
 from slurm.commands import SlurmError
 from slurm.executor import TaskKey
 from slurm.submissions import Submitted
 
+# How often --watch reads the run folders, and how often it prints a new table if its output is a log file.
+REFRESH_SECONDS = 2
+PLAIN_TABLE_SECONDS = 60
+# With many runs or a slow disk, --watch waits this many times as long as it took to read them.
+REST_FACTOR = 10
+
+Jobs = Mapping[TaskKey, Submitted]
+
+
+@dataclass(frozen=True)
+class _Row:
+    status: Status
+    losses: Losses
+
+
+def status(
+    path: Path, as_json: bool, watch: bool = False, against: Path | None = None, baseline: str | None = None
+) -> None:
+    if watch and as_json:
+        raise InputError("--watch does not go with --json: a script can call `status --json` again instead")
+    output = Output.existing(path)
+    monitor = LossMonitor(output, baseline, Output.existing(against) if against else None)
+    if baseline is not None:
+        require_arm(baseline, [planned.axes() for planned in monitor.planned_runs])
+    try:
+        jobs = output.submissions.latest()
+    except SlurmError as error:
+        notice([f"the queue cannot be read ({error}), so this shows what the run folders say"])
+        jobs = {}
+    if watch:
+        with suppress(KeyboardInterrupt):
+            (_watch_on_terminal if sys.stdout.isatty() else _watch_in_log)(_screens(monitor))
+        return
+    found = statuses(output, monitor.planned_runs, jobs)
+    rows = [_Row(one, monitor.losses(one.planned)) for one in progress(found, "reading the losses")]
+    if as_json:
+        pace = _hours_per_flop(found)
+        print_json({"runs": [_as_json(row, _hours_left(row.status, pace)) for row in rows]})
+        return
+    spent = {
+        "attempts": [len(one.attempts) for one in found],
+        "GPU-hours": [hours(one.gpu_hours) for one in found],
+    }
+    print_lines([*_table(rows, spent), "", *_totals(output, found), *_remarks(monitor, rows, jobs)])
+
 
 def explain_trouble(found: Sequence[Status]) -> None:
-    for one in found:
-        for text in one.notices:
-            print(f"warning: {one.planned.title}: {text}")
-        if one.state in ("failed", "diverged"):
-            print(f"{one.state}: {one.planned.title}: {one.cause}\n  log: {one.log}")
+    print_lines(_trouble(found))
 
 
-def _hours_left(status: Status, found: Sequence[Status]) -> float:
-    """Uses the run's own pace if it has one, else the other runs' pace, and else the assumed speed."""
-    if (seconds := status.seconds_left) is not None:
-        ranks = status.attempts[-1].ranks if status.attempts else 0
-        return seconds * ranks / 3600
-    flops_done, hours_spent = 0, 0.0
-    for other in found:
-        for attempt in other.attempts:
-            if steps := attempt.step - attempt.from_step:
-                flops_done += steps * other.planned.flops_per_step
-                hours_spent += attempt.gpu_hours
-    if not flops_done:
-        return Speed().gpu_hours(status.planned, status.step)
-    flops_left = status.planned.flops_per_step * (status.planned.spec.train.steps - status.step)
-    return flops_left * hours_spent / flops_done
+# Watching.
 
 
-def _as_json(status: Status, hours_left: float) -> dict[str, Any]:
+def _screens(monitor: LossMonitor) -> Iterator[list[str]]:
+    """Yields the lines to show, again and again, until every run and job has ended."""
+    output, cache = monitor.output, StatusCache(monitor.output)
+    while True:
+        began = time.monotonic()
+        jobs = output.submissions.recent()  # This asks SLURM at most once a minute.
+        monitor.notice_new_runs()
+        # A terminal may be too short for all runs, so the totals and the running ones come first.
+        found = sorted(cache.statuses(monitor.planned_runs, jobs), key=lambda one: one.state != "running")
+        rows = [_Row(one, monitor.losses(one.planned)) for one in found]
+        # The loss at step 0 is so high that it would flatten the rest of a curve.
+        curves = [[loss for step, loss in monitor.curve(one.planned).items() if step] for one in found]
+        table = _table(rows, {"curve": list(map(sparkline, curves))})
+        yield [*_totals(output, found), *_remarks(monitor, rows, jobs), "", *table]
+        runs_ended = all(one.state in (*FINISHED, "failed") for one in found)
+        if runs_ended and not any(job.live for job in jobs.values()):
+            return
+        time.sleep(max(REFRESH_SECONDS, REST_FACTOR * (time.monotonic() - began)))
+
+
+def _watch_on_terminal(screens: Iterator[list[str]]) -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(auto_refresh=False) as live:
+        for lines in screens:
+            live.update(Text(harmless("\n".join(lines))), refresh=True)
+
+
+def _watch_in_log(screens: Iterator[list[str]]) -> None:
+    """Prints a screen now and then if it has changed, and always the last one."""
+
+    def show(lines: list[str]) -> list[str]:
+        print_lines([time.strftime("%Y-%m-%d %H:%M:%S"), *lines, ""])
+        sys.stdout.flush()
+        return lines
+
+    shown: list[str] = []
+    latest, due = shown, time.monotonic()
+    try:
+        for latest in screens:
+            if latest != shown and time.monotonic() >= due:
+                shown, due = show(latest), time.monotonic() + PLAIN_TABLE_SECONDS
+    finally:
+        if latest != shown:
+            show(latest)
+
+
+# What is shown.
+
+
+def _as_json(row: _Row, hours_left: float) -> dict[str, Any]:
+    status, latest, gap, deviation = row.status, row.losses.latest, row.losses.gap, row.losses.deviation
     return {
         "id": status.planned.id,
         **status.planned.axes(),
@@ -57,70 +150,119 @@ def _as_json(status: Status, hours_left: float) -> dict[str, Any]:
         "gpu_hours_spent": status.gpu_hours,
         "gpu_hours_lost": status.lost_gpu_hours,
         "gpu_hours_left": hours_left,
+        "train_loss": latest.train_loss,
+        "val_loss": latest.val_loss,
+        "val_step": latest.val_step,
+        "gap": gap and gap.nats,
+        "gap_step": gap and gap.step,
+        "reference_gap": deviation and deviation.difference,
+        "reference_step": deviation and deviation.step,
+        "warning": row.losses.warning or None,
     }
 
 
-def _row(status: Status) -> list[object]:
-    remark = status.cause if status.state in ("queued", "interrupted") else ""
+def _table(rows: Sequence[_Row], more_columns: Mapping[str, Sequence[object]]) -> Iterator[str]:
+    found, losses = [row.status for row in rows], [row.losses for row in rows]
+    columns: dict[str, Sequence[object]] = {
+        "run": [one.planned.title for one in found],
+        "status": [one.state for one in found],
+        "step": [f"{one.step}/{one.planned.spec.train.steps}" for one in found],
+        "train": [format_number(each.latest.train_loss, digits=4) for each in losses],
+        "val": [format_number(each.latest.val_loss, digits=4) for each in losses],
+    }
+    if any(each.gap for each in losses):
+        columns["gap"] = list(map(_gap_cell, rows))
+    if any(each.deviation for each in losses):
+        columns["reference"] = list(map(_reference_cell, losses))
+    columns |= {**more_columns, "": list(map(_remark, found))}
+    return table_lines(list(columns), zip(*columns.values(), strict=True))
+
+
+def _gap_cell(row: _Row) -> str:
+    if (gap := row.losses.gap) is None:
+        return BLANK
+    if gap.baseline.id == row.status.planned.id:
+        return "baseline"
+    at_earlier_step = "" if gap.step == row.losses.latest.val_step else f" at {gap.step}"
+    return format_number(gap.nats, signed=True) + at_earlier_step
+
+
+def _reference_cell(losses: Losses) -> str:
+    if (deviation := losses.deviation) is None:
+        return BLANK
+    return f"{format_number(deviation.difference, signed=True)} at {deviation.step}"
+
+
+def _remark(status: Status) -> str:
     if status.state == "running" and status.seconds_left:
-        remark = f"{duration(status.seconds_left)} left"
-    steps = f"{status.step}/{status.planned.spec.train.steps}"
-    return [status.planned.title, status.state, steps, len(status.attempts), hours(status.gpu_hours), remark]
+        return f"{duration(status.seconds_left)} left"
+    return status.cause if status.state in ("queued", "interrupted") else ""
 
 
-def status(path: Path, as_json: bool) -> None:
-    output = Output.existing(path)
-    try:
-        jobs = output.submissions.latest()
-    except SlurmError as error:
-        notice([f"the queue cannot be read ({error}), so this shows what the run folders say"])
-        jobs = {}
-    found = statuses(output, output.planned_runs(), jobs)
-    left = [_hours_left(one, found) for one in found]
-    if as_json:
-        print_json({"runs": [_as_json(*pair) for pair in zip(found, left, strict=True)]})
-        return
-    print_table(["run", "status", "step", "attempts", "GPU-hours", ""], map(_row, found))
+def _totals(output: Output, found: Sequence[Status]) -> Iterator[str]:
     counts = ", ".join(f"{number} {state}" for state, number in Counter(one.state for one in found).items())
-    lost = sum(one.lost_gpu_hours for one in found)
-    print(
-        f"\n{counts}. GPU-hours: {hours(output.gpu_hours())} spent, {hours(lost)} of them lost, "
-        f"about {hours(sum(left))} left."
+    pace = _hours_per_flop(found)
+    lost, left = sum(one.lost_gpu_hours for one in found), sum(_hours_left(one, pace) for one in found)
+    yield (
+        f"{counts}. GPU-hours: {hours(output.gpu_hours())} spent, {hours(lost)} of them lost, "
+        f"about {hours(left)} left."
     )
     if ranks := sum(one.attempts[-1].ranks for one in found if one.state == "running" and one.attempts):
-        print(f"With the {ranks} device(s) now at work, that is about {duration(3600 * sum(left) / ranks)}.")
-    explain_trouble(found)
-    _show_other_jobs({key: job for key, job in jobs.items() if key.stage != "train"})
+        yield f"With the {ranks} device(s) now at work, that is about {duration(3600 * left / ranks)}."
 
 
-def _show_other_jobs(jobs: Mapping[TaskKey, Submitted]) -> None:
+def _hours_per_flop(found: Sequence[Status]) -> float | None:
+    """The pace of all attempts that made steps, if any did."""
+    flops_done, hours_spent = 0, 0.0
+    for one in found:
+        for attempt in one.attempts:
+            if steps := attempt.step - attempt.from_step:
+                flops_done += steps * one.planned.flops_per_step
+                hours_spent += attempt.gpu_hours
+    return hours_spent / flops_done if flops_done else None
+
+
+def _hours_left(status: Status, hours_per_flop: float | None) -> float:
+    """Uses the run's own pace if it has one, else the other runs' pace, and else the assumed speed."""
+    if (seconds := status.seconds_left) is not None:
+        ranks = status.attempts[-1].ranks if status.attempts else 0
+        return seconds * ranks / 3600
+    if hours_per_flop is None:
+        return Speed().gpu_hours(status.planned, status.step)
+    return hours_per_flop * status.planned.flops_per_step * (status.planned.spec.train.steps - status.step)
+
+
+def _remarks(monitor: LossMonitor, rows: Sequence[_Row], jobs: Jobs) -> Iterator[str]:
+    if any(row.losses.gap for row in rows):
+        yield f"A gap is the validation loss minus that of {monitor.baseline} at the same step, in nats per token."
+    references = {row.losses.deviation.reference.name for row in rows if row.losses.deviation}
+    if references:
+        source = f"the earlier curve in {monitor.against.shown}" if monitor.against else references.pop()
+        yield f"`reference` is the largest difference so far from {source}."
+    if monitor.against and (unmatched := sum(not row.losses.deviation for row in rows)):
+        yield f"{unmatched} run(s) could not be compared: they need an earlier run of the same arm and length."
+    for row in rows:
+        if row.losses.warning:
+            yield f"warning: {row.status.planned.title}: {row.losses.warning}"
+    yield from _trouble([row.status for row in rows])
+    yield from _other_jobs({key: job for key, job in jobs.items() if key.stage != "train"})
+
+
+def _trouble(found: Sequence[Status]) -> Iterator[str]:
+    for one in found:
+        for text in one.notices:
+            yield f"warning: {one.planned.title}: {text}"
+        if one.state in ("failed", "diverged"):
+            yield f"{one.state}: {one.planned.title}: {one.cause}\n  log: {one.log}"
+
+
+def _other_jobs(jobs: Jobs) -> Iterator[str]:
     # A job that failed to plan the next round no longer matters once another round has been queued.
     last_report = jobs[REPORT_KEY].time if REPORT_KEY in jobs else 0
     for key, job in jobs.items():
         is_outdated = key.stage == "report" and job.time < last_report
         if job.job and job.live:
-            print(f"{key}: {job.job.state.lower()} as job {job.job.id}")
+            # A task that waits for room under the site's submit limit has no job yet.
+            yield f"{key}: {job.job.state.lower()}" + (f" as job {job.job.id}" if job.job.id else "")
         elif not is_outdated and (cause := job.failure()):
-            print(f"failed: {key}: {cause}\n  log: {job.log}")
-
-
-def cancel(path: Path) -> None:
-    output = Output.existing(path)
-    with output.submit_lock():
-        cancelled = output.submissions.cancel()
-    stopped = sum(map(_stop_if_local, output.all_runs()))
-    print(f"Cancelled {cancelled} SLURM job(s) and stopped {stopped} local run(s). `reproduce` resumes them.")
-
-
-def _stop_if_local(run: RunFolder) -> bool:
-    """Asks the run's worker to save and stop, if one on this host is training it."""
-    if not run.held or not (attempts := run.attempts()):
-        return False
-    last = attempts[-1]
-    if last.job != "local" or last.host != socket.gethostname() or last.outcome is not None:
-        return False
-    try:
-        os.kill(last.pid, signal.SIGTERM)
-    except ProcessLookupError:
-        return False
-    return True
+            yield f"failed: {key}: {cause}\n  log: {job.log}"

@@ -1,0 +1,150 @@
+"""The losses of runs that may still be training: the latest, the gap to the baseline, and early warnings.
+
+This module loads neither torch nor pandas, because `status` must answer at once.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from harness.reporting.protocol import departures
+from harness.runs.losses import LatestLosses, LossLog
+from harness.runs.output import Output
+from harness.storage import Damaged
+from harness.suites.planned import PlannedRun
+from paper_tables.arm_names import ArmName, axis_of, labels
+from paper_tables.curves import SAME_SEED_TOLERANCE, TOLERANCE, Curve, Deviation, Reference, cited_reference
+from paper_tables.names import BASELINE
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A run's validation loss minus its baseline's, at the latest step that both have."""
+
+    nats: float
+    step: int
+    baseline: PlannedRun
+
+
+@dataclass(frozen=True)
+class Losses:
+    latest: LatestLosses
+    gap: Gap | None = None
+    deviation: Deviation | None = None  # Where the run is farthest from its reference curve.
+    warning: str = ""
+
+
+def cited_reference_for(planned: PlannedRun) -> Reference | None:
+    spec = planned.spec
+    reference = cited_reference(spec.dataset, spec.size, spec.rule)
+    if reference is None or spec.teleport == "on" or planned.tuning or planned.control:
+        return None
+    return None if departures(spec).deviations else reference
+
+
+class LossMonitor:
+    """Keep one for as long as the runs are watched, as it reads each validation only once."""
+
+    def __init__(self, output: Output, baseline: str | None = None, against: Output | None = None) -> None:
+        self.output, self.against = output, against
+        self.baseline = baseline or output.report_settings().baseline or BASELINE
+        self._logs: dict[object, LossLog] = {}
+        self._earlier = defaultdict(list)
+        for planned in against.planned_runs() if against else ():
+            self._earlier[_comparable(planned)].append(planned)
+        self._listed_at: int | None = None
+        self.notice_new_runs()
+
+    def notice_new_runs(self) -> None:
+        """Reads the folder's list of runs again if it has changed, as it does when a sweep ends."""
+        listed_at = self.output.list_file.stat().st_mtime_ns if self.output.list_file.exists() else 0
+        if listed_at == self._listed_at:
+            return
+        self._listed_at, self.planned_runs = listed_at, self.output.planned_runs()
+        reported = [planned for planned in self.planned_runs if not planned.tuning]
+        self._name = ArmName.parse(self.baseline, [planned.axes() for planned in reported])
+        self._baselines = defaultdict(list)
+        for planned in reported:
+            if self._name.matches(planned.axes()):
+                self._baselines[self._pairing(planned)].append(planned)
+
+    def losses(self, planned: PlannedRun) -> Losses:
+        """A damaged log gives a warning, so that one file cannot hide the other runs."""
+        latest = LatestLosses()
+        try:
+            latest = self._log(planned).latest()
+            if latest.val_step is None:
+                return Losses(latest)
+            gap, reference = self._gap(planned, latest), self._reference(planned)
+            deviation = reference.largest_deviation(self._log(planned).curve()) if reference else None
+        except Damaged as error:
+            return Losses(latest, warning=str(error))
+        return Losses(
+            latest, gap, deviation, deviation.describe() if deviation and deviation.too_large else ""
+        )
+
+    def curve(self, planned: PlannedRun) -> Curve:
+        try:
+            return self._log(planned).curve()
+        except Damaged:
+            return {}
+
+    def _log(self, planned: PlannedRun, output: Output | None = None) -> LossLog:
+        path = (output or self.output).run(planned).metrics
+        return self._logs.setdefault(path, LossLog(path))
+
+    def _pairing(self, planned: PlannedRun) -> tuple[object, ...]:
+        """What a run shares with its baseline. If the baseline is the value of an axis, they differ in that."""
+        variant = [
+            label for label in labels(planned.variant) if axis_of(label) not in self._name.variant_axes
+        ]
+        spec = planned.spec
+        validation_tokens = spec.dataset, spec.data, spec.model.context, spec.eval.tokens
+        return *validation_tokens, spec.size, spec.seed, *variant
+
+    def _baseline_of(self, planned: PlannedRun) -> PlannedRun | None:
+        candidates = self._baselines.get(self._pairing(planned), [])
+        if len({other.spec.rule for other in candidates}) > 1:
+            candidates = [other for other in candidates if other.spec.rule == planned.spec.rule]
+
+        def likeness(other: PlannedRun) -> tuple[bool, bool]:
+            return other.control == planned.control, other.spec.teleport == planned.spec.teleport
+
+        return max(candidates, key=likeness, default=None)
+
+    def _gap(self, planned: PlannedRun, latest: LatestLosses) -> Gap | None:
+        if (baseline := self._baseline_of(planned)) is None:
+            return None
+        ours, theirs = self._log(planned), self._log(baseline)
+        their_latest = theirs.latest()
+        if latest.val_step is None or their_latest.val_step is None:
+            return None
+        # The run that is behind gives the step, so usually only the other one's log must be read in full.
+        step = min(latest.val_step, their_latest.val_step)
+        our_curve, their_curve = (
+            {step: last.val_loss} if last.val_step == step and last.val_loss is not None else log.curve()
+            for log, last in ((ours, latest), (theirs, their_latest))
+        )
+        if step not in our_curve or step not in their_curve:
+            our_curve, their_curve = ours.curve(), theirs.curve()
+            step = max(our_curve.keys() & their_curve.keys(), default=-1)
+        return Gap(our_curve[step] - their_curve[step], step, baseline) if step >= 0 else None
+
+    def _reference(self, planned: PlannedRun) -> Reference | None:
+        if self.against is None:
+            return cited_reference_for(planned)
+        spec = planned.spec
+        for other in sorted(
+            self._earlier[_comparable(planned)], key=lambda other: other.spec.seed != spec.seed
+        ):
+            if curve := self._log(other, self.against).curve():
+                tolerance = SAME_SEED_TOLERANCE if other.spec.seed == spec.seed else TOLERANCE
+                name = f"that of seed {other.spec.seed} in {self.against.shown}"
+                return Reference(name, curve, spec.train.steps, tolerance)
+        return None
+
+
+def _comparable(planned: PlannedRun) -> tuple[object, ...]:
+    """Runs that agree in these should have the same curve. Other settings may differ: that is what we look for."""
+    spec, swept = planned.spec, planned.tuned if planned.tuning else None
+    arm = spec.dataset, spec.size, spec.rule, spec.teleport, planned.variant, planned.control, swept
+    return *arm, spec.train.steps, spec.data.tokenizer
