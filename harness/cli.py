@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from harness.errors import InputError
+from harness.terminal import say
 
 if TYPE_CHECKING:
     from harness.runs.output import Output
@@ -26,11 +27,20 @@ app = typer.Typer(
 )
 
 Suite = Annotated[
-    str, Argument(help="quick, laptop, published, paper, another built-in suite, or a TOML file.")
+    str,
+    Argument(
+        help="quick, laptop, published, paper, another built-in suite, a TOML file, or an output folder."
+    ),
 ]
 Folder = Annotated[Path, Argument(metavar="OUT", help="An output folder.")]
 Run = Annotated[Path, Argument(help="A run's folder: OUT/runs/ID.")]
-Out = Annotated[Path | None, Option(metavar="DIR", help="The output folder.  [default: results/SUITE]")]
+Out = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR",
+        help="The output folder.  [default: results/SUITE, or SUITE if that is an output folder]",
+    ),
+]
 Only = Annotated[
     list[str] | None, Option(metavar="AXIS=A,B", help="Only these values of an axis. Repeatable.")
 ]
@@ -45,17 +55,18 @@ Reuse = Annotated[list[Path] | None, Option(metavar="DIR", help="Take finished r
 Jobs = Annotated[int | None, Option(min=1, metavar="N", help="How many runs at once.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
 Paper = Annotated[Path | None, Option(metavar="CSV", help="Your corrections to the published numbers.")]
+Baseline = Annotated[
+    str | None,
+    Option(metavar="ARM", help="Measure gaps from this rule, control, RULE:CONTROL or AXIS=VALUE."),
+]
 Weights = Annotated[str, Option(metavar="best|final", help="Which of the run's weights.")]
 
 
 def _grid(suite: str, only: Only, settings: Set, seeds: Seeds, data: Data, plugins: Plugin) -> "Grid":
-    from harness.suites.file import load_suite
-    from harness.suites.grid import Grid
+    from harness.runs.as_suite import open_grid
     from harness.suites.selection import Selection
 
-    return Grid(
-        load_suite(suite), Selection.parse(only or (), settings or (), seeds, data or (), plugins or ())
-    )
+    return open_grid(suite, Selection.parse(only or (), settings or (), seeds, data or (), plugins or ()))
 
 
 def _out(out: Path | None, grid: "Grid", others: Sequence["Output"] = ()) -> Path:
@@ -156,17 +167,25 @@ def prepare(
 
 
 @app.command()
-def status(out: Folder, as_json: Json = False) -> None:
-    """Show progress, hours, and the cause of each failure."""
+def status(
+    out: Folder,
+    watch: Annotated[bool, Option("--watch", help="Keep it up to date until the runs end.")] = False,
+    against: Annotated[
+        Path | None, Option(metavar="OUT", help="Warn of curves that stray from this folder's.")
+    ] = None,
+    baseline: Baseline = None,
+    as_json: Json = False,
+) -> None:
+    """Show progress, the latest losses, hours, and the cause of each failure."""
     from harness.commands.status import status
 
-    status(out, as_json)
+    status(out, as_json, watch, against, baseline)
 
 
 @app.command()
 def cancel(out: Folder) -> None:
     """Stop this folder's jobs, and no others. `reproduce` resumes them."""
-    from harness.commands.status import cancel
+    from harness.commands.cancel import cancel
 
     cancel(out)
 
@@ -175,11 +194,11 @@ def cancel(out: Folder) -> None:
 def report(
     folders: Annotated[list[Path], Argument(metavar="OUT...", help="Output folders to merge.")],
     only: Only = None,
-    baseline: Annotated[str | None, Option(metavar="RULE", help="Compare with this rule.")] = None,
+    baseline: Baseline = None,
     paper: Paper = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="[default: report/ in the first folder]")] = None,
 ) -> None:
-    """Rebuild the report from what is finished."""
+    """Rebuild the report. Unfinished runs are drawn, and left out of every verdict."""
     from harness.commands.report import report
     from harness.suites.selection import parse_only
 
@@ -194,13 +213,72 @@ def check(
     ] = None,
     tolerance: Annotated[float | None, Option(min=0, metavar="T", help="For --against, in nats.")] = None,
     paper: Paper = None,
+    only: Only = None,
+    baseline: Baseline = None,
+    own: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME", help="A rule, data set or size in a CSV that is yours, and no typo. Repeatable."
+        ),
+    ] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on `close` too.")] = False,
     as_json: Json = False,
 ) -> None:
     """Give verdicts against the paper. Exits 1 if one fails, 3 if runs are unfinished or none was judged."""
-    from harness.commands.check import check
+    from harness.commands.check import CheckOptions, check
+    from harness.suites.selection import parse_only
 
-    raise typer.Exit(check(results, against, tolerance, paper, strict, as_json))
+    options = CheckOptions(
+        against, tolerance, paper, parse_only(only or ()), baseline, own or (), strict, as_json
+    )
+    raise typer.Exit(check(results, options))
+
+
+@app.command()
+def diff(
+    a: Annotated[Path, Argument(metavar="A", help="A run's folder, or an output folder.")],
+    b: Annotated[Path, Argument(metavar="B", help="Another of the same kind.")],
+    only: Only = None,
+    tolerance: Annotated[
+        float, Option(min=0, metavar="T", help="Losses this many nats apart count as equal.")
+    ] = 0.0,
+    as_json: Json = False,
+) -> None:
+    """Name what differs between two runs, and the step at which their losses part. Exits 1 if they differ."""
+    from harness.commands.diff import diff
+    from harness.suites.selection import parse_only
+
+    raise typer.Exit(diff(a, b, parse_only(only or ()), tolerance, as_json))
+
+
+@app.command()
+def verify(
+    out: Folder,
+    replay: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Also retrain each run's first N steps, and compare them."),
+    ] = None,
+    only: Only = None,
+    data: Data = None,
+    plugin: Plugin = None,
+    as_json: Json = False,
+) -> None:
+    """Check the results against the logs, checksums and ids. Exits 1 on a difference."""
+    from harness.commands.verify import verify
+    from harness.suites.selection import Selection
+
+    selection = Selection.parse(only or (), data=data or (), plugins=plugin or ())
+    raise typer.Exit(verify(out, replay, selection, as_json))
+
+
+@app.command()
+def bundle(
+    out: Folder, archive: Annotated[Path, Argument(metavar="FILE.zip", help="Where to write.")]
+) -> None:
+    """Write a small archive of the runs' records, without weights, paths or host names."""
+    from harness.commands.bundle import bundle
+
+    bundle(out, archive)
 
 
 @app.command("eval")
@@ -340,5 +418,5 @@ def main() -> None:
     except Exception as error:
         if not _is_explained(error):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}")
         sys.exit(BAD_INPUT)

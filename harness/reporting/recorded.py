@@ -27,13 +27,17 @@ def _record() -> dict[str, Any]:
     return read_json(RECORD)
 
 
+def has_record(run_id: str) -> bool:
+    return any(run_id in runs for runs in _record()["losses"].values())
+
+
 def checks(run: RunFolder, row: pd.DataFrame) -> list[Check]:
     """Compares the run's one `row` of the results table with its recorded losses, if it has any."""
     record, run_id = _record(), row["id"].item()
     by_platform = {platform: runs[run_id] for platform, runs in record["losses"].items() if run_id in runs}
     # An id names the data set but not its text, which --data can replace.
     same_text = row["data_digest"].item() == record["data_digest"]
-    if not (by_platform and same_text and row["status"].item() == "done"):
+    if not (by_platform and same_text and row["status"].item() == "done" and run.attempts()):
         return []
     platform = platform_of(run)
     if platform in by_platform:

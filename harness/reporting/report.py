@@ -3,37 +3,42 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+
+import pandas as pd
 
 import paper_tables
 from harness import places
-from harness.reporting.results import FoundRun, judged, runs_in
+from harness.reporting.results import FoundRun, judged, more_seeds_command, runs_in
 from harness.runs.output import Output
 from harness.runs.snapshot import source_digest
-from harness.storage import digest_of, locked, read_json, write_json
+from harness.storage import Damaged, digest_of, read_json, write_json
+from harness.terminal import say
 from paper_tables import Check, Paper, Results
+from paper_tables.report import damaged_files
 from slurm.executor import TaskKey
+from slurm.locks import locked
 from slurm.submissions import Submitted
 
-# Lists the report's files and holds a digest of what they were made from.
+# Holds a digest of what the report was made from.
 _STAMP = ".inputs.json"
 
 
 def refresh_report(output: Output, jobs: Mapping[TaskKey, Submitted] | None = None) -> Path:
     """Brings the report of all the folder's runs up to date, and returns the path of its page.
 
-    Drawing the figures takes seconds, so nothing is written if the results have not changed.
+    Drawing the figures takes seconds, so nothing is written if the results are the same and the files are whole.
     """
     folder = output.report
     with locked(_lock_file(folder)):
-        results, checks = judged(runs_in(output, jobs))
+        found = runs_in(output, jobs)
+        results, checks = judged(found, for_figures=True)
+        results = _to_pass_on(results, found)
         inputs = _digest(results, checks)
-        if not _is_current(folder, inputs):
-            _keep_font_cache_out_of_home()
-            paper_tables.write_report(results, checks, folder)
-            files = [str(file.relative_to(folder)) for file in sorted(folder.rglob("[!.]*"))]
-            write_json(folder / _STAMP, {"inputs": inputs, "files": files})
+        if _stamp(folder) != inputs or damaged_files(folder):
+            _write(results, checks, folder)
+            write_json(folder / _STAMP, {"inputs": inputs})
     return folder / "report.html"
 
 
@@ -42,13 +47,22 @@ def write_custom_report(
 ) -> tuple[Results, list[Check]]:
     """Writes a report of the chosen runs into `folder`, and returns what it shows."""
     with locked(_lock_file(folder)):
-        results, checks = judged(found, paper)
-        # Without the stamp, the next `refresh_report` writes the standard report again.
-        (folder / _STAMP).unlink(missing_ok=True)
-        _keep_font_cache_out_of_home()
-        options = {"baseline": baseline} if baseline else {}
-        paper_tables.write_report(results, checks, folder, paper=paper, **options)
+        results, checks = judged(found, paper, baseline=baseline, for_figures=True)
+        _write(_to_pass_on(results, found), checks, folder, paper)
     return results, checks
+
+
+def _to_pass_on(results: Results, found: Sequence[FoundRun]) -> Results:
+    """A report gets passed on and its folder moved, so it does not name the folder's path."""
+    return replace(results, command=more_seeds_command(found, Path("OUT")))
+
+
+def _write(results: Results, checks: Sequence[Check], folder: Path, paper: Paper | None = None) -> None:
+    # Without the stamp, the next `refresh_report` writes the standard report again.
+    (folder / _STAMP).unlink(missing_ok=True)
+    _keep_font_cache_out_of_home()
+    say("drawing the report")
+    paper_tables.write_report(results, checks, folder, paper=paper)
 
 
 def _lock_file(folder: Path) -> Path:
@@ -59,15 +73,21 @@ def _lock_file(folder: Path) -> Path:
 
 
 def _digest(results: Results, checks: Sequence[Check]) -> str:
-    tables = [results.runs.to_csv(), results.references.to_csv(), len(results.curves)]
-    return digest_of([source_digest(), *tables, repr([asdict(check) for check in checks])])
+    tables = [results.runs.to_csv(), results.references.to_csv()]
+    long_tables = (results.curves, results.logged, results.scalars, results.energies)
+    hashes = [int(pd.util.hash_pandas_object(table).sum()) for table in long_tables]
+    asked = [results.claims, results.report, results.command, results.warnings]
+    return digest_of(
+        [source_digest(), *tables, hashes, repr(asked), repr([asdict(check) for check in checks])]
+    )
 
 
-def _is_current(folder: Path, inputs: str) -> bool:
-    if not (folder / _STAMP).exists():
-        return False
-    stamp = read_json(folder / _STAMP)
-    return stamp["inputs"] == inputs and all((folder / name).exists() for name in stamp["files"])
+def _stamp(folder: Path) -> str | None:
+    """A stamp that is missing or damaged only means that the report is written again."""
+    try:
+        return read_json(folder / _STAMP).get("inputs")
+    except (FileNotFoundError, Damaged):
+        return None
 
 
 def _keep_font_cache_out_of_home() -> None:

@@ -1,22 +1,32 @@
 """Reads run folders into the tables that `paper_tables` judges and draws."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 import paper_tables
-from harness.errors import InputError, unknown
 from harness.reporting import recorded
+from harness.reporting.differences import changes
+from harness.reporting.logs import Log, read_log
+from harness.reporting.only import Only, chosen, values_of
 from harness.reporting.protocol import departures
-from harness.runs.folder import Attempt, RunFolder
+from harness.reporting.provenance import provenance
+from harness.reporting.watching import cited_reference_for
+from harness.runs.damage import warn
+from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.runs.scores import reference_rows, score_columns
 from harness.runs.status import FINISHED, Status, statuses
-from harness.storage import digest_of
-from harness.suites.file import label
-from paper_tables import Check, Paper, Results
+from harness.suites.planned import PlannedRun
+from harness.suites.reporting import ReportSettings
+from harness.terminal import progress
+from paper_tables import Check, Paper, Results, UserClaim
 from slurm.executor import TaskKey
 from slurm.submissions import Submitted
 
@@ -37,81 +47,108 @@ def merged_runs(outputs: Sequence[Output]) -> list[FoundRun]:
             key = (*status.planned.place, status.planned.id)
             if key not in found or found[key][1].state not in FINISHED:
                 found[key] = output, status
+            elif status.state in FINISHED:
+                _warn_if_copies_differ(found[key][0], output, status.planned)
     return list(found.values())
 
 
-def selected_runs(found: Sequence[FoundRun], only: Mapping[str, list[str]]) -> list[FoundRun]:
+def _warn_if_copies_differ(kept: Output, other: Output, planned: PlannedRun) -> None:
+    """Two runs have one id if their settings agree, but their data, code or hardware may still differ."""
+    losses = kept.final_loss(planned), other.final_loss(planned)
+    if losses[0] == losses[1]:
+        return
+    changed = ", ".join(changes(kept.run(planned), other.run(planned)).values()) or "nothing that they record"
+    warn(
+        f"{planned.title} ends at {losses[0]:.7g} in {kept.shown} and at {losses[1]:.7g} in {other.shown}, and the "
+        f"report shows the first. Changed: {changed}"
+    )
+
+
+def selected_runs(found: Sequence[FoundRun], only: Only) -> list[FoundRun]:
     """The runs that have one of the wanted values for every axis or setting that `--only` names."""
-    labels = [_labels(status) for _, status in found]
-    for axis, wanted in only.items():
-        present = list(dict.fromkeys(run[axis] for run in labels if axis in run))
-        if not present:
-            raise unknown("axis", axis, found[0][1].planned.labels(), "--only")
-        for value in wanted:
-            if value not in present:
-                raise unknown(axis, value, present, "these results")
-    chosen = [
-        run
-        for run, values in zip(found, labels, strict=True)
-        if all(values.get(axis) in wanted for axis, wanted in only.items())
-    ]
-    if not chosen:
-        raise InputError("no run has all the values of --only")
-    return chosen
+    if not only:
+        return list(found)
+    return list(compress(found, chosen([values_of(status.planned) for _, status in found], only)))
 
 
-def _labels(status: Status) -> dict[str, str]:
-    settings = {key: label(value) for key, value in status.planned.spec.settings().items()}
-    return settings | status.planned.labels()
-
-
-def judged(found: Sequence[FoundRun], paper: Paper | None = None) -> tuple[Results, list[Check]]:
-    """Checks the runs against the paper, and against the losses recorded for this release."""
-    results = collect(found)
+def judged(
+    found: Sequence[FoundRun],
+    paper: Paper | None = None,
+    *,
+    baseline: str | None = None,
+    for_figures: bool = False,
+) -> tuple[Results, list[Check]]:
+    """Checks the runs against the paper, the folders' claims, and the losses recorded for this release."""
+    results = collect(found, for_figures)
+    if baseline is not None:
+        results = results.with_baseline(baseline)
     checks = paper_tables.judge(results, paper)
     for index, (output, status) in enumerate(found):
-        checks += recorded.checks(output.run(status.planned), results.runs.iloc[[index]])
+        if recorded.has_record(status.planned.id):
+            checks += recorded.checks(output.run(status.planned), results.runs.iloc[[index]])
     return results, checks
 
 
-def read_judged(path: Path, paper: Paper) -> tuple[Results, list[Check]]:
-    """Reads and checks an output folder or a CSV file of results."""
-    if path.is_dir():
-        return judged(runs_in(Output.existing(path), jobs={}), paper)
-    if not path.exists():
-        raise InputError(f"{path} does not exist: pass an output folder or a CSV file of results")
-    results = Results(paper_tables.read_results(path))
-    return results, paper_tables.judge(results, paper)
+def runs_table(found: Sequence[FoundRun]) -> pd.DataFrame:
+    """A row for each run, in the same order. No log is read for it."""
+    runs = [output.run(status.planned) for output, status in found]
+    rows = zip(runs, found, provenance(runs), strict=True)
+    return pd.DataFrame([_row(run, status, origin) for run, (_, status), origin in rows])
 
 
-def _distinct(values: Iterable[str]) -> str:
-    return "; ".join(dict.fromkeys(filter(None, values)))
+def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
+    """The results of these runs, finished or not. Without `for_figures`, they hold only what verdicts need."""
+    # Two rows can be one run, for example when a sweep picks the default learning rate.
+    distinct = {status.planned.id: (output, status) for output, status in found}
+    logs, scalars, energies = {}, [], []
+    for run_id, (output, status) in progress(distinct.items(), "reading the runs"):
+        run = output.run(status.planned)
+        log = read_log(run, validations_only=not (for_figures or _verdict_needs_train_losses(status)))
+        # A report gets passed on, so it names no path outside its folder.
+        logs[run_id] = replace(log, problem=log.problem.replace(f"{output.path}/", ""))
+        result = _result(run, status) if for_figures else {}
+        scalars += [
+            (run_id, layer, name, value)
+            for layer, values in enumerate(result.get("scalars", ()))
+            for name, value in values.items()
+        ]
+        energies += [
+            (run_id, depth, energy["log_interaction"], energy["potential"])
+            for depth, energy in enumerate(result.get("energies", ()))
+        ]
+
+    outputs = list({output.path: output for output, _ in found}.values())
+    # Where merged folders disagree, the first one wins.
+    claims = {claim.name: claim for output in reversed(outputs) for claim in output.claims()}
+    settings = reduce(ReportSettings.updated, (output.report_settings() for output in reversed(outputs)))
+    return Results(
+        runs=runs_table(found).assign(metrics_warning=[logs[one.planned.id].problem for _, one in found]),
+        curves=_stacked({run_id: log.curve for run_id, log in logs.items()}),
+        scalars=pd.DataFrame(scalars, columns=["id", "layer", "name", "value"]),
+        energies=pd.DataFrame(energies, columns=["id", "depth", "log_interaction", "potential"]),
+        references=pd.DataFrame([row for output in outputs for row in reference_rows(output)]),
+        logged=_stacked({run_id: log.logged for run_id, log in logs.items()}),
+        claims=[UserClaim(**claim.model_dump()) for claim in claims.values()],
+        report=paper_tables.ReportSettings(**settings.model_dump(exclude_defaults=True)),
+        command=more_seeds_command(found),
+        warnings=[text for run_id, (_, one) in distinct.items() for text in _warnings(one, logs[run_id])],
+    )
 
 
-def _joined(mapping: dict[str, Any]) -> str:
-    return ", ".join(f"{key} {label(value)}" for key, value in mapping.items())
+def _verdict_needs_train_losses(status: Status) -> bool:
+    """The paper claims that on TinyStories the train loss keeps falling after the validation loss has stopped."""
+    spec = status.planned.spec
+    return spec.dataset == "tinystories" and not departures(spec).deviations
 
 
-def _provenance(attempts: list[Attempt]) -> dict[str, Any]:
-    # An earlier attempt that saved no checkpoint had no effect on the result.
-    counted = [attempt for attempt in attempts[:-1] if attempt.saved_step > attempt.from_step] + attempts[-1:]
-    return {
-        "code": _distinct(attempt.code.partition("+")[0] for attempt in counted),
-        "hardware": _distinct(attempt.hardware for attempt in counted),
-        "execution": _distinct(_joined(attempt.execution) for attempt in counted),
-        "execution_changes": _distinct(notice for attempt in attempts for notice in attempt.notices),
-        "versions": _distinct(_joined(attempt.versions) for attempt in counted),
-        "attempts": len(attempts),
-    }
+def _result(run: RunFolder, status: Status) -> dict[str, Any]:
+    """A run that has finished since its status was read still counts as unfinished."""
+    return (run.result() or {}) if status.state in FINISHED else {}
 
 
-def _row(run: RunFolder, status: Status, result: dict[str, Any]) -> dict[str, Any]:
-    planned, spec = status.planned, status.planned.spec
+def _row(run: RunFolder, status: Status, origin: Mapping[str, Any]) -> dict[str, Any]:
+    planned, spec, result = status.planned, status.planned.spec, _result(run, status)
     changed = departures(spec, result.get("complete_data", True))
-    validation = (
-        spec.model.context,
-        spec.eval.tokens,
-    )  # With the token files, these decide the validation tokens.
     return {
         "id": planned.id,
         **planned.axes(),
@@ -120,12 +157,9 @@ def _row(run: RunFolder, status: Status, result: dict[str, Any]) -> dict[str, An
         "steps": spec.train.steps,
         **{key: result[key] if status.state == "done" else None for key in _MEASURED},
         "warmup_steps": spec.schedule.warmup_steps(spec.train.steps),
-        "recipe": spec.recipe,
         "deviations": ", ".join(changed.deviations),
         "changed_assumptions": ", ".join(changed.changed_assumptions),
-        **_provenance(status.attempts),
-        "data_digest": result.get("data_digest", ""),
-        "validation_digest": digest_of([result["data_digest"], *validation], 16) if result else "",
+        **origin,
         **spec.model.model_dump(include={"layers", "heads", "width", "context", "positions"}),
         "batch_size": spec.train.batch_size,
         "tokenizer": spec.data.tokenizer,
@@ -139,39 +173,33 @@ def _row(run: RunFolder, status: Status, result: dict[str, Any]) -> dict[str, An
     }
 
 
-def _curve(run: RunFolder) -> pd.DataFrame:
-    curve = pd.DataFrame(run.metric_lines(), columns=["step", "train_loss", "val_loss", "seconds"])
-    return curve.astype({"step": int, "train_loss": float, "val_loss": float, "seconds": float})
+def _stacked(by_id: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    tables = [table.assign(id=run_id) for run_id, table in by_id.items() if not table.empty]
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
 
-def collect(found: Sequence[FoundRun]) -> Results:
-    """The results of these runs. `Results.runs` has a row for each, in the same order."""
-    rows, curves, scalars, energies = [], {}, {}, {}
-    for output, status in found:
-        run, run_id = output.run(status.planned), status.planned.id
-        result = (run.result() or {}) if status.state in ("done", "diverged") else {}
-        rows.append(_row(run, status, result))
-        # These tables are keyed by id because two rows can be one run, for example when a sweep picks the
-        # default learning rate.
-        curves[run_id] = _curve(run).assign(id=run_id)
-        scalars[run_id] = [
-            (run_id, layer, name, value)
-            for layer, values in enumerate(result.get("scalars", ()))
-            for name, value in values.items()
-        ]
-        energies[run_id] = [
-            (run_id, depth, energy["log_interaction"], energy["potential"])
-            for depth, energy in enumerate(result.get("energies", ()))
-        ]
+def _warnings(status: Status, log: Log) -> Iterator[str]:
+    planned = status.planned
+    if log.problem:
+        yield f"The curve of {planned.title} is left out, because {log.problem}."
+    reference = cited_reference_for(planned)
+    if reference and (deviation := reference.largest_deviation(log.validations)) and deviation.too_large:
+        yield f"In {planned.title}, {deviation.describe()}. This changes no verdict."
 
-    def table(by_id: dict[str, list[Any]], *columns: str) -> pd.DataFrame:
-        return pd.DataFrame([row for rows in by_id.values() for row in rows], columns=["id", *columns])
 
-    outputs = {output.path: output for output, _ in found}.values()
-    return Results(
-        runs=pd.DataFrame(rows),
-        curves=pd.concat(curves.values(), ignore_index=True),
-        scalars=table(scalars, "layer", "name", "value"),
-        energies=table(energies, "depth", "log_interaction", "potential"),
-        references=pd.DataFrame([row for output in outputs for row in reference_rows(output)]),
-    )
+def more_seeds_command(found: Sequence[FoundRun], out: Path | None = None) -> str:
+    """With the folder as its suite, `reproduce` trains more seeds of its runs, at their tuned values.
+
+    The command calls the folder `out`, if that is given. No one command serves several folders.
+    """
+    output = found[0][0]
+    if any(other.path != output.path for other, _ in found):
+        return ""
+    out = out or output.shown
+    words = ["yuriibench", "reproduce", str(out)]
+    plugins = {name: command.folder(out) / name for command in output.commands() for name in command.plugins}
+    for copy in plugins.values():
+        words += ["--plugin", str(copy)]
+    if any(attempt.job != "local" for _, status in found for attempt in status.attempts):
+        words += ["--cluster", "PROFILE"]
+    return shlex.join(words)

@@ -1,0 +1,128 @@
+"""Finds out whether two runs agree, and if they do not, what differs and from which step."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from harness.data.tokens import cached_tokens, first_different_batch
+from harness.reporting.logs import every_step
+from harness.reporting.provenance import provenance
+from harness.runs import metrics_log
+from harness.runs.folder import RunFolder
+from harness.storage import Damaged, parsing
+from paper_tables.causes import causes
+
+KINDS = ("train_data", "validation_data", "code", "plugin", "hardware", "execution")
+# With the training data, these settings decide the batches.
+_BATCH_SETTINGS = {"seed", "model.context", "train.batch_size"}
+
+
+@dataclass(frozen=True)
+class Parting:
+    """The first loss in which two runs differ. A loss that was not finite is NaN."""
+
+    step: int
+    loss: str
+    values: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Batches:
+    """What is known of two runs' batches. `first_different` needs the token files of both."""
+
+    words: str = ""
+    first_different: int | None = None
+
+
+@dataclass(frozen=True)
+class Difference:
+    settings: dict[str, tuple[Any, Any]]
+    changed: dict[str, str]  # A phrase for each of the KINDS that differs.
+    parting: Parting | None
+    last_shared_step: int | None
+    both_finished: bool
+    batches: Batches
+    problems: list[str]  # Why a log cannot be trusted. Its losses are then not compared.
+
+    @property
+    def agree(self) -> bool:
+        return not (self.settings or self.changed or self.parting) and self.last_shared_step is not None
+
+
+def difference(a: RunFolder, b: RunFolder, tolerance: float = 0.0) -> Difference:
+    """Losses that are at most `tolerance` nats apart count as equal."""
+    settings = {key: values for key, values in a.spec.differences(b.spec).items() if key != "rule_code"}
+    changed = changes(a, b)
+    batches = _batches(a, b) if "train_data" in changed or _BATCH_SETTINGS & settings.keys() else Batches()
+    logs, problems = [], []
+    for run in (a, b):
+        try:
+            logs.append(_losses(run))
+        except Damaged as error:
+            problems.append(str(error))
+    parting = last_shared = None
+    if not problems and not (shared := logs[0].index.intersection(logs[1].index)).empty:
+        parting, last_shared = (
+            _parting(logs[0].loc[shared], logs[1].loc[shared], tolerance),
+            int(shared.max()),
+        )
+    return Difference(settings, changed, parting, last_shared, a.finished and b.finished, batches, problems)
+
+
+def changes(a: RunFolder, b: RunFolder) -> dict[str, str]:
+    """What differs apart from the settings, in the words that `check --against` has for it."""
+    rows = [_row(run, columns) for run, columns in zip((a, b), provenance([a, b]), strict=True)]
+    return {kind: phrase for kind, phrase in causes(*rows).items() if kind in KINDS}
+
+
+def _row(run: RunFolder, columns: dict[str, Any]) -> dict[str, Any]:
+    row = columns | {"rule": run.spec.rule, "batch_digest": (run.result() or {}).get("batch_digest", "")}
+    return {column: cell for column, cell in row.items() if cell != ""}
+
+
+def _losses(run: RunFolder) -> pd.DataFrame:
+    content = run.metric_bytes()
+    if problem := run.metrics_problem(content):
+        raise Damaged(problem)
+    with parsing(run.metrics):
+        return every_step(content).set_index("step")[["train_loss", "val_loss"]]
+
+
+def _parting(a: pd.DataFrame, b: pd.DataFrame, tolerance: float) -> Parting | None:
+    apart = (a - b).abs() > tolerance
+    # Every step has a train loss unless it was not finite, but the runs may validate at different steps.
+    apart["train_loss"] |= a["train_loss"].isna() != b["train_loss"].isna()
+    if (steps := apart.index[apart.any(axis="columns")]).empty:
+        return None
+    step = int(steps.min())
+    loss = "train_loss" if apart["train_loss"][step] else "val_loss"
+    return Parting(step, loss, (float(a[loss][step]), float(b[loss][step])))
+
+
+def _batches(a: RunFolder, b: RunFolder) -> Batches:
+    same = Batches("Their batches are the same at every step that both take.")
+    a_digests, b_digests = _running_digests(a), _running_digests(b)
+    shared = sorted(a_digests.keys() & b_digests.keys())
+    differing = next((step for step in shared if a_digests[step] != b_digests[step]), None)
+    if differing is None and min(a.spec.train.steps, b.spec.train.steps) in shared:
+        return same
+    if (a_files := cached_tokens(a.data_digest())) and (b_files := cached_tokens(b.data_digest())):
+        step = first_different_batch(a.spec, a_files, b.spec, b_files)
+        return same if step is None else Batches(f"Their batches first differ at step {step}.", step)
+    remedy = "To find the first batch that differs, `yuriibench prepare` the token files of both runs."
+    if differing is None:
+        return Batches(remedy)
+    earliest = max((step for step in shared if step < differing), default=0) + 1
+    return Batches(f"Their batches first differ between steps {earliest} and {differing}. {remedy}")
+
+
+def _running_digests(run: RunFolder) -> dict[int, str]:
+    """The digest of all batches up to a step. The first release recorded only that of the last step."""
+    lines = []
+    with suppress(ValueError):  # A damaged log is reported when its losses are read.
+        lines = metrics_log.validation_lines(run.metric_bytes())
+    return {
+        line["step"]: line["batch_digest"] for line in [*lines, run.result() or {}] if "batch_digest" in line
+    }

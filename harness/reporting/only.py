@@ -1,0 +1,55 @@
+"""Applies `--only` to runs that exist already, in output folders or in a table."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from harness.errors import InputError, unknown
+from harness.spec import AXES
+from harness.suites.file import label
+from harness.suites.planned import LABELS, PlannedRun
+from harness.suites.selection import parse_value
+from paper_tables.results import DEFAULTS
+
+Only = Mapping[str, list[str]]
+Values = Mapping[str, Any]  # What --only can choose one run by: its id, axes, labels and settings.
+
+
+def values_of(planned: PlannedRun) -> Values:
+    return planned.spec.settings() | planned.axes() | {"id": planned.id, "control": planned.control or "none"}
+
+
+def values_in(table: pd.DataFrame) -> list[Values]:
+    found: list[Values] = []
+    for row in table.to_dict("records"):
+        cells = DEFAULTS | {
+            str(column): cell for column, cell in row.items() if pd.notna(cell) and cell != ""
+        }
+        settings = json.loads(cells.get("settings", "{}"))
+        found.append(settings | cells | {"control": cells["control"] or "none"})
+    return found
+
+
+def matches(values: Values, only: Only) -> bool:
+    return all(any(_has(values, axis, word) for word in words) for axis, words in only.items())
+
+
+def chosen(runs: Sequence[Values], only: Only) -> list[bool]:
+    """Whether each run matches. A word that matches no run is refused, as it is probably misspelt."""
+    for axis, words in only.items():
+        if not (present := dict.fromkeys(label(run[axis]) for run in runs if axis in run)):
+            raise unknown("axis", axis, ("id", *AXES, *LABELS), "--only")
+        for word in words:
+            if not any(_has(run, axis, word) for run in runs):
+                raise unknown(axis, word, present, "these results")
+    found = [matches(run, only) for run in runs]
+    if only and not any(found):
+        raise InputError("no run has all the values of --only")
+    return found
+
+
+def _has(values: Values, axis: str, word: str) -> bool:
+    """A number may be spelled in any way, as in 3e-3 and 0.003."""
+    return axis in values and label(values[axis]) in (word, label(parse_value(word)))
