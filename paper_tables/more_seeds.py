@@ -2,12 +2,14 @@
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
 
 from paper_tables.checks import Check, claim_verdict, decisive
 from paper_tables.intervals import MOST_SEEDS
 from paper_tables.results import UNFINISHED, Run
-from paper_tables.study import Study
-from paper_tables.table import join_distinct
+from paper_tables.study import Arm, Study
+from paper_tables.table import join_distinct, plural
 
 # The fewest seeds whose spread gives a usable interval: t is 12.7 for two seeds, and 4.3 for three.
 FIRST_SEEDS = 3
@@ -15,6 +17,30 @@ PEEKING = (
     "Choose the number of seeds once, and accept the verdict that it gives. Adding seeds until a claim holds "
     "inflates the error rate beyond 2.5%."
 )
+
+
+@dataclass(frozen=True)
+class MoreRuns:
+    """The runs that a command would add. The costs are 0, and the command is empty, if the results lack them."""
+
+    count: int
+    gpu_hours: float
+    seconds: float
+    command: str
+
+    @property
+    def cost(self) -> tuple[float, float, int]:
+        return self.gpu_hours, self.seconds, self.count
+
+    def __str__(self) -> str:
+        text = f"That takes {plural(self.count, 'more run')}"
+        if self.gpu_hours:
+            text += f" and about {_rounded(self.gpu_hours)} GPU-hours"
+        elif self.seconds:
+            units = ((3600, "hours"), (60, "minutes"))
+            length, unit = next((each for each in units if self.seconds >= 2 * each[0]), (1, "seconds"))
+            text += f" and about {_rounded(self.seconds / length)} {unit} of training"
+        return f"{text}: {self.command}" if self.command else f"{text}."
 
 
 def advice(study: Study, claims: Mapping[str, Sequence[Check]]) -> Iterator[str]:
@@ -35,18 +61,20 @@ def advice(study: Study, claims: Mapping[str, Sequence[Check]]) -> Iterator[str]
         elif undecided:
             out_of_reach[title] = undecided
     for title, checks in estimated.items():
-        seeds = max(check.seeds_needed or 0 for check in checks)
-        where = (
-            f" on {join_distinct(check.setting for check in checks)}"
-            if len(claims[title]) > len(checks)
-            else ""
+        # Each setting needs its own number of seeds, so we give the command for the cheapest.
+        check, *others = sorted(
+            checks, key=lambda check: _more_runs(study, [check], check.seeds_needed or 0).cost
         )
-        yield f"{seeds} seeds would probably decide {title}{where}.{_how(study, checks, seeds)}"
+        where = f" on {_where(check)}" if len(claims[title]) > 1 else ""
+        if others:
+            where += f" ({', '.join(f'{other.seeds_needed} on {_where(other)}' for other in others)})"
+        more = _more_runs(study, [check], check.seeds_needed or 0)
+        yield f"{check.seeds_needed} seeds would probably decide {title}{where}. {more}"
     if from_one_seed:
         checks = [check for each in from_one_seed.values() for check in each]
         yield (
             "Outside the paper's protocol, one seed cannot decide a claim, because the seed noise is unknown. "
-            f"{FIRST_SEEDS} seeds would measure it, and decide any clear gap.{_how(study, checks, FIRST_SEEDS)}"
+            f"{FIRST_SEEDS} seeds would measure it, and decide any clear gap. {_more_runs(study, checks, FIRST_SEEDS)}"
         )
     if out_of_reach:
         yield f"Even {MOST_SEEDS:,} seeds would probably not decide {join_distinct(out_of_reach)}."
@@ -54,25 +82,27 @@ def advice(study: Study, claims: Mapping[str, Sequence[Check]]) -> Iterator[str]
         yield PEEKING
 
 
-def _how(study: Study, checks: Sequence[Check], seeds: int) -> str:
-    """The cost and the command, as far as the results record them. The cost is that of all the command's runs."""
+def _where(check: Check) -> str:
+    return check.setting if check.dataset else f"both data sets at size {check.setting}"
+
+
+def _more_runs(study: Study, checks: Sequence[Check], seeds: int) -> MoreRuns:
     only = _selection(study, checks)
     arms = [arm for arm in study.arms if all(_label(arm.first, axis) in only[axis] for axis in only)]
     missing = {arm: len(set(range(seeds)) - {run.seed for run in arm.runs}) for arm in arms}
-    gpu_hours, seconds = (
-        sum(count * (arm.mean(column) or 0) for arm, count in missing.items())
-        for column in ("gpu_hours", "seconds")
-    )
-    text = f" That takes {sum(missing.values()):,} more runs"
-    if gpu_hours:
-        text += f" and about {_rounded(gpu_hours)} GPU-hours"
-    elif seconds:
-        time = f"{_rounded(seconds / 60)} minutes" if seconds < 7200 else f"{_rounded(seconds / 3600)} hours"
-        text += f" and about {time} of training"
-    if not study.results.command:
-        return f"{text}."
     options = [word for axis, values in only.items() for word in ("--only", f"{axis}={','.join(values)}")]
-    return f"{text}: {study.results.command} {shlex.join([*options, '--seeds', str(seeds)])}"
+    command = study.results.command
+    return MoreRuns(
+        count=sum(missing.values()),
+        gpu_hours=sum(count * _cost(arm, "gpu_hours") for arm, count in missing.items()),
+        seconds=sum(count * _cost(arm, "seconds") for arm, count in missing.items()),
+        command=command and f"{command} {shlex.join([*options, '--seeds', str(seeds)])}",
+    )
+
+
+def _cost(arm: Arm, column: str) -> float:
+    """The cost of one more seed. A run that was reused from another folder cost nothing, and is left out."""
+    return fmean([cost for cost in arm.values(column).values() if cost] or [0])
 
 
 def _selection(study: Study, checks: Sequence[Check]) -> dict[str, list[str]]:

@@ -81,12 +81,11 @@ def _lowest(setting: Setting, name_the_setting: bool) -> str:
     if not (gaps := paired_gaps(setting)):
         return ""
     gap = min(gaps, key=lambda gap: gap.estimate.mean)
-    loss = f"{METRIC_TITLES[gap.metric]} loss"
     if gap.estimate.mean < 0:
-        text = f"{gap.arm.name} gains most on {gap.baseline.name}: its gap in {loss} is {gap.text}"
+        text = f"{gap.arm.name} has the best gap to {gap.baseline.name}"
     else:
-        text = f"no arm beats {gap.baseline.name}: the smallest gap in {loss} is {gap.arm.name}'s, {gap.text}"
-    text += " nats per token"
+        text = f"no arm is better than {gap.baseline.name}, and {gap.arm.name} has the smallest gap"
+    text += f": {gap.text} nats per token in {METRIC_TITLES[gap.metric]} loss"
     if gap.estimate.seeds == 1:
         text += ", from one seed"
     elif gap.estimate.margin is not None and not gap.estimate.excludes_zero:

@@ -96,7 +96,7 @@ CLAIM_SCENARIOS = {
     "No difference, 1 seed, the paper's protocol": ClaimScenario((1,), protocol="paper"),
     "No difference, 3 seeds": ClaimScenario((3,)),
     "No difference, 5 seeds, any of 4 claims": ClaimScenario((5,), claims=4),
-    "No difference, adding seeds from 2 up to 10 until it holds": ClaimScenario(tuple(range(2, 11))),
+    "No difference, trying 3, 5, 7 and 10 seeds until it holds": ClaimScenario((3, 5, 7, 10)),
     "A gain of 0.005, 3 seeds": ClaimScenario((3,), gain=0.005),
     "A gain of 0.005, 8 seeds": ClaimScenario((8,), gain=0.005),
 }

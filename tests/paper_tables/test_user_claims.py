@@ -105,10 +105,7 @@ def test_the_summary_answers_the_users_question_with_one_sign():
     claims, measured = overview.tables
     assert claims.rows == [["mine wins", "mine beats gd-lie-trotter", "−0.0300 ± 0.0025", "holds"]]
     assert measured.rows[-1] == ["mine", "3", "2.970", "−0.0300 ± 0.0025"]
-    assert (
-        "mine gains most on gd-lie-trotter: its gap in best val loss is −0.0300 ± 0.0025"
-        in overview.opening[1]
-    )
+    assert "mine has the best gap to gd-lie-trotter: −0.0300 ± 0.0025 nats per token" in overview.opening[1]
     assert overview.headline == 'Your claim "mine wins" holds.'
 
 
@@ -254,6 +251,17 @@ def test_the_papers_claims_get_that_advice_too():
         note.startswith('8 seeds would probably decide "Nesterov beats')
         for note in summary(found, checks).notes
     )
+
+
+def test_the_command_is_for_the_cheapest_setting_and_the_others_are_listed():
+    rows = []
+    for size, hours, differences in (("large", 9, NOISY), ("tiny", 1, (-0.004, 0.001, -0.007))):
+        rows += arm(size=size, gpu_hours=hours) + arm("mine", differences, size=size, gpu_hours=hours)
+    (large, tiny), overview, _ = judged(rows, MINE_WINS, command="again")
+    advice = overview.notes[-2]
+    assert advice.startswith(f'{tiny.seeds_needed} seeds would probably decide "mine wins" on sotu tiny (')
+    assert f"({large.seeds_needed} on sotu large)" in advice
+    assert advice.endswith(f"again --only size=tiny --seeds {tiny.seeds_needed}")
 
 
 def test_without_a_difference_a_claim_seldom_holds():
