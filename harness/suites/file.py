@@ -16,6 +16,7 @@ from harness.suites.downstream import Downstream
 from harness.suites.limits import MAX_SUITE_BYTES
 from harness.suites.matching import Match
 from harness.suites.reporting import Claim, ReportSettings
+from harness.terminal import notice
 
 BUILT_IN = Path(__file__).parent
 
@@ -46,7 +47,7 @@ class _SuiteFile(Settings):
     description: str = ""
     extends: str | list[str] = []
     results: str | None = None
-    plugins: list[str] = []
+    plugins: str | list[str] = []
     data: dict[str, str] = {}
     axes: dict[str, Any] = {}
     settings: dict[str, Any] = {}
@@ -96,11 +97,15 @@ def _locate(name: str, beside: Path) -> Path:
     raise unknown("suite", name, built_in_suites())
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _lists(table: object, where: str) -> dict[str, list[Any]]:
     """Reads a table whose values are lists, where a single value stands for a list of one."""
     if not isinstance(table, Mapping):
         raise InputError(f'{where} must be a table, such as {{ size = "small" }}')
-    lists = {key: value if isinstance(value, list) else [value] for key, value in flatten(table).items()}
+    lists = {key: _as_list(value) for key, value in flatten(table).items()}
     for key, values in lists.items():
         if not values or any(isinstance(value, list | dict) for value in values):
             raise InputError(f"{where}: {key} needs one value, or a list of one or more")
@@ -135,14 +140,18 @@ def _with_ancestors(path: Path, children: tuple[Path, ...] = ()) -> dict[Path, _
         raise InputError(f"the suite {path} extends itself")
     file = _read(path)
     ancestors: dict[Path, _SuiteFile] = {}
-    for parent in [file.extends] if isinstance(file.extends, str) else file.extends:
+    for parent in _as_list(file.extends):
         ancestors |= _with_ancestors(_locate(parent, path.parent), (*children, path))
     return ancestors | {path: file}
 
 
-def _sweep(table: Mapping[str, Any], where: str) -> Clause:
-    clause = _clause(table, where)
-    return replace(clause, values=_lists(clause.values, where))
+def _sweeps(tables: list[dict[str, Any]], where: str) -> list[Clause]:
+    clauses = (_clause(table, where) for table in tables)
+    sweeps = [replace(clause, values=_lists(clause.values, where)) for clause in clauses]
+    if len({repr(sweep.when) for sweep in sweeps}) < len(sweeps):
+        advice = "To sweep several settings, put them in one [[tune]]"
+        notice([f"{where}: of several sweeps for the same arms, only the last applies. {advice}"])
+    return sweeps
 
 
 def _control(table: Mapping[str, Any], where: str) -> Clause:
@@ -176,11 +185,11 @@ def _claims(tables: list[dict[str, Any]], where: str) -> dict[str, Claim]:
 def _extend(parent: Suite, path: Path, file: _SuiteFile) -> Suite:
     overrides = [_clause(table, f"{path}, [[override]]") for table in file.override]
     controls = [_control(table, f"{path}, [[control]]") for table in file.control]
-    sweeps = [_sweep(table, f"{path}, [[tune]]") for table in file.tune]
+    sweeps = _sweeps(file.tune, f"{path}, [[tune]]")
     excluded = [Clause(_lists(table, f"{path}, [[exclude]]"), {}) for table in file.exclude]
     claims = {claim.name: claim for claim in parent.claims} | _claims(file.claim, f"{path}, [[claim]]")
     axes = {**parent.axes, **_lists(file.axes, f"{path}, [axes]")}
-    plugins = [path.parent / Path(plugin).expanduser() for plugin in file.plugins]
+    plugins = [path.parent / Path(plugin).expanduser() for plugin in _as_list(file.plugins)]
     data = {name: parse_source(source, path.parent) for name, source in file.data.items()}
     return Suite(
         name=path.stem,

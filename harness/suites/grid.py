@@ -79,8 +79,9 @@ class Grid:
         from paper_tables.arm_names import require_arm
         from paper_tables.errors import TableError
 
-        offered = [*self.suite.declared.get("rule", ()), *self.registry.offered]
-        rules = [rule for rule in dict.fromkeys(offered) if rule in self.registry.rules]
+        rules = [rule for rule in self.suite.declared.get("rule", ()) if rule in self.registry.rules]
+        if self.selection.plugins or self.suite.adds_plugin_rules:
+            rules += self.registry.offered
         whole_suite = self._arms({**self.suite.axes, "rule": rules, "seed": [0]})
         runs = []
         for point, control in itertools.chain(whole_suite, self._selected_arms()):
@@ -173,7 +174,7 @@ class Grid:
         self, point: Point, control: Clause, tuned: Mapping[str, Any] | None = None
     ) -> PlannedRun:
         settings = self._settings(point, control) | dict(tuned or {})
-        if match := control.match:
+        if (match := control.match) and not self._is_overridden(point, control, match.key):
             if match.key in (tuned or {}):
                 raise InputError(
                     f"{control.name} has match_parameters, so [[tune]] cannot sweep its {match.key}"
@@ -188,6 +189,13 @@ class Grid:
         planned = PlannedRun(spec, footprint, execution, variant, control_label, _as_label(tuned or {}))
         check_parameters(planned.parameters, self._where)
         return planned
+
+    def _is_overridden(self, point: Point, control: Clause, key: str) -> bool:
+        """An [[override]] that names a control can set its size by hand, although it has `match_parameters`."""
+        return any(
+            key in layer.values and "control" in layer.when and layer.matches(point, control.name)
+            for layer in self.suite.layers
+        )
 
     def _matched_value(self, point: Point, settings: Mapping[str, Any], match: Match) -> int:
         """The width or the number of layers that brings these settings closest to the size of `match.of`."""
@@ -233,7 +241,8 @@ class Grid:
         for axis, value in point.items():
             section, _, name = axis.partition(".")
             if name and section in ("rule", "teleportation"):
-                if name in rule_settings if section == "rule" else point["teleport"] == "on":
+                applies = name in rule_settings if section == "rule" else point["teleport"] == "on"
+                if applies:
                     control_axes[axis] = value
             elif axis not in AXES:
                 variant[axis] = value

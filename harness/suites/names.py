@@ -101,7 +101,12 @@ def _check_clauses(suite: Suite, known: Axes, keys: list[str]) -> None:
                 raise unknown("axis", axis, known, f"a `when` of {where}")
             possible = suite.declared.get(axis, []) + known[axis]
             for value in values:
-                if value not in possible and axis != "seed":
+                # --seeds and --only can ask for any seed.
+                if not (axis == "seed" and isinstance(value, int)) and value not in possible:
+                    if label(value) in map(label, possible):
+                        raise InputError(
+                            f"a `when` of {where}: write {axis} = {value!r} as its axis does, with or without quotes"
+                        )
                     raise unknown(axis, label(value), map(label, possible), f"a `when` of {where}")
 
 

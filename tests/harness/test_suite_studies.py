@@ -67,6 +67,12 @@ def test_match_parameters_finds_the_nearest_size_even_if_its_target_is_not_selec
     assert only_run(text, "rule=gd-lie-trotter", "control=big").id == nearest.id
 
 
+def test_an_override_can_set_an_inherited_matched_width_by_hand(grid):
+    override = '[[override]]\nwhen = { control = "widened" }\nmodel.width = 96'
+    runs = grid(override, "control=widened", start='extends = "controls"\n').expand().planned_runs
+    assert {planned.spec.model.width for planned in runs} == {96}
+
+
 @pytest.mark.parametrize("arm", ["deep", "nesterov-lie-trotter:deep"])
 def test_match_parameters_can_name_a_control(arm, grid):
     deep = '[[control]]\nname = "deep"\nwhen = { rule = "nesterov-lie-trotter" }\nmodel.layers = 9\n'

@@ -170,6 +170,21 @@ def test_a_tuned_arm_waits_for_its_sweep_and_then_takes_the_best_on_other_seeds(
     assert not second.awaited
 
 
+def test_a_sweep_that_a_later_one_hides_is_named(suite_file, capsys):
+    tables = "[[tune]]\noptim.muon_lr = [0.01, 0.02]\n[[tune]]\noptim.adamw_lr = [0.01, 0.02]"
+    found = planned_runs(suite_file(f'extends = "quick"\n{tables}'))
+    assert {planned.tuned for planned in found} == {"optim.adamw_lr=0.01", "optim.adamw_lr=0.02"}
+    assert "only the last applies" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_suite_as_windows_saves_it_gives_the_same_runs(encoding, tmp_path):
+    text = 'description = "Café"\nextends = "quick"\n'
+    (tmp_path / "study.toml").write_text(text, encoding, newline="\r\n")
+    assert load_suite(str(tmp_path / "study.toml")).description == "Café"
+    assert planned_runs(tmp_path / "study.toml") == planned_runs("quick")
+
+
 def test_twins_whose_times_are_compared_are_trained_side_by_side():
     final = [
         planned
@@ -234,6 +249,9 @@ def test_bad_input_exits_2_before_any_work(words, message, cli, tmp_path):
         ('extends = "paper"\n[axes]\nsize = "meduim"', "Did you mean medium"),
         ('extends = "quick"\n[settings]\nmodel.widht = 8', "Did you mean model.width"),
         ('extends = "paper"\n[[override]]\nwhen = { size = "smal" }', "Did you mean small"),
+        ('extends = "quick"\n[[exclude]]\nseed = "0"', "with or without quotes"),
+        ('extends = "quick"\n[[exclude]]\nseed = "0, 1"', "unknown seed"),
+        ('extends = "quick"\nplugins = "mine.py"', "mine.py does not exist"),
         ('extends = "quick"\n[[control]]\nrule.v0 = "zero"', "needs a name"),
     ],
 )
