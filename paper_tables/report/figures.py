@@ -1,112 +1,148 @@
 """Draws a report's figures. Those that span settings are here, and the rest are in setting_figures.py."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import matplotlib.style
-from matplotlib.transforms import blended_transform_factory
-
-from paper_tables.checks import Check
-from paper_tables.names import BEST
+from paper_tables.checks import Check, compared
+from paper_tables.gaps import Gap, paired_gaps
+from paper_tables.names import BASELINE, BEST, rule_title
+from paper_tables.pairing import flags
 from paper_tables.paper import Band
+from paper_tables.report.canvas import DPI, LOG_SCALE, Canvas, in_our_style, needs_log_scale, unbroken
+from paper_tables.report.interval_plot import Point, interval_plot
 from paper_tables.report.page import RenderedFigure
 from paper_tables.report.setting_figures import SettingFigures
-from paper_tables.report.style import GUIDE, RC, WIDTH, Canvas, Styles
+from paper_tables.report.style import Styles
+from paper_tables.report.sweep_figures import sweep_figures
+from paper_tables.report.tuning import swept_settings
+from paper_tables.report.wording import (
+    LOSS_TITLES,
+    UNIT,
+    baseline_title,
+    flag_sentence,
+    interval_sentence,
+    without_teleport_in,
+)
 from paper_tables.speedup import Speedup
-from paper_tables.study import Setting, Study, arm_label, grouped
+from paper_tables.study import Arm, Setting, Study
+from paper_tables.table import join_distinct
 
-# Starting from matplotlib's defaults stops a user's matplotlibrc from changing the figures.
-in_our_style = matplotlib.style.context(["default", RC])
-ROW = 0.125  # Inches for each row of a figure of estimates.
-LETTER = 0.045  # Inches for each letter of a row's label.
-
-
-class Point(NamedTuple):
-    label: str
-    rule: str
-    value: float
-    interval: tuple[float, float] | None
-
-
-Row = Point | str  # A string is a heading.
+MOST_FINAL_GAPS = 16  # With more rows than this, the first figure leaves teleportation to its own section.
 
 
 class Figures:
-    def __init__(self, study: Study, baseline: str) -> None:
-        self.study, self.baseline, self.styles = study, baseline, Styles(study.arms)
+    def __init__(self, study: Study) -> None:
+        self.study, self.swept = study, swept_settings(study)
+        self.styles = Styles([arm for setting in (*study.compared, *self.swept) for arm in setting.arms])
 
     @in_our_style
     def of_setting(self, setting: Setting) -> list[RenderedFigure]:
-        return list(SettingFigures(self.study, setting, self.styles, self.baseline).all())
+        return list(SettingFigures(self.study, setting, self.styles).all())
+
+    @in_our_style
+    def of_sweeps(self) -> list[RenderedFigure]:
+        drawers = (SettingFigures(self.study, setting, self.styles) for setting in self.swept)
+        return [figure for draw in drawers for figure in sweep_figures(draw)]
+
+    @in_our_style
+    def final_gaps(self, checks: Sequence[Check]) -> RenderedFigure | None:
+        """Each arm's gap to the baseline, with the paper's gap where the two may be compared."""
+        gaps = [(setting, gap) for setting in self.study.compared for gap in paired_gaps(setting)]
+        plain = [(setting, gap) for setting, gap in gaps if gap.arm.first.teleport == "off"]
+        gaps = plain if plain and len(gaps) > MOST_FINAL_GAPS else gaps
+        if not gaps:
+            return None
+        published = {(_subject(check), check.metric): check.expected for check in compared(checks, "gap")}
+        points = [self._gap_point(setting, gap, published) for setting, gap in gaps]
+        loss = join_distinct((LOSS_TITLES[gap.metric].lower() for _, gap in gaps), " or ").capitalize()
+        baseline = join_distinct((baseline_title(setting) for setting, _ in gaps), " or ")
+        quantity = f"{loss} minus that of {baseline}"
+        log_scale = needs_log_scale(
+            (point.value for point in points), (x for point in points for x in point.extent)
+        )
+        unit = UNIT.replace(")", f", {LOG_SCALE})") if log_scale else UNIT
+        canvas = self._plot(points, f"{quantity} {unbroken(unit)}", log_scale=log_scale, row_height=0.3)
+        caption = f"{quantity}, on the same seed. Left of the line is better."
+        if all(gap.estimate.seeds == 1 for _, gap in gaps):
+            caption += " One seed gives no interval, so these gaps may be noise."
+        return canvas.render("final-gaps", caption + _explanation(points), dpi=2 * DPI)
+
+    def _gap_point(
+        self, setting: Setting, gap: Gap, published: dict[tuple[tuple[str, ...], str | None], float | None]
+    ) -> Point:
+        arm, value = gap.arm, gap.estimate.mean
+        # The paper's gaps are measured from its own baseline, so they do not apply to any other.
+        applies = _subject(gap.baseline) == (*_subject(arm)[:1], BASELINE, "off", "", gap.baseline.version)
+        return Point(
+            setting,
+            arm,
+            value,
+            _around(value, gap.estimate.margin),
+            gap.flags,
+            text=gap.text,
+            published=published.get((_subject(arm), gap.metric)) if applies else None,
+        )
 
     @in_our_style
     def against_paper(self, checks: Sequence[Check], bands: dict[str, Band]) -> list[RenderedFigure]:
         """Draws only comparable runs, so that a miniature never appears beside the paper's numbers."""
+        arms = {_subject(arm): (setting, arm) for setting in self.study.compared for arm in setting.arms}
         figures = []
-        for kind, quantity in {"gap": "gap to the baseline", "level": "best validation loss"}.items():
-            of_kind = [check for check in checks if (check.kind, check.metric) == (kind, BEST)]
-            judged = [check for check in of_kind if check.difference is not None]
-            if not judged:
+        for kind, quantity in {
+            "gap": f"gap to {rule_title(BASELINE)}",
+            "level": "best validation loss",
+        }.items():
+            points = [
+                Point(*arms[_subject(check)], value, _around(value, check.margin), check.flags or "")
+                for check in checks
+                if (check.kind, check.metric) == (kind, BEST) and (value := check.difference) is not None
+            ]
+            if not points:
                 continue
-            rows: list[Row] = []
-            for setting, each in grouped(judged, lambda check: check.setting).items():
-                rows += [setting, *(_check_row(check) for check in each)]
-            canvas = self._interval_plot(rows, centre=0, x_label=f"Ours − paper's {quantity}")
+            canvas = self._plot(points, f"Our {quantity} minus the paper's {unbroken(UNIT)}")
             for width in (bands[kind].match, bands[kind].close):
                 canvas.panels[0].axvspan(-width, width, color="#000000", alpha=0.06, lw=0, zorder=0)
             caption = (
                 f"Our {quantity} minus the paper's. A point in the darker band is a match, and one in the "
-                "lighter band is close. Bars are 95% t intervals over seeds."
+                "lighter band is close."
             )
-            figures.append(canvas.render(f"paper-{kind}s", caption))
+            figures.append(canvas.render(f"paper-{kind}s", caption + _explanation(points)))
         return figures
 
     @in_our_style
     def speedups(self, found: Sequence[Speedup]) -> list[RenderedFigure]:
+        arms = {_subject(arm): (setting, arm) for setting in self.study.compared for arm in setting.arms}
         figures = []
         for clock, unit in {"step": "steps", "seconds": "time"}.items():
-            rows: list[Row] = []
-            timed = [speedup for speedup in found if clock in speedup.ratios]
-            for setting, each in grouped(timed, lambda speedup: speedup.setting).items():
-                rows += [setting.title, *(_speedup_row(speedup, clock) for speedup in each)]
-            if rows:
-                canvas = self._interval_plot(rows, centre=1, x_label=f"Speed-up in {unit}")
-                caption = (
-                    f"Speed-up from teleportation in {unit}, with 95% intervals. Right of the line is faster."
-                )
-                figures.append(canvas.render(f"speedup-{unit}", caption))
+            points = []
+            for each in found:
+                if ratio := each.ratios.get(clock):
+                    setting, arm = arms[_subject(each.on)]
+                    label = without_teleport_in(arm.title)
+                    points.append(
+                        Point(setting, arm, ratio.mean, ratio.interval, flags(each.on, each.off), label)
+                    )
+            if points:
+                canvas = self._plot(points, f"Speed-up from teleportation, in {unit}", centre=1)
+                caption = f"Speed-up from teleportation in {unit}. Right of the line is faster."
+                figures.append(canvas.render(f"speedup-{unit}", caption + _explanation(points)))
         return figures
 
-    def _interval_plot(self, rows: list[Row], centre: float, x_label: str) -> Canvas:
-        """A point with its interval on each row, under a heading for each setting."""
-        longest = max(len(row.label) for row in rows if isinstance(row, Point))
-        label_width = min(0.2 + LETTER * longest, WIDTH / 2 + 0.3)
-        canvas = Canvas(title="", legend={}, height=ROW * (len(rows) + 0.5), left=label_width)
-        (panel,) = canvas.panels
-        at_row = blended_transform_factory(canvas.figure.transFigure, panel.transData)
-        for y, row in enumerate(rows):
-            if isinstance(row, str):
-                heading: dict[str, Any] = {"fontweight": "bold", "bbox": {"color": "white", "pad": 0.5}}
-                panel.text(0.015, y, row, transform=at_row, va="center", fontsize=5.5, **heading)
-                continue
-            panel.text(0.035, y, row.label, transform=at_row, va="center", fontsize=6)
-            if row.interval:
-                panel.plot(row.interval, (y, y), color=self.styles.colour(row.rule))
-            panel.plot(row.value, y, **self.styles.point(row.rule))
-        panel.axvline(centre, **GUIDE)
-        panel.set(ylim=(len(rows) - 0.25, -0.75), yticks=[], xlabel=x_label)
-        panel.spines["left"].set_visible(False)
-        return canvas
+    def _plot(self, points: Sequence[Point], x_label: str, **options: Any) -> Canvas:
+        return interval_plot(points, x_label, self.styles, self.study.results.report.titles, **options)
 
 
-def _check_row(check: Check) -> Point:
-    value, margin = check.difference or 0.0, check.margin
-    interval = None if margin is None else (value - margin, value + margin)
-    return Point(check.arm, check.rule or "", value, interval)
+def _subject(of: Arm | Check) -> tuple[str, ...]:
+    """What an arm shares with the checks that are about it."""
+    if isinstance(of, Check):
+        return of.setting, of.rule or "", of.teleport or "", of.control or "", of.version or ""
+    return of.first.setting, of.first.rule, of.first.teleport, of.first.control, of.version
 
 
-def _speedup_row(speedup: Speedup, clock: str) -> Point:
-    run, ratio = speedup.on.first, speedup.ratios[clock]
-    # Every row has teleportation on, so the label leaves that out.
-    label = arm_label(run.rule, None, run.control, speedup.on.version)
-    return Point(label, run.rule, ratio.mean, ratio.interval)
+def _around(value: float, margin: float | None) -> tuple[float, float] | None:
+    return None if margin is None else (value - margin, value + margin)
+
+
+def _explanation(points: Sequence[Point]) -> str:
+    intervals = interval_sentence((point.interval for point in points), "A bar")
+    return intervals + flag_sentence((point.name, point.flags) for point in points)

@@ -5,19 +5,22 @@ from pathlib import Path
 
 import pandas as pd
 
+from paper_tables.cells import COUNTS
 from paper_tables.checks import CHECK_COLUMNS, Check
-from paper_tables.names import BASELINE, LOSSES
+from paper_tables.names import LOSSES
 from paper_tables.paper import Paper, load_paper
-from paper_tables.reading import COUNTS
-from paper_tables.report.formats import csv_text, latex_table, latex_text
+from paper_tables.report.formats import csv_text
+from paper_tables.report.latex import latex_table, latex_text
 from paper_tables.report.manifest import PAGE, replace_files
-from paper_tables.report.provenance import methods
+from paper_tables.report.methods import methods
 from paper_tables.report.sections import build_page
-from paper_tables.results import Results, TableError
+from paper_tables.results import Results
 from paper_tables.study import CURVE_COLUMNS, Study
 
 AXES = ["id", "dataset", "size", "rule", "teleport", "seed"]
 LEADING_COLUMNS = [*AXES, "status", "protocol", "steps", *LOSSES, "batch_digest"]
+# These come last in curves.csv, so that the columns of earlier releases keep their places.
+CURVE_STATE = ["status", "protocol", "steps"]
 
 
 def write_report(
@@ -26,14 +29,11 @@ def write_report(
     folder: Path,
     *,
     paper: Paper | None = None,
-    baseline: str = BASELINE,
+    baseline: str | None = None,
 ) -> Path:
     """Writes the report into `folder`, and returns the path of its page. The same results give the same bytes."""
-    study, paper = Study(results), paper or load_paper()
-    rules = list(dict.fromkeys(run.rule for run in study.runs))
-    if baseline not in (BASELINE, *rules):
-        raise TableError(f"No run has the rule {baseline!r}. Choose the baseline among: {', '.join(rules)}.")
-    page, paragraph = build_page(study, checks, paper, baseline), methods(study, paper)
+    study, paper = Study(results.with_baseline(baseline) if baseline else results), paper or load_paper()
+    page, paragraph = build_page(study, checks, paper), methods(study, checks, paper)
     texts = {
         "results.csv": csv_text(_results(study)),
         "verdicts.csv": csv_text(_verdicts(checks)),
@@ -44,13 +44,9 @@ def write_report(
         PAGE: page.render("report.html"),
     }
     files = {name: text.encode() for name, text in texts.items()}
-    for section in page.sections:
-        for table in section.tables:
-            if table.name:
-                files[f"tables/{table.name}.tex"] = latex_table(table).encode()
-        for figure in section.figures:
-            files[f"figures/{figure.name}.png"] = figure.png
-            files[f"figures/{figure.name}.pdf"] = figure.pdf
+    files |= {f"tables/{table.name}.tex": latex_table(table).encode() for table in page.tables if table.name}
+    for figure in page.figures:
+        files |= {f"figures/{figure.name}.png": figure.png, f"figures/{figure.name}.pdf": figure.pdf}
     replace_files(folder, files)
     return folder / PAGE
 
@@ -61,7 +57,11 @@ def _results(study: Study) -> pd.DataFrame:
 
 
 def _verdicts(checks: Sequence[Check]) -> pd.DataFrame:
-    return _table([check.as_dict() for check in checks], CHECK_COLUMNS, integers=("claim", "seed", "seeds"))
+    return _table(
+        [check.as_dict() for check in checks],
+        CHECK_COLUMNS,
+        integers=("claim", "seed", "seeds", "seeds_needed", "step"),
+    )
 
 
 def _table(rows: list[dict[str, object]], columns: list[str], integers: Sequence[str]) -> pd.DataFrame:
@@ -71,8 +71,9 @@ def _table(rows: list[dict[str, object]], columns: list[str], integers: Sequence
 
 def _curves(study: Study) -> pd.DataFrame:
     axes = [*AXES, "variant", "control", "tuning"]
-    runs = [run for run in study.runs if run.id in study.curves]
-    if not runs:
-        return pd.DataFrame(columns=[*axes, "step", *CURVE_COLUMNS])
-    points = pd.concat({run.id: study.curves[run.id] for run in runs}, names=["id", "step"]).reset_index()
-    return _results(study).reindex(columns=axes).merge(points, on="id")
+    columns = [*axes, "step", *CURVE_COLUMNS, *CURVE_STATE]
+    curves = study.curves | study.unfinished_curves
+    if not curves:
+        return pd.DataFrame(columns=columns)
+    points = pd.concat(curves, names=["id", "step"]).reset_index()
+    return _results(study).reindex(columns=[*axes, *CURVE_STATE]).merge(points, on="id")[columns]

@@ -1,40 +1,33 @@
-"""Escapes text for LaTeX, Markdown, CSV and file names, so that a user's names are never run as markup."""
+"""Escapes text for Markdown, CSV and file names, so that a user's names are never run as markup."""
 
 import hashlib
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from paper_tables.reading import escape_formula
+from paper_tables.csv_file import escape_formula
 from paper_tables.table import BLANK, Table
 
-LATEX = (
-    {letter: f"\\{letter}" for letter in "&%$#_{}"}
-    # These get braces, because LaTeX would read them as an argument after \\ or \midrule.
-    | {letter: f"{{{letter}}}" for letter in "[]*"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " "}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-    | {"−": "$-$", "±": r"$\pm$", "×": r"$\times$", "–": "--", "—": "---", "₀": "$_0$", "→": r"$\to$"}
-    | {"α": r"$\alpha$", "β": r"$\beta$", "γ": r"$\gamma$", "λ": r"$\lambda$", "μ": r"$\mu$"}
-)
-# pdflatex fails on a letter that it has no font for, and its fonts end with Latin Extended-A.
-LAST_LATIN = 0x17F
 # A number, which an interval or a unit of time may follow.
 NUMBER = re.compile(r"[+−]?\d\S*( [±\[]| [sh]$|$)")
 
 
-def latex_text(text: str) -> str:
-    return "".join(LATEX.get(c, c if ord(c) <= LAST_LATIN else f"(U+{ord(c):04X})") for c in text)
+class Best(str):
+    """A cell that holds the best number of its column. Every format shows it in bold."""
 
 
-def latex_table(table: Table) -> str:
-    """A bare booktabs `tabular`, which the author wraps in a float. Our caption follows it as a comment."""
-    header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in (table.header, *table.rows))
-    alignment = "".join("r" if numeric else "l" for numeric in numeric_columns(table))
-    comment = f"% {latex_text(table.title)}. {latex_text(table.caption)}".strip()
-    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-    return "\n".join([*lines, r"\end{tabular}" + comment, ""])
+def with_best(cells: Sequence[str], values: Sequence[float | None], highest: bool = False) -> list[str]:
+    """Marks the cell of the best value, and any cell that reads the same. A value of None cannot be the best."""
+    ranked = [(value, cell) for value, cell in zip(values, cells, strict=True) if value is not None]
+    if len(ranked) < 2:
+        return list(cells)
+    _, best = max(ranked) if highest else min(ranked)
+    return [
+        Best(cell) if cell == best and value is not None else cell
+        for value, cell in zip(values, cells, strict=True)
+    ]
 
 
 def numeric_columns(table: Table) -> list[bool]:
@@ -48,7 +41,8 @@ def numeric_columns(table: Table) -> list[bool]:
 
 def markdown_text(text: object) -> str:
     plain = str(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("\n", " ")
-    return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", plain)
+    escaped = re.sub(r"([\\`*_\[\]|$~])", r"\\\1", plain)
+    return f"**{escaped}**" if isinstance(text, Best) else escaped
 
 
 def csv_text(frame: pd.DataFrame) -> str:

@@ -26,7 +26,12 @@ def replace_files(folder: Path, files: dict[str, bytes]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         # The rename is atomic, so a reader never sees half a file.
         draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_bytes(content)
+        try:
+            draft.write_bytes(content)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            error.filename = str(path)  # The error of a full disk names no file.
+            raise
         draft.replace(path)
 
 

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paper_tables.report.formats import markdown_text, numeric_columns
+from paper_tables.report.formats import Best, markdown_text, numeric_columns
 from paper_tables.table import Table
 
 
@@ -26,16 +26,28 @@ class Section:
     text: Sequence[str] = ()
     tables: Sequence[Table] = ()
     figures: Sequence[RenderedFigure] = ()
-    folded: Sequence[Table] = ()  # Long tables, which the HTML page shows only after a click.
+    folded: Sequence[Table] = ()  # Tables that the page shows only after a click.
+    is_folded: bool = False  # Whether the whole section is shown only after a click.
 
 
 @dataclass(frozen=True)
 class Page:
+    title: str
+    opening: Sequence[str]  # A few sentences that say what was run and what came out.
     headline: str
     failed: bool
-    notes: list[str]
-    introduction: str
-    sections: list[Section]
+    figure: RenderedFigure | None  # The large figure beside those sentences.
+    notes: Sequence[str]
+    sections: Sequence[Section]
+
+    @property
+    def tables(self) -> list[Table]:
+        return [table for section in self.sections for table in (*section.tables, *section.folded)]
+
+    @property
+    def figures(self) -> list[RenderedFigure]:
+        rest = (figure for section in self.sections for figure in section.figures)
+        return list(filter(None, (self.figure, *rest)))
 
     def render(self, template: str) -> str:
         # Imported here because `check` does not need it.
@@ -50,4 +62,5 @@ class Page:
             lstrip_blocks=True,
             keep_trailing_newline=True,
         )
+        environment.tests["best"] = lambda cell: isinstance(cell, Best)
         return environment.get_template(template).render(page=self, numeric_columns=numeric_columns)

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from paper_tables.checks import Check
 from paper_tables.names import ACCURACIES, BEST, LOSSES, METRIC_TITLES, RULES, SIZES, rank
 from paper_tables.paper import NumberKey, Paper
-from paper_tables.report.formats import file_stem
+from paper_tables.report.formats import file_stem, with_best
+from paper_tables.report.wording import interval_sentence, with_readable_rules
 from paper_tables.study import Study, grouped
-from paper_tables.table import BLANK, Table, format_number
+from paper_tables.table import BLANK, SIGN, Table, format_number
 
 # Each table's file name, title, data set and metrics.
 LAYOUTS: list[tuple[str, str, str, Sequence[str]]] = [
@@ -15,6 +16,9 @@ LAYOUTS: list[tuple[str, str, str, Sequence[str]]] = [
     ("openwebtext", "OpenWebText loss, nats per token", "openwebtext", LOSSES),
     ("downstream", "Downstream accuracy of the OpenWebText models, %", "openwebtext", list(ACCURACIES)),
 ]
+ACCURACY_SIGN = (
+    "A gap is the first arm's accuracy minus the second's, in points, so positive favours the first."
+)
 
 
 def published_tables(study: Study, checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
@@ -35,19 +39,20 @@ def published_tables(study: Study, checks: Sequence[Check], paper: Paper) -> Ite
         for variant, each in by_variant.items():
             caption = (
                 "A stated number is from the paper's abstract or a summary of it, and a cited one is from a public "
-                "reproduction. ± is a 95% t interval over seeds."
-            )
+                "reproduction. A difference is ours minus the paper's, in the table's unit."
+            ) + interval_sentence(check.margin for check in each)
             column = "Ours"
             if any((check.setting, check.arm) in modified for check in each):
                 caption = f"Runs outside the paper's protocol are not comparable with its numbers. {caption}"
                 column = "Ours (other protocol)"
-            yield Table(
+            table = Table(
                 f"{title} [{variant}]" if variant else title,
                 ["Size", "Rule", "Metric", column, "Paper", "Basis", "Difference", "Verdict"],
                 list(_rows(keys, each, paper)),
                 caption,
                 file_stem(name, variant),
             )
+            yield with_readable_rules(table, study)
 
 
 def _rows(published: set[NumberKey], checks: list[Check], paper: Paper) -> Iterator[list[str]]:
@@ -57,7 +62,11 @@ def _rows(published: set[NumberKey], checks: list[Check], paper: Paper) -> Itera
     def order(key: NumberKey) -> tuple[tuple[int, str], ...]:
         return rank(key.size, SIZES), rank(key.metric, METRIC_TITLES), rank(key.rule, RULES)
 
-    by_key = grouped(checks, key_of)
+    by_key, ours = grouped(checks, key_of), {}
+    for (_, metric), rivals in grouped(checks, lambda check: (check.size, check.metric)).items():
+        cells = [format_number(check.measured, metric, check.margin) for check in rivals]
+        cells = with_best(cells, [check.measured for check in rivals], highest=metric in ACCURACIES)
+        ours |= dict(zip(rivals, cells, strict=True))
     # A rule without any published number still gets a row, for its best loss or its accuracies.
     measured = {key for key in by_key if key.metric in (BEST, *ACCURACIES)}
     for key in sorted(published | measured, key=order):
@@ -69,9 +78,8 @@ def _rows(published: set[NumberKey], checks: list[Check], paper: Paper) -> Itera
                 f"{number.mark}, doubtful" if number.doubt else number.mark,
             ]
         for check in by_key.get(key, []):
-            ours = format_number(check.measured, metric, check.margin)
             difference = format_number(check.difference, metric, signed=True)
-            yield [size, check.arm, title, ours, *theirs, difference, check.verdict]
+            yield [size, check.arm, title, ours[check], *theirs, difference, check.verdict]
         if key not in by_key:
             # A run without a result has a check that names no metric.
             verdicts = {check.verdict for check in by_key.get(key._replace(metric=""), [])}
@@ -107,10 +115,11 @@ def claim_details(checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
             [
                 check.setting,
                 part.note or "",
-                format_number(part.measured, part.metric, part.tolerance, signed=True),
+                format_number(part.gap, part.metric, part.tolerance, signed=True),
                 str(part.seeds),
                 part.verdict,
                 "" if part.comparable else "not comparable",
+                part.flags or "",
             ]
             for check in checks
             if check.claim == claim.number
@@ -120,11 +129,13 @@ def claim_details(checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
             header = [
                 "Setting",
                 "Comparison",
-                "Step" if claim.best_step else "Difference",
+                "Step" if claim.best_step else "Gap (points)" if claim.accuracy_of else "Gap (nats)",
                 "Seeds",
                 "Verdict",
-                "",
+                "Protocol",
+                "Flags",
             ]
+            caption = "" if claim.best_step else ACCURACY_SIGN if claim.accuracy_of else SIGN
             yield Table(
-                f"Claim {claim.number} ({claim.mark}): {claim.text}", header, rows
+                f"Claim {claim.number} ({claim.mark}): {claim.text}", header, rows, caption
             ).without_empty_columns()

@@ -6,9 +6,12 @@ from dataclasses import replace
 import matplotlib
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 from paper_tables import Results, TableError, judge, load_paper, read_results, write_report
 from paper_tables.report.formats import file_stem
+from paper_tables.report.latex import latex_text
+from tests.paper_tables.own_study import own_study, stopped
 from tests.paper_tables.synthetic import grid, published_rows, results, run, with_only_claim
 
 HOSTILE = "=<b>[a]_1 & $x^{2}$ 50% | \\input é"
@@ -18,8 +21,21 @@ def report(found, folder, **options):
     return write_report(found, judge(found), folder, **options).read_text(encoding="utf-8")
 
 
+def unfolded(page):
+    """What a browser shows before any click."""
+    while "<details" in page:
+        page = re.sub(r"<details(?:(?!<details).)*?</details>", "", page, flags=re.DOTALL)
+    return page
+
+
 def files(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Skips turning figures into PNG and PDF, which is most of a report's time."""
+    monkeypatch.setattr(Figure, "savefig", lambda *arguments, **options: None)
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +58,7 @@ def folder(small, tmp_path_factory):
 def test_every_figure_comes_as_png_and_as_a_column_wide_pdf_without_type_3_fonts(folder):
     kinds = ("validation", "train", "gap", "compute", "teleport", "energies")
     kinds += ("scalars-mu", "scalars-beta", "scalars-gamma")
-    names = {f"{kind}-openwebtext-small" for kind in kinds} | {"speedup-steps", "speedup-time"}
+    names = {f"{kind}-openwebtext-small" for kind in kinds} | {"final-gaps", "speedup-steps"}
     assert set(files(folder / "figures")) == {
         f"{name}.{suffix}" for name in names for suffix in ("png", "pdf")
     }
@@ -58,12 +74,10 @@ def test_the_page_needs_no_other_file(folder):
 
 
 def test_a_small_run_never_looks_like_the_papers(folder):
-    assert "**These runs do not follow the paper's protocol" in (folder / "report.md").read_text(
-        encoding="utf-8"
-    )
+    assert "## OpenWebText small (not the paper's protocol)" in (folder / "report.md").read_text("utf-8")
     table = (folder / "tables" / "openwebtext.tex").read_text(encoding="utf-8")
     assert "Ours (other protocol)" in table
-    assert r"2.990 & stated & -- & not-comparable \\" in table
+    assert r"2.990 & stated & not-comparable \\" in table
     assert "not comparable with its numbers" in (folder / "methods.txt").read_text(encoding="utf-8")
 
 
@@ -81,30 +95,66 @@ def test_results_csv_gives_the_same_verdicts_again(small, folder):
     assert judge(again) == judge(small)
 
 
-def test_curves_of_unfinished_runs_are_left_out(small, folder):
-    assert set(pd.read_csv(folder / "curves.csv")["id"]) == set(small.runs.query("status == 'done'")["id"])
+def test_curves_csv_marks_unfinished_runs(small, folder):
+    curves, runs = pd.read_csv(folder / "curves.csv"), small.runs.query("status != 'diverged'")
+    assert set(zip(curves["id"], curves["status"], strict=True)) == set(
+        zip(runs["id"], runs["status"], strict=True)
+    )
+    assert "running" in set(curves["status"])
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_the_latex_compiles(folder, tmp_path):
-    inputs = "".join(rf"\input{{{path}}}\par" for path in sorted(folder.rglob("*.tex")))
-    source = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{inputs}\end{{document}}"
-    (tmp_path / "main.tex").write_text(source)
+def test_every_table_and_figure_fits_a_column_of_a_two_column_paper(folder, tmp_path):
+    parts = [rf"\input{{{path}}}" for path in sorted(folder.glob("tables/*.tex"))]
+    parts += [rf"\includegraphics[width=\columnwidth]{{{path}}}" for path in folder.glob("figures/*.pdf")]
+    letters = " ".join(latex_text(chr(code)) for code in range(0x400))
+    lines = [
+        r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\begin{document}",
+        *(rf"\begin{{center}}{part}\end{{center}}" for part in parts),
+        rf"\raggedright\input{{{folder / 'methods.tex'}}} {letters}\end{{document}}",
+    ]
+    (tmp_path / "main.tex").write_text("\n".join(lines), encoding="utf-8")
     done = subprocess.run(
         ["pdflatex", "-interaction=nonstopmode", "main.tex"], cwd=tmp_path, capture_output=True
     )
-    assert done.returncode == 0, done.stdout.decode(errors="replace")
+    log = done.stdout.decode(errors="replace")
+    assert done.returncode == 0, log
+    assert "Overfull" not in log
+
+
+def test_the_page_opens_with_the_users_own_result_and_folds_the_rest(tmp_path, undrawn):
+    page = report(own_study(names={"mine-lie-trotter": "Ours"}), tmp_path)
+    assert "figures/final-gaps.pdf" in page.split("</header>")[0]
+    assert "not measured" in page
+    assert "not measured" not in unfolded(page)
+    assert "mine beats Nesterov" in unfolded(page).split("<table>")[1]
+    assert "Ours" in unfolded(page).split("<table>")[2]
+    assert "parameters +59.7%" in unfolded(page)
+
+
+def test_one_seed_promises_no_interval(tmp_path, undrawn):
+    page = report(grid(rules=["gd-lie-trotter", "nesterov-lie-trotter"], steps=40), tmp_path)
+    assert "One seed gives no interval" in page
+    assert not re.search("95%|±|Bonferroni", unfolded(page))
+
+
+def test_before_any_run_has_finished_the_page_opens_with_the_curves_so_far(tmp_path, undrawn):
+    page = report(stopped(own_study(seeds=1), 140, "seed == 0"), tmp_path)
+    assert "figures/validation-sotu-tiny.pdf" in page.split("</header>")[0]
+    curves = pd.read_csv(tmp_path / "curves.csv")
+    assert (curves["id"].nunique(), curves["step"].max(), set(curves["status"])) == (4, 140, {"running"})
 
 
 def test_the_same_results_give_the_same_bytes_in_any_order_and_style(tmp_path):
-    found = replace(grid(rules=["gd-lie-trotter"], seeds=2, steps=40), energies=pd.DataFrame())
+    found = grid(rules=["gd-lie-trotter", "gd-euler"], seeds=2, steps=40)
+    found = Results(found.runs.query("teleport == 'off'"), found.curves.drop(columns="train_loss"))
     report(found, tmp_path / "a")
     with matplotlib.rc_context({"axes.grid": True}):
         report(Results(found.runs[::-1], found.curves[::-1]), tmp_path / "b")
     assert files(tmp_path / "a") == files(tmp_path / "b")
 
 
-def test_only_our_own_stale_files_are_removed(tmp_path):
+def test_only_our_own_stale_files_are_removed(tmp_path, undrawn):
     report(results(*published_rows()), tmp_path)
     assert (tmp_path / "figures" / "paper-gaps.pdf").exists()
     (tmp_path / "figures" / "mine.pdf").write_text("the author's")
@@ -127,7 +177,7 @@ def test_the_report_names_a_corrected_table(tmp_path):
     assert "3.456" in page
 
 
-def test_the_report_lists_the_claims_of_the_callers_paper(tmp_path):
+def test_the_report_lists_the_claims_of_the_callers_paper(tmp_path, undrawn):
     paper = with_only_claim(3, number=9, title="My own claim")
     found = results(*published_rows())
     write_report(found, judge(found, paper), tmp_path, paper=paper)
@@ -137,7 +187,7 @@ def test_the_report_lists_the_claims_of_the_callers_paper(tmp_path):
 
 
 def test_an_unknown_baseline_is_refused(tmp_path):
-    with pytest.raises(TableError, match="Choose the baseline among: gd-lie-trotter"):
+    with pytest.raises(TableError, match="Choose among: gd-lie-trotter"):
         report(results(run()), tmp_path, baseline="gd-lie-troter")
 
 
