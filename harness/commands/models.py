@@ -1,56 +1,58 @@
-"""`eval`, `sample` and `export`: the commands that use one trained model."""
+"""`eval`, `sample` and `export`: the commands that use trained models."""
 
 import itertools
 import math
-import time
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from harness import places
-from harness.data.tokens import TokenFiles, cached_tokens
+from harness.commands.eval_folder import FolderEvaluation
+from harness.data.addresses import HubPath, Source
+from harness.data.files import uncompressed_name
+from harness.data.tokenizers import fetch_gpt2
+from harness.data.tokens import required_tokens
 from harness.errors import InputError, unknown
 from harness.evaluation.evaluator import store_reference_loss
 from harness.evaluation.export import export_run
+from harness.evaluation.measures import Accuracy, Loss, MeanWithProgress, Measure
 from harness.evaluation.model import LanguageModel, best_device, open_named, open_run
 from harness.evaluation.sampling import as_text, continuation
-from harness.evaluation.scoring import RunningMean, accuracy, mean_loss, run_blocks, text_blocks
 from harness.evaluation.tasks import FewShotTask, TaskFiles
-from harness.runs.folder import RunFolder
+from harness.runs.folder import WEIGHTS, RunFolder
 from harness.runs.output import Output
 from harness.runs.scores import first_started, reference_groups
+from harness.storage import read_json
 from harness.suites.downstream import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES
 from harness.suites.selection import DataPaths
-from harness.terminal import notice, print_json, say
+from harness.terminal import harmless, notice, print_json, say
 
 TASKS = ("loss", *BENCHMARKS)
-SHOW_SECONDS = 30.0
 
 # A result's fields for --json, and its text for the terminal.
 Result = tuple[dict[str, Any], str]
 
 
-class _MeanWithProgress(RunningMean):
-    def __init__(self) -> None:
-        super().__init__()
-        self.shown_at = time.monotonic()
-
-    def after_chunk(self, total: int) -> None:
-        if time.monotonic() - self.shown_at >= SHOW_SECONDS:
-            say(f"  {self.done:,} of {total:,}")
-            self.shown_at = time.monotonic()
+def _is_output_folder(model: str) -> bool:
+    output = Output(Path(model))
+    return model not in REFERENCES and (output.exists() or bool(output.all_runs()))
 
 
 def _check_options(
-    model: str, task: str, shots: int, limit: int | None, data: Mapping[str, Path], out: Path | None
+    model: str, task: str, shots: int, limit: int | None, data: Mapping[str, Source], out: Path | None
 ) -> None:
     if task not in TASKS:
         raise unknown("task", task, TASKS)
+    # An output folder stores a loss under the name of its text, so any one name will do there.
+    own_names = [name for name in data if name not in (*BENCHMARKS, "gpt2")]
+    text = own_names[0] if own_names and _is_output_folder(model) else "loss"
     # Data for the other downstream task are harmless. With `loss`, a user could mistake them for the scored text.
-    usable = ("loss", "gpt2") if task == "loss" else (*BENCHMARKS, "gpt2")
+    usable = (text, "gpt2") if task == "loss" else (*BENCHMARKS, "gpt2")
     for name in data:
         if name not in usable:
-            raise InputError(f"--task {task} does not read --data {name}=PATH: pass --data {task}=PATH")
+            raise InputError(f"--task {task} does not read --data {name}=PATH: pass --data {task}=PATH alone")
     if task == "loss" and shots:
         raise InputError(f"--shots is for {' and '.join(BENCHMARKS)}: leave it out with --task loss")
     if out and (model not in REFERENCES or task != "loss" or limit or "loss" in data):
@@ -62,40 +64,34 @@ def _check_options(
         raise InputError(f"{model} has no validation tokens of its own: pass --data loss=PATH, or --out OUT")
 
 
-def _accuracy(model: LanguageModel, task: FewShotTask) -> Result:
-    notice(filter(None, [task.why_incomplete]))
-    score = accuracy(model, task, _MeanWithProgress())
-
-    def percent(key: str) -> str:
-        error = score[f"{key}_stderr"]
-        return f"{key} {100 * score[key]:.2f}%" + ("" if error is None else f" ± {100 * error:.2f}")
-
-    text = f"{task.title}, {score['items']:,} items: {percent('acc')}, {percent('acc_norm')}"
-    return {"shots": task.shots, **score}, text
+def _corpus_name(given: str, source: Source) -> str:
+    """Names the text in file names and columns. Under --data loss=PATH, it takes the name of the path."""
+    if given == "loss" and isinstance(source, HubPath):
+        given = source.repository.partition("/")[2]
+    elif given == "loss" and isinstance(source, Path):
+        given = source.resolve().name if source.is_dir() else uncompressed_name(source).stem
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", given).strip("_.-")[:48] or "text"
 
 
-def _token_files(run: RunFolder) -> TokenFiles:
-    if files := cached_tokens(run.data_digest()):
-        return files
-    raise InputError(
-        f"the token files of {run.path.name} are not in {places.cache()}: make them again with `yuriibench "
-        "prepare` and the run's options, or score other text with --data loss=PATH"
-    )
+def _measure(task: str, shots: int, limit: int | None, paths: DataPaths, column: str) -> Measure:
+    if task == "loss":
+        for name, source in paths.corpora.items():
+            return Loss(_corpus_name(name, source), source, limit, column)
+        return Loss("validation", None, limit)
+    files = TaskFiles.at(task, paths.tasks[task]) if task in paths.tasks else TaskFiles.from_hub(task)
+    few_shot_task = FewShotTask.load(files, shots, limit)
+    notice(filter(None, [few_shot_task.why_incomplete]))
+    return Accuracy(few_shot_task, limit)
 
 
-def _loss(model: LanguageModel, run: RunFolder, text: Path | None, limit: int | None) -> Result:
-    if text:
-        blocks = text_blocks(text, model.tokenizer, model.context, limit)
-    else:
-        blocks = run_blocks(_token_files(run), run.spec)[:limit]
-    loss = mean_loss(model, blocks, _MeanWithProgress())
-    result = {"loss": loss, "blocks": len(blocks), "tokens": len(blocks) * model.context}
-    return result, f"loss {loss:.4f} nats per token, over {len(blocks):,} blocks of {model.context:,} tokens"
+def _tell_step(weights: str, step: int | None) -> None:
+    if weights == "latest" and step is not None:
+        notice([f"the latest weights are those of step {step:,}"])
 
 
 def _losses_for_report(model: LanguageModel, name: str, output: Output) -> Result:
     started = [first_started(output, group) for group in reference_groups(output.planned_runs())]
-    runs = [(run, _token_files(run)) for run in started if run]
+    runs = [(run, required_tokens(run.data_digest(), run.path.name)) for run in started if run]
     if not runs:
         raise InputError(
             f"{output.shown} has no started run that {name} can be compared with. That needs the gpt2 tokenizer, "
@@ -103,7 +99,7 @@ def _losses_for_report(model: LanguageModel, name: str, output: Output) -> Resul
         )
     rows: list[dict[str, Any]] = []
     for run, files in runs:
-        loss = store_reference_loss(output, name, model, run.spec, files, _MeanWithProgress())
+        loss = store_reference_loss(output, name, model, run.spec, files, MeanWithProgress())
         rows.append({"dataset": run.spec.dataset, "loss": loss})
     say(f"Stored. `yuriibench report {output.shown}` adds it to the report.")
     text = "\n".join(f"{row['dataset']}: loss {row['loss']:.4f} nats per token" for row in rows)
@@ -116,28 +112,34 @@ def evaluate(
     *,
     shots: int,
     limit: int | None,
-    data: Mapping[str, Path],
+    data: Mapping[str, Source],
     weights: str,
     plugins: Sequence[Path],
     out: Path | None,
     as_json: bool,
+    text_column: str = "text",
 ) -> None:
     _check_options(model, task, shots, limit, data, out)
+    if weights not in (*WEIGHTS, "latest"):
+        raise unknown("weights", weights, (*WEIGHTS, "latest"), "--weights")
     paths = DataPaths.parse(data)
-
-    def open_model() -> LanguageModel:
-        """This may be a long download, so it is called only after the other inputs have been checked."""
-        return open_named(model, weights, plugins, best_device(), paths.gpt2)
-
-    if task in BENCHMARKS:
-        files = TaskFiles.at(task, paths.tasks[task]) if task in paths.tasks else TaskFiles.from_hub(task)
-        few_shot_task = FewShotTask.load(files, shots, limit)
-        result, text = _accuracy(open_model(), few_shot_task)
-    elif out:
-        output = Output.existing(out)
-        result, text = _losses_for_report(open_model(), model, output)
+    if paths.gpt2:
+        fetch_gpt2(paths.gpt2)
+    measure = _measure(task, shots, limit, paths, text_column)
+    if _is_output_folder(model):
+        named = {"name": measure.name} if isinstance(measure, Loss) else {}
+        evaluation = FolderEvaluation(Output.existing(Path(model)), measure, weights, plugins)
+        evaluation.run({"model": model, "task": task, **named}, as_json)
+        return
+    output = Output.existing(out) if out else None
+    # This may be a long download, so it comes after the other inputs have been checked.
+    opened = open_named(model, weights, plugins, best_device(), paths.gpt2)
+    _tell_step(weights, opened.step)
+    if output:
+        result, text = _losses_for_report(opened, model, output)
     else:
-        result, text = _loss(open_model(), RunFolder(Path(model)), paths.corpora.get("loss"), limit)
+        score = measure.score(opened, RunFolder(Path(model)))
+        result, text = score | {"step": opened.step}, measure.describe(score)
     if as_json:
         print_json({"model": model, "task": task, **result})
     else:
@@ -160,14 +162,17 @@ def sample(
     if prompt != prompt.encode(errors="replace").decode():
         raise InputError("--prompt is not UTF-8: check the terminal's encoding")
     model = open_run(run, weights, plugins, best_device())
+    _tell_step(weights, model.step)
     drawn = list(itertools.islice(continuation(model, prompt, temperature, top_k, seed), tokens))
-    print(prompt + as_text(model.tokenizer, drawn))
+    text = prompt + as_text(model.tokenizer, drawn)
+    print(harmless(text) if sys.stdout.isatty() else text)
 
 
 def export(run: Path, *, out: Path | None, weights: str, plugins: Sequence[Path]) -> None:
     source = RunFolder(run)
     folder = out or places.results() / "exports" / f"{source.spec.id}-{weights}"
     loadable = export_run(source, folder, weights, plugins)
+    _tell_step(weights, read_json(folder / "export.json")["step"])
     print(f"Wrote the {weights} weights to {folder / 'weights.safetensors'}")
     if loadable:
         print(f"transformers loads the folder: AutoModelForCausalLM.from_pretrained({str(folder)!r})")

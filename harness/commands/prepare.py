@@ -3,16 +3,33 @@
 from pathlib import Path
 
 from harness import places
-from harness.data.tokens import TokenFiles
+from harness.data.corpus import Corpus
+from harness.data.tokens import SPLITS, TokenFiles
 from harness.evaluation.plan import EvalPlan
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
 from harness.suites.grid import Grid
-from harness.terminal import notice
+from harness.terminal import harmless, notice, print_table
+
+
+def _describe(corpus: Corpus) -> None:
+    files = TokenFiles(corpus.folder)
+    files.verify()
+    counts = f"{files.count('train'):,} training and {files.count('validation'):,} validation tokens"
+    print(harmless(f"{corpus.name}: {counts}, digest {files.digest}, in {corpus.folder}"))
+    # The first release did not record the names.
+    names, documents = files.manifest.get("files") or corpus.file_names(), files.documents()
+    if "validation" not in files.manifest["rows"]:
+        names["validation"] = f"{100 * corpus.recipe.validation_share:g}% held out of the training files"
+    rows = [
+        (split, f"{documents[split]:,}", f"{files.count(split):,}", names.get(split, "")) for split in SPLITS
+    ]
+    print_table(("Split", "Documents", "Tokens", "Files"), rows)
 
 
 def prepare(grid: Grid, out: Path, download_only: bool, workers: int | None) -> None:
-    planned_runs, inputs, output = grid.expand().planned_runs, Inputs(grid.data), Output(out)
+    planned_runs, output = grid.expand().planned_runs, Output(out)
+    inputs = Inputs(grid.data, output, shown_files=None)
     if download_only:
         inputs.fetch(planned_runs)
     else:
@@ -20,9 +37,6 @@ def prepare(grid: Grid, out: Path, download_only: bool, workers: int | None) -> 
         inputs.check(planned_runs, output)
     notice(EvalPlan.fetch(grid.suite.downstream, grid.data, output, planned_runs).notices)
     for corpus in (corpus for corpus in inputs.distinct(planned_runs) if corpus.ready):
-        files = TokenFiles(corpus.folder)
-        files.verify()
-        counts = f"{files.count('train'):,} training and {files.count('validation'):,} validation tokens"
-        print(f"{corpus.name}: {counts}, digest {files.digest}, in {corpus.folder}")
+        _describe(corpus)
     if download_only:
         print(f"The downloads are in {places.cache()}")

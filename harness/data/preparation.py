@@ -17,13 +17,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.data.corpus import EMBEDDED, Corpus
-from harness.data.documents import Document, documents
+from harness.data.corpus import Corpus
+from harness.data.documents import split_documents
+from harness.data.files import Record, refuse_lfs_pointer
 from harness.data.tokenizers import Tokenizer, Tokens, load_tokenizer
 from harness.data.tokens import SPLITS, TokenFiles, describe_split
 from harness.errors import InputError
 from harness.spec import GPT2_TOKENS, DataSettings
-from harness.storage import bytes_under, locked, read_json, require_space, write_json
+from harness.storage import Damaged, bytes_under, naming, read_json, require_space, write_json
+from slurm.locks import locked
 
 BATCH_CHARACTERS = 1 << 18
 SAVE_SECONDS = 2.0
@@ -34,7 +36,7 @@ class SplitDocument(NamedTuple):
 
     source_split: str
     split: str
-    document: Document
+    document: Record
 
 
 class DocumentEncoder:
@@ -45,10 +47,10 @@ class DocumentEncoder:
         self.end = np.array([tokenizer.end_of_text], np.uint16)
         self._gpt2: Tokenizer | None = None
 
-    def __call__(self, document: Document) -> list[Tokens]:
+    def __call__(self, document: Record) -> list[Tokens]:
         return [self._content(document), self.end] if document.closed else [self._content(document)]
 
-    def _content(self, document: Document) -> Tokens:
+    def _content(self, document: Record) -> Tokens:
         content = document.content
         if not isinstance(content, str):  # These are GPT-2 tokens, which any other tokenizer needs as text.
             if self.tokenizer.end_of_text == GPT2_TOKENS - 1:
@@ -77,9 +79,8 @@ def is_held_out(index: int, recipe: DataSettings) -> bool:
 
 def _split_documents(corpus: Corpus) -> Iterator[SplitDocument]:
     assert corpus.splits is not None, "fetch the corpus first"
-    whole = corpus.name == EMBEDDED
     for source, files in corpus.splits.items():
-        stream = (document for file in files for document in documents(file, whole))
+        stream = split_documents(files, corpus.recipe.text_column)
         for index, document in enumerate(itertools.islice(stream, corpus.recipe.documents)):
             held_out = "validation" not in corpus.splits and is_held_out(index, corpus.recipe)
             yield SplitDocument(source, "validation" if held_out else source, document)
@@ -88,7 +89,9 @@ def _split_documents(corpus: Corpus) -> Iterator[SplitDocument]:
 def check_readable(corpus: Corpus) -> None:
     """Reads each split up to its first text, so that a wrong file is refused before anything is queued."""
     for files in (corpus.splits or {}).values():
-        if not any(len(document.content) for file in files for document in documents(file)):
+        for file in files:
+            refuse_lfs_pointer(file)
+        if not any(len(document.content) for document in split_documents(files, corpus.recipe.text_column)):
             raise InputError(f"{files[0]} is empty: it holds no text")
 
 
@@ -128,9 +131,10 @@ def _encoded_batches(
 
 
 def _saved_progress(folder: Path) -> TokenisingState:
-    if not (folder / "progress.json").exists():
+    try:
+        progress = TokenisingState(**read_json(folder / "progress.json"))
+    except (FileNotFoundError, Damaged):
         return TokenisingState()
-    progress = TokenisingState(**read_json(folder / "progress.json"))
     for split in SPLITS:
         path = folder / f"{split}.bin"
         if not path.exists() or path.stat().st_size < 2 * progress.tokens[split]:
@@ -173,10 +177,14 @@ def _why_incomplete(corpus: Corpus, progress: TokenisingState) -> str | None:
     known = corpus.known
     if known is None:
         return "it is not one of the paper's data sets"
-    if progress.rows != dict(known.rows):
-        return f"it has the rows {progress.rows}, and the full data set {dict(known.rows)}"
-    if corpus.recipe.tokenizer == "gpt2" and known.tokens and progress.tokens != dict(known.tokens):
-        return f"it has the tokens {progress.tokens}, and the full data set {dict(known.tokens)}"
+    rows, tokens, known_tokens = dict(known.rows), progress.tokens, dict(known.tokens)
+    if corpus.recipe.validation == "held-out":  # Both token files then come from the training split.
+        rows, tokens = {"train": rows["train"]}, {"train": sum(tokens.values())}
+        known_tokens.pop("validation", None)
+    if progress.rows != rows:
+        return f"it has the rows {progress.rows}, and the full data set {rows}"
+    if corpus.recipe.tokenizer == "gpt2" and known_tokens and tokens != known_tokens:
+        return f"it has the tokens {tokens}, and the full data set {known_tokens}"
     return None
 
 
@@ -195,7 +203,8 @@ def _prepare(corpus: Corpus, workers: int, on_save: Callable[[TokenisingState], 
     require_space(
         corpus.folder, corpus.estimated_bytes() - bytes_under(corpus.folder), f"tokenising {corpus.name}"
     )
-    progress = _write_tokens(corpus, workers, on_save)
+    with naming(corpus.folder):
+        progress = _write_tokens(corpus, workers, on_save)
     why_incomplete = _why_incomplete(corpus, progress)
     if why_incomplete and corpus.from_hub and not corpus.recipe.documents:
         raise InputError(
@@ -205,7 +214,8 @@ def _prepare(corpus: Corpus, workers: int, on_save: Callable[[TokenisingState], 
     manifest = {
         "dataset": corpus.name,
         "origin": corpus.origin,
-        "recipe": corpus.recipe.model_dump(),
+        "recipe": corpus.recipe.stored(),
+        "files": corpus.file_names(),
         "rows": progress.rows,
         "complete": why_incomplete is None,
         "shortfall": why_incomplete,

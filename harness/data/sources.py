@@ -1,27 +1,17 @@
-"""Finds the data files at a path that a user gave, with the format and the split of each."""
+"""Sorts the files at a path that a user gave into splits, and says why any file is left out."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.data.documents import ENDINGS, MANY_FILES, format_by_name, format_of
+from harness.data.files import is_compressed, uncompressed_name
 from harness.errors import InputError
 
 Splits = dict[str, list[Path]]
 
-FORMATS = {
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".parquet": "parquet",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".txt": "text",
-    ".text": "text",
-    ".bin": "tokens",
-}
-COMPRESSIONS = (".gz", ".bz2", ".xz")
-ENDINGS = f"{', '.join(FORMATS)}, also with {', '.join(COMPRESSIONS)}"
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
@@ -30,29 +20,36 @@ _SPLIT_WORDS = {
 _NOT_DATA = re.compile(
     r"readme|licen[cs]e|dataset_(infos?|dict)\.json|meta(data)?\.|manifest\.json", re.IGNORECASE
 )
+_SHARD_NUMBERS = re.compile(r"-\d+-of-(\d+)")
 
 
-def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in COMPRESSIONS
+@dataclass
+class DataFiles:
+    root: Path
+    # By split: train, validation, test, or None if no name gives one.
+    splits: dict[str | None, list[Path]] = field(default_factory=dict)
+    left_out: dict[str, list[Path]] = field(default_factory=dict)  # By the reason.
+    remarks: dict[str, list[Path]] = field(default_factory=dict)  # What a user may not expect of used files.
 
+    def leave_out(self, files: Iterable[Path], reason: str) -> None:
+        if dropped := set(files):
+            self.left_out.setdefault(reason, []).extend(dropped)
+            kept = {split: [f for f in files if f not in dropped] for split, files in self.splits.items()}
+            self.splits = {split: files for split, files in kept.items() if files}
 
-def format_of(path: Path) -> str | None:
-    """A value of FORMATS, "saved" for a folder from `datasets`' save_to_disk, or None for anything else."""
-    if path.is_dir():
-        return "saved" if (path / "state.json").exists() else None
-    plain = path.with_suffix("") if is_compressed(path) else path
-    return FORMATS.get(plain.suffix.lower())
+    def used(self) -> list[Path]:
+        return [file for files in self.splits.values() for file in files]
 
+    def listed(self, files: Collection[Path], most: int | None = None) -> str:
+        names = [str(file.relative_to(self.root)) for file in sorted(files, key=_natural_order)[:most]]
+        return ", ".join(names) + (
+            f" and {len(files) - len(names):,} more" if len(files) > len(names) else ""
+        )
 
-def _split_of(relative: Path) -> str | None:
-    """The file's name decides its split. If it names none, the nearest folder that does decides."""
-    for part in reversed(relative.parts):
-        named = {_SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", part.lower()) if word in _SPLIT_WORDS}
-        if len(named) > 1:
-            raise InputError(f"the name of {relative} fits both {' and '.join(sorted(named))}: rename it")
-        if named:
-            return named.pop()
-    return None
+    def notices(self, most: int | None = None) -> list[str]:
+        """Each notice names at most `most` files."""
+        found = {f"left out, as {reason}": files for reason, files in self.left_out.items()} | self.remarks
+        return [f"{what}: {self.listed(files, most)}" for what, files in found.items() if files]
 
 
 def _natural_order(path: Path) -> list[tuple[int, str]]:
@@ -60,60 +57,196 @@ def _natural_order(path: Path) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", str(path))]
 
 
-def _data_files(folder: Path) -> list[Path]:
-    found = []
-    for path in folder.iterdir():
-        if path.name.startswith((".", "__")) or _NOT_DATA.match(path.name):
-            continue
-        if format_of(path):
-            found.append(path)
-        elif path.is_dir():
-            found += _data_files(path)
+def _splits_in(name: str) -> set[str]:
+    return {_SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLIT_WORDS}
+
+
+def _title(file: Path) -> tuple[str, ...]:
+    """The words of a name without its split, numbers and ending. The files of one data set share them."""
+    words = re.split(r"[\W_]+", uncompressed_name(file).stem.lower())
+    return tuple(word for word in words if word.isalpha() and word not in _SPLIT_WORDS)
+
+
+def _split_of(relative: Path) -> str | None:
+    """The last part of the path that names a split decides."""
+    for part in reversed(relative.parts):
+        named = _splits_in(part)
+        if named == {"train"}:  # Otherwise val/train-ride.txt would be trained on.
+            named |= {_SPLIT_WORDS[folder] for folder in relative.parts if folder in _SPLIT_WORDS}
+        if len(named) > 1:
+            raise InputError(f"the name of {relative} fits both {' and '.join(sorted(named))}: rename it")
+        if named:
+            return named.pop()
+    return None
+
+
+def _single_documents(files: Sequence[Path]) -> set[Path]:
+    """In a folder of many text files, a name such as blood-test.txt is a document's title, and means nothing."""
+    texts = [file for file in files if format_by_name(file) == "text"]
+    plain = [file for file in texts if not _splits_in(file.name)]
+    if len(plain) < max(MANY_FILES, len(texts) / 2):
+        return set()
+    titles = {(), ("readme",), ("license",), ("licence",)}
+    titles |= {_title(file) for file in plain if not _NOT_DATA.match(file.name)}
+    suspects = (file for file in texts if _splits_in(file.name) or _NOT_DATA.match(file.name))
+    return {file for file in suspects if _title(file) not in titles}
+
+
+def _why_no_data(file: Path, root: Path, is_document: bool) -> str | None:
+    parts = file.relative_to(root).parts
+    if any(part.startswith((".", "__")) for part in parts):
+        return "hidden"
+    if any(map(_NOT_DATA.match, parts[:-1] if is_document else parts)):
+        return "the name is that of a description of data"
+    if re.fullmatch(r"cache-[0-9a-f]+.*\.arrow", file.name):
+        return "`datasets` derived it from the other files"
+    return None if format_of(file) else "the name has no ending of a format that can be read"
+
+
+def _leave_out_second_copies(found: DataFiles) -> None:
+    """Tools leave a data set's earlier forms beside it."""
+    present = set(found.used())
+    packed = (file for file in present if is_compressed(file) and uncompressed_name(file) in present)
+    found.leave_out(packed, "its decompressed copy is read")
+    # These forms give way to any other in their split, since an archive or an array is often a by-product.
+    minor = {f for f in present if format_by_name(f) in ("archive", "arrow") or f.suffix == ".npy"}
+    for split, files in list(found.splits.items()):
+        if not minor.issuperset(files + ([] if split else found.splits.get("train", []))):
+            found.leave_out(minor.intersection(files), "data in another format lies beside it")
+    if "train" in found.splits and all(format_of(file) == "tokens" for file in found.splits["train"]):
+        found.leave_out(found.splits.get(None, []), "the token files beside it are read")
+
+
+def sort_files(root: Path, files: Iterable[Path], layout: Mapping[str, str] | None = None) -> DataFiles:
+    """Decides by their names alone, so the files need not have been downloaded.
+
+    `layout` gives a glob pattern for each split of a hub repository, and decides instead if the files are
+    those of that repository.
+    """
+    found, files = DataFiles(root), sorted(files, key=_natural_order)
+    by_layout = {
+        split: [file for file in files if file.relative_to(root).match(pattern)]
+        for split, pattern in (layout or {}).items()
+    }
+    if any(matches for split, matches in by_layout.items() if split != "train"):
+        found.splits = {split: matches for split, matches in by_layout.items() if matches}
+        found.leave_out(set(files) - set(found.used()), "the repository keeps this data set in other files")
+        return found
+    documents = _single_documents(files)
+    for file in files:
+        if reason := _why_no_data(file, root, file in documents):
+            found.left_out.setdefault(reason, []).append(file)
+        else:
+            named_by = (file.parent if file in documents else file).relative_to(root)
+            found.splits.setdefault(_split_of(named_by), []).append(file)
+    _leave_out_second_copies(found)
+    found.remarks["taken for documents, whatever words their names hold"] = [*documents & set(found.used())]
     return found
 
 
-def _splits_by_name(folder: Path) -> dict[str | None, list[Path]]:
-    splits: dict[str | None, list[Path]] = defaultdict(list)
-    for path in sorted(_data_files(folder), key=_natural_order):
-        splits[_split_of(path.relative_to(folder))].append(path)
-    # nanoGPT leaves the source text next to the token files that it made from it.
-    if "train" in splits and all(format_of(path) == "tokens" for path in splits["train"]):
-        splits.pop(None, None)
-    return splits
+def _walk(folder: Path) -> Iterator[Path]:
+    """Yields the files. A folder that is hidden, or is one saved data set, counts as a file."""
+    for path in folder.iterdir():
+        if path.is_dir() and not path.name.startswith(".") and not format_of(path):
+            yield from _walk(path)
+        else:
+            yield path
 
 
-def find_splits(
-    path: Path, formats: Collection[str] | None = None, layout: Mapping[str, str] | None = None
-) -> dict[str | None, list[Path]]:
-    """The data files at a path by their split: train, validation, test, or None if no name gives one.
+def _inside_hub_cache(folder: Path) -> Path:
+    """The Hugging Face cache keeps each revision of a repository in a folder of its own."""
+    snapshots, main = sorted(folder.glob("snapshots/*/")), folder / "refs" / "main"
+    if not folder.name.startswith("datasets--") or not snapshots:
+        return folder
+    if main.exists() and (newest := folder / "snapshots" / main.read_text().strip()) in snapshots:
+        return newest
+    return snapshots[0] if len(snapshots) == 1 else folder
 
-    With `formats`, files of other formats are ignored. `layout` gives a glob pattern for each split of a hub
-    repository, and is used instead of the names if the folder is a clone of that repository.
-    """
-    splits: dict[str | None, list[Path]] = {}
+
+def _require_one_dataset(folder: Path, files: Sequence[Path]) -> None:
+    """Hugging Face's caches hold many data sets, configurations and revisions side by side."""
+    built = {file.parent for file in files if file.name == "dataset_info.json"}
+    versions = built & {file.parent for file in files if file.suffix == ".arrow"}
+    for pattern in ("snapshots/*/", "datasets--*/snapshots/*/", "hub/datasets--*/snapshots/*/"):
+        versions |= {
+            path for path in folder.glob(pattern) if path.parent.parent.name.startswith("datasets--")
+        }
+    if len(versions) > 1:
+        choices = ", ".join(str(version) for version in sorted(versions)[:10])
+        raise InputError(f"{folder} holds {len(versions)} data sets or revisions. Point to one: {choices}")
+
+
+def absolute(path: Path) -> Path:
+    """Resolves links, except one to a file without an ending, which is how the hub's cache stores its files."""
+    resolved = path.resolve()
+    return path.parent.resolve() / path.name if resolved.is_file() and not format_of(resolved) else resolved
+
+
+def find_files(path: Path, layout: Mapping[str, str] | None = None) -> DataFiles:
+    """The data in a file or a folder. A single file has no split, whatever its name."""
     if format_of(path):
-        splits = {None: [path]}
-    elif path.is_dir():
-        splits = {split: sorted(path.glob(pattern)) for split, pattern in (layout or {}).items()}
-        is_clone = any(files for split, files in splits.items() if split != "train")
-        if not is_clone:
-            splits = _splits_by_name(path)
-    if formats:
-        splits = {split: [f for f in files if format_of(f) in formats] for split, files in splits.items()}
-    return {split: files for split, files in splits.items() if files}
+        return DataFiles(path.parent, {None: [path]})
+    if not path.is_dir():
+        raise InputError(f"cannot tell the format of {path} from its name: it must end in one of {ENDINGS}")
+    folder = _inside_hub_cache(path)
+    files = list(_walk(folder))
+    _require_one_dataset(folder, files)
+    return sort_files(folder, files, layout)
 
 
-def _format_and_compression(path: Path) -> Hashable:
-    return format_of(path), is_compressed(path)
-
-
-def require_one_format(
-    folder: Path, split: str, files: list[Path], kind: Callable[[Path], Hashable] = _format_and_compression
-) -> None:
-    """Files of two kinds in one split are probably two copies of the same data."""
-    one_of_each = list({kind(file): file.relative_to(folder) for file in files}.values())
-    if len(one_of_each) > 1:
+def require_one_format(found: DataFiles, split: str, files: Sequence[Path]) -> None:
+    """Files of two kinds in one split are probably two copies of the same data. Shards may differ in compression."""
+    kinds = {(format_of(file), is_compressed(file)): file for file in files}
+    are_shards = len({format_of(file) for file in kinds.values()}) == 1 == len({*map(_title, kinds.values())})
+    copies = [] if are_shards else list(kinds.values())
+    by_stem: dict[Path, Path] = {}
+    for file in files:
+        stem = file if file.is_dir() else Path(uncompressed_name(file)).with_suffix("")
+        if (other := by_stem.setdefault(stem, file)) != file:
+            copies = [other, file]
+    if copies:
+        first, second = (file.relative_to(found.root) for file in copies[:2])
         raise InputError(
-            f"{folder} holds {split} data in two formats, {one_of_each[0]} and {one_of_each[1]}, perhaps the "
-            "same data twice: point to one file, or keep one format in the folder"
+            f"{found.root} holds {split} data in two formats, {first} and {second}, perhaps the same data "
+            "twice: point to one file, or keep one format in the folder"
         )
+
+
+def missing_shards(files: Iterable[Path]) -> int:
+    """How many files are absent, by names such as train-00003-of-00080."""
+    series: dict[tuple[Path, str, int], int] = defaultdict(int)
+    for file in files:
+        if match := _SHARD_NUMBERS.search(file.name):
+            series[file.parent, file.name[: match.start()], int(match[1])] += 1
+    return sum(max(0, total - present) for (_, _, total), present in series.items())
+
+
+def for_training(found: DataFiles, origin: str, held_out: bool) -> DataFiles:
+    """Keeps the training files, and any validation files. Files of no split are training files."""
+    if "train" in found.splits and None in found.splits:
+        raise InputError(
+            f"{origin} holds training files, and also {found.splits[None][0].name}, whose split is unclear: "
+            "move it away, or put train or validation in its name"
+        )
+    found.leave_out(found.splits.get("test", []), "the name has the word test, and a test split is not used")
+    if held_out:
+        found.leave_out(found.splits.get("validation", []), "data.validation is held-out")
+    train, validation = (
+        found.splits.get("train") or found.splits.get(None),
+        found.splits.get("validation", []),
+    )
+    if not train:
+        raise InputError(
+            f"{origin} holds no training data: a training file's name must end in one of {ENDINGS}, and must "
+            "not name the validation or test split" + "".join(f"; {notice}" for notice in found.notices(3))
+        )
+    splits = {"train": train} | ({"validation": validation} if validation else {})
+    for split, files in splits.items():
+        require_one_format(found, split, files)
+        if missing := missing_shards(files):
+            found.remarks[f"by their names, {missing} more {split} shard(s) belong to these"] = files[:3]
+    titles = {(), *map(_title, train)} if validation else set()
+    by_a_word = [file for file in validation if _splits_in(file.name) and _title(file) not in titles]
+    found.remarks["taken for validation data, because of a word in the name"] = by_a_word
+    found.splits = dict(splits.items())
+    return found

@@ -1,5 +1,6 @@
 """The tokenizers: GPT-2's BPE, the same BPE with only its first merges, and raw bytes."""
 
+import itertools
 import os
 from pathlib import Path
 from typing import Protocol
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from harness import places
 from harness.data import hub
 from harness.data.hub import GPT2_REPOSITORY
+from harness.data.texts import SEPARATOR
 from harness.errors import InputError
 from harness.spec import token_count
 from harness.storage import copy_file, file_digest
@@ -55,7 +57,7 @@ class BytePairs:
         self.end_of_text = token_count(name) - 1
         kept = {piece: rank for piece, rank in ranks.items() if rank < self.end_of_text}
         # Text never encodes to this token. It is declared because tiktoken is slow without any special token.
-        special = {"<|endoftext|>": self.end_of_text}
+        special = {SEPARATOR: self.end_of_text}
         self.encoding = tiktoken.Encoding(
             name, pat_str=r50k_pat_str, mergeable_ranks=kept, special_tokens=special
         )
@@ -66,6 +68,14 @@ class BytePairs:
 
     def decode(self, tokens: list[int]) -> str:
         return self.encoding.decode([token for token in tokens if token < self.end_of_text])
+
+
+def with_separators(tokenizer: Tokenizer, tokens: list[int], separator: str = SEPARATOR) -> str:
+    """Decodes the tokens, and spells out each end-of-text token."""
+    groups = itertools.groupby(tokens, lambda token: token == tokenizer.end_of_text)
+    return "".join(
+        separator * len(list(group)) if is_end else tokenizer.decode(list(group)) for is_end, group in groups
+    )
 
 
 def _verify(folder: Path) -> None:

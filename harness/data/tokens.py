@@ -1,6 +1,7 @@
 """Token files: `train.bin` and `validation.bin` of little-endian 16-bit tokens, and their manifest."""
 
 import mmap
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ import numpy as np
 
 from harness import places
 from harness.data.batches import TrainingBatches
+from harness.data.documents import format_of
 from harness.data.tokenizers import Tokens
 from harness.errors import InputError
-from harness.spec import RunSpec
-from harness.storage import digest_of, file_digest, read_json, write_json
+from harness.spec import RunSpec, token_count
+from harness.storage import Damaged, digest_of, file_digest, read_json, write_json
+from harness.terminal import progress
 
 SPLITS = ("train", "validation")
 # A larger file is hashed only if its modification time has changed, so that a run need not read 18 GB to start.
@@ -31,7 +34,12 @@ class TokenFiles:
             raise InputError(
                 f"the token files in {folder} are missing: run the same command again to make them"
             )
-        self.manifest = read_json(folder / "manifest.json")
+        try:
+            self.manifest = read_json(folder / "manifest.json")
+        except Damaged:
+            raise Damaged(
+                f"{folder / 'manifest.json'} is damaged: delete {folder} to make it again"
+            ) from None
 
     @property
     def digest(self) -> str:
@@ -47,6 +55,18 @@ class TokenFiles:
 
     def count(self, split: str) -> int:
         return int(self.manifest["splits"][split]["tokens"])
+
+    def documents(self) -> dict[str, int]:
+        """The number of documents that end in each split."""
+        rows = self.manifest["rows"]
+        if "validation" in rows:
+            return dict(rows)
+        tokens = (
+            np.memmap(self.folder / "validation.bin", "<u2", "r") if self.count("validation") else np.empty(0)
+        )
+        end, size = token_count(self.manifest["recipe"]["tokenizer"]) - 1, 1 << 24
+        held_out = sum(int(np.sum(tokens[i : i + size] == end)) for i in range(0, len(tokens), size))
+        return {"train": rows["train"] - held_out, "validation": held_out}
 
     def tokens(self, split: str) -> Tokens:
         with (self.folder / f"{split}.bin").open("rb") as file:
@@ -88,12 +108,40 @@ class TokenFiles:
                 )
 
 
+def _copies(digest: str | None) -> Iterator[TokenFiles]:
+    for manifest in sorted(places.cache().glob("tokens/*/manifest.json")):
+        try:
+            files = TokenFiles(manifest.parent)
+        except Damaged:  # The commands that need these files report that.
+            continue
+        if files.digest == digest:
+            yield files
+
+
 def cached_tokens(digest: str | None) -> TokenFiles | None:
     """The token files with this digest, if the cache has them."""
-    for manifest in sorted(places.cache().glob("tokens/*/manifest.json")):
-        # Damage to other token files is reported by the commands that need those.
-        with suppress(InputError):
-            if (files := TokenFiles(manifest.parent)).digest == digest:
+    return next(_copies(digest), None)
+
+
+def required_tokens(digest: str | None, run: str, other_remedy: str = "") -> TokenFiles:
+    if files := cached_tokens(digest):
+        return files
+    raise InputError(
+        f"the token files of {run} are not in {places.cache()}: make them again with `yuriibench prepare` and "
+        f"the run's options{other_remedy}"
+    )
+
+
+def first_release_tokens(digest: str, source: Path) -> TokenFiles | None:
+    """The token files with this digest, if the first release made them of a source that has not changed since.
+
+    That release misread some sources, so reading them again may give other tokens.
+    """
+    for files in _copies(digest):
+        if "files" not in files.manifest and files.manifest["origin"] == str(source.resolve()):
+            made = (files.folder / "manifest.json").stat().st_mtime_ns
+            data = (path for path in (source, *source.rglob("*")) if path.is_file() and format_of(path))
+            if all(path.stat().st_mtime_ns <= made for path in data):
                 return files
     return None
 
@@ -107,5 +155,5 @@ def first_different_batch(a: RunSpec, a_files: TokenFiles, b: RunSpec, b_files: 
     if len(sources) == 1:
         return None
     a_batches, b_batches = a_files.batches(a), b_files.batches(b)
-    steps = range(1, min(a.train.steps, b.train.steps) + 1)
+    steps = progress(range(1, min(a.train.steps, b.train.steps) + 1), "comparing batches")
     return next((step for step in steps if not np.array_equal(a_batches(step), b_batches(step))), None)

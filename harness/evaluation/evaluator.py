@@ -12,15 +12,23 @@ from harness.evaluation.model import LanguageModel, open_reference, open_run
 from harness.evaluation.plan import Evaluation, ReferenceEvaluation, RunEvaluation
 from harness.evaluation.scoring import RunningMean, accuracy, mean_loss, run_blocks
 from harness.evaluation.tasks import FewShotTask
+from harness.runs.damage import read_or_warn
 from harness.runs.folder import RunFolder
-from harness.runs.locks import alone
 from harness.runs.output import Output
-from harness.runs.scores import has_score_on_items, is_scorable, reference_file, score_file
+from harness.runs.scores import (
+    current_score,
+    has_score_on_items,
+    is_scorable,
+    reference_file,
+    score_file,
+    store_accuracy,
+)
 from harness.runs.snapshot import own_snapshot, plugins_in
 from harness.spec import RunSpec
-from harness.storage import read_json, write_json
+from harness.storage import write_json
 from harness.training.ranks import joined
 from slurm.job import Job
+from slurm.locks import alone
 
 SAVE_SECONDS = 30.0
 
@@ -32,7 +40,8 @@ class CheckpointedMean(RunningMean):
         super().__init__()
         self.job, self.inputs_digest, self.file = job, inputs_digest, score.with_suffix(".partial")
         self.saved_at = time.monotonic()
-        if self.file.exists() and (saved := read_json(self.file))["subject"] == inputs_digest:
+        saved = read_or_warn(self.file, "this score is computed from the start")
+        if saved and saved["subject"] == inputs_digest:
             self.done, self.sums = saved["done"], saved["sums"]
 
     def after_chunk(self, total: int) -> None:
@@ -81,10 +90,8 @@ def _evaluate_run(job: Job, evaluation: RunEvaluation, device_kind: str) -> None
             model = open_run(run.path, "best", plugins, device)
             for task in missing:
                 job.stop_if_requested()
-                file = score_file(run, task.name, task.shots)
-                mean = CheckpointedMean(job, file, task.digest)
-                inputs = {"task": task.name, "shots": task.shots, "limit": limit, "exam": task.digest}
-                write_json(file, inputs | accuracy(model, task, mean))
+                mean = CheckpointedMean(job, score_file(run, task.name, task.shots), task.digest)
+                store_accuracy(run, task.name, task.shots, limit, task.digest, accuracy(model, task, mean))
                 mean.finish()
 
 
@@ -96,8 +103,7 @@ def _evaluate_reference(job: Job, evaluation: ReferenceEvaluation, device_kind: 
         spec, files = RunFolder(folder).spec, TokenFiles(tokens)
         file = reference_file(output, evaluation.model, spec)
         with alone(job, file.with_suffix(".lock")) as acquired:
-            up_to_date = file.exists() and read_json(file)["data_digest"] == files.digest
-            if up_to_date or not acquired:
+            if current_score(file, "data_digest", files.digest) or not acquired:
                 continue
             with _open_device(job, device_kind) as device:
                 model = open_reference(evaluation.weights, device)

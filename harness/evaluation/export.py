@@ -15,13 +15,13 @@ from torch import Tensor
 
 from baselines.model import GPT
 from baselines.positions import WAVELENGTH_BASE
-from harness.data.documents import SEPARATOR
+from harness.data.texts import SEPARATOR
 from harness.data.tokenizers import fetch_gpt2
 from harness.errors import InputError
 from harness.runs.folder import RunFolder
 from harness.spec import RunSpec, token_count
 from harness.storage import read_json, require_space, write_bytes, write_json
-from harness.training.weights import load_model, model_weights, write_tensors
+from harness.training.weights import load_with_step, model_weights, write_tensors
 
 Weights = dict[str, Tensor]
 Config = dict[str, Any]
@@ -39,9 +39,9 @@ _PARTS = (
 
 def export_run(run: RunFolder, folder: Path, which: str, plugins: Iterable[Path]) -> bool:
     """Returns whether `transformers` can load the folder."""
-    model, spec = load_model(run.path, which, plugins), run.spec
+    (model, step), spec = load_with_step(run.path, which, plugins), run.spec
     _require_unused(folder, spec)
-    origin = {"id": spec.id, "weights": which}
+    origin = {"id": spec.id, "weights": which, "step": step}
     write_json(folder / "export.json", {**origin, "spec": spec.model_dump(mode="json")})
     write_tensors(folder / "weights.safetensors", model_weights(model), origin)
     if spec.rule != "gd-lie-trotter":
@@ -85,7 +85,7 @@ def _as_gpt2(model: GPT) -> tuple[Config, Weights]:
         "n_head": settings.heads,
         "n_embd": settings.width,
         "n_positions": settings.context,
-        "activation_function": "gelu",
+        "activation_function": settings.activation,
         "layer_norm_epsilon": model.norm.eps,
         **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
     }
@@ -118,7 +118,7 @@ def _as_neox(model: GPT) -> tuple[Config, Weights]:
         "hidden_size": settings.width,
         "intermediate_size": len(ours["blocks.0.mlp.hidden.weight"]),
         "max_position_embeddings": settings.context,
-        "hidden_act": "gelu",
+        "hidden_act": settings.activation,
         "layer_norm_eps": model.norm.eps,
         "use_parallel_residual": False,
         "rotary_pct": 1.0,

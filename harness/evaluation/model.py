@@ -10,12 +10,12 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from baselines.kernels import matmul
-from harness.data.tokenizers import Tokenizer, fetch_gpt2, load_tokenizer
+from harness.data.tokenizers import Tokenizer, load_tokenizer
 from harness.errors import InputError
 from harness.evaluation.references import fetch_reference
 from harness.runs.folder import RunFolder
 from harness.suites.downstream import REFERENCES
-from harness.training.weights import load_model
+from harness.training.weights import load_with_step
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class LanguageModel:
     head: Tensor  # (vocabulary, width)
     context: int
     tokenizer_name: str
+    step: int | None = None  # The step after which a run's weights were saved.
 
     @property
     def device(self) -> torch.device:
@@ -46,8 +47,9 @@ def best_device() -> torch.device:
 
 
 def open_run(run: Path, which: str, plugins: Iterable[Path], device: torch.device) -> LanguageModel:
-    model, spec = load_model(run, which, plugins).to(device), RunFolder(run).spec
-    return LanguageModel(model.states, model.head.detach(), spec.model.context, spec.data.tokenizer)
+    (model, step), spec = load_with_step(run, which, plugins), RunFolder(run).spec
+    model.to(device)
+    return LanguageModel(model.states, model.head.detach(), spec.model.context, spec.data.tokenizer, step)
 
 
 def _affine(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
@@ -83,10 +85,10 @@ def open_named(
     name: str, which: str, plugins: Iterable[Path], device: torch.device, local_gpt2: Path | None = None
 ) -> LanguageModel:
     """Opens the command line's MODEL, which is a reference model's name or a run's folder."""
-    if local_gpt2:
-        fetch_gpt2(local_gpt2)
     if name in REFERENCES:
         return open_reference(fetch_reference(name, local_gpt2), device)
     if not Path(name).is_dir():
-        raise InputError(f"the model {name} is neither a run's folder nor one of {', '.join(REFERENCES)}")
+        raise InputError(
+            f"the model {name} is neither a run's folder nor an output folder, nor one of {', '.join(REFERENCES)}"
+        )
     return open_run(Path(name), which, plugins, device)

@@ -1,14 +1,13 @@
 """Samples text from a model, one token at a time."""
 
-import itertools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from baselines.seeding import generator
-from harness.data.documents import SEPARATOR
-from harness.data.tokenizers import Tokenizer
+from harness.data.texts import SEPARATOR
+from harness.data.tokenizers import Tokenizer, with_separators
 from harness.evaluation.model import LanguageModel
 
 
@@ -37,8 +36,4 @@ def continuation(
 
 def as_text(tokenizer: Tokenizer, tokens: list[int]) -> str:
     """Decodes the tokens, and shows each end-of-text token on a line of its own."""
-    groups = itertools.groupby(tokens, lambda token: token == tokenizer.end_of_text)
-    return "".join(
-        f"\n{SEPARATOR}\n" * len(list(group)) if is_end else tokenizer.decode(list(group))
-        for is_end, group in groups
-    )
+    return with_separators(tokenizer, tokens, f"\n{SEPARATOR}\n")

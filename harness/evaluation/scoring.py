@@ -4,19 +4,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from baselines.kernels import matmul
 from harness.data.batches import validation_blocks
-from harness.data.documents import documents
-from harness.data.preparation import DocumentEncoder
-from harness.data.sources import ENDINGS, find_splits
-from harness.data.tokenizers import Tokenizer, Tokens
+from harness.data.tokenizers import Tokens
 from harness.data.tokens import TokenFiles
 from harness.errors import InputError
 from harness.evaluation.model import LanguageModel
@@ -181,26 +176,3 @@ def run_blocks(files: TokenFiles, spec: RunSpec) -> Tokens:
     """The blocks that a run validates on."""
     files.verify()
     return validation_blocks(files.tokens("validation"), spec.model.context, spec.eval.tokens)
-
-
-def _encode_text(path: Path, tokenizer: Tokenizer) -> Iterator[Tokens]:
-    splits, encode = find_splits(path), DocumentEncoder(tokenizer)
-    if not splits:
-        raise InputError(f"{path} holds no text to score: a file's name must end in one of {ENDINGS}")
-    for file in itertools.chain(*splits.values()):
-        for document in documents(file):
-            yield from encode(document)
-
-
-def text_blocks(path: Path, tokenizer: Tokenizer, context: int, limit: int | None) -> Tokens:
-    """Cuts a user's text into blocks, in file order. With a limit, it reads only as much as those need."""
-    parts, count = [], 0
-    for part in _encode_text(path, tokenizer):
-        parts.append(part)
-        count += len(part)
-        if limit and count > limit * context:
-            count = limit * context + 1
-            break
-    if count <= context:
-        raise InputError(f"{path} is too short: it has {count} tokens, and one block needs {context + 1}")
-    return validation_blocks(np.concatenate(parts)[:count], context, count)

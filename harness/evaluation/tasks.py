@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from harness.data import hub
-from harness.data.documents import records
-from harness.data.sources import find_splits, require_one_format
+from harness.data.documents import format_of, records
+from harness.data.rows import named
+from harness.data.sources import absolute, find_files, require_one_format
 from harness.errors import InputError
 from harness.storage import digest_of
 from harness.suites.downstream import BENCHMARKS
@@ -18,7 +19,7 @@ from harness.suites.downstream import BENCHMARKS
 # This is lm-eval's default seed. It draws examples with Python's generator, so we must too.
 FEW_SHOT_SEED = 1234
 # CSV and plain text cannot hold a list of choices.
-_FORMATS = ("json", "parquet", "saved")
+_FORMATS = ("json", "parquet", "arrow", "saved")
 
 
 class Item(NamedTuple):
@@ -34,7 +35,7 @@ class _BadRow(Exception):
 def _field(row: Any, name: str) -> Any:
     if not isinstance(row, dict):
         raise _BadRow(f"expected a record with `{name}`, and found {repr(row)[:40]}")
-    keys = [key for key in row if key.strip().lower() == name.lower()]
+    keys = named(name, row)
     if len(keys) != 1:
         problem = "several fields are" if keys else "no field is"
         raise _BadRow(f"{problem} named `{name}`; it has {', '.join(row) or 'none'}")
@@ -120,31 +121,37 @@ class TaskFiles:
     @classmethod
     def at(cls, task: str, path: Path) -> Self:
         """A single file is the split to score. A folder may hold the training split too."""
-        path, benchmark = path.resolve(), BENCHMARKS[task]
-        # The hub's layout is tried first, because ARC's repository also holds ARC-Challenge.
-        splits = find_splits(path, _FORMATS, layout=benchmark.hub.files)
-        if splits.get(None) == [path]:
+        path, benchmark = absolute(path), BENCHMARKS[task]
+        if format_of(path) in _FORMATS:
             return cls(task, (path,))
         if not path.is_dir():
             raise InputError(
                 f"{path} cannot hold {task}, whose rows have lists in them: use JSON Lines (.jsonl), Parquet, "
                 "or a folder saved by `datasets`"
             )
+        # The hub's layout is tried first, because ARC's repository also holds ARC-Challenge.
+        found = find_files(path, benchmark.hub.layout)
+        found.leave_out(
+            (file for file in found.used() if format_of(file) not in _FORMATS), "it holds no lists"
+        )
+        splits = found.splits
         if benchmark.split not in splits:
             raise InputError(
                 f"{path} holds no JSON Lines or Parquet file with `{benchmark.split}` in its name, which is the "
                 f"split that {task} is scored on: rename the file, or point to it"
             )
         for split in (benchmark.split, "train"):
-            require_one_format(path, split, splits.get(split, []), kind=lambda file: file.suffix.lower())
+            require_one_format(found, split, splits.get(split, []))
         return cls(task, tuple(splits[benchmark.split]), tuple(splits.get("train", ())))
 
     @classmethod
     def from_hub(cls, task: str) -> Self:
         """Downloads the files unless the cache has them."""
         benchmark = BENCHMARKS[task]
-        files = hub.download(task, benchmark.hub)
-        return cls(task, tuple(files[benchmark.split]), tuple(files["train"]))
+        scored, train = (
+            tuple(hub.shards(task, benchmark.hub, split)) for split in (benchmark.split, "train")
+        )
+        return cls(task, scored, train)
 
     def items(self) -> list[Item]:
         items = self._read(BENCHMARKS[self.task].split, self.scored)
@@ -157,7 +164,7 @@ class TaskFiles:
 
     def _read(self, split: str, files: tuple[Path, ...]) -> list[Item]:
         items = []
-        for where, row in (record for file in files for record in records(file)):
+        for where, row, _ in (record for file in files for record in records(file)):
             try:
                 items.append(_READERS[self.task](row))
             except _BadRow as fault:

@@ -1,10 +1,14 @@
 """Finds, downloads and checks the token files that a set of runs needs."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from harness import places
+from harness.data import hub
+from harness.data.addresses import HubPath
 from harness.data.corpus import Corpus
+from harness.errors import InputError
 from harness.reporting.protocol import departures
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
@@ -15,33 +19,81 @@ from harness.terminal import notice, say
 
 
 class Inputs:
-    def __init__(self, data: DataPaths) -> None:
-        self.data = data
+    def __init__(self, data: DataPaths, output: Output | None = None, shown_files: int | None = 10) -> None:
+        """With `output`, its runs keep the token files that they began on. A notice names `shown_files` files."""
+        self.data, self.output, self.shown_files = data, output, shown_files
         self._corpora: dict[tuple[str, DataSettings], Corpus] = {}
         # By token folder. A job that plans a later round finds these here, and so needs no network.
         self._fetched: dict[Path, Corpus] = {}
+        self._told: set[str] = set()
 
     def of(self, planned: PlannedRun) -> Corpus:
         name, recipe = planned.spec.dataset, planned.spec.data
         if (name, recipe) not in self._corpora:
-            self._corpora[name, recipe] = Corpus.locate(name, recipe, self.data.corpora.get(name))
+            kept = self._kept_from_first_release(name, recipe)
+            self._corpora[name, recipe] = kept or Corpus.locate(name, recipe, self.data.corpora.get(name))
         return self._corpora[name, recipe]
+
+    def _kept_from_first_release(self, name: str, recipe: DataSettings) -> Corpus | None:
+        """The token files that the folder's runs began on, if today's readers might make other ones."""
+        source = self.data.corpora.get(name)
+        if self.output is None or not isinstance(source, Path):
+            return None
+        from harness.data.tokens import first_release_tokens
+
+        alike = (p for p in self.output.planned_runs() if (p.spec.dataset, p.spec.data) == (name, recipe))
+        digest = next(filter(None, (self.output.run(planned).data_digest() for planned in alike)), None)
+        if digest is None or (files := first_release_tokens(digest, source)) is None:
+            return None
+        with suppress(InputError):
+            if Corpus.locate(name, recipe, source).folder == files.folder:
+                return None
+        self._tell(
+            f"the runs in {self.output.shown} keep the token files that an earlier release made of {source}. "
+            "That release misread some sources: to read this one anew, use another --out"
+        )
+        return Corpus(name, recipe, files.folder, files.manifest["origin"])
+
+    def _tell(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            notice([text])
+
+    def _resolve_addresses(self, planned_runs: Sequence[PlannedRun]) -> None:
+        for name in dict.fromkeys(planned.spec.dataset for planned in planned_runs):
+            if isinstance(source := self.data.corpora.get(name), HubPath) and not source.is_resolved:
+                source.resolve(name)
+                self._corpora = {key: c for key, c in self._corpora.items() if c.name != name}
+
+    def _tell_about_files(self, corpus: Corpus) -> None:
+        for text in corpus.files.notices(self.shown_files) if corpus.files else ():
+            self._tell(f"{corpus.name}: {text}")
+        if corpus.from_hub and (download := corpus.download()) and download.missing:
+            for copy in hub.other_copies(corpus.name):
+                self._tell(
+                    f"{copy} is not all of the revision that we download. To train on it instead, pass --data "
+                    f"{corpus.name}={copy}"
+                )
 
     def distinct(self, planned_runs: Iterable[PlannedRun]) -> list[Corpus]:
         return list({corpus.folder: corpus for corpus in map(self.of, planned_runs)}.values())
 
-    def fetch(self, planned_runs: Iterable[PlannedRun]) -> list[Corpus]:
+    def fetch(self, planned_runs: Sequence[PlannedRun]) -> list[Corpus]:
         """Downloads the corpora that have no token files yet, checks that they hold text, and returns them."""
         from harness.data.preparation import check_readable
 
-        missing = [corpus for corpus in self.distinct(planned_runs) if not corpus.ready]
+        self._resolve_addresses(planned_runs)
+        corpora = self.distinct(planned_runs)
+        for corpus in corpora:
+            self._tell_about_files(corpus)
+        missing = [corpus for corpus in corpora if not corpus.ready]
         new = [corpus for corpus in missing if corpus.folder not in self._fetched]
         for corpus in new:
             check_readable(corpus)
         self._fetched |= {corpus.folder: corpus.fetched(self.data.gpt2) for corpus in new}
         return [self._fetched[corpus.folder] for corpus in missing]
 
-    def prepare(self, planned_runs: Iterable[PlannedRun], workers: int | None = None) -> None:
+    def prepare(self, planned_runs: Sequence[PlannedRun], workers: int | None = None) -> None:
         from harness.data.preparation import TokenisingState, prepare
 
         for corpus in self.fetch(planned_runs):

@@ -5,14 +5,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from harness.runs.damage import read_or_warn
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.spec import RunSpec
-from harness.storage import digest_of, read_json
+from harness.storage import digest_of, write_json
 from harness.suites.downstream import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES, Downstream
 from harness.suites.planned import PlannedRun
 
-_COLUMNS = ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items")
+ACCURACY_COLUMNS = ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items")
 
 
 def trained_successfully(run: RunFolder) -> bool:
@@ -28,21 +29,34 @@ def score_file(run: RunFolder, task: str, shots: int) -> Path:
     return run.path / "scores" / f"{task}-{shots}shot.json"
 
 
-def _has_score(file: Path, key: str, value: object) -> bool:
-    """A score on the whole task is final. A partial score is up to date only if it was made the same way."""
-    if not file.exists():
-        return False
-    score = read_json(file)
-    return bool(score["complete"] or score[key] == value)
+def loss_file(run: RunFolder, corpus: str) -> Path:
+    return run.path / "scores" / f"loss-on-{corpus}.json"
+
+
+def _read_score(file: Path) -> dict[str, Any] | None:
+    return read_or_warn(file, "the score is left out until `reproduce` or `eval` computes it again")
+
+
+def current_score(file: Path, key: str, value: object) -> dict[str, Any] | None:
+    """A score on a whole task is final. Any other is up to date only if it was made the same way."""
+    score = _read_score(file)
+    return score if score and (score.get("complete") or score[key] == value) else None
+
+
+def store_accuracy(
+    run: RunFolder, task: str, shots: int, limit: int | None, items_digest: str, score: dict[str, Any]
+) -> None:
+    inputs = {"task": task, "shots": shots, "limit": limit, "exam": items_digest}
+    write_json(score_file(run, task, shots), inputs | score)
 
 
 def has_score_on_items(run: RunFolder, task: str, shots: int, items_digest: str) -> bool:
-    return _has_score(score_file(run, task, shots), "exam", items_digest)
+    return bool(current_score(score_file(run, task, shots), "exam", items_digest))
 
 
 def has_score_at_limit(run: RunFolder, task: str, shots: int, limit: int | None) -> bool:
     """This weaker test needs no task data, so it can decide whether to download them."""
-    return _has_score(score_file(run, task, shots), "limit", limit)
+    return bool(current_score(score_file(run, task, shots), "limit", limit))
 
 
 def unscored_tasks(run: RunFolder, downstream: Downstream | None = None) -> list[str]:
@@ -53,7 +67,7 @@ def unscored_tasks(run: RunFolder, downstream: Downstream | None = None) -> list
     """
 
     def has_score(file: Path) -> bool:
-        return _has_score(file, "limit", downstream.limit) if downstream else file.exists()
+        return bool(current_score(file, "limit", downstream.limit) if downstream else _read_score(file))
 
     return [
         task
@@ -72,15 +86,23 @@ def awaiting_scores(output: Output) -> set[str]:
     }
 
 
+def _read_scores(run: RunFolder, pattern: str) -> list[dict[str, Any]]:
+    return list(filter(None, map(_read_score, sorted(run.path.glob(f"scores/{pattern}.json")))))
+
+
 def score_columns(run: RunFolder) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     for task, benchmark in BENCHMARKS.items():
-        files = {shots: score_file(run, task, shots) for shots in benchmark.shots}
-        scores = {shots: read_json(file) for shots, file in files.items() if file.exists()}
-        for shots, score in scores.items():
-            columns |= {f"{task}_{shots}shot_{key}": score[key] for key in _COLUMNS}
-        if scores:
-            columns[f"{task}_complete"] = all(score["complete"] for score in scores.values())
+        scores = sorted(_read_scores(run, f"{task}-*shot"), key=lambda score: score["shots"])
+        for score in scores:
+            prefix = f"{task}_{score['shots']}shot"
+            columns |= {f"{prefix}_{key}": score[key] for key in ACCURACY_COLUMNS}
+            columns[f"{prefix}_digest"] = score["exam"]
+        # This column decides whether the paper's numbers apply, which other numbers of shots must not change.
+        if compared := [score for score in scores if score["shots"] in benchmark.shots] or scores:
+            columns[f"{task}_complete"] = all(score["complete"] for score in compared)
+    for score in _read_scores(run, "loss-on-*"):
+        columns |= {f"loss_on_{score['name']}": score["loss"], f"digest_on_{score['name']}": score["digest"]}
     return columns
 
 
@@ -117,15 +139,14 @@ def first_started(output: Output, group: Iterable[PlannedRun]) -> RunFolder | No
 
 
 def has_reference(output: Output, model: str, group: list[PlannedRun]) -> bool:
-    file = reference_file(output, model, group[0].spec)
-    if not file.exists():
+    if (score := _read_score(reference_file(output, model, group[0].spec))) is None:
         return False
     started = first_started(output, group)
-    return started is None or started.data_digest() == read_json(file)["data_digest"]
+    return started is None or started.data_digest() == score["data_digest"]
 
 
 def reference_rows(output: Output) -> list[dict[str, Any]]:
     groups = reference_groups(output.planned_runs())
     files = (reference_file(output, model, group[0].spec) for group in groups for model in REFERENCES)
-    stored = (read_json(file) for file in files if file.exists())
+    stored = filter(None, map(_read_score, files))
     return [{key: row[key] for key in ("dataset", "model", "data_digest", "val_loss")} for row in stored]

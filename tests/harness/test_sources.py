@@ -1,12 +1,16 @@
 """Text as people have it gives the same tokens; what cannot be read gets its file, line and cause."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+import tarfile
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from harness.data import documents
@@ -49,12 +53,57 @@ def as_windows_saves(text):
     return b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()
 
 
+def zstd(content):
+    return pa.compress(content, "zstd", asbytes=True)
+
+
+def arrow(texts, new_writer=pa.ipc.new_stream):
+    rows, sink = pa.table({"text": texts}), io.BytesIO()
+    with new_writer(sink, rows.schema) as writer:
+        writer.write_table(rows, max_chunksize=2)
+    return sink.getvalue()
+
+
+def tar(members):
+    with tarfile.open(fileobj=(sink := io.BytesIO()), mode="w") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return sink.getvalue()
+
+
+def pages(texts):
+    return tar({f"{number}.txt": text.encode() for number, text in enumerate(texts)})
+
+
+def openwebtext(texts):
+    parts = enumerate((texts[:1], texts[1:]))
+    return tar({f"openwebtext/urlsf_subset00-{n}_data.xz": lzma.compress(pages(part)) for n, part in parts})
+
+
+def tinystories(texts):
+    return json.dumps([{"story": text, "instruction": {}, "summary": "A day."} for text in texts]).encode()
+
+
 FORMS = {
     "jsonl": (".jsonl", lambda texts: jsonl(texts).encode()),
     "jsonl from Windows": (".JSONL", lambda texts: as_windows_saves(jsonl(texts, "Text"))),
     "jsonl with blank lines": (".jsonl", lambda texts: ("\n" + jsonl(texts).replace("\n", "\n \n")).encode()),
     "jsonl in UTF-16": (".jsonl", lambda texts: jsonl(texts).encode("utf-16")),
     "gzip": (".jsonl.gz", lambda texts: gzip.compress(jsonl(texts).encode())),
+    "bzip2": (".csv.bz2", lambda texts: bz2.compress(table(texts).encode("utf-16"))),
+    "xz": (".txt.xz", lambda texts: lzma.compress(plain(texts).encode())),
+    "zstd in frames": (".jsonl.zst", lambda texts: b"".join(zstd(jsonl([text]).encode()) for text in texts)),
+    "big-endian UTF-16": (".txt", lambda texts: f"\ufeff{plain(texts)}".encode("utf-16-be")),
+    "TinyStories' shards": (".json", tinystories),
+    "Arrow stream": (".arrow", arrow),
+    "Arrow file": (".arrow", lambda texts: arrow(texts, pa.ipc.new_file)),
+    "archive": (".tgz", lambda texts: gzip.compress(pages(texts))),
+    "OpenWebText's archive": (".tar.xz", lambda texts: lzma.compress(openwebtext(texts))),
+    "OpenWebText's inner archive": ("_data.xz", lambda texts: lzma.compress(pages(texts))),
+    "csv with bars": (".csv", lambda texts: table(texts, delimiter="|", quoting=csv.QUOTE_ALL).encode()),
+    "csv with a comma in a name": (".csv", lambda t: table(t, ("id, old", "text"), delimiter=";").encode()),
     "JSON array": (".json", lambda texts: json.dumps([{"text": text} for text in texts], indent=2).encode()),
     "csv": (".csv", lambda texts: table(texts).encode()),
     "csv from Excel": (
@@ -122,7 +171,39 @@ def test_nanogpts_token_files_are_read_as_they_are(tmp_path):
     assert [token for document in read for token in document] == stored.tolist()
 
 
+def test_another_column_can_hold_the_text(tmp_path):
+    (tmp_path / "train.csv").write_text(table(TEXTS["train"], ("text", "Body")))
+    (tmp_path / "val.jsonl").write_text(jsonl(TEXTS["validation"], "body"))
+    assert tokens_of(tmp_path, DataSettings(tokenizer="bytes", text_column="body")) == EXPECTED
+
+
+def test_a_json_array_may_be_longer_than_a_document(tmp_path):
+    texts = ["a" * (documents.LONGEST_DOCUMENT // 2)] * 2
+    (tmp_path / "data00.json").write_bytes(tinystories(texts))
+    assert [document.content for document in documents.documents(tmp_path / "data00.json")] == texts
+
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:5e5e\nsize 248731904\n"
 BAD = {
+    **{
+        f"LFS pointer as {ending}": (
+            {f"0{ending}": b"a", f"1{ending}": POINTER},
+            r"1\..* only a Git LFS pointer",
+        )
+        for ending in (".txt", ".jsonl.gz", ".parquet", ".bin", ".tar")
+    },
+    "one object": (
+        {"a.json": json.dumps({"version": 2, "data": [{"text": "a"}]}, indent=1).encode()},
+        r"one JSON object, with the fields version, data: save its records",
+    ),
+    "two CSV columns": ({"a.csv": b"text,text\na,b\n"}, r"line 1: several columns"),
+    "cut zstd": ({"a.txt.zst": zstd(plain(TEXTS["train"]).encode())[:-9]}, r"a\.txt\.zst.*cannot be read"),
+    "cut Arrow": ({"a.arrow": arrow(TEXTS["train"])[:-20]}, r"a\.arrow cannot be read"),
+    "archive cut between files": ({"a.tar": pages(["a", "b"])[:1024]}, r"a\.tar cannot be read \(it is cut"),
+    "archive cut in a file": ({"a.tar": pages(["a" * 900])[:1024]}, r"a\.tar cannot be read"),
+    "other files in an archive": ({"a.tar": tar({"a.txt": b"a", "b.json": b""})}, r"b\.json: .*Unpack it"),
+    "splits in an archive": ({"a.tar": tar({"test/a.txt": b"a"})}, r"test/a\.txt: .*of one split"),
+    "two compressions": ({"a.txt.gz": b"", "a.txt.xz": b""}, r"two formats, a\.txt\.gz and a\.txt\.xz"),
     "empty": ({"a.jsonl": b"\n\n"}, r"a\.jsonl is empty"),
     "empty column": ({"a.csv": b"id,text\n1,\n2,\n"}, r"a\.csv is empty"),
     "NUL": ({"a.txt": "no mark".encode("utf-16-le")}, r"a\.txt, line 1: it holds a NUL byte"),

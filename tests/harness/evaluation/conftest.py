@@ -30,7 +30,7 @@ def data(tmp_path):
 def offline(monkeypatch):
     """The hub does not answer, and its own cache is empty. The list has an entry for each time it was asked."""
     asked = []
-    monkeypatch.setattr(hub, "_is_reachable", asked.append)
+    monkeypatch.setattr(hub, "_why_unreachable", lambda url: asked.append(url) or "it does not answer")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
     return asked

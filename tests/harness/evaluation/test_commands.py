@@ -43,7 +43,9 @@ def test_other_text_is_scored_in_file_order(run, evaluate, tmp_path, limit, bloc
         ("gpt2", "loss", {}, "no validation tokens of its own"),
         ("gpt2", "loss", {"out": Path("out"), "limit": 1}, "--out stores"),
         ("gpt3", "loss", {}, "neither a run's folder nor"),
-        ("out", "loss", {}, "runs are in OUT/runs/"),
+        ("data", "loss", {}, "runs are in OUT/runs/"),
+        ("out", "loss", {"data": {"a": Path("text.txt"), "b": Path("text.txt")}}, "does not read --data b"),
+        ("out", "loss", {"weights": "last"}, "Did you mean latest"),
     ],
 )
 @pytest.mark.usefixtures("data", "offline")

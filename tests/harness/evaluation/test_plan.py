@@ -11,13 +11,13 @@ from harness.commands.clean import clean
 from harness.errors import InputError
 from harness.evaluation import scoring
 from harness.evaluation.plan import EvalPlan, still_to_download
-from harness.runs.locks import LOCK_PATIENCE_SECONDS
 from harness.runs.output import Output
 from harness.runs.scores import score_columns, score_file
 from harness.storage import locked, read_json, write_json
 from harness.suites.downstream import Downstream
 from harness.suites.selection import DataPaths
 from slurm.job import Interrupted, Job
+from slurm.locks import PATIENCE_SECONDS
 from tests.harness.evaluation.samples import run_job, task_folders
 from tests.tiny import tiny_run
 
@@ -47,7 +47,7 @@ def test_a_run_is_scored_once_and_as_eval_scores_it(run, data, evaluate, offline
     ]
 
     columns = score(run, data)
-    assert len(columns) == 4 * 5 + 2
+    assert len(columns) == 4 * 6 + 2
     assert columns["arc_easy_complete"] is columns["hellaswag_complete"] is False
     for name, shots in (("hellaswag", 0), ("arc_easy", 25)):
         alone = evaluate(run.path, name, shots=shots, data=data)
@@ -158,7 +158,7 @@ def test_clean_spares_the_weights_that_a_missing_score_needs(run, data, way_out,
 
 
 def test_a_second_job_leaves_the_run_to_the_first(run, data, monkeypatch):
-    monkeypatch.setitem(LOCK_PATIENCE_SECONDS, "local", 0)
+    monkeypatch.setitem(PATIENCE_SECONDS, "local", 0)
     with locked(run.path / "scores" / "lock"):
         assert score(run, data) == {}
 

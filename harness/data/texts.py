@@ -1,0 +1,117 @@
+"""Readers of plain text, and of archives of text files such as OpenWebText's."""
+
+import io
+import re
+import tarfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+from harness.data.files import (
+    LONGEST_DOCUMENT,
+    READ_ERRORS,
+    Reading,
+    Record,
+    decompressed,
+    lines,
+    lines_in,
+    open_bytes,
+    too_long,
+    uncompressed_name,
+    unreadable,
+)
+from harness.errors import InputError
+
+SEPARATOR = "<|endoftext|>"
+TEXT_ENDINGS = (".txt", ".text")
+# OpenWebText's inner archives have names such as urlsf_subset00-1_data.xz.
+ARCHIVE_ENDINGS = (".tar", ".tgz", "_data.xz")
+# Text without separators is cut into passages of about this length, so that some can be held out.
+PASSAGE_CHARACTERS = 4000
+_NOT_FOR_TRAINING = re.compile(r"(^|/)(validation|valid|val|dev|test|readme|licen[cs]e)[/.]", re.IGNORECASE)
+
+Lines = Iterable[tuple[int, str]]
+
+
+def has_ending(path: PurePath, endings: tuple[str, ...]) -> bool:
+    """Whether the name has one of the endings, with or without that of a compression after it."""
+    return any(name.name.lower().endswith(endings) for name in (path, uncompressed_name(path)))
+
+
+def _between_separators(name: str, numbered: Lines) -> Iterator[Record]:
+    parts: list[str] = []
+    start, length = 1, 0
+    for number, line in numbered:
+        *endings, rest = line.split(SEPARATOR)
+        for ending in endings:
+            if text := "".join([*parts, ending]).strip():
+                yield Record(f"{name}, line {start}", text)
+            parts, start, length = [], number, 0
+        parts.append(rest)
+        length += len(rest)
+        if length > LONGEST_DOCUMENT:
+            raise too_long(f"{name}, line {start}")
+    if text := "".join(parts).strip():
+        yield Record(f"{name}, line {start}", text)
+
+
+def _passages(name: str, numbered: Lines) -> Iterator[Record]:
+    """Cuts one long text into passages. Each cut is just before white space, where the BPE splits anyway."""
+    text, start = "", 1
+    for number, line in numbered:
+        if line.strip() and len(text) >= PASSAGE_CHARACTERS and (passage := text.rstrip()):
+            yield Record(f"{name}, line {start}", passage, closed=False)
+            text, start = text[len(passage) :], number
+        text += line if text else line.lstrip()
+    if text := text.rstrip():
+        yield Record(f"{name}, line {start}", text)
+
+
+def _is_continuous(path: Path, reading: Reading) -> bool:
+    length = 0
+    for _, line in lines(path):
+        if SEPARATOR in line:
+            return False
+        length += len(line)
+    return not reading.whole_files or length > LONGEST_DOCUMENT
+
+
+def read_text(path: Path, reading: Reading) -> Iterator[Record]:
+    cut = _passages if _is_continuous(path, reading) else _between_separators
+    return cut(str(path), lines(path))
+
+
+def read_archive(path: Path, _: Reading) -> Iterator[Record]:
+    """Each text file in a tar archive, or in the archives inside it, is one document."""
+    with open_bytes(path) as file:
+        yield from _members(file, str(path))
+
+
+def _members(file: Any, name: str) -> Iterator[Record]:
+    try:
+        with tarfile.open(fileobj=file, mode="r|", bufsize=tarfile.BLOCKSIZE) as archive:
+            for member in archive:
+                # macOS adds a hidden file for each one that it packs.
+                if not member.isdir() and not PurePath(member.name).name.startswith("."):
+                    yield from _member(archive, member, f"{name}, {member.name}")
+        # tarfile takes a missing or damaged header for the end. The real end has a second block of zeros.
+        if not (end := file.read(1 << 20)) or any(end):
+            raise tarfile.ReadError("it is cut off or damaged")
+    except (tarfile.TarError, *READ_ERRORS) as error:
+        raise unreadable(name, error) from None
+
+
+def _member(archive: tarfile.TarFile, member: tarfile.TarInfo, where: str) -> Iterator[Record]:
+    name = PurePath(member.name)
+    is_data = member.isfile() and has_ending(name, TEXT_ENDINGS + ARCHIVE_ENDINGS)
+    if not is_data or _NOT_FOR_TRAINING.search(member.name):
+        raise InputError(
+            f"{where}: an archive may hold only text files of one split. Unpack it, and pass the folder"
+        )
+    content = decompressed(archive.extractfile(member), name)
+    if has_ending(name, ARCHIVE_ENDINGS):
+        return _members(content, where)
+    # A member of a stream cannot be read as text in place. No character takes more than 4 bytes.
+    if len(data := content.read(4 * LONGEST_DOCUMENT + 1)) > 4 * LONGEST_DOCUMENT:
+        raise too_long(where)
+    return _between_separators(where, lines_in(io.BufferedReader(io.BytesIO(data)), where))
