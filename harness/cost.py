@@ -2,12 +2,13 @@
 
 import json
 import math
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import accumulate
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from baselines.rule_info import flops_per_token
 from harness import places
@@ -176,10 +177,35 @@ def output_bytes(planned_runs: Sequence[PlannedRun], at_once: int) -> int:
     )
 
 
-def runs_within(budget: float, costs: Iterable[float]) -> int:
+class Cost(NamedTuple):
+    """The GPU-hours that a run has left, and the job that it will run in."""
+
+    hours: float
+    request: Resources | None = None
+
+
+def billed_hours(costs: Iterable[Cost]) -> float:
+    """What the site bills for the runs. A whole-node job pays for all its GPUs until its longest run ends."""
+    total, groups = 0.0, defaultdict(list)
+    for hours, request in costs:
+        if request is None:
+            total += hours
+        else:
+            groups[request.tasks_per_job, request.billed_ranks / request.total_ranks].append(hours)
+    for (per_job, factor), of_group in groups.items():
+        total += factor * sum(sorted(of_group, reverse=True)[::per_job])
+    return total
+
+
+def runs_covered(budget: float, costs: Sequence[Cost]) -> int:
+    """How many of the runs, from the first on, the budget pays for."""
+    return bisect_right(range(1, len(costs) + 1), budget, key=lambda count: billed_hours(costs[:count]))
+
+
+def runs_within(budget: float, costs: Sequence[Cost]) -> int:
     """How many of the runs to start together, in their order.
 
     Runs that start together spend the budget together, so one too many would keep all of them from finishing.
     If not even the first one fits, it starts alone.
     """
-    return max(1, sum(total <= budget for total in accumulate(costs))) if budget > 0 else 0
+    return max(1, runs_covered(budget, costs)) if budget > 0 else 0

@@ -56,7 +56,7 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
 
         with joined(job, asked.device or "cpu") as ranks:
             if ranks.from_first(attempt_log is not None):
-                registry = RuleRegistry(plugins_in(own_snapshot()) if run.spec.rule_code else ())
+                registry = RuleRegistry(plugins_in(own_snapshot()))
                 attempt(job, ranks, run, attempt_log, TokenFiles(Path(tokens)), asked, registry)
 
 

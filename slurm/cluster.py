@@ -1,17 +1,21 @@
 """Runs tasks on SLURM, as job arrays joined by dependencies. The jobs outlive the process that submits them."""
 
-import itertools
+import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from slurm import commands
-from slurm.commands import SlurmError
+from slurm.backlog import Entry
+from slurm.commands import NotQueued, SlurmError
+from slurm.dispatch import Dispatcher
 from slurm.executor import Executor, Outcome, Task, TaskKey, ignore
 from slurm.profile import Resources
-from slurm.submissions import SubmissionLog
+from slurm.submissions import Queue, SubmissionLog
 
-LONGEST_POLL_SECONDS = 30
+OWN_CODE = Path(__file__).parent.parent
+LONGEST_TICK_SECONDS = 10
 
 
 class SlurmExecutor(Executor):
@@ -19,111 +23,117 @@ class SlurmExecutor(Executor):
         self,
         submissions: SubmissionLog,
         resources: Callable[[str, Mapping[str, str]], Resources],
-        lock: Callable[[], AbstractContextManager[object]] = nullcontext,
+        supervisor: Path = OWN_CODE,
         say: Callable[[str], None] = ignore,
     ) -> None:
-        """`resources` gives the request for a task's stage and labels. `lock` keeps other submitters out."""
-        self.submissions, self.resources, self.lock, self.say = submissions, resources, lock, say
-        self._job_ids: dict[TaskKey, str] = {}
-        self._arrays: dict[str, set[str]] = {}  # the ids of each array that this executor queued
+        """`resources` gives the request for a task's stage and labels. `supervisor` holds a copy of this package."""
+        self.submissions, self.resources, self.supervisor, self.say = submissions, resources, supervisor, say
 
     def has_gpu(self, stage: str, labels: Mapping[str, str]) -> bool:
         return self.resources(stage, labels).gpus > 0
 
     def submit(self, tasks: Sequence[Task]) -> None:
-        """A task that already has a live job is attached to that job instead of being queued again."""
+        """Queues what the site has room for. The jobs queue the rest as they end."""
         if not tasks:
             return
-        with self.lock():
-            latest = self.submissions.latest()
-            live = {key: found.job.id for key, found in latest.items() if found.job and found.live}
-            queued: set[TaskKey] = set()
-            for stage, of_stage in itertools.groupby(tasks, lambda task: task.key.stage):
-                attached, new = {}, []
-                for task in of_stage:
-                    # An earlier job would not wait for a dependency that was queued just now.
-                    if task.key in live and queued.isdisjoint(task.after):
-                        attached[task.key] = live[task.key]
-                    else:
-                        new.append(task)
-                        queued.add(task.key)
-                if attached:
-                    self._job_ids |= attached
-                    self.say(
-                        f"{stage}: attached to {len(attached)} job(s) in the queue, "
-                        "which keep their profile and budget"
-                    )
-                if new:
-                    self._queue(stage, new)
+        with self.submissions.lock():
+            self._add_to_backlog(tasks, self.submissions.queue())
+            dispatcher = Dispatcher(self.submissions, self.submissions.queue(max_age=math.inf))
+            dispatcher.dispatch(self.say)
+        if waiting := dispatcher.queue.waiting:
+            self.say(f"{len(waiting)} more will be queued as jobs end ({dispatcher.backlog.obstacle})")
 
-    def _queue(self, stage: str, tasks: Sequence[Task]) -> None:
-        arrays: list[str] = []
-        for resources, array in self._split_into_arrays(tasks):
-            waits_for = {
-                "afterok": self._ids_of(array[0].needs),
-                "afterany": self._ids_of(key for task in array for key in task.after),
-            }
-            # SLURM limits each array by itself, so the arrays must take turns to keep one limit for all.
-            if resources.max_jobs:
-                waits_for["afterany"] += arrays[-1:]
-            dependency = ",".join(":".join([kind, *ids]) for kind, ids in waits_for.items() if ids)
-            script = self.submissions.script(stage, array[0].code, resources, dependency or None)
-            ids = self.submissions.submit(script, array)
-            self._job_ids.update(zip((task.key for task in array), ids, strict=True))
-            arrays.append(_array_of(ids[0]))
-            self._arrays[arrays[-1]] = set(ids)
-        self.say(f"{stage}: queued {len(tasks)} job(s) as {', '.join(arrays)}")
-
-    def _split_into_arrays(self, tasks: Sequence[Task]) -> list[tuple[Resources, list[Task]]]:
-        """Groups the tasks that can share a script, and splits each group at the site's largest array."""
-        groups: dict[object, tuple[Resources, list[Task]]] = {}
+    def _add_to_backlog(self, tasks: Sequence[Task], queue: Queue) -> None:
+        """A task that already has a live job is attached to that job instead of being queued again."""
+        states, waiting, backlog = queue.tasks, set(queue.waiting), queue.backlog
+        if not queue.jobs:  # Nothing is working on the earlier tasks, so they were cancelled or given up.
+            backlog.entries.clear()
+        since, attached, new = self.submissions.next_number(), Counter[str](), set[TaskKey]()
         for task in tasks:
-            resources = self.resources(task.key.stage, task.labels)
-            # An array waits for all that any of its tasks does, so it cannot hold a task and its dependency.
-            within_stage = tuple(key for key in task.after if key.stage == task.key.stage)
-            shared = (resources.model_dump_json(), task.code, task.needs, within_stage)
-            _, group = groups.setdefault(shared, (resources, []))
-            group.append(task)
-        limit = commands.largest_array() if len(tasks) > 1 else 1
-        return [
-            (resources, group[first : first + limit])
-            for resources, group in groups.values()
-            for first in range(0, len(group), limit)
-        ]
-
-    def _ids_of(self, keys: Iterable[TaskKey]) -> list[str]:
-        """An array's id stands for all of its jobs, which keeps the dependencies of a large grid short."""
-        ids = {self._job_ids[key] for key in keys}
-        whole_arrays = {array for array, members in self._arrays.items() if members <= ids}
-        return sorted(whole_arrays | {one for one in ids if _array_of(one) not in whole_arrays})
+            entry = Entry.of(task, self.resources(task.key.stage, task.labels), self.supervisor, since)
+            old, found = backlog.entries.get(task.key), states.get(task.key)
+            is_live = found is not None and found.live
+            if found and found.job and is_live and task.key not in waiting and found.lacks_task_file:
+                commands.cancel([found.job])
+                is_live = False
+            # An earlier job would not wait for a dependency that is queued only now.
+            if found and is_live and new.isdisjoint(task.after):
+                attached[task.key.stage] += 1
+                if old is None:
+                    entry.since = found.number
+                    backlog.append([entry])
+                continue
+            if old and task.key in waiting:
+                entry.after += [key for key in old.after if key not in entry.after]
+            backlog.append([entry])
+            new.add(task.key)
+        backlog.write()
+        for stage, count in attached.items():
+            self.say(f"{stage}: attached to {count} job(s) in the queue, which keep their profile and budget")
 
     def outcomes(self) -> dict[TaskKey, Outcome]:
         return {key: found.outcome() for key, found in self.submissions.latest().items() if not found.live}
 
     def wait(self, keys: Sequence[TaskKey], tick: Callable[[], None] = ignore) -> dict[TaskKey, Outcome]:
-        """Ctrl-C only ends the waiting. The jobs go on."""
-        began = time.monotonic()
-        while keys:
-            try:
-                latest = self.submissions.latest()
-            except SlurmError as error:  # a controller that restarts has not lost the jobs
-                self.say(f"warning: {error}; trying again")
-                time.sleep(LONGEST_POLL_SECONDS)
-                continue
+        """Ctrl-C only ends the waiting. The jobs go on.
+
+        squeue is asked once in `poll_seconds`, as sites request. In between, the jobs' own notes show their ends.
+        """
+        if not keys:
+            return {}
+        poll = self.resources(keys[0].stage, {}).poll_seconds
+        self.submissions.recent_seconds = math.inf  # `tick` shares this loop's answers from squeue.
+        began = asked = time.monotonic()
+        while True:
+            if time.monotonic() - asked >= poll or _have_ended(
+                keys, self.submissions.queue(max_age=math.inf)
+            ):
+                asked = time.monotonic()
+                if (outcomes := self._poll(keys)) is not None:
+                    return outcomes
             tick()
-            if not any(latest[key].live for key in keys):
-                with self.lock():
-                    self.submissions.close_if_idle()
-                return {key: latest[key].outcome() for key in keys}
-            # Poll often at first, to suit short jobs, and then rarely, as sites ask.
-            time.sleep(min(LONGEST_POLL_SECONDS, 1 + (time.monotonic() - began) / 60))
-        return {}
+            time.sleep(min(poll, LONGEST_TICK_SECONDS, 0.5 + (time.monotonic() - began) / 120))
+
+    def _poll(self, keys: Sequence[TaskKey]) -> dict[TaskKey, Outcome] | None:
+        """Returns the outcomes if the tasks have ended, and else queues what it can."""
+        try:
+            # Without the lock, a job that is just being submitted would look like one that has ended.
+            with self.submissions.lock():
+                queue = self.submissions.queue()
+                if _have_ended(keys, queue):
+                    return self._outcomes(keys, queue)
+                if not _was_cancelled(queue):
+                    Dispatcher(self.submissions, queue).dispatch(self.say)
+        except SlurmError as error:
+            if isinstance(error, NotQueued) and not error.is_no_answer:
+                raise
+            self.say(f"warning: {error}; trying again")  # A controller that restarts has not lost the jobs.
+            time.sleep(self.resources(keys[0].stage, {}).poll_seconds)
+        return None
+
+    def _outcomes(self, keys: Sequence[TaskKey], queue: Queue) -> dict[TaskKey, Outcome]:
+        self.submissions.close_if_idle(queue)
+        return {
+            key: queue.tasks[key].outcome() if key in queue.tasks else Outcome("interrupted") for key in keys
+        }
 
     def cancel(self) -> int:
         """This cancels every job in the submission log, whichever process queued it."""
-        with self.lock():
-            return self.submissions.cancel()
+        return self.submissions.cancel()
 
 
-def _array_of(job_id: str) -> str:
-    return job_id.partition("_")[0]
+def _was_cancelled(queue: Queue) -> bool:
+    """Whether the user has ended all jobs with scancel. The waiting tasks must not take their places then."""
+    if any(job.goes_on for job in queue.jobs):
+        return False
+    served = [key for key in queue.served if key not in queue.hopeless]
+    last = max(served, key=lambda key: queue.served[key].number, default=None)
+    return (
+        last is not None and last not in queue.cut_off and queue.served[last].outcome().kind == "interrupted"
+    )
+
+
+def _have_ended(keys: Sequence[TaskKey], queue: Queue) -> bool:
+    if any(queue.tasks[key].live for key in keys if key in queue.tasks):
+        return False
+    return set(queue.waiting).isdisjoint(keys) or _was_cancelled(queue)

@@ -40,6 +40,8 @@ class Task:
     needs: tuple[TaskKey, ...] = ()
     # These tasks must end first, in any way.
     after: tuple[TaskKey, ...] = ()
+    # How long it takes, in any unit. Tasks of like length share a whole-node job, so that few GPUs idle.
+    length: float = 0
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
+LOOPBACK = "127.0.0.1"
+
 
 class Interrupted(Exception):
     """The task saw `stop_requested` and has saved its work."""
@@ -25,7 +27,7 @@ class Job:
     rank_on_node: int = 0
     cpus: int = 1
     # The name or address at which the other ranks can reach this one.
-    host: str = "127.0.0.1"
+    host: str = LOOPBACK
     # On SLURM, the ranks and `supervise.sh` talk through small files in this folder. Each attempt has its own.
     notes: Path | None = None
     signals: set[int] = field(default_factory=set)

@@ -3,7 +3,8 @@
 #   local-slurm.sh up; eval "$(local-slurm.sh env)"; ...; local-slurm.sh down
 # Run as root. `local-slurm.sh install` fetches Debian's packages. It uses no systemd, cgroups or /etc files,
 # and has no accounting, so whatever passes here needs no sacct.
-# Partitions: debug, grace (10 s of grace time) and urgent (preempts both).
+# Partitions: debug, grace (10 s of grace time), cancel (preemption cancels), whole (whole nodes),
+#             and urgent (preempts all of those).
 # Settings: LOCAL_SLURM_DIR (short path, no spaces), LOCAL_SLURM_PORT (it and the next 2),
 #           LOCAL_SLURM_EXTRA (lines appended to slurm.conf).
 set -euo pipefail
@@ -61,6 +62,8 @@ NodeName=${NODES[0]} NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=$((P + 
 NodeName=${NODES[1]} NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=$((P + 2)) CPUs=4 RealMemory=11000 Gres=gpu:2
 PartitionName=debug Nodes=ALL Default=YES PriorityTier=1
 PartitionName=grace Nodes=ALL PriorityTier=1 GraceTime=10
+PartitionName=cancel Nodes=ALL PriorityTier=1 PreemptMode=CANCEL
+PartitionName=whole Nodes=ALL PriorityTier=1 OverSubscribe=EXCLUSIVE
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 ${LOCAL_SLURM_EXTRA:-}
 CONF

@@ -2,9 +2,10 @@
 
 import math
 import re
+import shlex
 import sys
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -21,13 +22,15 @@ from pydantic import (
 # sbatch options that the submission itself must control, with the key that a user wants instead, if any.
 RESERVED = {
     "array": "max_jobs",
+    "cpus-per-gpu": "cpus",
     "cpus-per-task": "cpus",
+    "no-requeue": "requeue = false",
     "nodes": "nodes",
     "ntasks": "gpus",
     "ntasks-per-node": "gpus",
     "signal": "warning_seconds",
     "time": "time_limit",
-    **dict.fromkeys(("dependency", "error", "job-name", "no-requeue", "open-mode", "output")),
+    **dict.fromkeys(("dependency", "error", "job-name", "open-mode", "output")),
 }
 
 
@@ -57,6 +60,7 @@ class Resources(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
+    cluster: str = ""
     partition: Lines = ()
     account: str | None = None
     qos: str | None = None
@@ -64,14 +68,22 @@ class Resources(BaseModel):
     nodes: PositiveInt = 1
     gpus: NonNegativeInt = 1  # on each node
     gpu_type: str | None = None
+    gpu_request: Literal["gres", "gpus-per-node", "gpus", "gpus-per-task", "none"] = "gres"
+    node_gpus: NonNegativeInt = 0  # where a job with GPUs gets a whole node, how many that node has
     ranks: PositiveInt | None = None  # on each node, for jobs without GPUs
     cpus: PositiveInt = 4  # for each rank
     memory_gb: PositiveFloat | None = None  # on each node
+    memory_request: Literal["mem", "mem-per-gpu", "mem-per-cpu"] = "mem"
     time_limit: Annotated[PositiveInt, BeforeValidator(_minutes)] = 240
     warning_seconds: Annotated[int, Field(gt=0, lt=65536)] = 180
     stall_minutes: NonNegativeFloat = 30
     retries: NonNegativeInt = 3
+    requeue: bool = True
     max_jobs: PositiveInt | None = None
+    # A job queues its successor before it ends, which takes room for two.
+    submit_limit: Annotated[int, Field(ge=2)] | None = None
+    poll_seconds: PositiveFloat = 60
+    environment: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = {}
     setup: Lines = ()
     launcher: str = ""
     python: str = sys.executable
@@ -82,6 +94,12 @@ class Resources(BaseModel):
     def _is_possible(self) -> Self:
         if self.gpus and self.ranks not in (None, self.gpus):
             raise ValueError(f"each of the {self.gpus} GPUs of a node gets one rank: remove `ranks`")
+        if 0 < self.node_gpus < self.gpus:
+            raise ValueError(
+                f"a run cannot have {self.gpus} GPUs on a node with node_gpus = {self.node_gpus}"
+            )
+        if self.cluster == "all":
+            raise ValueError("jobs on `all` clusters could not be found again: name the clusters")
         # SLURM may send the warning up to a minute early.
         if self.time_limit * 60 <= self.warning_seconds + 60:
             raise ValueError(
@@ -103,23 +121,98 @@ class Resources(BaseModel):
         return self.nodes * self.ranks_per_node
 
     @property
+    def job_gpus(self) -> int:
+        """How many GPUs the job asks for on each node."""
+        return (self.node_gpus or self.gpus) if self.gpus else 0
+
+    @property
+    def billed_ranks(self) -> int:
+        """What an hour of the job costs. A rank without a GPU counts as one, as it does for a budget."""
+        return self.nodes * (self.job_gpus or self.ranks_per_node)
+
+    @property
+    def tasks_per_job(self) -> int:
+        return self.job_gpus // self.gpus if self.gpus and self.nodes == 1 else 1
+
+    @property
     def sbatch_options(self) -> dict[str, str | int | bool]:
         return {_option_name(key): value for key, value in self.sbatch.items() if value is not False}
 
+    @property
+    def srun_arguments(self) -> list[str]:
+        return [word for argument in self.srun for word in shlex.split(argument)]
+
+    def gpu_option(self, per_node: int) -> dict[str, str]:
+        """The option that asks for this many GPUs on each node, in the form that the site wants."""
+        if not per_node or self.gpu_request == "none":
+            return {}
+        count = {"gpus": per_node * self.nodes, "gpus-per-task": 1}.get(self.gpu_request, per_node)
+        parts = ["gpu" if self.gpu_request == "gres" else None, self.gpu_type, str(count)]
+        return {self.gpu_request: ":".join(filter(None, parts))}
+
+    def without_gpu_options(self) -> Self:
+        """Sites refuse options such as --mem-per-gpu in a job that has no GPU."""
+        sbatch = {name: value for name, value in self.sbatch_options.items() if not _is_about_gpus(name)}
+        if others := [part for part in _gres_parts(self.sbatch_options) if not part.startswith("gpu")]:
+            sbatch["gres"] = ",".join(others)
+        srun, is_kept = [], True
+        for word in self.srun_arguments:
+            if word.startswith("-"):  # Any other word is the value of the option before it.
+                is_kept = not _is_about_gpus(_option_name(word.partition("=")[0]))
+            if is_kept:
+                srun.append(shlex.quote(word))
+        return self.model_copy(update={"sbatch": sbatch, "srun": tuple(srun)})
+
     def describe(self) -> str:
-        workers = f"{self.gpus} GPU(s)" if self.gpus else f"{self.ranks_per_node} rank(s) without a GPU"
+        workers = f"{self.job_gpus} GPU(s)" if self.gpus else f"{self.ranks_per_node} rank(s) without a GPU"
         where = ",".join(self.partition) or "the default partition"
-        return f"{self.nodes} node(s) × {workers} × {self.cpus} CPU(s), {self.time_limit} min, on {where}"
+        packed = f", for up to {self.tasks_per_job} tasks" if self.tasks_per_job > 1 else ""
+        return f"{self.nodes} node(s) × {workers} × {self.cpus} CPU(s), {self.time_limit} min, on {where}{packed}"
 
 
 def _option_name(key: str) -> str:
-    return key.lstrip("-").replace("_", "-")
+    name = key.lstrip("-").replace("_", "-")
+    return {"G": "gpus", "M": "clusters", "cluster": "clusters"}.get(name, name)
+
+
+def _is_about_gpus(option: str) -> bool:
+    return "gpu" in option or option.startswith(("gres", "tres-", "G"))
+
+
+def _gres_parts(options: Mapping[str, object]) -> list[str]:
+    return [part for part in str(options.get("gres", "")).split(",") if part]
+
+
+def asks_for_gpus(options: Mapping[str, object]) -> bool:
+    counts = {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task"}
+    return bool(counts & set(options)) or any(part.startswith("gpu") for part in _gres_parts(options))
+
+
+def _options_as_keys(values: dict[str, Any]) -> dict[str, Any]:
+    """Turns sbatch options that say what a key of ours says into that key, so that each stage can adapt it."""
+    options = {_option_name(key): value for key, value in values["sbatch"].items()}
+    keys: dict[str, Any] = {}
+    if cluster := options.pop("clusters", None):
+        keys["cluster"] = str(cluster)
+    if "requeue" in options:
+        keys["requeue"] = options.pop("requeue")
+    per_node = values["node_gpus"] or values["gpus"]
+    counts = {"gres": per_node, "gpus-per-node": per_node, "gpus-per-task": 1}
+    for name, count in (counts | {"gpus": per_node} if values["nodes"] == 1 else counts).items():
+        prefix = "gpu:" if name == "gres" else ""
+        if values["gpus"] and (
+            same := re.fullmatch(rf"{prefix}(?:([^:,]+):)?{count}", str(options.get(name)))
+        ):
+            keys |= {"gpu_request": name, "gpu_type": same[1] or values["gpu_type"]}
+            del options[name]
+    return values | keys | {"sbatch": options}
 
 
 class Override(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
 
     when: dict[str, Choices]
+    environment: dict[str, str] = {}
     sbatch: dict[str, str | int | bool] = {}
 
     @property
@@ -137,13 +230,14 @@ class Profile(Resources):
 
     def resources(self, labels: Mapping[str, str], stage_needs: Mapping[str, Any] | None = None) -> Resources:
         """Applies, in this order: overrides that name no stage, `stage_needs`, and overrides that name one."""
-        values = self.model_dump(exclude={"override"})
         matching = [override for override in self.override if override.applies_to(labels)]
         layers = [
             *(override.values for override in matching if "stage" not in override.when),
-            stage_needs,
+            stage_needs or {},
             *(override.values for override in matching if "stage" in override.when),
         ]
-        for layer in filter(None, layers):
-            values |= {**layer, "sbatch": values["sbatch"] | layer.get("sbatch", {})}
+        values = _options_as_keys(self.model_dump(exclude={"override"}))
+        for layer in layers:
+            tables = {name: values[name] | layer.get(name, {}) for name in ("sbatch", "environment")}
+            values = _options_as_keys({**values, **layer, **tables})
         return Resources.model_validate(values)

@@ -21,6 +21,8 @@ def run(call: Callable[[Job], object]) -> None:
         cpus=int(env.get("SLURM_CPUS_PER_TASK", "1")),
         notes=Path(env["JOB_NOTES"]),
     )
+    if int(env["SLURM_JOB_NUM_NODES"]) > 1:
+        job.host = env.get("JOB_HOST") or env["SLURMD_NODENAME"]
     # These replace submitit's handlers, which ignore SIGTERM and would requeue in the middle of a step.
     job.catch_signals()
     job.note("started")

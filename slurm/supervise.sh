@@ -1,22 +1,27 @@
 #!/usr/bin/env bash
-# Runs a job's srun command, and decides whether the job is requeued.
-#   supervise.sh FOLDER RETRIES STALL_SECONDS WARNING_SECONDS srun ...
-# It runs in the batch script, outside any container, so the task never needs SLURM's commands.
-# It talks to the ranks through small files in $JOB_NOTES, which docs/formats.md lists.
+# Runs a job's tasks with srun, watches them, and decides what becomes of each: it has ended, or it runs again.
+#   supervise.sh NAME=VALUE... -- srun ...
+# It runs in the batch script, outside any container, so a task never needs SLURM's commands.
+# It talks to the ranks and to later commands through small files, which docs/formats.md lists.
 set -u
-history=$1/notes/${SLURM_ARRAY_TASK_ID:-0} retries=$2 stall_seconds=$3 warning_seconds=$4
-shift 4
-# The last task of an array shares its plain id with the whole array, so name it as ARRAY_INDEX.
+# script.py gives these values.
+declare folder per_job retries stall_seconds warning_seconds may_requeue task_gpus billed_gpus dispatch
+while [[ $1 != -- ]]; do declare "$1"; shift; done
+launch=("${@:2}")
+# The last job of an array shares its plain id with the whole array, so name it as ARRAY_INDEX.
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job=${job:-$SLURM_JOB_ID}
-mkdir -p "$history" && JOB_NOTES=$(mktemp -d "$history/attempt-XXXXXX") || exit 1
-export JOB_NOTES
+job_log=$folder/${job}_0_log.out
+# These are indexed by task. `again` holds the reason why a task has to run once more.
+declare -a step=() notes=() log=() beat=() quiet=() again=() restarted=()
+status=0 faulty= deadline= got_term= was_resumed=
 
 noted() { compgen -G "$1" >/dev/null; }
-say() { echo "supervisor: $*" >&2; }
-give_up() { say "$*"; echo "$*" >"$history/failure"; exit 1; }
+say() { echo "supervisor: $2" >>"${log[$1]}"; }
+end() { : >"$folder/notes/$1/ended"; }
+give_up() { say "$1" "$2"; echo "$2" >"$folder/notes/$1/failure"; end "$1"; status=1; }
 # Counts one more retry of the given kind, and succeeds unless that is one too many.
-may_retry() { date >>"$history/$1"; (($(wc -l <"$history/$1") <= retries)); }
+may_retry() { date >>"$folder/notes/$1/$2"; (($(wc -l <"$folder/notes/$1/$2") <= retries)); }
 
 # Retries a SLURM command. The controller can be too busy to answer when many jobs reach their limit together.
 with_retries() {
@@ -25,17 +30,126 @@ with_retries() {
   "$@"
 }
 
-exit_unless_running() {
-  local state
-  state=$(with_retries squeue -h -j "$job" -o %T) || give_up "squeue does not answer"
-  [[ $state == RUNNING ]] || exit 0
+# Fails once SLURM has begun to end or requeue this job. If squeue does not answer, the job counts as running.
+is_running() {
+  read -r state restarts preempted < <(
+    with_retries squeue -h -t all -j "$job" -O State:30,RestartCnt:10,PreemptTime:30
+  ) || state=RUNNING restarts=0 preempted=
+  [[ $state == RUNNING ]]
 }
 
-requeue() {
-  exit_unless_running # requeueing a cancelled job would revive it
-  trap '' TERM   # requeueing sends this script SIGTERM, but it may still have nodes to exclude
-  with_retries scontrol requeue "$job" || give_up "$1, and SLURM refused to requeue the job"
-  say "$1: requeued"
+# Runs a SLURM command that Python has asked for in the given folder: see commands.py.
+run_requested_command() {
+  mv "$1/command" "$1/command.sh"
+  bash "$1/command.sh" <"$1/command.in" >"$1/command.out" 2>"$1/command.err"
+  echo $? >"$1/command.status"
+}
+
+start() {
+  local i=$1
+  notes[i]=$(mktemp -d "$folder/notes/$i/attempt-XXXXXX") || exit 1
+  # submitit looks for the task under the job's id, which nobody knew when the task was written.
+  cp "$folder/task-$i.pkl" "${notes[i]}/${job}_submitted.pkl" || exit 1
+  JOB_NOTES=${notes[i]} "${launch[@]}" "${notes[i]}" >>"${log[i]}" 2>&1 &
+  step[i]=$! beat[i]= quiet[i]=0
+}
+
+# Kills a task's ranks without waiting for them, as their node may be gone.
+kill_step() {
+  say "$1" "$2"
+  if [[ -s ${notes[$1]}/step ]]; then scancel --signal=KILL "$job.$(<"${notes[$1]}/step")"; else kill "${step[$1]}"; fi
+}
+
+# Decides what becomes of a task, from srun's exit status, or from the reason why the task was killed.
+conclude() {
+  local i=$1 exit_status=$2 stall=${3:-} here=${notes[$1]} cause
+  unset "step[i]"
+  noted "$here/progress" && rm -f "$folder/notes/$i/attempts-without-progress"
+  if noted "$here/terminated"; then
+    again[i]="the job got a SIGTERM"
+  elif noted "$here/error.*"; then
+    give_up "$i" "$(cat "$here"/error.* | head -n 1)"
+  elif noted "$here/paused"; then
+    if noted "$here/progress" || may_retry "$i" attempts-without-progress; then
+      again[i]="the time limit is near"
+    else
+      give_up "$i" "the job keeps reaching its time limit before it saves a checkpoint: raise time_limit or warning_seconds"
+    fi
+  elif ((exit_status == 0)); then
+    : >"$here/finished"
+    end "$i"
+  elif ! is_running || [[ $preempted == [0-9]* ]]; then
+    again[i]="SLURM ended the job"
+  elif tail -n 20 "${log[i]}" | grep -qiE 'oom.kill|exceeded.* memory limit'; then
+    give_up "$i" "the job ran out of memory: raise the profile's memory_gb"
+  elif ! noted "$here/started" && [[ ! $stall ]] && ((exit_status < 128)); then
+    give_up "$i" "the job's Python did not start"
+  else
+    cause="${stall:-$(cat "$here"/fault.* 2>/dev/null | head -n 1)}"
+    cause="${cause:-a rank died with status $exit_status} on $SLURM_JOB_NODELIST"
+    if ! may_retry "$i" faults; then
+      give_up "$i" "$cause, and all $retries retries are used"
+    elif ((${#step[@]})) && [[ ! $deadline && ! ${restarted[i]:-} ]]; then
+      # The job's other tasks may go on for hours, so try once here. A second fault waits for other nodes.
+      say "$i" "$cause: restarted"
+      restarted[i]=1
+      start "$i"
+    else
+      again[i]=$cause faulty=1
+    fi
+  fi
+}
+
+watch_task() {
+  local i=$1 seconds=$2 now
+  if ! kill -0 "${step[i]}" 2>/dev/null; then
+    wait "${step[i]}"
+    conclude "$i" $?
+    return
+  fi
+  # A cancelled job must not queue more jobs.
+  if [[ -e ${notes[i]}/command ]] && { ! grep -q '^exec sbatch' "${notes[i]}/command" || is_running; }; then
+    run_requested_command "${notes[i]}"
+  fi
+  [[ $deadline && ! -e ${notes[i]}/stop ]] && : >"${notes[i]}/stop"
+  now=$(stat -c %y "${notes[i]}/beat" 2>/dev/null)
+  if [[ $now == "${beat[i]}" ]]; then ((quiet[i] += seconds)); else beat[i]=$now quiet[i]=0; fi
+  if ((stall_seconds > 0 && quiet[i] > stall_seconds)); then
+    echo "$stall_seconds" >>"$folder/notes/$i/stalls"
+    kill_step "$i" "no progress for $stall_seconds s"
+    conclude "$i" 1 "no progress for $stall_seconds s"
+  elif [[ $deadline ]] && ((clock > deadline)); then
+    # SLURM never requeues a job that reaches its limit, so end it now and resume from the last checkpoint.
+    kill_step "$i" "no checkpoint within warning_seconds"
+    : >"${notes[i]}/paused"
+    conclude "$i" 1
+  fi
+}
+
+# Watches the tasks until all have stopped, or until SLURM begins to end the job.
+watch_tasks() {
+  local i seconds last=$SECONDS idle=0
+  while ((${#step[@]})); do
+    sleep 0.5
+    seconds=$((SECONDS - last)) last=$SECONDS
+    if [[ $was_resumed ]] && ((seconds > 1)); then
+      # SLURM had suspended the job, this script included. That time is neither a stall nor billed.
+      for i in "${!step[@]}"; do echo "$seconds" >>"${notes[i]}/suspensions"; done
+      seconds=0
+    fi
+    was_resumed=
+    ((clock += seconds))
+    if ((seconds && billed_gpus > task_gpus * ${#step[@]})); then
+      ((idle += seconds * (billed_gpus - task_gpus * ${#step[@]})))
+      echo "$idle" >"$folder/idle-$job-${SLURM_RESTART_COUNT:-0}"
+    fi
+    for i in "${!step[@]}"; do watch_task "$i" "$seconds"; done
+    if [[ $got_term ]]; then
+      got_term=
+      is_running || return 1
+    fi
+  done
+  return 0
 }
 
 # Prints the job's nodes and those excluded earlier, but only if the job could run without all of them.
@@ -46,71 +160,90 @@ nodes_to_avoid() {
   working=$(sinfo -h -N -t idle,mixed,allocated,completing -p "$SLURM_JOB_PARTITION" -o %N | sort -u)
   (($(grep -cvxF "$bad" <<<"$working") >= SLURM_JOB_NUM_NODES)) || return
   bad=${bad//$'\n'/,}
-  scontrol write batch_script "$job" - | grep -v '^#SBATCH --dependency' |
-    sbatch --test-only --exclude="$bad" &>/dev/null && echo "$bad"
+  grep -v '^#SBATCH --dependency' "$folder/submission.sh" | sbatch --test-only --exclude="$bad" &>/dev/null &&
+    echo "$bad"
 }
 
-# Runs a SLURM command that the task has asked for: see commands.py.
-run_requested_command() {
-  exit_unless_running # a cancelled job must not queue more jobs
-  mv "$JOB_NOTES/command" "$JOB_NOTES/command.sh"
-  bash "$JOB_NOTES/command.sh" <"$JOB_NOTES/command.in" >"$JOB_NOTES/command.out" 2>"$JOB_NOTES/command.err"
-  echo $? >"$JOB_NOTES/command.status"
+# Fails if the profile or the site forbids requeueing. The site's refusal is final, so it is not retried.
+requeue() {
+  local answer=
+  ask() { answer=$(scontrol requeue "$job" 2>&1) || [[ $answer == *disabled* || $answer == *denied* ]]; }
+  ((may_requeue)) && with_retries ask && [[ $answer != *disabled* && $answer != *denied* ]]
 }
 
-deadline=
-trap ': >"$JOB_NOTES/stop"; deadline=$((SECONDS + warning_seconds * 9 / 10))' USR2
-# When SLURM ends the job, this script stays alive, so that the ranks have time to save.
-trap ': >"$JOB_NOTES/terminated"' TERM
-"$@" &
-step=$!
-
-stalled= beat= last_change=$SECONDS
-while kill -0 "$step" 2>/dev/null; do
-  sleep 0.5
-  [[ -e $JOB_NOTES/command ]] && run_requested_command
-  now=$(stat -c %y "$JOB_NOTES/beat" 2>/dev/null)
-  [[ $now == "$beat" ]] || beat=$now last_change=$SECONDS
-  if ((stall_seconds > 0 && SECONDS - last_change > stall_seconds)); then
-    stalled="no progress for $stall_seconds s"
-    echo "$stall_seconds" >>"$history/stalls"
-  elif [[ $deadline ]] && ((SECONDS > deadline)); then
-    # SLURM never requeues a job that reaches its limit, so end it now and resume from the last checkpoint.
-    stalled="no checkpoint within warning_seconds" && : >"$JOB_NOTES/paused"
-  fi
-  [[ $stalled ]] && { say "$stalled"; scancel --signal=KILL "$job.0"; break; }
-done
-status=1
-[[ $stalled ]] || { wait "$step"; status=$?; }
-
-cd "$JOB_NOTES" || exit 1
-noted progress && rm -f "$history/attempts-without-progress"
-if noted terminated; then
-  # Wait to be killed. A job that exits during a preemption's grace time has failed, and is not requeued.
-  trap - TERM
-  for _ in {1..900}; do
-    exit_unless_running
-    sleep 4
+# Lets dispatch.py queue the tasks that are waiting for room in the queue, or for a new job.
+queue_waiting_tasks() {
+  local here python
+  here=$(mktemp -d "$folder/notes/dispatch-XXXXXX") || return
+  (trap '' TERM USR2; export JOB_NOTES=$here; eval "$dispatch" 2>&1 | sed 's/^/supervisor: /') &
+  python=$!
+  while kill -0 "$python" 2>/dev/null; do
+    if [[ -e $here/command ]]; then run_requested_command "$here"; else sleep 0.1; fi
   done
-  requeue "the job got a SIGTERM that was not from SLURM"
-elif noted 'error.*'; then
-  give_up "$(cat error.* | head -n 1)"
-elif noted paused; then
-  noted progress || may_retry attempts-without-progress ||
-    give_up "the job keeps reaching its time limit before it saves a checkpoint: raise time_limit or warning_seconds"
-  requeue "the time limit is near"
-elif ((status == 0)); then
-  exit 0
-elif tail -n 20 "/proc/$$/fd/1" 2>/dev/null | grep -qiE 'oom.kill|exceeded.* memory limit'; then
-  give_up "the job ran out of memory: raise the profile's memory_gb"
-elif ! noted started && [[ ! $stalled ]] && ((status < 128)); then
-  give_up "the job's Python did not start"
-else
-  cause="${stalled:-$(cat fault.* 2>/dev/null | head -n 1)}"
-  cause="${cause:-a rank died with status $status} on $SLURM_JOB_NODELIST"
-  may_retry faults || give_up "$cause, and all $retries retries are used"
-  avoided=$(nodes_to_avoid)
-  requeue "$cause"
-  [[ $avoided ]] && scontrol update JobId="$job" ExcNodeList="$avoided"
+  rm -rf "$here"
+}
+
+# Asks for a new job for each unfinished task. The note holds the nodes to avoid.
+replace_job() {
+  local i
+  for i in "${!again[@]}"; do
+    say "$i" "${again[i]}: a new job will continue"
+    echo "${1:-}" >"$folder/notes/$i/again"
+  done
+  queue_waiting_tasks
+}
+
+# SLURM is ending the job, and kills whatever still runs after its KillWait. Meanwhile the ranks try to save.
+leave_on_slurms_order() {
+  local i
+  for i in "${!step[@]}"; do again[i]="SLURM ended the job"; done
+  if ((restarts > ${SLURM_RESTART_COUNT:-0})); then
+    again=() # SLURM has requeued the job.
+  elif grep '\*\*\* JOB ' "$job_log" | tail -n 1 | grep -qE 'DUE TO (PREEMPTION|NODE FAILURE)'; then
+    replace_job
+  fi
+  for i in "${!step[@]}"; do wait "${step[i]}"; done
+  for i in "${!again[@]}"; do end "$i"; done
+  exit 1
+}
+
+clock=0
+trap 'deadline=$((clock + warning_seconds * 9 / 10))' USR2
+trap 'got_term=1' TERM
+trap 'was_resumed=1' CONT
+
+first=$((${SLURM_ARRAY_TASK_ID:-0} * per_job))
+for ((task = first; task < first + per_job; task++)); do
+  [[ -e $folder/task-$task.pkl ]] || break
+  mkdir -p "$folder/notes/$task" || exit 1
+  if ((per_job > 1)); then log[task]=$folder/task-$task.log; else log[task]=$job_log; fi
+  if [[ -e $folder/notes/$task/superseded ]]; then
+    end "$task"
+  elif [[ ! -e $folder/notes/$task/ended ]]; then # A requeued job skips the tasks that have ended.
+    start "$task"
+  fi
+done
+watch_tasks || leave_on_slurms_order
+
+if ((${#again[@]} == 0)); then
+  queue_waiting_tasks
+  exit "$status"
 fi
-exit 0
+# A job that exits during a preemption's grace time has failed, and is not requeued. So it waits to be ended.
+while is_running && [[ $preempted == [0-9]* ]]; do
+  sleep 60 &
+  [[ $got_term ]] || wait $!
+  got_term=
+done
+[[ $state == RUNNING ]] || leave_on_slurms_order # Requeueing a cancelled job would revive it.
+
+avoided=$([[ $faulty ]] && nodes_to_avoid)
+trap '' TERM # Requeueing sends this script SIGTERM, but it may still have nodes to exclude.
+if requeue; then
+  for task in "${!again[@]}"; do say "$task" "${again[task]}: requeued"; done
+  [[ $avoided ]] && scontrol update JobId="$job" ExcNodeList="$avoided"
+  exit 0
+fi
+replace_job "$avoided"
+for task in "${!again[@]}"; do end "$task"; done
+exit 1

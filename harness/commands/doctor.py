@@ -28,8 +28,10 @@ from harness.suites.grid import MAIN_PAIR, Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, hours, print_json, say
 from harness.training.metrics import finite
+from slurm import site
 from slurm.cluster import SlurmExecutor
 from slurm.executor import Executor, Outcome, Task, TaskKey
+from slurm.locks import locked
 
 STEPS = 6
 MINUTES = 30
@@ -107,16 +109,16 @@ class Report:
 
 
 def _executor(
-    target: ClusterProfile | LocalMachine, output: Output, largest: PlannedRun
+    target: ClusterProfile | LocalMachine, output: Output, largest: PlannedRun, code: Path
 ) -> tuple[Executor, int]:
     """The executor for the job, and its number of ranks."""
     if isinstance(target, LocalMachine):
         target.require_gpu_if_asked([largest])
-        return target.executor(output, [largest]), 1
+        return target.executor(output, [largest], code), 1
     asked = target.resources("train", largest.labels())
     short = {"time_limit": min(asked.time_limit, MINUTES), "warning_seconds": min(asked.warning_seconds, 60)}
     resources = asked.model_copy(update=short | {"retries": 0})
-    return SlurmExecutor(output.submissions, lambda *_: resources, say=say), asked.total_ranks
+    return SlurmExecutor(output.submissions, lambda *_: resources, code, say), asked.total_ranks
 
 
 def _run_job(executor: Executor, rehearsal: Rehearsal, code: Path, report: Report) -> None:
@@ -168,6 +170,14 @@ def _report_speed(report: Report, run: PlannedRun, suite: str, planned_runs: Seq
     )
 
 
+def _site_finding(cluster: ClusterProfile, planned_runs: Sequence[PlannedRun]) -> Finding:
+    requests = (cluster.resources("train", run.labels()) for run in planned_runs)
+    distinct = {request.model_dump_json(): request for request in requests}.values()
+    if found := dict.fromkeys(sentence for request in distinct for sentence in site.advice(request)):
+        return Finding("\n          ".join(found), "warning")
+    return Finding("nothing that SLURM shows of its configuration calls for another key in the profile")
+
+
 def _rehearse(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, report: Report) -> None:
     expansion = grid.expand()
     planned_runs, on_cluster = expansion.planned_runs, isinstance(target, ClusterProfile)
@@ -179,11 +189,13 @@ def _rehearse(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, repo
             report.add("profile", Finding(str(error), "failed"))
             return
         report.add("profile", Finding("SLURM accepts every stage's request"))
+        report.add("site", _site_finding(target, planned_runs))
 
     out.mkdir(parents=True, exist_ok=True)
     output = Output(Path(tempfile.mkdtemp(prefix=f"{target.doctor_record.name}-", dir=out)))
     paused, largest = Output(output.path / "paused"), _largest(planned_runs)
-    executor, ranks = _executor(target, output, largest)
+    code = take_snapshot(output.path / "code", grid.registry.sources)
+    executor, ranks = _executor(target, output, largest, code)
     has_gpu = executor.has_gpu(KEY.stage, {})
     on_gpu = largest.options(has_gpu)["device"] == "cuda"
     run = _shortened(largest, on_gpu, ranks)
@@ -208,7 +220,8 @@ def _rehearse(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, repo
         paused=paused.run(run).path,
     )
     say(f"Rehearsing {run.title} in {output.path}")
-    _run_job(executor, rehearsal, take_snapshot(output.path / "code", grid.registry.sources), report)
+    with locked(rehearsal.lock):
+        _run_job(executor, rehearsal, code, report)
     if report.passed:
         _report_speed(report, run, grid.suite.name, [*once_each(planned_runs), *expansion.awaited])
     # `plan` without a cluster prices GPUs, so a workstation's CPU is not worth remembering.

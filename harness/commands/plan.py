@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
 from harness import places
-from harness.cost import Speed, output_bytes, requeues, validation_share
+from harness.cost import Cost, Speed, billed_hours, output_bytes, requeues, runs_covered, validation_share
 from harness.data import hub
 from harness.errors import InputError
 from harness.evaluation.plan import still_to_download
@@ -20,10 +19,10 @@ from harness.launch.target import Target
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output, why_another_id
 from harness.runs.reuse import reusable
-from harness.runs.scores import has_score_at_limit, is_scorable
+from harness.runs.scores import is_scorable, unscored_tasks
 from harness.runs.status import FINISHED, statuses
 from harness.storage import bytes_under, readable_size
-from harness.suites.downstream import BENCHMARKS, Downstream
+from harness.suites.downstream import Downstream
 from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, duration, hours, notice, print_json, print_table
@@ -126,9 +125,7 @@ def _evaluation_hours(planned: PlannedRun, run: RunFolder, downstream: Downstrea
     """Zero for a run that the suite does not score, or that has its scores."""
     if planned.tuning or planned.spec.dataset not in downstream.datasets:
         return 0.0
-    wanted = ((task, shots) for task, benchmark in BENCHMARKS.items() for shots in benchmark.shots)
-    has_scores = all(has_score_at_limit(run, task, shots, downstream.limit) for task, shots in wanted)
-    if has_scores or (run.finished and not is_scorable(run)):
+    if not unscored_tasks(run, downstream) or (run.finished and not is_scorable(run)):
         return 0.0
     return speed.evaluation_gpu_hours(planned, downstream.limit)
 
@@ -158,16 +155,15 @@ def _priced(
             speed,
             speed.gpu_hours(planned, status.step) if action in ("new", "resume") else 0.0,
             _evaluation_hours(planned, elsewhere.get(planned.id, output.run(planned)), downstream, speed),
-            pricing.cluster.resources("train", planned.labels()) if pricing.cluster else None,
+            pricing.target.training_request(planned),
         )
 
 
 def _against_budget(runs: Sequence[PricedRun], hours_left: float) -> list[PricedRun]:
     """A run is within the budget if that covers it and all the runs that train before it."""
-    totals = accumulate(run.hours_left for run in runs)
+    covered = runs_covered(hours_left, [Cost(run.hours_left, run.resources) for run in runs])
     return [
-        replace(run, within_budget=not run.hours_left or total <= hours_left)
-        for run, total in zip(runs, totals, strict=True)
+        replace(run, within_budget=not run.hours_left or index < covered) for index, run in enumerate(runs)
     ]
 
 
@@ -204,19 +200,18 @@ def _layout(
         }.values():
             resources = cluster.resources(stage, labels)
             group = groups.setdefault(
-                (stage, resources.model_dump_json()), {"resources": resources, "jobs": 0}
+                (stage, resources.model_dump_json()), {"resources": resources, "tasks": 0}
             )
-            group["jobs"] += 1
+            group["tasks"] += 1
     code = output.path / "code" / "SNAPSHOT"
-    return [
-        {
-            "stage": stage,
-            "jobs": group["jobs"],
-            "each": group["resources"].describe(),
-            "script": output.submissions.script(stage, code, group["resources"]).text(group["jobs"]),
-        }
-        for (stage, _), group in groups.items()
-    ]
+    layout = []
+    for (stage, _), group in groups.items():
+        script, tasks = output.submissions.script(stage, code, code, group["resources"]), group["tasks"]
+        each = script.resources.describe()
+        layout.append(
+            {"stage": stage, "jobs": script.jobs_for(tasks), "each": each, "script": script.text(tasks)}
+        )
+    return layout
 
 
 def _print_cost(
@@ -237,6 +232,8 @@ def _print_cost(
         f"Validation takes {hours(totals['validation_gpu_hours'])} of those."
         + (f" Downstream evaluation takes about {hours(evaluation)} more." if evaluation else "")
     )
+    if idle := totals["idle_gpu_hours"]:
+        print(f"Whole nodes are billed, so {hours(idle)} of the hours to go are for GPUs that idle.")
     if budget is not None:
         over = sum(not run.within_budget for run in runs)
         print(f"A budget of {budget:g} GPU-hours covers {len(runs) - over} of these {len(runs)} runs.")
@@ -275,14 +272,23 @@ def plan(
     awaited = [(planned, pricing.speed(planned)) for planned in expansion.awaited]
     left = [(run.planned, run.speed, run.hours_left) for run in runs if run.hours_left]
     left += [(planned, speed, speed.gpu_hours(planned)) for planned, speed in awaited]
+    billed = billed_hours(
+        Cost(hours_left, pricing.target.training_request(planned)) for planned, _, hours_left in left
+    )
+    evaluations = [(run.planned, run.evaluation_hours) for run in runs]
+    evaluations += [
+        (planned, _evaluation_hours(planned, output.run(planned), downstream, speed))
+        for planned, speed in awaited
+    ]
     totals = {
-        "remaining_gpu_hours": sum(hours_left for _, _, hours_left in left),
+        "remaining_gpu_hours": billed,
+        "idle_gpu_hours": max(0.0, round(billed - sum(hours_left for _, _, hours_left in left), 9)),
         "validation_gpu_hours": sum(
             validation_share(planned) * hours_left for planned, _, hours_left in left
         ),
-        "evaluation_gpu_hours": sum(run.evaluation_hours for run in runs)
-        + sum(
-            _evaluation_hours(planned, output.run(planned), downstream, speed) for planned, speed in awaited
+        "evaluation_gpu_hours": billed_hours(
+            Cost(needed, cluster.resources("evaluate", planned.labels()) if cluster else None)
+            for planned, needed in evaluations
         ),
         "speed": " and ".join(dict.fromkeys(run.speed.basis for run in runs)),
     }

@@ -7,6 +7,7 @@ import gc
 import importlib
 import json
 import signal
+import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -48,6 +49,11 @@ class Rehearsal:
     # The same short run in two output folders. One is trained in one go, and the other is paused and resumed.
     undisturbed: Path
     paused: Path
+    host: str = field(default_factory=socket.gethostname)  # the submitter's
+
+    @property
+    def lock(self) -> Path:
+        return self.folder / "submitter.lock"
 
     def _file(self, check: str, suffix: str) -> Path:
         return self.folder / "findings" / f"{check.replace(' ', '-')}.{suffix}"
@@ -111,12 +117,27 @@ def _imports(job: Job, rehearsal: Rehearsal) -> Finding:
 
 
 def _paths(job: Job, rehearsal: Rehearsal) -> Finding:
-    from harness.storage import locked
+    from slurm.locks import locked
 
     with locked(rehearsal.folder / f"lock-{job.rank}", patience=5):
         if not rehearsal.cache.is_dir():
             raise FileNotFoundError(f"the cache {rehearsal.cache} is not visible from the node")
     return Finding("the cache is visible, and the output folder can be written and locked")
+
+
+def _locks(job: Job, rehearsal: Rehearsal) -> Finding:
+    """The submitter holds a lock for as long as this job runs, so this tries it from a second host."""
+    from slurm.locks import parts_seen_held
+
+    parts = parts_seen_held(rehearsal.lock)
+    hosts = {"submitter": rehearsal.host, "job": socket.gethostname()}
+    between = f"between {hosts['submitter']} and {hosts['job']}"
+    if not parts:
+        raise OSError(f"no kind of lock holds {between}")
+    summary = f"these hold {between}: {', '.join(parts)}"
+    if hosts["submitter"] == hosts["job"]:
+        summary += "; that is one host, so nothing is known of a second one"
+    return Finding(summary, "warning" if parts == ["lease"] else "ok", {"parts": parts, **hosts})
 
 
 def _driver(job: Job, rehearsal: Rehearsal) -> Finding:
@@ -275,6 +296,12 @@ CHECKS = (
         "paths", _paths, "set YURIIBENCH_ROOT to a disk that the nodes share, and bind it into any container"
     ),
     Check(
+        "locks",
+        _locks,
+        "prefer a disk whose locks span nodes (Lustre needs the `flock` mount option). A lease alone is enough "
+        "as long as the hosts' clocks agree to within a minute",
+    ),
+    Check(
         "driver",
         _driver,
         "ask for GPUs with bf16 in the profile, give a container --nv, and install a build of torch that "
@@ -313,7 +340,7 @@ CHECKS = (
     Check(
         "requeue",
         _requeue,
-        "if the site forbids requeueing, raise time_limit, or repeat `reproduce` after each time limit",
+        "if the site forbids both requeueing and sbatch on compute nodes, keep `reproduce` waiting",
     ),
     Check(
         "same bits",

@@ -1,19 +1,43 @@
 """Turns runs into jobs with dependencies: tokenising, then training, then evaluation, then the report."""
 
-from collections.abc import Sequence
+import operator
+import runpy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from harness import jobs
 from harness.data.corpus import Corpus
 from harness.evaluation.plan import EvalPlan
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
-from harness.runs.snapshot import can_load_rule
+from harness.runs.snapshot import snapshot_to_resume
 from harness.runs.status import REPORT_KEY, Status, statuses, train_key
 from harness.suites.planned import PlannedRun
 from slurm.executor import Executor, Task, TaskKey
+from slurm.job import Job
+
+LOCKS = Path("slurm", "locks.py")
+
+
+@dataclass(frozen=True)
+class _CalledInJob:
+    """Unpickles as the result of `function(*arguments)`."""
+
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
+
+
+def _under_todays_lock(call: Callable[[Job], object], lock: Path, snapshot: Path) -> Callable[[Job], object]:
+    """Code that takes only `flock` cannot import `slurm.locks`, so its job loads that file by its path."""
+    module = _CalledInJob(runpy.run_path, (str(snapshot / LOCKS),))
+    call_alone: Any = _CalledInJob(operator.getitem, (module, "call_alone"))
+    return partial(operator.call, call_alone, str(lock), call)
 
 
 @dataclass(frozen=True)
@@ -48,7 +72,7 @@ class JobPlan:
     def _train_task(self, status: Status, executor: Executor) -> Task:
         planned, labels = status.planned, status.planned.labels()
         tokens = self.inputs.of(planned).folder
-        call = partial(
+        call: Callable[[Job], object] = partial(
             jobs.train,
             folder=str(self.output.run(planned).path),
             tokens=str(tokens),
@@ -56,17 +80,17 @@ class JobPlan:
             budget=self.budget,
         )
         needs = tuple(_prepare_key(corpus) for corpus in self.to_tokenise if corpus.folder == tokens)
-        return Task(train_key(planned), call, self._code_for(status), labels, needs)
+        code = self._code_for(status)
+        if not (code / LOCKS).exists():
+            call = _under_todays_lock(call, self.output.run(planned).lock, self.snapshot)
+        flops = planned.flops_per_step * (planned.spec.train.steps - status.step)
+        return Task(train_key(planned), call, code, labels, needs, length=flops)
 
     def _code_for(self, status: Status) -> Path:
         """A paused run resumes with the code that it began with. A failed one gets today's, with any fix."""
-        if not status.attempts or status.state == "failed":
+        if status.state == "failed":
             return self.snapshot
-        last = status.attempts[-1]
-        its_snapshot = self.snapshot.with_name(last.code)
-        has_checkpoint = last.saved_step > 0
-        is_usable = its_snapshot.is_dir() and can_load_rule(its_snapshot, status.planned.spec)
-        return its_snapshot if has_checkpoint and is_usable else self.snapshot
+        return snapshot_to_resume(self.output.run(status.planned), self.snapshot)
 
     def evaluation_tasks(self, executor: Executor) -> list[Task]:
         """The jobs that make the missing scores of the finished runs, and of those that this round trains."""

@@ -19,6 +19,7 @@ from harness.suites.planned import PlannedRun
 from harness.terminal import duration, hours, say
 from slurm.executor import Executor, TaskKey
 from slurm.local import LocalExecutor, Slot
+from slurm.profile import Resources
 
 ASSUMED_CORE_FLOPS = 50e9
 LONGEST_CPU_SECONDS = 2 * 86400
@@ -39,10 +40,13 @@ class LocalMachine:
     def speed(self, planned: PlannedRun) -> Speed:
         return self.doctor_record.speed(planned)
 
-    def executor(self, output: Output, planned_runs: Sequence[PlannedRun]) -> Executor:
+    def executor(self, output: Output, planned_runs: Sequence[PlannedRun], code: Path) -> Executor:
         return LocalExecutor(
             self._slots(planned_runs), partial(_log_of, output), partial(_is_taken, output), say
         )
+
+    def training_request(self, planned: PlannedRun) -> Resources | None:
+        return None
 
     def _slots(self, planned_runs: Sequence[PlannedRun]) -> list[Slot]:
         cpus = places.usable_cpus()

@@ -1,5 +1,8 @@
 """A cluster profile as the harness uses it: what each stage asks for, and whether SLURM can give it."""
 
+import os
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +25,7 @@ from harness.suites.file import Suite
 from harness.suites.planned import PlannedRun
 from harness.terminal import say
 from slurm import commands
-from slurm.cluster import SlurmExecutor
+from slurm.cluster import OWN_CODE, SlurmExecutor
 from slurm.executor import Executor
 from slurm.profile import Profile, Resources
 
@@ -31,6 +34,24 @@ STAGES = ("prepare", "train", "evaluate", "report")
 _SELECTORS = (*AXES, "variant", "control", "stage")
 # Only training jobs have several ranks. They alone send regular heartbeats, so the others get no watchdog.
 _ONE_RANK: Mapping[str, Any] = {"nodes": 1, "ranks": None, "stall_minutes": 0}
+# A site may start jobs without the submitter's environment, so the script sets these variables itself.
+_FOR_JOBS = re.compile(r"YURIIBENCH_|HF_|WANDB_|NCCL_|GLOO_|XDG_CACHE_HOME$|PYTHONDONTWRITEBYTECODE$")
+_FOR_OWN_PYTHON = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
+# The script is stored in the output folder, where others may read it.
+_SECRET = re.compile(r"TOKEN|KEY|SECRET|PASSWORD")
+
+
+def _from_environment(profile: Profile) -> Profile:
+    """Adds what the submitter's variables say, where the profile does not."""
+    is_own_python = profile.python == sys.executable and not profile.launcher
+    inherited = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if (_FOR_JOBS.match(name) and name.isidentifier() and not _SECRET.search(name))
+        or (is_own_python and name in _FOR_OWN_PYTHON)
+    }
+    cluster = profile.cluster or os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+    return profile.model_copy(update={"environment": inherited | profile.environment, "cluster": cluster})
 
 
 def labels_for(stage: str, planned: PlannedRun) -> dict[str, str]:
@@ -59,8 +80,12 @@ class ClusterProfile:
                 )
             raise unknown("cluster profile", name_or_file, built_in)
         limit = {"max_jobs": max_jobs} if max_jobs else {}
+        if not (keys := read_toml(path)):
+            raise InputError(
+                f"the cluster profile {path} is empty: restore it, or write `gpus = 1` in it to take the defaults"
+            )
         try:
-            cluster = cls(path.stem, str(path), Profile.model_validate(read_toml(path) | limit))
+            cluster = cls(path.stem, str(path), _from_environment(Profile.model_validate(keys | limit)))
         except ValidationError as error:
             raise invalid(error, str(path), Profile.model_fields) from None
         cluster._check_overrides()
@@ -91,19 +116,26 @@ class ClusterProfile:
             resources = self.profile.resources(labels, needs[stage])
         except ValidationError as error:
             raise invalid(error, f"an [[override]] of {self.origin}", Resources.model_fields) from None
-        if stage != "train" and resources.total_ranks > 1:
+        if stage == "train":
+            return resources
+        if stage == "evaluate" and resources.gpus > 1:  # Each evaluation takes one of the job's GPUs.
+            resources = resources.model_copy(update={"gpus": 1, "node_gpus": resources.job_gpus})
+        if resources.total_ranks > 1:
             raise InputError(
                 f"{self.origin} gives the {stage} stage {resources.total_ranks} ranks, and it takes one"
             )
-        return resources
+        return resources if resources.gpus else resources.without_gpu_options()
 
-    def executor(self, output: Output, planned_runs: Sequence[PlannedRun]) -> Executor:
-        return SlurmExecutor(output.submissions, self.resources, output.submit_lock, say)
+    def executor(self, output: Output, planned_runs: Sequence[PlannedRun], code: Path) -> Executor:
+        return SlurmExecutor(output.submissions, self.resources, code, say)
+
+    def training_request(self, planned: PlannedRun) -> Resources | None:
+        return self.resources("train", planned.labels())
 
     @cached_property
     def doctor_record(self) -> DoctorRecord:
-        # --jobs changes max_jobs, which has no bearing on whether a job works.
-        return DoctorRecord(self.name, self.profile.model_dump_json(exclude={"max_jobs"}))
+        # --jobs changes max_jobs, and each shell has its own variables. Neither calls for another `doctor`.
+        return DoctorRecord(self.name, self.profile.model_dump_json(exclude={"max_jobs", "environment"}))
 
     def gpu_type(self, planned: PlannedRun) -> str | None:
         resources = self.resources("train", planned.labels())
@@ -113,7 +145,7 @@ class ClusterProfile:
         return self.doctor_record.speed(planned).on(identify(self.gpu_type(planned) or ""))
 
     def runs_at_once(self, runs: int) -> int:
-        return min(runs, self.profile.max_jobs or runs)
+        return min(runs, (self.profile.max_jobs or runs) * self.profile.tasks_per_job)
 
     def get_data(self, inputs: Inputs, planned_runs: Sequence[PlannedRun]) -> list[Corpus]:
         """Only downloads. Tokenising is too heavy for a login node."""
@@ -151,9 +183,9 @@ class ClusterProfile:
 
     def _dry_run(self, output: Output, stage: str, resources: Resources) -> None:
         """Asks SLURM whether such a job could ever run. Nothing is queued."""
-        script = output.submissions.script(stage, Path(slurm.__file__).parent.parent, resources)
+        script = output.submissions.script(stage, OWN_CODE, OWN_CODE, resources)
         try:
-            commands.dry_run(script.text())
+            commands.dry_run(script.text(), resources.cluster)
         except commands.SlurmError as error:
             local = ' Start it with `slurm/local-slurm.sh up` and `eval "$(slurm/local-slurm.sh env)"`.'
             remedy = local if self.name == "local-slurm" else f" Compare {self.origin} with `sinfo`."

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from harness.cost import output_bytes, runs_within
+from harness.cost import Cost, output_bytes, runs_within
 from harness.data.corpus import Corpus
 from harness.errors import InputError
 from harness.evaluation.plan import EvalPlan
@@ -24,6 +24,7 @@ from harness.launch.target import Target
 from harness.rules import RuleRegistry
 from harness.runs.attempt_log import record_failure
 from harness.runs.folder import RunFolder
+from harness.runs.history import Command
 from harness.runs.output import Output, require_one_text
 from harness.runs.reuse import adopt, reusable
 from harness.runs.snapshot import own_snapshot, plugins_in, take_snapshot
@@ -84,7 +85,8 @@ class Launch:
     def missing_scores(self) -> list[TaskKey]:
         """The evaluations of finished runs that have their data, and have neither been done nor failed."""
         planned_runs = self.expand().planned_runs
-        tasks = self._job_plan(planned_runs).evaluation_tasks(self.target.executor(self.output, planned_runs))
+        plan = self._job_plan(planned_runs)
+        tasks = plan.evaluation_tasks(self.target.executor(self.output, planned_runs, plan.snapshot))
         return [task.key for task in tasks if task.key not in self.failures]
 
     def affordable(self, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
@@ -93,12 +95,23 @@ class Launch:
         if self.budget is None:
             return todo
         found = statuses(self.output, todo, {})
-        costs = [self.target.speed(run.planned).gpu_hours(run.planned, run.step) for run in found]
+        costs = [
+            Cost(
+                self.target.speed(run.planned).gpu_hours(run.planned, run.step),
+                self.target.training_request(run.planned),
+            )
+            for run in found
+        ]
         return todo[: runs_within(self.output.gpu_hours_left(self.budget), costs)]
 
     @cached_property
     def _snapshot(self) -> Path:
         return take_snapshot(self.output.path / "code", self.grid.registry.sources)
+
+    @cached_property
+    def _command(self) -> Command:
+        """Made in the first round, because the suite file may have changed by the time of a later one."""
+        return Command.of(self.grid)
 
     @cached_property
     def _evaluation(self) -> EvalPlan:
@@ -136,13 +149,13 @@ class Launch:
         self.inputs.check(reading, self.output, elsewhere.values())
         plan = self._job_plan(planned_runs)
 
-        notice(self.output.add(planned_runs, suite.downstream.datasets))
+        notice(self.output.add(planned_runs, suite.downstream.datasets, self._command))
         reused = self._reuse(once_each(planned_runs), elsewhere, to_tokenise)
         counts = f"{len(once_each(planned_runs))} runs, {len(to_train)} to train"
         say(f"{suite.name}: {counts}" + (f", {reused} reused" if reused else ""))
         self.handled.update(planned.id for planned in to_train)
         plan = replace(plan, to_tokenise=to_tokenise, to_train=to_train, reused=reused)
-        executor = self.target.executor(self.output, to_train or planned_runs)
+        executor = self.target.executor(self.output, to_train or planned_runs, plan.snapshot)
         self._advise_doctor(to_train, executor)
         return Round(plan, executor, plan.tasks(executor), reading)
 
@@ -159,7 +172,13 @@ class Launch:
 
     def _wait_for(self, current: Round) -> dict[TaskKey, Outcome]:
         with ProgressDisplay(self.output, current.plan.planned_runs) as progress:
-            outcomes = current.executor.wait([task.key for task in current.tasks], progress.update)
+
+            def tick() -> None:
+                self.output.require_in_place()
+                progress.update()
+
+            outcomes = current.executor.wait([task.key for task in current.tasks], tick)
+            self.output.require_in_place()
             # A worker that was killed, or whose disk was full, could not record its own failure.
             for status in statuses(self.output, current.plan.to_train):
                 outcome = outcomes[train_key(status.planned)]

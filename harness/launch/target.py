@@ -1,6 +1,7 @@
 """Where the jobs of a command run: `LocalMachine` or a `ClusterProfile`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 from harness.cost import DoctorRecord, Speed
@@ -10,6 +11,7 @@ from harness.runs.output import Output
 from harness.suites.file import Suite
 from harness.suites.planned import PlannedRun
 from slurm.executor import Executor
+from slurm.profile import Resources
 
 
 class Target(Protocol):
@@ -20,8 +22,11 @@ class Target(Protocol):
     def speed(self, planned: PlannedRun) -> Speed:
         """The speed to expect of each device that trains this run."""
 
-    def executor(self, output: Output, planned_runs: Sequence[PlannedRun]) -> Executor:
-        """An executor that suits these runs, and keeps its logs and records in the output folder."""
+    def executor(self, output: Output, planned_runs: Sequence[PlannedRun], code: Path) -> Executor:
+        """An executor that suits these runs. Its records go in the output folder, and `code` is today's snapshot."""
+
+    def training_request(self, planned: PlannedRun) -> Resources | None:
+        """What the run's job asks of a site, and so what the site bills. None where there is no site."""
 
     def refuse_impossible(self, suite: Suite, output: Output, planned_runs: Sequence[PlannedRun]) -> None:
         """Raises `InputError` if the runs could never finish here."""

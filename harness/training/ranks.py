@@ -1,20 +1,27 @@
 """The processes that train one run together. With one process, every call is trivial."""
 
 import itertools
+import os
 import re
+import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
+from ipaddress import ip_address
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
+from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from harness.errors import InputError
+from harness.storage import write_bytes
 from harness.training.devices import open_device
-from slurm.job import Job, NodeFault
+from slurm.job import LOOPBACK, Job, NodeFault
 
 T = TypeVar("T")
 
@@ -30,7 +37,7 @@ _MACHINE_FAULT = re.compile(
 _DISK_FAULT = re.compile(r"stale file handle|input/output error|transport endpoint", re.IGNORECASE)
 _DISK_FULL = re.compile(r"no space left|quota exceeded", re.IGNORECASE)
 _PATH = re.compile(r"'/[^']*'|(?<!\w)/\S+")
-# `doctor` joins the ranks several times in one job, and a rendezvous file serves only once.
+# `doctor` joins the ranks several times in one job, and each meeting has a port of its own.
 _joins = itertools.count()
 
 
@@ -71,16 +78,51 @@ def is_node_fault(error: RuntimeError | OSError) -> bool:
     return isinstance(error, RuntimeError) and bool(_MACHINE_FAULT.search(message))
 
 
+def _address_of(host: str) -> str:
+    try:
+        return socket.gethostbyname(host)
+    except socket.gaierror:  # SLURM's name for a node need not be a host name.
+        return socket.gethostbyname(socket.gethostname())
+
+
+def _meet(job: Job) -> Store:
+    """Rank 0 serves the store on a free port of its own address, and tells the others through a file.
+
+    torch would listen on every interface, so it is handed a socket. Its FileStore needs `flock` across nodes.
+    """
+    assert job.notes is not None
+    note = job.notes / f"rendezvous-{next(_joins)}"
+    if job.host == LOOPBACK:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    connect = partial(TCPStore, world_size=job.ranks, timeout=COLLECTIVE_TIMEOUT, wait_for_workers=False)
+    if job.rank == 0:
+        listener = socket.create_server((_address_of(job.host), 0), backlog=job.ranks)
+        address, port = listener.getsockname()
+        store = connect(address, port, is_master=True, master_listen_fd=listener.detach())
+        write_bytes(note, f"{socket.gethostname()} {address} {port}".encode())
+        return store
+    deadline = time.monotonic() + COLLECTIVE_TIMEOUT.total_seconds()
+    # Listing the folder refreshes NFS's cache, which would go on saying that the file does not exist.
+    while note not in job.notes.iterdir():
+        if time.monotonic() > deadline:
+            raise NodeFault("rank 0 never said where the ranks should meet")
+        time.sleep(0.1)
+    host, address, port = note.read_text().split()
+    if ip_address(address).is_loopback and host != socket.gethostname():
+        raise InputError(
+            f"{host} resolves its own name to {address}, which other nodes cannot reach: set JOB_HOST to "
+            "the node's address in the profile's `setup`"
+        )
+    return connect(address, int(port))
+
+
 @contextmanager
 def joined(job: Job, device_kind: str) -> Iterator[Ranks]:
     """Connects this process to the job's other ranks. A fault of the machine becomes a `NodeFault`, for a retry."""
     try:
         device = open_device(device_kind, job.rank_on_node)
         if job.ranks > 1:
-            assert job.notes is not None
-            # A file, unlike a TCP store, needs no free port and listens on no interface.
-            store = dist.FileStore(str(job.notes / f"rendezvous-{next(_joins)}"), job.ranks)  # type: ignore[attr-defined]
-            store.set_timeout(COLLECTIVE_TIMEOUT)
+            store = _meet(job)
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(
                 backend, store=store, rank=job.rank, world_size=job.ranks, timeout=COLLECTIVE_TIMEOUT

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.commands.report import report
-from harness.cost import runs_within
+from harness.cost import Cost, runs_within
 from harness.errors import InputError
 from harness.launch.local import LocalMachine
 from harness.launch.rounds import Launch
@@ -28,7 +28,7 @@ def on_other_text(tmp_path_factory):
 
 @pytest.mark.parametrize(("budget", "runs"), [(0, 0), (3, 1), (9, 1), (10, 2), (12, 2), (24.5, 2), (26, 4)])
 def test_a_run_that_does_not_fit_the_budget_starts_only_alone(budget, runs):
-    assert runs_within(budget, [5, 5, 15, 1]) == runs
+    assert runs_within(budget, [Cost(hours) for hours in (5, 5, 15, 1)]) == runs
 
 
 def test_twelve_hours_of_published_go_to_the_main_pair(tmp_path):

@@ -18,6 +18,10 @@ def slurm(*command):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
 
+def preempt():
+    slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
+
+
 @pytest.fixture(scope="session")
 def local_slurm():
     """Only ever the throw-away cluster: these tests preempt and cancel jobs."""
@@ -39,7 +43,7 @@ class Trial:
 
     def profile(self, **keys):
         lines = ["export GLOO_SOCKET_IFNAME=lo", f"export PACE={self.pace}", *keys.pop("setup", [])]
-        keys = {"partition": "debug", "gpus": 0, "cpus": 1, "setup": lines} | keys
+        keys = {"partition": "debug", "gpus": 0, "cpus": 1, "poll_seconds": 2, "setup": lines} | keys
         (self.folder / "site.toml").write_text("\n".join(f"{k} = {json.dumps(v)}" for k, v in keys.items()))
         return self.folder / "site.toml"
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slurm
 
 
 def small_request(stage, labels):
-    return Resources(gpus=0, cpus=1)
+    return Resources(gpus=0, cpus=1, poll_seconds=2)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Today's sbatch script and pickled task drive an earlier release's supervisor and rank."""
+"""Today's sbatch script, supervisor and pickled task drive an earlier release's rank."""
 
 import pytest
 
@@ -21,4 +21,4 @@ def test_a_run_that_a_release_paused_on_slurm_resumes_to_the_same_bits(release, 
     release.assert_resumed(run)
     assert all(attempt.job.isdigit() for attempt in run.attempts())
     script = trial.output.submissions.latest()["train", run.spec.id].folder / "submission.sh"
-    assert f"{release.snapshot.name}/slurm/supervise.sh" in script.read_text()
+    assert release.snapshot.name in script.read_text().splitlines()[-1]

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from tests.slurm.conftest import Trial, slurm
+from tests.slurm.conftest import Trial, preempt, slurm
 from tests.tiny import losses, tiny_run, train_in_process
 from tests.waiting import last_attempt, until
 
@@ -36,10 +36,6 @@ def finish(trial):
     assert [run["status"] for run in trial.statuses()] == ["done"], trial.log()
     assert [line["step"] for line in trial.run.metric_lines()] == list(range(STEPS + 1))
     return losses(trial.run)
-
-
-def preempt():
-    slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
 
 
 def test_time_limit_preemption_and_a_killed_rank(trial, undisturbed):

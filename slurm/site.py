@@ -1,0 +1,82 @@
+"""Reads what a site's configuration shows, and says which keys of a profile should follow from it."""
+
+import getpass
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from slurm import commands
+from slurm.commands import SlurmError
+from slurm.profile import Resources
+
+# A preempted job needs about this long to queue its successor.
+SHORTEST_KILL_WAIT_SECONDS = 15
+
+
+def advice(asked: Resources) -> list[str]:
+    """One sentence for each thing that the site does and the request does not allow for."""
+    cluster = asked.cluster.partition(",")[0]
+    found = [*_on_limits(asked, cluster)]
+    for partition in _partitions(asked, cluster):
+        settings = commands.configuration(cluster) | partition
+        found += [*_on_whole_nodes(asked, cluster, settings), *_on_preemption(asked, settings)]
+    return list(dict.fromkeys(found))
+
+
+def _output_of(*command: str) -> str:
+    """Sites hide parts of their configuration, and some have no accounting."""
+    with suppress(SlurmError):
+        return commands.run(*command)
+    return ""
+
+
+def _partitions(asked: Resources, cluster: str) -> list[dict[str, str]]:
+    lines = _output_of("scontrol", *commands.on(cluster), "--oneliner", "show", "partition").splitlines()
+    partitions = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines]
+    if asked.partition:
+        return [one for one in partitions if one.get("PartitionName") in ",".join(asked.partition).split(",")]
+    return [one for one in partitions if one.get("Default") == "YES"]
+
+
+def _on_whole_nodes(asked: Resources, cluster: str, settings: dict[str, str]) -> Iterator[str]:
+    is_exclusive = (
+        settings.get("OverSubscribe") == "EXCLUSIVE"
+        or settings.get("SelectType") == "select/linear"
+        or "exclusive" in asked.sbatch_options
+    )
+    if not (is_exclusive and asked.gpus):
+        return
+    name = settings["PartitionName"]
+    kinds = _output_of("sinfo", *commands.on(cluster), "-h", "-p", name, "-o", "%G")
+    gpus = max(map(int, re.findall(r"gpu(?::[^:,(\s]+)?:(\d+)", kinds)), default=0)
+    if gpus > asked.job_gpus:
+        yield f"jobs on {name} get whole nodes of {gpus} GPUs: set node_gpus = {gpus}, so that runs share them"
+
+
+def _on_preemption(asked: Resources, settings: dict[str, str]) -> Iterator[str]:
+    name, mode = settings["PartitionName"], settings.get("PreemptMode", "OFF")
+    if asked.requeue and settings.get("JobRequeue") == "0":
+        yield "the site does not requeue jobs by default: if it forbids that, set requeue = false"
+    kill_wait = int(settings.get("KillWait", "30").split()[0])
+    needs_new_job = "CANCEL" in mode or ("REQUEUE" in mode and not asked.requeue)
+    if needs_new_job and kill_wait < SHORTEST_KILL_WAIT_SECONDS:
+        yield (
+            f"preemption on {name} ends a job for good within {kill_wait} s, which may be too soon for it to "
+            "queue its successor: keep `reproduce` waiting, or set partition to another one"
+        )
+
+
+def _on_limits(asked: Resources, cluster: str) -> Iterator[str]:
+    def rows(*query: str) -> list[list[str]]:
+        return [line.split("|") for line in _output_of("sacctmgr", "-n", "-P", "show", *query).splitlines()]
+
+    where = [f"user={getpass.getuser()}", f"cluster={cluster or commands.own_cluster()}"]
+    where += [f"account={asked.account}"] if asked.account else []
+    associations = [row for row in rows("assoc", *where, "format=MaxSubmit,DefaultQOS") if len(row) == 2]
+    names = {asked.qos or default for _, default in associations} | {asked.qos}
+    names |= {partition.get("QoS") for partition in _partitions(asked, cluster)}
+    limits = [limit for limit, _ in associations]
+    limits += [row[-1] for row in rows("qos", "format=Name,MaxSubmitPU") if row[0] in names]
+    limit = min((int(limit) for limit in limits if limit.isdigit()), default=None)
+    if limit is not None and (asked.submit_limit is None or asked.submit_limit > limit):
+        yield f"you may have {limit} jobs in the queue: set submit_limit = {limit}"

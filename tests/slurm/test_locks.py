@@ -1,0 +1,124 @@
+"""A second host is played by a process with another host name, whose kernel locks reach no other process."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from harness.launch.local import LocalMachine
+from harness.launch.rounds import Launch
+from harness.runs.output import Output
+from harness.suites.file import load_suite
+from harness.suites.grid import Grid
+from harness.suites.selection import Selection
+from slurm import locks
+from slurm.local import LocalExecutor, Slot
+from slurm.locks import Busy, is_locked, locked, parts_seen_held
+from tests.releases import PAUSE, SAMPLES
+from tests.tiny import ROOT
+
+ON_ANOTHER_HOST = """
+import fcntl, socket, sys, time
+from pathlib import Path
+from slurm import locks
+lock, host, local, *_ = Path(sys.argv[1]), *sys.argv[2:]
+socket.gethostname = lambda: host
+for name in local.split():
+    setattr(fcntl, name, lambda *_: None)
+locks.RENEW_SECONDS = 0.1
+"""
+HOLD = """
+with locks.locked(lock):
+    print("held", flush=True)
+    sys.stdin.readline()
+    locks.confirm()
+    print("wrote", flush=True)
+"""
+COUNT = """
+for _ in range(20):
+    with locks.locked(lock):
+        count = int(lock.with_name("count").read_text())
+        time.sleep(0.002)
+        lock.with_name("count").write_text(str(count + 1))
+"""
+
+
+def start(code, lock, host="node-2", local="flock lockf"):
+    command = [sys.executable, "-c", ON_ANOTHER_HOST + code, lock, host, local]
+    return subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+@contextmanager
+def held(lock, **where):
+    with start(HOLD, lock, **where) as holder:
+        try:
+            assert holder.stdout.readline() == "held\n"
+            yield holder
+        finally:
+            holder.kill()
+
+
+def age_leases(lock):
+    for lease in lock.parent.glob("lock.lease-*"):
+        os.utime(lease, (0, time.time() - locks.LEASE_SECONDS))
+
+
+@pytest.mark.parametrize(
+    ("local", "parts"),
+    [("", ["flock", "POSIX lock", "lease"]), ("flock", ["POSIX lock", "lease"]), ("flock lockf", ["lease"])],
+)
+def test_a_holder_on_another_host_keeps_us_out_whichever_locks_span_nodes(local, parts, tmp_path):
+    with held(tmp_path / "lock", local=local):
+        assert is_locked(tmp_path / "lock")
+        assert parts_seen_held(tmp_path / "lock") == parts
+        with pytest.raises(Busy), locked(tmp_path / "lock", patience=0):
+            pass
+
+
+def test_leases_alone_lose_no_update(tmp_path):
+    (tmp_path / "count").write_text("0")
+    for process in [start(COUNT, tmp_path / "lock", f"node-{number}") for number in range(4)]:
+        process.communicate()
+    assert (tmp_path / "count").read_text() == "80"
+
+
+def test_a_dead_holder_on_this_host_blocks_nothing_and_one_elsewhere_only_for_its_lease(tmp_path):
+    with held(tmp_path / "lock", host=os.uname().nodename):
+        pass
+    with locked(tmp_path / "lock", patience=0):
+        assert is_locked(tmp_path / "lock")
+    with held(tmp_path / "lock"):
+        pass
+    assert is_locked(tmp_path / "lock")
+    age_leases(tmp_path / "lock")
+    assert not is_locked(tmp_path / "lock")
+
+
+def test_a_frozen_holder_that_was_replaced_writes_nothing_more(tmp_path):
+    with held(tmp_path / "lock") as holder:
+        holder.send_signal(signal.SIGSTOP)
+        time.sleep(0.2)
+        age_leases(tmp_path / "lock")
+        with locked(tmp_path / "lock", patience=0):
+            holder.send_signal(signal.SIGCONT)
+            assert (holder.communicate("go\n")[0], holder.returncode) == ("", 1)
+
+
+def test_a_run_that_resumes_from_an_older_snapshot_waits_for_another_host(release, tmp_path):
+    run = release.reproduce(tmp_path / "out", *PAUSE, code=3)
+    [task] = (task for task in planned_tasks(tmp_path / "out") if task.key.stage == "train")
+    assert task.code.name == release.snapshot.name
+    executor = LocalExecutor([Slot()], lambda _: tmp_path / "log")
+    with held(run.lock):
+        executor.submit([task])
+        assert executor.wait([task.key])[task.key].kind == "finished"
+    assert len(run.attempts()) == 1
+
+
+def planned_tasks(out):
+    grid = Grid(load_suite(str(SAMPLES / "format-1" / "suite.toml")), Selection({"teleport": ["on"]}))
+    return Launch(grid, Output(out), LocalMachine())._plan_round().tasks
