@@ -16,7 +16,7 @@ CHOSEN_TORCH := $(if $(TORCH),.venv/.torch-$(TORCH))
 RUNTIME := .venv/.runtime
 INSTALLED := .venv/.installed
 
-.PHONY: install reproduce test test-slow test-slurm test-lowest gpu-check cuda-codegen full-size lint types record
+.PHONY: install reproduce test test-slow test-slurm test-lowest gpu-check cuda-codegen full-size soak lint types record
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
@@ -50,7 +50,7 @@ test-slow: $(INSTALLED)
 
 # Needs slurm/local-slurm.sh up, and its env.
 test-slurm: $(INSTALLED)
-	$(PYTEST) -m slurm
+	$(PYTEST) --numprocesses 3 --dist worksteal -m slurm
 
 # Runs the tests in a second environment, with each dependency at its lower bound from pyproject.toml.
 test-lowest:
@@ -69,6 +69,10 @@ cuda-codegen: $(INSTALLED)
 # Needs slurm/local-slurm.sh up, its env, and TinyStories or an excerpt of it. docs/gpu.md has its time and memory.
 full-size: $(INSTALLED)
 	$(BIN)/python -m tools.full_size $(TINYSTORIES)
+
+# Needs slurm/local-slurm.sh up, and its env. docs/cluster.md has its time and result.
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.slurm.soak
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -52,7 +52,7 @@ DefMemPerCPU=1000
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
-KillWait=5
+KillWait=12
 # This is small, so that the tests have to split a long array.
 MaxArraySize=10
 PreemptType=preempt/partition_prio

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from harness import places
 from harness.cost import Cost, Speed, billed_hours, output_bytes, requeues, runs_covered, validation_share
-from harness.data import hub
 from harness.errors import InputError
 from harness.evaluation.plan import still_to_download
 from harness.gpus import GPUS, Gpu, identify
@@ -173,12 +172,12 @@ def _storage(
     def entry(what: str, path: Path, peak: float, download: float = 0) -> dict[str, Any]:
         return {"what": what, "path": str(path), "peak_bytes": round(peak), "download_bytes": round(download)}
 
-    corpora = Inputs(grid.data).distinct(todo)
+    corpora = Inputs(grid.data, output).distinct(todo)
     for corpus in corpora:
-        if corpus.from_hub and corpus.known and not corpus.ready:
-            folder, known = hub.folder_of(corpus.known), corpus.known
-            size = known.download_bytes / (known.shards if corpus.recipe.documents else 1)
-            yield entry(f"{corpus.name} download", folder, size, max(0, size - bytes_under(folder)))
+        if download := corpus.download():
+            yield entry(f"{corpus.name} download", download.folder, download.size, download.missing)
+        if corpus.origin.startswith("hf://") and corpus.on_hub is None:
+            notice([f"the size of {corpus.name} is unknown until `prepare` or `reproduce` has asked the hub"])
         size = bytes_under(corpus.folder) if corpus.ready else corpus.estimated_bytes()
         yield entry(f"{corpus.name} tokens", corpus.folder, size)
     if any(corpus.recipe.tokenizer != "bytes" for corpus in corpora):

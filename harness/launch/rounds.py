@@ -56,7 +56,7 @@ class Launch:
         budget: float | None = None,
     ) -> None:
         self.grid, self.output, self.target, self.reuse, self.budget = grid, output, target, reuse, budget
-        self.inputs = Inputs(grid.data)
+        self.inputs = Inputs(grid.data, output)
         # The ids of the runs that some round has trained or reused. One command never retries a run.
         self.handled: set[str] = set()
         # The failed jobs of the other stages. A failed training job is shown by its run's status.

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import pytest
 
 from harness.runs.output import Output
 from tests.conftest import unavailable
-from tests.tiny import tiny_options
+from tests.tiny import ROOT, tiny_options
 from tests.waiting import PACED_PLUGIN, last_attempt, until
 
 
@@ -22,12 +23,31 @@ def preempt():
     slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 1")
 
 
-@pytest.fixture(scope="session")
-def local_slurm():
+def is_local_slurm():
     """Only ever the throw-away cluster: these tests preempt and cancel jobs."""
     conf = Path(os.environ.get("SLURM_CONF", "unset"))
-    if not (conf.parent / ".local-slurm").exists() or subprocess.run(["scontrol", "ping"]).returncode:
+    return (conf.parent / ".local-slurm").exists() and not subprocess.run(["scontrol", "ping"]).returncode
+
+
+@pytest.fixture(scope="session")
+def local_slurm():
+    """The tests mostly wait, so they run side by side. Each further worker starts a cluster of its own."""
+    if not is_local_slurm():
         unavailable('needs the local SLURM: slurm/local-slurm.sh up; eval "$(slurm/local-slurm.sh env)"')
+    if not (worker := int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))):
+        yield
+        return
+    first = Path(os.environ["SLURM_CONF"])
+    port = int(re.search(r"SlurmctldPort=(\d+)", first.read_text())[1])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCAL_SLURM_DIR", f"{first.parent}-{worker}")
+        patch.setenv("LOCAL_SLURM_PORT", str(port + 3 * worker))
+        patch.setenv("SLURM_CONF", f"{first.parent}-{worker}/slurm.conf")
+        subprocess.run([ROOT / "slurm" / "local-slurm.sh", "up"], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([ROOT / "slurm" / "local-slurm.sh", "down"], check=True)
 
 
 @dataclass
