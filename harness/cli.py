@@ -46,7 +46,10 @@ Only = Annotated[
 ]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")]
 Seeds = Annotated[int | None, Option(min=1, metavar="N", help="Use the seeds 0 to N-1.")]
-Data = Annotated[list[str] | None, Option(metavar="NAME=PATH", help="A local file or folder. Repeatable.")]
+Data = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=PATH", help="A local file or folder, or hf://datasets/OWNER/NAME. Repeatable."),
+]
 Plugin = Annotated[
     list[Path] | None, Option(metavar="FILE", help="A file with rules of your own. Repeatable.")
 ]
@@ -59,7 +62,9 @@ Baseline = Annotated[
     str | None,
     Option(metavar="ARM", help="Measure gaps from this rule, control, RULE:CONTROL or AXIS=VALUE."),
 ]
-Weights = Annotated[str, Option(metavar="best|final", help="Which of the run's weights.")]
+Weights = Annotated[
+    str, Option(metavar="best|final|latest", help="Which weights. `latest` also reads an unfinished run.")
+]
 
 
 def _grid(suite: str, only: Only, settings: Set, seeds: Seeds, data: Data, plugins: Plugin) -> "Grid":
@@ -252,6 +257,18 @@ def diff(
 
 
 @app.command()
+def batch(
+    run: Run,
+    step: Annotated[int, Option(min=1, metavar="N", help="The step, counted from 1.")],
+    as_json: Json = False,
+) -> None:
+    """Print the text that a run trains on at one step."""
+    from harness.commands.batch import batch
+
+    batch(run, step, as_json)
+
+
+@app.command()
 def verify(
     out: Folder,
     replay: Annotated[
@@ -283,17 +300,20 @@ def bundle(
 
 @app.command("eval")
 def evaluate(
-    model: Annotated[str, Argument(help="A run's folder, gpt2 or gpt2-medium.")],
+    model: Annotated[str, Argument(help="A run's folder, an output folder, gpt2 or gpt2-medium.")],
     task: Annotated[str, Option("--task", metavar="TASK", help="loss, hellaswag or arc_easy.")],
     shots: Annotated[int, Option(min=0, metavar="N", help="Solved examples before each item.")] = 0,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Only the first N items or blocks.")] = None,
     data: Data = None,
+    text_column: Annotated[
+        str, Option(metavar="NAME", help="The column that holds the text to score.")
+    ] = "text",
     weights: Weights = "best",
     plugin: Plugin = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Score GPT-2 for this folder's report.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Score a run, or GPT-2, on text or on a downstream task."""
+    """Score a run, all the runs of an output folder, or GPT-2, on text or on a downstream task."""
     from harness.commands import models
     from harness.suites.selection import parse_data
 
@@ -304,6 +324,7 @@ def evaluate(
         shots=shots,
         limit=limit,
         data=sources,
+        text_column=text_column,
         weights=weights,
         plugins=plugin or (),
         out=out,
