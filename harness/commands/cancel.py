@@ -11,7 +11,7 @@ from harness.runs.output import Output
 
 def cancel(path: Path) -> None:
     output = Output.existing(path)
-    cancelled = output.submissions.cancel_all()
+    cancelled = output.submissions.cancel()
     stopped = sum(map(_stop_if_local, output.all_runs()))
     print(f"Cancelled {cancelled} SLURM job(s) and stopped {stopped} local run(s). `reproduce` resumes them.")
 

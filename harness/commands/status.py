@@ -57,6 +57,7 @@ def status(
         require_arm(baseline, [planned.axes() for planned in monitor.planned_runs])
     try:
         jobs = output.submissions.latest()
+        notice(filter(None, [output.submissions.stranded()]))
     except SlurmError as error:
         notice([f"the queue cannot be read ({error}), so this shows what the run folders say"])
         jobs = {}
