@@ -10,8 +10,7 @@ from paper_tables.checks import JUDGED, Check, claim_verdict, compared, decisive
 from paper_tables.gaps import gap_between, paired_gaps
 from paper_tables.intervals import ROUNDING
 from paper_tables.names import BASELINE, BEST, FINAL, METRIC_TITLES
-from paper_tables.notes import is_about_the_paper as is_about_the_paper
-from paper_tables.notes import notes as notes
+from paper_tables.notes import is_about_the_paper, notes
 from paper_tables.pairing import flags
 from paper_tables.paper import Paper, load_paper
 from paper_tables.results import UNFINISHED, Results
@@ -48,7 +47,7 @@ def summary(
     code, reason = outcome(checks, study.runs, strict)
     return Summary(
         headline=headline(study, checks),
-        tables=[table for table in tables if table.rows],
+        tables=[table.with_footnotes("Flags") for table in tables if table.rows],
         notes=notes(study, checks, paper),
         opening=opening(study, checks),
         exit_reason=reason and f"The exit code is {code}: {reason}.",
@@ -277,16 +276,15 @@ def _measured_tables(study: Study, checks: Sequence[Check]) -> Iterator[Table]:
 
 def _measured_row(setting: Setting, arm: Arm) -> list[str]:
     baseline = setting.baseline_of(arm)
-    gap = paired_gap(arm, baseline, setting.loss)
-    return [arm.name, str(len(arm.done)), format_number(arm.mean(setting.loss)), gap, flags(arm, baseline)]
-
-
-def paired_gap(arm: Arm, baseline: Arm | None, loss: str) -> str:
-    """The text of a table's Gap cell."""
-    if baseline is arm:
-        return "baseline"
-    gap = gap_between(arm, baseline, loss)
-    return gap.text if gap else BLANK
+    gap = gap_between(arm, baseline, setting.loss)
+    gap_cell = gap.text if gap else "baseline" if baseline is arm else BLANK
+    return [
+        arm.name,
+        str(len(arm.done)),
+        format_number(arm.mean(setting.loss)),
+        gap_cell,
+        flags(arm, baseline),
+    ]
 
 
 def _number_row(check: Check) -> list[str]:

@@ -9,10 +9,17 @@ from typing import Any
 import pandas as pd
 
 from paper_tables import protocol
-from paper_tables.cells import COUNTS as COUNTS
-from paper_tables.cells import CURVE_PARSERS, NOT_GIVEN, column_name, flag, name_in, parser_of, setting_value
+from paper_tables.cells import (
+    COUNTS,
+    CURVE_PARSERS,
+    NOT_GIVEN,
+    column_name,
+    flag,
+    name_in,
+    parser_of,
+    setting_value,
+)
 from paper_tables.csv_file import CsvFile
-from paper_tables.csv_file import escape_formula as escape_formula
 from paper_tables.errors import TableError
 from paper_tables.names import LOSSES, likely_typo_of, normalise, spellings
 from paper_tables.results import DEFAULTS, REQUIRED, UNFINISHED, Results, Run

@@ -1,7 +1,8 @@
 """How often the check fails a true reproduction, catches a wrong one, and confirms a user's claim.
 
-Run as `python -m paper_tables.simulation`. Each trial makes up results, for the 18 runs that the paper trained or for a
-user's own rules, and puts them through `judge`. Only seed noise is simulated, not the effect of a wrong assumption.
+Run as `python -m paper_tables.simulation`. Each trial makes up results, for the 18 runs that the paper trained or
+for a user's own rules, and puts them through the verdict code. Only seed noise is simulated, not the effect of a
+wrong assumption.
 """
 
 import argparse
@@ -15,6 +16,8 @@ from paper_tables.checks import exit_code
 from paper_tables.names import BASELINE, BEST, LOSSES, PAPER_RULES, split_rule
 from paper_tables.paper import NumberKey, Paper, load_paper
 from paper_tables.results import Results, UserClaim
+from paper_tables.study import Study
+from paper_tables.user_claims import user_claim_checks
 from paper_tables.verdicts import judge
 
 Losses = dict[NumberKey, float]
@@ -97,7 +100,6 @@ CLAIM_SCENARIOS = {
     "No difference, 3 seeds": ClaimScenario((3,)),
     "No difference, 5 seeds, any of 4 claims": ClaimScenario((5,), claims=4),
     "No difference, trying 3, 5, 7 and 10 seeds until it holds": ClaimScenario((3, 5, 7, 10)),
-    "A gain of 0.005, 3 seeds": ClaimScenario((3,), gain=0.005),
     "A gain of 0.005, 8 seeds": ClaimScenario((8,), gain=0.005),
 }
 
@@ -111,7 +113,10 @@ def confirmations(scenario: ClaimScenario, trials: int, seed: int = 0) -> int:
 
     def holds(by_seed: list[list[dict[str, object]]]) -> bool:
         runs = pd.DataFrame([row | {"protocol": scenario.protocol} for rows in by_seed for row in rows])
-        return any(check.name and check.verdict == "holds" for check in judge(Results(runs, claims=claims)))
+        return any(
+            check.verdict == "holds"
+            for check in user_claim_checks(Study(Results(runs, claims=claims)), paper)
+        )
 
     count = 0
     for _ in range(trials):
@@ -181,9 +186,11 @@ def main() -> None:
     for name, scenario in SCENARIOS.items():
         plain, strict = failures(scenario, trials)
         print(f"| {name} | {plain / trials:.2%} | {strict / trials:.2%} |", flush=True)
-    print("\n| A user's claim | Holds |\n|---|--:|")
+    print("\n| A user's claim | Trials | Holds |\n|---|--:|--:|")
     for name, claims in CLAIM_SCENARIOS.items():
-        print(f"| {name} | {confirmations(claims, trials) / trials:.2%} |", flush=True)
+        # Telling a rate of 2.5% from one of 3% takes more trials.
+        count = trials * (5 if claims.gain == 0 and len(claims.seeds) == 1 else 1)
+        print(f"| {name} | {count:,} | {confirmations(claims, count) / count:.2%} |", flush=True)
 
 
 if __name__ == "__main__":

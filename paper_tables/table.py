@@ -7,6 +7,7 @@ from paper_tables.names import score_in
 
 BLANK = "–"
 MAX_LISTED = 10
+TERMINAL_WIDTH = 100
 SIGN = "A gap is the first arm's loss minus the second's, in nats per token, so negative favours the first."
 
 
@@ -25,6 +26,18 @@ class Table:
         kept = [index for index in columns if any(row[index] not in ("", BLANK) for row in self.rows)]
         rows = [[row[index] for index in kept] for row in self.rows]
         return replace(self, header=[self.header[index] for index in kept], rows=rows)
+
+    def with_footnotes(self, column: str) -> "Table":
+        """Moves a column's text under the table if the table is too wide for a terminal, and leaves marks."""
+        width = sum(max(map(len, cells)) + 2 for cells in zip(self.header, *self.rows, strict=True))
+        if column not in self.header or width <= TERMINAL_WIDTH:
+            return self
+        index = self.header.index(column)
+        texts = dict.fromkeys(row[index] for row in self.rows if row[index])
+        marks = {text: f"[{number}]" for number, text in enumerate(texts, start=1)}
+        rows = [[*row[:index], marks.get(row[index], ""), *row[index + 1 :]] for row in self.rows]
+        lines = [*(f"{mark} {text}" for text, mark in marks.items()), self.caption]
+        return replace(self, rows=rows, caption="\n".join(filter(None, lines)))
 
 
 def format_number(

@@ -209,9 +209,21 @@ def test_an_unfair_comparison_is_flagged_wherever_it_is_shown(ours, theirs, swee
     (gap,) = select(judge(results(*rows)), kind="gap")
     assert (check.flags, gap.flags, code) == (flags, flags, 0)
     if flags:
-        assert [table.rows[-1][-1] for table in overview.tables] == [flags, flags]
+        for table in overview.tables:
+            cell = table.rows[-1][-1]
+            assert cell == flags or f"{cell} {flags}" in table.caption.splitlines()
         assert flags in overview.headline
         assert flags in overview.opening[1]
+
+
+def test_flags_that_would_not_fit_a_terminal_become_footnotes():
+    big = {"parameters": 200, "flops_per_step": 200, "tuned": "lr=1"}
+    _, overview, _ = judged(arm(parameters=100, flops_per_step=100) + arm("mine", CLEAR, **big))
+    (table,) = overview.tables
+    assert [row[-1] for row in table.rows] == ["", "[1]"]
+    assert table.caption.startswith(
+        "[1] parameters +100.0%, FLOPs +100.0%, unequal tuning (only one was tuned)\n"
+    )
 
 
 def test_the_papers_gaps_and_claims_are_flagged_too():
