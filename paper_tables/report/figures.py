@@ -34,6 +34,7 @@ class Figures:
     def __init__(self, study: Study) -> None:
         self.study, self.swept = study, swept_settings(study)
         self.styles = Styles([arm for setting in (*study.compared, *self.swept) for arm in setting.arms])
+        self._arms = {_subject(arm): (setting, arm) for setting in study.compared for arm in setting.arms}
 
     @in_our_style
     def of_setting(self, setting: Setting) -> list[RenderedFigure]:
@@ -72,7 +73,7 @@ class Figures:
     ) -> Point:
         arm, value = gap.arm, gap.estimate.mean
         # The paper's gaps are measured from its own baseline, so they do not apply to any other.
-        applies = _subject(gap.baseline) == (*_subject(arm)[:1], BASELINE, "off", "", gap.baseline.version)
+        applies = _subject(gap.baseline)[:-1] == (arm.first.setting, BASELINE, "off", "")
         return Point(
             setting,
             arm,
@@ -86,14 +87,13 @@ class Figures:
     @in_our_style
     def against_paper(self, checks: Sequence[Check], bands: dict[str, Band]) -> list[RenderedFigure]:
         """Draws only comparable runs, so that a miniature never appears beside the paper's numbers."""
-        arms = {_subject(arm): (setting, arm) for setting in self.study.compared for arm in setting.arms}
         figures = []
         for kind, quantity in {
             "gap": f"gap to {rule_title(BASELINE)}",
             "level": "best validation loss",
         }.items():
             points = [
-                Point(*arms[_subject(check)], value, _around(value, check.margin), check.flags or "")
+                Point(*self._arms[_subject(check)], value, _around(value, check.margin), check.flags or "")
                 for check in checks
                 if (check.kind, check.metric) == (kind, BEST) and (value := check.difference) is not None
             ]
@@ -111,13 +111,12 @@ class Figures:
 
     @in_our_style
     def speedups(self, found: Sequence[Speedup]) -> list[RenderedFigure]:
-        arms = {_subject(arm): (setting, arm) for setting in self.study.compared for arm in setting.arms}
         figures = []
         for clock, unit in {"step": "steps", "seconds": "time"}.items():
             points = []
             for each in found:
                 if ratio := each.ratios.get(clock):
-                    setting, arm = arms[_subject(each.on)]
+                    setting, arm = self._arms[_subject(each.on)]
                     label = without_teleport_in(arm.title)
                     points.append(
                         Point(setting, arm, ratio.mean, ratio.interval, flags(each.on, each.off), label)

@@ -13,7 +13,7 @@ from paper_tables.report.formats import csv_text
 from paper_tables.report.latex import latex_table, latex_text
 from paper_tables.report.manifest import PAGE, replace_files
 from paper_tables.report.methods import methods
-from paper_tables.report.sections import build_page
+from paper_tables.report.sections import Progress, build_page
 from paper_tables.results import Results
 from paper_tables.study import CURVE_COLUMNS, Study
 
@@ -30,10 +30,14 @@ def write_report(
     *,
     paper: Paper | None = None,
     baseline: str | None = None,
+    progress: Progress = iter,
 ) -> Path:
-    """Writes the report into `folder`, and returns the path of its page. The same results give the same bytes."""
+    """Writes the report into `folder`, and returns the path of its page. The same results give the same bytes.
+
+    `progress` wraps the loop that draws each setting's figures, as `tqdm` does.
+    """
     study, paper = Study(results.with_baseline(baseline) if baseline else results), paper or load_paper()
-    page, paragraph = build_page(study, checks, paper), methods(study, checks, paper)
+    page, paragraph = build_page(study, checks, paper, progress), methods(study, checks, paper)
     texts = {
         "results.csv": csv_text(_results(study)),
         "verdicts.csv": csv_text(_verdicts(checks)),

@@ -108,7 +108,7 @@ def interval_plot(
             panel.plot(row.published, y, **PUBLISHED)
         if row.interval:
             panel.plot(row.interval, (y, y), color=style["color"])
-        panel.plot(row.value, y, **style | {"markersize": 4, "linestyle": ""})
+        panel.plot(row.value, y, markersize=4, **style)
     panel.axvline(centre, **GUIDE)
     panel.margins(x=0.08)
     panel.set(ylim=(sum(heights), 0), yticks=[])

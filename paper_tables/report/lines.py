@@ -1,21 +1,31 @@
 """The lines of a figure: what they hold, and how they are drawn so that none hides another."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.transforms import offset_copy
+from matplotlib.transforms import ScaledTranslation
 from numpy.typing import NDArray
 
 from paper_tables.report.style import Style, Styles
 from paper_tables.study import Arm, Study
 
-UNFINISHED: Style = {"marker": ">", "markersize": 4, "markerfacecolor": "white", "linewidth": 0.5}
+UNFINISHED: Style = {
+    "linewidth": 0.5,
+    "marker": ">",
+    "markevery": [-1],
+    "markersize": 4,
+    "markerfacecolor": "white",
+    "fillstyle": "full",
+}
+NO_MARKERS: Style = {"marker": ""}
+ONLY_MARKERS: Style = {"linestyle": "", "zorder": 3}
 MARKERS_PER_PANEL, MOST_MARKERS_PER_LINE = 24, 4
 COINCIDE = 0.015  # Two points coincide if they are closer than this share of the panel's height.
-ASIDE = 2.5  # In points.
+ASIDE = 0.035  # In inches.
+SMOOTHING = 0.03  # The share of a train curve's points that are averaged.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +43,6 @@ class Line:
     @property
     def y(self) -> NDArray[np.float64]:
         return np.asarray(self.seeds.to_numpy(dtype=float).mean(axis=1))
-
-    def changed(self, change: Callable[[pd.DataFrame], pd.DataFrame]) -> "Line":
-        return replace(self, seeds=change(self.seeds))
 
     def after(self, x: float) -> "Line":
         return replace(self, seeds=self.seeds[self.x >= x])
@@ -65,17 +72,17 @@ def differences(ours: Sequence[Line], theirs: Sequence[Line]) -> Iterator[Line]:
 
 def draw_curves(panel: Axes, lines: Sequence[Line], styles: Styles) -> None:
     """Each line has its markers at other steps than the rest, so they show even where the lines coincide."""
+    if all(len(line.x) == 1 and not line.unfinished for line in lines):
+        draw_points(panel, lines, styles)
+        return
     count = min(MOST_MARKERS_PER_LINE, max(1, MARKERS_PER_PANEL // len(lines)))
     for index, line in enumerate(lines):
         style, x, y = styles.of(line.arm), line.x, line.y
         _draw_band(panel, line, style)
-        if line.unfinished:
-            panel.plot(x, y, **style | UNFINISHED | {"markevery": [-1], "fillstyle": "full"})
-        else:
-            panel.plot(x, y, **style | {"marker": ""})
+        panel.plot(x, y, **style | (UNFINISHED if line.unfinished else NO_MARKERS))
         shares = (np.arange(count) + (index + 0.5) / len(lines)) / count
         marked = x[0] + shares * (x[-1] - x[0])
-        panel.plot(marked, np.interp(marked, x, y), **style | {"linestyle": "", "zorder": 3})
+        panel.plot(marked, np.interp(marked, x, y), **style | ONLY_MARKERS)
 
 
 def draw_points(panel: Axes, lines: Sequence[Line], styles: Styles) -> None:
@@ -91,9 +98,14 @@ def draw_points(panel: Axes, lines: Sequence[Line], styles: Styles) -> None:
             if np.allclose(np.interp(other.x, x, y), other.y, rtol=0, atol=near)
         }
         shifts[line] = min(set(range(len(lines))) - taken)
-        aside = offset_copy(panel.transData, panel.figure, x=ASIDE * shifts[line], units="points")
-        panel.plot(x, y, **style | {"marker": ""})
-        panel.plot(x, y, **style | {"linestyle": "", "zorder": 3, "transform": aside, "clip_on": False})
+        aside = ScaledTranslation(ASIDE * shifts[line], 0, panel.figure.dpi_scale_trans)
+        panel.plot(x, y, **style | NO_MARKERS)
+        panel.plot(x, y, transform=panel.transData + aside, clip_on=False, **style | ONLY_MARKERS)
+
+
+def smoothed(line: Line) -> Line:
+    window = max(1, round(SMOOTHING * len(line.seeds)))
+    return replace(line, seeds=line.seeds.rolling(window, center=True, min_periods=1).mean())
 
 
 def _draw_band(panel: Axes, line: Line, style: Style) -> None:

@@ -35,13 +35,13 @@ def paired_table(setting: Setting) -> Table:
 
 
 def cost_table(setting: Setting) -> Table:
-    def cells(column: str, form: str) -> list[str]:
+    def cells(column: str, form: str, unit: float = 1) -> list[str]:
         values = (arm.mean(column) or arm.first.number(column) for arm in setting.arms)
-        return [BLANK if value is None else format(value, form) for value in values]
+        return [BLANK if value is None else format(value / unit, form) for value in values]
 
     columns = {
         "Parameters": cells("parameters", ",.0f"),
-        "FLOPs per step": cells("flops_per_step", ".3g"),
+        "GFLOPs per step": cells("flops_per_step", ",.2f", 1e9),
         "Oracle calls": cells("oracle_calls", "g"),
         "Time": [_duration(arm.mean("seconds")) for arm in setting.arms],
         "Tuned": [arm.first.text("tuned") for arm in setting.arms],
@@ -74,7 +74,8 @@ def corpus_tables(setting: Setting, scores: Sequence[Score]) -> Iterator[Table]:
 def accuracy_table(setting: Setting, scores: Sequence[Score]) -> Table:
     header = ["Task", "Rule", "Plain", "Length-normalised", "Gap (points)", "Items", "Flags"]
     accuracies = (score for score in scores if score.is_accuracy)
-    rows, margins = [], []
+    rows: list[list[str]] = []
+    margins = []
     for plain, same_task in grouped(accuracies, lambda score: score.column.removesuffix("_norm")).items():
         score = same_task[-1]  # The length-normalised accuracy if there is one, as the paper reports that.
         arms = [arm for arm in setting.arms if any(arm.values(each.column) for each in same_task)]

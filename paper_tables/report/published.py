@@ -6,7 +6,7 @@ from paper_tables.checks import Check
 from paper_tables.names import ACCURACIES, BEST, LOSSES, METRIC_TITLES, RULES, SIZES, rank
 from paper_tables.paper import NumberKey, Paper
 from paper_tables.report.formats import file_stem, with_best
-from paper_tables.report.wording import interval_sentence, with_readable_rules
+from paper_tables.report.wording import interval_sentence
 from paper_tables.study import Study, grouped
 from paper_tables.table import BLANK, SIGN, Table, format_number
 
@@ -45,14 +45,13 @@ def published_tables(study: Study, checks: Sequence[Check], paper: Paper) -> Ite
             if any((check.setting, check.arm) in modified for check in each):
                 caption = f"Runs outside the paper's protocol are not comparable with its numbers. {caption}"
                 column = "Ours (other protocol)"
-            table = Table(
+            yield Table(
                 f"{title} [{variant}]" if variant else title,
                 ["Size", "Rule", "Metric", column, "Paper", "Basis", "Difference", "Verdict"],
                 list(_rows(keys, each, paper)),
                 caption,
                 file_stem(name, variant),
             )
-            yield with_readable_rules(table, study)
 
 
 def _rows(published: set[NumberKey], checks: list[Check], paper: Paper) -> Iterator[list[str]]:
@@ -62,7 +61,8 @@ def _rows(published: set[NumberKey], checks: list[Check], paper: Paper) -> Itera
     def order(key: NumberKey) -> tuple[tuple[int, str], ...]:
         return rank(key.size, SIZES), rank(key.metric, METRIC_TITLES), rank(key.rule, RULES)
 
-    by_key, ours = grouped(checks, key_of), {}
+    by_key = grouped(checks, key_of)
+    ours: dict[Check, str] = {}
     for (_, metric), rivals in grouped(checks, lambda check: (check.size, check.metric)).items():
         cells = [format_number(check.measured, metric, check.margin) for check in rivals]
         cells = with_best(cells, [check.measured for check in rivals], highest=metric in ACCURACIES)

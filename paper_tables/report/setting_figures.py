@@ -30,6 +30,7 @@ from paper_tables.report.lines import (
     draw_curves,
     draw_points,
     drawable,
+    smoothed,
 )
 from paper_tables.report.page import RenderedFigure
 from paper_tables.report.style import Styles
@@ -45,7 +46,6 @@ from paper_tables.study import OTHER_PROTOCOL, Arm, Setting, Study, grouped
 
 ZOOM = 0.3  # The share of training that the lower panel shows.
 SKIPPED = 0.1  # Gap figures skip this share of training, whose large gaps would flatten the rest.
-SMOOTHING = 0.03  # The share of a train curve's points that are averaged.
 SYMBOLS = {"mu": "μ", "beta": "β", "gamma": "γ"}
 SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
@@ -64,7 +64,7 @@ class SettingFigures:
             "gap", baselines, f"Validation loss minus that of {baseline_title(self.setting)}"
         )
         train = [line for arm in self._main_arms for line in curves_of(self.study, arm, "train_loss")]
-        yield from self.losses("train", [line.changed(_smoothed) for line in train], "Smoothed train loss")
+        yield from self.losses("train", list(map(smoothed, train)), "Smoothed train loss")
         yield from self._compute(validation)
         yield from self._gaps(
             "teleport", self._unteleported, "Validation loss with teleportation minus without"
@@ -243,7 +243,7 @@ class SettingFigures:
             if arm in drawn
         ]
         if any(line.unfinished for line in lines):
-            legend.append(("Unfinished run", {"color": "#555555"} | UNFINISHED))
+            legend.append(("Unfinished run", UNFINISHED | {"color": "#555555", "markevery": None}))
         title = self.setting.title.replace(OTHER_PROTOCOL, unbroken(OTHER_PROTOCOL))
         title = title if self.study.results.report.titles else ""
         note = FLAGGED if marked else note
@@ -256,10 +256,6 @@ class SettingFigures:
             caption += " A thin line that ends in ▷ is one unfinished run, which enters no mean or verdict."
         name = file_stem(kind, self.setting.dataset, self.setting.size, self.setting.variant)
         return canvas.render(name, caption)
-
-
-def _smoothed(seeds: pd.DataFrame) -> pd.DataFrame:
-    return seeds.rolling(max(1, round(SMOOTHING * len(seeds))), center=True, min_periods=1).mean()
 
 
 def _ends(lines: Sequence[Line]) -> list[Line]:

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from paper_tables.report.canvas import unbroken
-from paper_tables.report.lines import Line, draw_points, drawable
+from paper_tables.report.lines import Line, draw_points, drawable, smoothed
 from paper_tables.report.page import RenderedFigure
 from paper_tables.report.setting_figures import SettingFigures
 from paper_tables.report.wording import UNIT
@@ -23,19 +23,20 @@ def sweep_figures(draw: SettingFigures) -> Iterator[RenderedFigure]:
     arms = draw.setting.arms
     for name in dict.fromkeys(name for arm in arms for name in arm.first.tuned):
         yield from _loss_against(name, [arm for arm in arms if name in arm.first.tuned], draw)
-    # The runs of a sweep share one seed, so they are told apart by their ids.
+    yield from draw.losses("sweep-validation", _running(draw, "val_loss"), "Validation loss while tuning")
+    train = list(map(smoothed, _running(draw, "train_loss")))
+    yield from draw.losses("sweep-train", train, "Smoothed train loss while tuning")
+
+
+def _running(draw: SettingFigures, column: str) -> list[Line]:
+    """The runs of a sweep share one seed, so their curves are found by id."""
     curves = draw.study.unfinished_curves
-    for column, kind, quantity in (
-        ("val_loss", "validation", "Validation"),
-        ("train_loss", "train", "Train"),
-    ):
-        running = drawable(
-            Line(arm, curves[run.id][[column]].dropna(), unfinished=True)
-            for arm in arms
-            for run in arm.runs
-            if run.id in curves
-        )
-        yield from draw.losses(f"sweep-{kind}", running, f"{quantity} loss while tuning")
+    return drawable(
+        Line(arm, curves[run.id][[column]].dropna(), unfinished=True)
+        for arm in draw.setting.arms
+        for run in arm.runs
+        if run.id in curves
+    )
 
 
 def _loss_against(name: str, arms: Sequence[Arm], draw: SettingFigures) -> Iterator[RenderedFigure]:
@@ -50,7 +51,8 @@ def _loss_against(name: str, arms: Sequence[Arm], draw: SettingFigures) -> Itera
         if all(run.status == "diverged" for run in runs)
     ]
     x_label = f"Learning rate ({name})" if name.endswith("lr") else name
-    note = "A ring marks the best value" + (", and × a run that diverged." if diverged else ".")
+    note = "A ring marks the best value" + (" so far" if any(arm.unfinished for arm in arms) else "")
+    note += ", and × a run that diverged." if diverged else "."
     canvas = draw.canvas(lines, x_label, [f"Final validation loss {unbroken(UNIT)}"], height=1.6, note=note)
     (panel,) = canvas.panels
     draw_points(panel, lines, draw.styles)

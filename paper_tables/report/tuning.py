@@ -44,7 +44,7 @@ def _sweep_cells(sweep: Sweep) -> list[str]:
         f"{values(run)}: {format_number(sweep.loss(run)) if run.done else run.status}" for run in sweep.runs
     )
     flag = "unfinished" if sweep.unfinished else "best at the edge of the sweep" if sweep.at_edge else ""
-    return [", ".join(losses), values(sweep.best) if sweep.best else BLANK, flag]
+    return ["; ".join(losses), values(sweep.best) if sweep.best else BLANK, flag]
 
 
 def tuning_sentences(setting: Setting) -> Iterator[str]:

@@ -123,11 +123,14 @@ def test_every_table_and_figure_fits_a_column_of_a_two_column_paper(folder, tmp_
 
 
 def test_the_page_opens_with_the_users_own_result_and_folds_the_rest(tmp_path, undrawn):
-    page = report(own_study(names={"mine-lie-trotter": "Ours"}), tmp_path)
+    drawn = []
+    found = own_study(names={"mine-lie-trotter": "Ours"})
+    page = report(found, tmp_path, progress=lambda settings: drawn.extend(settings) or settings)
+    assert [setting.label for setting in drawn] == ["sotu tiny"]
     assert "figures/final-gaps.pdf" in page.split("</header>")[0]
     assert "not measured" in page
     assert "not measured" not in unfolded(page)
-    assert "mine beats Nesterov" in unfolded(page).split("<table>")[1]
+    assert "Ours beats Nesterov+Lie-Trotter" in unfolded(page).split("<table>")[1]
     assert "Ours" in unfolded(page).split("<table>")[2]
     assert "parameters +59.7%" in unfolded(page)
 

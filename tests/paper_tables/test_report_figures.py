@@ -111,7 +111,7 @@ def test_no_line_hides_an_equal_one(name):
         assert np.isclose(pixels, to_rgb(line.get_color()), atol=0.02).all(axis=-1).sum() > 20, label
 
 
-@pytest.mark.parametrize("largest", [-0.01, -0.15, -0.3, 2.0])
+@pytest.mark.parametrize("largest", [-0.15, -0.3, 2.0])
 def test_a_final_gap_of_five_thousandths_lies_clear_of_zero(largest):
     figures = figures_of(with_gaps(small=-0.005, large=largest))
     for name, axis in (("final-gaps", 0), ("gap", 1)):

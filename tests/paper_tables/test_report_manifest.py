@@ -1,3 +1,6 @@
+import errno
+from pathlib import Path
+
 import pytest
 
 from paper_tables.report.manifest import MANIFEST, damaged_files, replace_files
@@ -29,3 +32,12 @@ def test_a_list_without_checksums_still_names_the_stale_files_but_none_outside_t
     assert damaged_files(folder) == [MANIFEST]
     replace_files(folder, FILES)
     assert {path.stem for path in tmp_path.rglob("*.pdf")} == {"gap", "mine", "paper"}
+
+
+def test_a_full_disk_names_the_file(tmp_path, monkeypatch):
+    def full(path, content):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with pytest.raises(OSError, match=f"No space left on device: .*{MANIFEST}'"):
+        replace_files(tmp_path, FILES)
