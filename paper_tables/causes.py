@@ -43,24 +43,26 @@ def _differs(before: Cells, now: Cells, column: str) -> bool:
     return column in before and column in now and before[column] != now[column]
 
 
-def _settings(before: Cells, now: Cells) -> str:
-    if "settings" in before and "settings" in now:
-        old, new = _parsed_settings(before), _parsed_settings(now)
-    else:
-        shared = [column for column in _SETTING_COLUMNS if column in before and column in now]
-        old, new = ({column: row[column] for column in shared} for row in (before, now))
-    return ", ".join(
-        f"{key} {_shown(old, key)} → {_shown(new, key)}" for key in old | new if old.get(key) != new.get(key)
-    )
-
-
-def _parsed_settings(row: Cells) -> dict[str, Any]:
+def recorded_settings(row: Cells) -> dict[str, Any] | None:
+    """All of a run's settings, if the harness wrote them. In a user's own table that column may hold anything."""
+    if "settings" not in row or "recipe" not in row:
+        return None
     try:
         return dict(json.loads(row["settings"]))
     except (ValueError, TypeError):
         raise TableError(
             f"The settings of {row.get('id', 'a run')} are not a JSON object. Restore that cell, or empty it."
         ) from None
+
+
+def _settings(before: Cells, now: Cells) -> str:
+    old, new = recorded_settings(before), recorded_settings(now)
+    if old is None or new is None:
+        shared = [column for column in _SETTING_COLUMNS if column in before and column in now]
+        old, new = ({column: row[column] for column in shared} for row in (before, now))
+    return ", ".join(
+        f"{key} {_shown(old, key)} → {_shown(new, key)}" for key in old | new if old.get(key) != new.get(key)
+    )
 
 
 def _shown(settings: Mapping[str, Any], key: str) -> str:
@@ -86,7 +88,7 @@ def _data(before: Cells, now: Cells, same_settings: bool) -> dict[str, str]:
 
 def _plugin(before: Cells, now: Cells) -> str:
     """An empty cell means a built-in rule, but only in a table that records plugins."""
-    if "settings" not in before or "settings" not in now or before.get("plugin") == now.get("plugin"):
+    if None in map(recorded_settings, (before, now)) or before.get("plugin") == now.get("plugin"):
         return ""
     old, new = (row.get("plugin", "none") for row in (before, now))
     rule = now["rule"] if "plugin" in now else before["rule"]

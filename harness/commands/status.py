@@ -66,7 +66,7 @@ def status(
             (_watch_on_terminal if sys.stdout.isatty() else _watch_in_log)(_screens(monitor))
         return
     found = statuses(output, monitor.planned_runs, jobs)
-    rows = [_Row(one, monitor.losses(one.planned)) for one in progress(found, "reading the losses")]
+    rows = [_Row(one, monitor.losses(one)) for one in progress(found, "reading the losses")]
     if as_json:
         pace = _hours_per_flop(found)
         print_json({"runs": [_as_json(row, _hours_left(row.status, pace)) for row in rows]})
@@ -94,7 +94,7 @@ def _screens(monitor: LossMonitor) -> Iterator[list[str]]:
         monitor.notice_new_runs()
         # A terminal may be too short for all runs, so the totals and the running ones come first.
         found = sorted(cache.statuses(monitor.planned_runs, jobs), key=lambda one: one.state != "running")
-        rows = [_Row(one, monitor.losses(one.planned)) for one in found]
+        rows = [_Row(one, monitor.losses(one)) for one in found]
         # The loss at step 0 is so high that it would flatten the rest of a curve.
         curves = [[loss for step, loss in monitor.curve(one.planned).items() if step] for one in found]
         table = _table(rows, {"curve": list(map(sparkline, curves))})

@@ -73,7 +73,7 @@ class ProgressDisplay:
         """The first few running runs, with their progress in words. Any running run's warning is printed once."""
         shown = []
         for status in [status for status in self.known.values() if status.state == "running"]:
-            losses = self.monitor.losses(status.planned)
+            losses = self.monitor.losses(status)
             if losses.warning and status.planned.id not in self.warned:
                 self.warned.add(status.planned.id)
                 self._print(f"warning: {status.planned.title}: {losses.warning}")

@@ -1,6 +1,5 @@
 """Applies `--only` to runs that exist already, in output folders or in a table."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from harness.spec import AXES
 from harness.suites.file import label
 from harness.suites.planned import LABELS, PlannedRun
 from harness.suites.selection import parse_value
+from paper_tables.causes import recorded_settings
 from paper_tables.results import DEFAULTS
 
 Only = Mapping[str, list[str]]
@@ -27,7 +27,7 @@ def values_in(table: pd.DataFrame) -> list[Values]:
         cells = DEFAULTS | {
             str(column): cell for column, cell in row.items() if pd.notna(cell) and cell != ""
         }
-        settings = json.loads(cells.get("settings", "{}"))
+        settings = recorded_settings(cells) or {}
         found.append(settings | cells | {"control": cells["control"] or "none"})
     return found
 

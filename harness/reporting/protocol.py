@@ -7,6 +7,7 @@ from baselines.rule_info import is_learned
 from harness.spec import RunSpec
 from harness.suites.file import label, load_suite
 from harness.suites.grid import Grid
+from harness.suites.selection import Selection
 
 # We chose these settings' defaults, as neither the paper nor a reproduction gives them. A run that changes one
 # is still compared with the paper.
@@ -34,12 +35,9 @@ class Departures:
 @cache
 def _paper_specs() -> dict[tuple[str, str, str], RunSpec]:
     """The paper's specs by data set, size and teleport. We take Nesterov's, which have every rule's settings."""
-    specs = (planned.spec for planned in Grid(load_suite("paper")).expand().planned_runs)
-    return {
-        (spec.dataset, spec.size, spec.teleport): spec
-        for spec in specs
-        if spec.rule == "nesterov-lie-trotter"
-    }
+    grid = Grid(load_suite("paper"), Selection(only={"rule": ["nesterov-lie-trotter"]}))
+    specs = (planned.spec for planned in grid.expand().planned_runs)
+    return {(spec.dataset, spec.size, spec.teleport): spec for spec in specs}
 
 
 def _is_assumed(spec: RunSpec, key: str, value: object) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from harness.reporting.protocol import departures
 from harness.runs.losses import LatestLosses, LossLog
 from harness.runs.output import Output
+from harness.runs.status import Status
 from harness.storage import Damaged
 from harness.suites.planned import PlannedRun
 from paper_tables.arm_names import ArmName, axis_of, labels
@@ -67,14 +68,18 @@ class LossMonitor:
             if self._name.matches(planned.axes()):
                 self._baselines[self._pairing(planned)].append(planned)
 
-    def losses(self, planned: PlannedRun) -> Losses:
+    def losses(self, status: Status) -> Losses:
         """A damaged log gives a warning, so that one file cannot hide the other runs."""
-        latest = LatestLosses()
+        planned, latest = status.planned, LatestLosses()
         try:
-            latest = self._log(planned).latest()
+            log = self._log(planned)
+            # On a network disk, the log of a running run can lag behind the record of its progress.
+            if (logged := log.latest()).step < status.step and status.state != "running":
+                return Losses(latest, warning=f"{log.path} has lost lines: restore it from a copy")
+            latest = logged
             if latest.val_step is None:
                 return Losses(latest)
-            gap, reference = self._gap(planned, latest), self._reference(planned)
+            gap, reference = self._gap(planned, latest.val_step), self._reference(planned)
             deviation = reference.largest_deviation(self._log(planned).curve()) if reference else None
         except Damaged as error:
             return Losses(latest, warning=str(error))
@@ -111,23 +116,22 @@ class LossMonitor:
 
         return max(candidates, key=likeness, default=None)
 
-    def _gap(self, planned: PlannedRun, latest: LatestLosses) -> Gap | None:
+    def _gap(self, planned: PlannedRun, val_step: int) -> Gap | None:
         if (baseline := self._baseline_of(planned)) is None:
             return None
         ours, theirs = self._log(planned), self._log(baseline)
-        their_latest = theirs.latest()
-        if latest.val_step is None or their_latest.val_step is None:
+        if (their_step := theirs.latest().val_step) is None:
             return None
-        # The run that is behind gives the step, so usually only the other one's log must be read in full.
-        step = min(latest.val_step, their_latest.val_step)
-        our_curve, their_curve = (
-            {step: last.val_loss} if last.val_step == step and last.val_loss is not None else log.curve()
-            for log, last in ((ours, latest), (theirs, their_latest))
-        )
-        if step not in our_curve or step not in their_curve:
-            our_curve, their_curve = ours.curve(), theirs.curve()
-            step = max(our_curve.keys() & their_curve.keys(), default=-1)
-        return Gap(our_curve[step] - their_curve[step], step, baseline) if step >= 0 else None
+        step = min(val_step, their_step)
+        our_loss, their_loss = ours.val_loss_at(step), theirs.val_loss_at(step)
+        if our_loss is not None and their_loss is not None:
+            return Gap(our_loss - their_loss, step, baseline)
+        # The runs validate at different steps, or one has diverged, so both logs must be read in full.
+        our_curve, their_curve = ours.curve(), theirs.curve()
+        if not (shared := our_curve.keys() & their_curve.keys()):
+            return None
+        step = max(shared)
+        return Gap(our_curve[step] - their_curve[step], step, baseline)
 
     def _reference(self, planned: PlannedRun) -> Reference | None:
         if self.against is None:

@@ -5,12 +5,14 @@ A full-size run has 30,000 lines, and only one in a hundred is a validation, so 
 
 import io
 import json
+import math
 import os
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from harness.runs.metrics_log import validation_lines
 from harness.storage import parsing
@@ -28,6 +30,7 @@ def whole_lines(content: bytes) -> bytes:
 class LatestLosses:
     """A loss is None until it has been logged, and if it was not finite."""
 
+    step: int = 0
     train_loss: float | None = None
     val_loss: float | None = None
     val_step: int | None = None
@@ -51,10 +54,25 @@ class LossLog:
                 lines = whole_lines(file.read())
                 if validations := validation_lines(lines):
                     last, validation = json.loads(lines.splitlines()[-1]), validations[-1]
-                    return LatestLosses(last.get("train_loss"), validation["val_loss"], validation["step"])
+                    losses = last.get("train_loss"), validation["val_loss"]
+                    return LatestLosses(last["step"], *losses, val_step=validation["step"])
                 if not start:
                     return LatestLosses()
                 wanted *= 8
+
+    def val_loss_at(self, step: int) -> float | None:
+        """The lines are in the order of their steps, so a binary search finds one without reading the rest."""
+        with self._opened() as file:
+
+            def line_after(offset: int) -> dict[str, Any]:
+                if file.seek(offset):
+                    file.readline()
+                line = file.readline()
+                return dict(json.loads(line)) if line.endswith(b"\n") else {"step": math.inf}
+
+            offsets = range(file.seek(0, os.SEEK_END))
+            line = line_after(bisect_left(offsets, step, key=lambda offset: line_after(offset)["step"]))
+            return line.get("val_loss") if line["step"] == step else None
 
     def curve(self) -> dict[int, float]:
         """The finite validation losses by step. A later call reads only the lines that were added since."""

@@ -9,8 +9,8 @@ from harness.launch import progress
 from harness.runs.losses import LatestLosses, LossLog
 from harness.runs.output import Output
 from paper_tables.curves import cited_reference
-from slurm import commands as slurm_commands
 from slurm.locks import locked
+from slurm.submissions import SubmissionLog
 from tests.harness.watched import command, listed, log
 
 BASELINE, NESTEROV = "gd-lie-trotter", "nesterov-lie-trotter"
@@ -31,8 +31,10 @@ def test_the_latest_losses_skip_a_line_that_is_being_written(tmp_path):
     log(run, {100: 5.0}, until=2000)  # The last validation lies far before the file's end.
     with run.metrics.open("a") as file:
         file.write('{"step": 2001, "train_loss": 7.0, "val_loss": 6')
-    assert LossLog(run.metrics).latest() == LatestLosses(1 / 2000, 5.0, 100)
+    assert LossLog(run.metrics).latest() == LatestLosses(2000, 1 / 2000, 5.0, 100)
     assert LossLog(run.metrics).curve() == {0: 11.0, 100: 5.0}
+    losses = [LossLog(run.metrics).val_loss_at(step) for step in (0, 99, 100, 2001, 9000)]
+    assert losses == [11.0, None, 5.0, None, None]
 
 
 def test_a_curve_follows_a_log_that_grows_and_is_cut_back(tmp_path):
@@ -81,6 +83,10 @@ def test_a_damaged_log_is_named_and_hides_no_other_run(tmp_path):
     runs = status(tmp_path)
     assert runs[BASELINE]["val_loss"] == 9.0
     assert f"{nesterov.metrics} is damaged" in runs[NESTEROV]["warning"]
+    nesterov.metrics.write_bytes(nesterov.metrics.read_bytes()[:1000])
+    halved = status(tmp_path)[NESTEROV]
+    assert (halved["val_loss"], halved["gap"]) == (None, None)
+    assert f"{nesterov.metrics} has lost lines" in halved["warning"]
 
 
 def test_a_run_that_strays_from_the_cited_curve_gets_a_warning_that_fails_nothing(tmp_path):
@@ -131,12 +137,13 @@ def test_watch_follows_a_run_until_it_ends_and_rarely_asks_slurm(tmp_path, monke
             run.write_result({"status": "diverged", "step": 800, "cause": "the loss was nan"})
 
     monkeypatch.setattr(status_command.time, "sleep", train_on)
-    monkeypatch.setattr(slurm_commands, "jobs_named", lambda names: asked.append(names) or [])
+    ask_squeue = SubmissionLog._ask
+    monkeypatch.setattr(SubmissionLog, "_ask", lambda *given: asked.append(ask_squeue(*given)))
     first, last = command("status", tmp_path, "--watch").out.split("1 diverged.")
     assert "9.0000" in first
     assert "2.0000  baseline" in last
     assert "█▇▆▅▄▃▂▁" in last
-    assert len(asked) <= 1
+    assert len(asked) == 1
 
 
 def test_watch_ends_quietly_at_ctrl_c(tmp_path, monkeypatch):

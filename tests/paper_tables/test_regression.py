@@ -78,3 +78,38 @@ def test_the_summary_names_the_run_and_what_changed_and_not_the_paper():
 def test_the_headline_counts_losses_and_runs(now, headline):
     runs = pd.DataFrame(now)
     assert summary(Results(runs), compare(runs, pd.DataFrame([run(), run(seed=1)]))).headline == headline
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "note"),
+    [
+        # A setting that a later release added is recorded only away from its default.
+        (
+            {"recipe": "a", "settings": '{"optim.clip": 1.0}'},
+            {"recipe": "b", "settings": '{"optim.clip": 1.0, "model.new": true}'},
+            "model.new unset → true",
+        ),
+        ({"recipe": "a", "steps": 200}, {"recipe": "b", "steps": 100, "settings": "{}"}, "steps 200 → 100"),
+        ({"recipe": "a"}, {"recipe": "b"}, "a setting or a plugin that one of the tables does not record"),
+        ({"settings": "my usual ones"}, {"settings": "others"}, None),
+        # The first release computed the validation digest differently, and had none for each split.
+        (
+            {"data_digest": "a", "validation_digest": "old"},
+            {"data_digest": "a", "validation_digest": "new", "train_data": "t", "validation_data": "v"},
+            None,
+        ),
+        (
+            {"data_digest": "a", "batch_digest": "a"},
+            {"data_digest": "b", "batch_digest": "a"},
+            "the validation data, or training data that no batch reached",
+        ),
+        (
+            {"execution": "ranks 1, threads 1"},
+            {"execution": "ranks 1, threads 1; ranks 1, threads 2"},
+            "the execution options (one run also had threads 2)",
+        ),
+    ],
+)
+def test_a_cause_is_named_as_far_as_both_tables_record_it(before, now, note):
+    [check] = compare(pd.DataFrame([run(**now)]), pd.DataFrame([run(**before)]))
+    assert check.note == (note and f"changed: {note}")
