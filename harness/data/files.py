@@ -74,8 +74,8 @@ def too_long(where: str) -> InputError:
 
 def refuse_lfs_pointer(path: Path) -> None:
     if path.is_dir():
-        for file in path.glob("*.arrow"):
-            refuse_lfs_pointer(file)
+        for shard in path.glob("*.arrow"):
+            refuse_lfs_pointer(shard)
         return
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:

@@ -51,7 +51,7 @@ class DocumentEncoder:
         return [self._content(document), self.end] if document.closed else [self._content(document)]
 
     def _content(self, document: Record) -> Tokens:
-        content = document.content
+        content: str | Tokens = document.content
         if not isinstance(content, str):  # These are GPT-2 tokens, which any other tokenizer needs as text.
             if self.tokenizer.end_of_text == GPT2_TOKENS - 1:
                 return content

@@ -26,7 +26,7 @@ _EDGE_TOKENS = 8
 
 class _Layout(NamedTuple):
     dtype: np.dtype[Any]
-    count: int | None = None  # Known only if the file has a header.
+    length: int | None = None  # Known only if the file has a header.
 
 
 _NANOGPT = _Layout(np.dtype("<u2"))

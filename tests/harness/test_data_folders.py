@@ -33,7 +33,7 @@ def write(folder, files):
 
 def sorted_out(folder, names, dataset="mine", recipe=BYTES):
     """The names in each split, and the notices."""
-    files = Corpus.locate(dataset, recipe, write(folder, dict.fromkeys(names, ""))).files
+    files = Corpus.locate(dataset, recipe, write(folder, dict.fromkeys(names, "a"))).files
     return {split: files.listed(paths) for split, paths in files.splits.items()}, "\n".join(files.notices())
 
 
@@ -100,6 +100,11 @@ def test_shards_may_differ_in_compression_and_a_gap_is_told(tmp_path):
     splits, notices = sorted_out(tmp_path, names)
     assert splits == {"train": ", ".join(names)}
     assert "2 more train shard(s)" in notices
+
+
+def test_an_empty_shard_is_named(tmp_path):
+    write(tmp_path, {"0.jsonl": jsonl(["a"]), "1.jsonl": ""})
+    assert Corpus.locate("mine", BYTES, tmp_path).files.notices() == ["empty: 1.jsonl"]
 
 
 def test_the_hubs_cache_is_read_at_one_revision_and_through_its_links(tmp_path):

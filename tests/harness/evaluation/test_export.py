@@ -27,11 +27,12 @@ def test_every_rule_exports_its_weights(tmp_path, rule):
     assert (out / "config.json").exists() == (rule == "gd-lie-trotter")
 
 
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(("tied", "activation"), [(True, "gelu"), (False, "relu")])
 @pytest.mark.parametrize("positions", ["learned", "sinusoidal", "rotary"])
-def test_transformers_gives_equal_logits(tmp_path, positions, tied):
+def test_transformers_gives_equal_logits(tmp_path, positions, tied, activation):
     transformers = pytest.importorskip("transformers")
-    run = untrained_run(tmp_path / "run", **{"model.positions": positions, "model.tied_head": tied})
+    settings = {"model.positions": positions, "model.tied_head": tied, "model.activation": activation}
+    run = untrained_run(tmp_path / "run", **settings)
     out = export(run, tmp_path / "export")
     theirs, loading = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(loading.values())
