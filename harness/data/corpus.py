@@ -90,7 +90,9 @@ class Corpus:
             )
             files = for_training(find_files(Path(origin), layout), origin, held_out)
             splits = {str(split): paths for split, paths in files.splits.items()}
-            files.remarks["empty"] = [file for file in files.used() if file.stat().st_size == 0 and file.is_file()]
+            files.remarks["empty"] = [
+                file for file in files.used() if file.stat().st_size == 0 and file.is_file()
+            ]
             identity = _identity(splits)
         elif name == EMBEDDED:
             splits, origin = embedded_corpus(), "the embedded corpus"

@@ -54,11 +54,6 @@ def has_score_on_items(run: RunFolder, task: str, shots: int, items_digest: str)
     return bool(current_score(score_file(run, task, shots), "exam", items_digest))
 
 
-def has_score_at_limit(run: RunFolder, task: str, shots: int, limit: int | None) -> bool:
-    """This weaker test needs no task data, so it can decide whether to download them."""
-    return bool(current_score(score_file(run, task, shots), "limit", limit))
-
-
 def unscored_tasks(run: RunFolder, downstream: Downstream | None = None) -> list[str]:
     """The tasks on which the run lacks a score at one of the paper's numbers of shots.
 

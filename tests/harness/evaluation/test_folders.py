@@ -74,6 +74,16 @@ def test_a_task_is_stored_at_any_number_of_shots(output, data, evaluate):
     assert evaluate(output.path, "arc_easy", data=data, shots=2, limit=6) == result
 
 
+def test_the_report_pairs_the_stored_losses(three_runs, text, evaluate, tmp_path):
+    out = shutil.copytree(three_runs, tmp_path / "out")
+    result = evaluate(out, "loss", data={"loss": text})
+    baseline, other = (run["loss"] for run in result["runs"])
+    page = (out / "report/report.md").read_text()
+    assert result["name"] == "news-2"
+    assert "news-2" in page
+    assert f"{abs(other - baseline):.4f}" in page
+
+
 def test_a_damaged_run_does_not_stop_the_others(output, text, evaluate, capsys):
     damaged, whole, _ = runs_of(output)
     damaged.weights("best").write_bytes(b"")
