@@ -74,7 +74,7 @@ class Backlog:
     path: Path
     # In order of priority. A task depends only on those before it.
     entries: dict[TaskKey, Entry] = field(default_factory=dict)
-    # How many of these jobs were in the queue when the site last refused another one.
+    # The most jobs of ours that the queue can hold, going by the site's last refusal.
     seen_limit: int | None = None
     # Why the waiting tasks are not queued, in the site's words.
     obstacle: str = ""

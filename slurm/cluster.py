@@ -12,7 +12,8 @@ from slurm.commands import NotQueued, SlurmError
 from slurm.dispatch import Dispatcher
 from slurm.executor import Executor, Outcome, Task, TaskKey, ignore
 from slurm.profile import Resources
-from slurm.submissions import Queue, SubmissionLog
+from slurm.states import Queue
+from slurm.submissions import SubmissionLog
 
 OWN_CODE = Path(__file__).parent.parent
 LONGEST_TICK_SECONDS = 10
@@ -28,6 +29,7 @@ class SlurmExecutor(Executor):
     ) -> None:
         """`resources` gives the request for a task's stage and labels. `supervisor` holds a copy of this package."""
         self.submissions, self.resources, self.supervisor, self.say = submissions, resources, supervisor, say
+        self._cancelled_earlier: set[TaskKey] = set()  # while other jobs went on
 
     def has_gpu(self, stage: str, labels: Mapping[str, str]) -> bool:
         return self.resources(stage, labels).gpus > 0
@@ -38,7 +40,7 @@ class SlurmExecutor(Executor):
             return
         with self.submissions.lock():
             self._add_to_backlog(tasks, self.submissions.queue())
-            dispatcher = Dispatcher(self.submissions, self.submissions.queue(max_age=math.inf))
+            dispatcher = Dispatcher(self.submissions, self.submissions.queue_as_last_seen())
             dispatcher.dispatch(self.say)
         if waiting := dispatcher.queue.waiting:
             self.say(f"{len(waiting)} more will be queued as jobs end ({dispatcher.backlog.obstacle})")
@@ -52,14 +54,14 @@ class SlurmExecutor(Executor):
         for task in tasks:
             entry = Entry.of(task, self.resources(task.key.stage, task.labels), self.supervisor, since)
             old, found = backlog.entries.get(task.key), states.get(task.key)
-            is_live = found is not None and found.live
+            is_live = found is not None and found.live and not found.is_superseded
             if found and found.job and is_live and task.key not in waiting and found.lacks_task_file:
                 commands.cancel([found.job])
                 is_live = False
             # An earlier job would not wait for a dependency that is queued only now.
             if found and is_live and new.isdisjoint(task.after):
                 attached[task.key.stage] += 1
-                if old is None:
+                if old is None and found.number is not None:
                     entry.since = found.number
                     backlog.append([entry])
                 continue
@@ -85,9 +87,8 @@ class SlurmExecutor(Executor):
         self.submissions.recent_seconds = math.inf  # `tick` shares this loop's answers from squeue.
         began = asked = time.monotonic()
         while True:
-            if time.monotonic() - asked >= poll or _have_ended(
-                keys, self.submissions.queue(max_age=math.inf)
-            ):
+            is_due = time.monotonic() - asked >= poll
+            if is_due or self._have_ended(keys, self.submissions.queue_as_last_seen()):
                 asked = time.monotonic()
                 if (outcomes := self._poll(keys)) is not None:
                     return outcomes
@@ -100,9 +101,10 @@ class SlurmExecutor(Executor):
             # Without the lock, a job that is just being submitted would look like one that has ended.
             with self.submissions.lock():
                 queue = self.submissions.queue()
-                if _have_ended(keys, queue):
+                if self._have_ended(keys, queue):
                     return self._outcomes(keys, queue)
-                if not _was_cancelled(queue):
+                if not self._was_cancelled(queue):
+                    self._cancelled_earlier = _cancelled(queue)
                     Dispatcher(self.submissions, queue).dispatch(self.say)
         except SlurmError as error:
             if isinstance(error, NotQueued) and not error.is_no_answer:
@@ -110,6 +112,17 @@ class SlurmExecutor(Executor):
             self.say(f"warning: {error}; trying again")  # A controller that restarts has not lost the jobs.
             time.sleep(self.resources(keys[0].stage, {}).poll_seconds)
         return None
+
+    def _have_ended(self, keys: Sequence[TaskKey], queue: Queue) -> bool:
+        if any(queue.tasks[key].live for key in keys if key in queue.tasks):
+            return False
+        return set(queue.waiting).isdisjoint(keys) or self._was_cancelled(queue)
+
+    def _was_cancelled(self, queue: Queue) -> bool:
+        """Whether the user has just ended all jobs with scancel. The waiting tasks must not take their places."""
+        return not any(job.goes_on for job in queue.jobs) and bool(
+            _cancelled(queue) - self._cancelled_earlier
+        )
 
     def _outcomes(self, keys: Sequence[TaskKey], queue: Queue) -> dict[TaskKey, Outcome]:
         self.submissions.close_if_idle(queue)
@@ -122,18 +135,13 @@ class SlurmExecutor(Executor):
         return self.submissions.cancel()
 
 
-def _was_cancelled(queue: Queue) -> bool:
-    """Whether the user has ended all jobs with scancel. The waiting tasks must not take their places then."""
-    if any(job.goes_on for job in queue.jobs):
-        return False
-    served = [key for key in queue.served if key not in queue.hopeless]
-    last = max(served, key=lambda key: queue.served[key].number, default=None)
+def _cancelled(queue: Queue) -> set[TaskKey]:
+    """The tasks whose jobs are ending or have ended for no reason of their own or of the site's."""
+    stopped = {
+        key: one for key, one in queue.served.items() if not (one.live and one.job and one.job.goes_on)
+    }
     return (
-        last is not None and last not in queue.cut_off and queue.served[last].outcome().kind == "interrupted"
+        {key for key, one in stopped.items() if one.outcome().kind == "interrupted"}
+        - queue.hopeless
+        - queue.cut_off
     )
-
-
-def _have_ended(keys: Sequence[TaskKey], queue: Queue) -> bool:
-    if any(queue.tasks[key].live for key in keys if key in queue.tasks):
-        return False
-    return set(queue.waiting).isdisjoint(keys) or _was_cancelled(queue)

@@ -131,11 +131,20 @@ def _run_by_supervisor(command: Sequence[str], script: str, notes: Path) -> subp
 
 
 @cache
-def configuration(cluster: str) -> dict[str, str]:
-    """What `scontrol show config` says, or nothing at a site that hides it."""
-    with suppress(SlurmError):
+def _configuration(cluster: str) -> dict[str, str]:
+    try:
         text = run("scontrol", *on(cluster), "show", "config")
-        return dict(re.findall(r"^(\w+)\s+= (.*)$", text, re.MULTILINE))
+    except SlurmError as error:
+        if error.is_no_answer:
+            raise
+        return {}
+    return dict(re.findall(r"^(\w+)\s+= (.*)$", text, re.MULTILINE))
+
+
+def configuration(cluster: str) -> dict[str, str]:
+    """What `scontrol show config` says, or nothing if the site hides it or is too busy just now."""
+    with suppress(SlurmError):
+        return _configuration(cluster)
     return {}
 
 
@@ -185,11 +194,14 @@ def submit(script: str, cluster: str = "") -> tuple[str, str] | None:
 
 
 def dry_run(script: str, cluster: str = "") -> None:
-    """Asks whether the script could ever run, without queueing it. Some impossible jobs would wait for ever."""
+    """Asks whether the script could ever run, without queueing it. Some impossible jobs would wait for ever.
+
+    A busy controller or a full queue says nothing against the script.
+    """
     try:
         run("sbatch", *on(cluster), "--test-only", script=script)
     except SlurmError as error:
-        if not is_full_queue(error, cluster):
+        if "timed out" not in str(error) and not is_full_queue(error, cluster):
             raise
 
 

@@ -18,7 +18,8 @@ from slurm.backlog import Entry
 from slurm.commands import NotQueued, QueuedJob, SlurmError
 from slurm.executor import TaskKey
 from slurm.locks import Busy, locked
-from slurm.submissions import Queue, SubmissionLog, Submitted
+from slurm.states import Queue, Submitted
+from slurm.submissions import SubmissionLog
 
 SBATCH_TRIES = 3
 # The last job waits this long for room in the queue, since nothing would queue the rest once it has gone.
@@ -34,7 +35,7 @@ class Dispatcher:
 
     def _save(self) -> None:
         self.backlog.write()
-        self.queue = self.log.queue(max_age=math.inf)
+        self.queue = self.log.queue_as_last_seen()
 
     def dispatch(self, say: Callable[[str], None]) -> None:
         """Raises `SlurmError` for a refusal that will not pass as jobs end."""
@@ -44,7 +45,7 @@ class Dispatcher:
         before = Counter(key.stage for key in self.queue.waiting)
         try:
             self._fill_queue()
-            # These go last, so that some job is left to try again if this process is killed.
+            # Superseded jobs are cancelled last, since they would dispatch again if this process were killed.
             if superseded := self._superseded_jobs():
                 commands.cancel(superseded)
                 self.queue = self.log.queue()
@@ -59,20 +60,19 @@ class Dispatcher:
                 say(f"{stage}: queued {queued[stage]} job(s) as {', '.join(arrays)}")
 
     def _renew_cut_off_tasks(self) -> None:
-        """Asks for new jobs for them, and for the tasks that depend on them, whose jobs would not wait for those."""
-        renewed = set(self.queue.cut_off)
+        """Asks for new jobs for them and for their dependents, whose present jobs wait for the old ones."""
+        renewed: set[TaskKey] = set()
         for key, entry in self.backlog.entries.items():
             if (old := self.queue.served.get(key)) is None:
                 continue
-            if key not in renewed:
-                lost_a_need = not renewed.isdisjoint(entry.needs)
-                if not lost_a_need and renewed.isdisjoint(entry.after):
-                    continue
-                # SLURM cancels a job whose need has not finished. Any other cancelled job was the user's choice.
-                if not (lost_a_need or old.live or old.outcome().kind == "finished"):
-                    continue
+            # SLURM cancels a job whose need has not finished. Any other cancelled job was the user's choice.
+            lost_a_need = not renewed.isdisjoint(entry.needs)
+            runs_too_early = not renewed.isdisjoint(entry.after) and (
+                old.live or old.outcome().kind == "finished"
+            )
+            if key in self.queue.cut_off or lost_a_need or runs_too_early:
                 renewed.add(key)
-            entry.since = self.log.next_number()
+                entry.since = self.log.next_number()
         self._save()
         for key in renewed:
             self.queue.newest[key].note("superseded")
@@ -90,9 +90,10 @@ class Dispatcher:
             if jobs > 1:
                 jobs = min(jobs, commands.largest_array(resources.cluster.partition(",")[0]))
             # Where the limit is unknown, halving the array finds what fits.
-            while jobs > 0 and not self._fits(group[: jobs * resources.tasks_per_job], jobs):
+            while jobs > 0 and not self._try_to_queue(group[: jobs * resources.tasks_per_job], jobs):
                 jobs = min(jobs // 2, self._room(group[0]))
             if jobs <= 0:
+                self.backlog.obstacle = self.backlog.obstacle or "waiting for room in the queue"
                 return
         self.backlog.obstacle = ""
 
@@ -148,15 +149,13 @@ class Dispatcher:
         if self.backlog.seen_limit is not None:
             # The user's other jobs count too, so there may be more room than there was. One more job tests that.
             room = min(room, max(1, self.backlog.seen_limit - in_queue))
-        if room >= len(self.queue.waiting):
-            return room
-        # Jobs that would only wait for their turn under max_jobs would waste the room that there is.
-        if resources.max_jobs:
+        # Arrays take turns under max_jobs. Small ones would then run one by one, so they wait in the backlog.
+        comes_piecemeal = room < len(self.queue.waiting) or self._predecessors([entry])
+        if resources.max_jobs and comes_piecemeal:
             room = min(room, resources.max_jobs - len(self._of_stage(entry.key.stage)))
-        self.backlog.obstacle = self.backlog.obstacle or "waiting for room in the queue"
         return room
 
-    def _fits(self, entries: Sequence[Entry], jobs: int) -> bool:
+    def _try_to_queue(self, entries: Sequence[Entry], jobs: int) -> bool:
         """Queues the tasks as one array. False if the site's limit on queued jobs leaves no room for it."""
         cluster = self._cluster_for(entries[0]) or ""
         for tries in itertools.count(1):
@@ -172,7 +171,7 @@ class Dispatcher:
                 self.backlog.seen_limit = sum(job.goes_on for job in self.queue.jobs) + jobs - 1
                 return False
             break
-        self.queue = self.log.queue(max_age=math.inf)
+        self.queue = self.log.queue_as_last_seen()
         return True
 
     def _submit(self, entries: Sequence[Entry], jobs: int, cluster: str) -> None:
@@ -203,14 +202,21 @@ class Dispatcher:
 
 
 def _dispatch_once(log: SubmissionLog) -> bool:
-    """Returns whether tasks are left that no other job will queue."""
+    """Returns whether tasks may be left that no other job will queue."""
     with log.lock():
         if not log.backlog_file.exists():  # `cancel` has removed it.
             return False
-        dispatcher = Dispatcher(log, log.queue())
-        dispatcher.dispatch(print)
+        try:
+            dispatcher = Dispatcher(log, log.queue())
+            dispatcher.dispatch(print)
+        except SlurmError as error:
+            if not error.is_no_answer:
+                raise
+            print(f"{error}; trying again")
+            return True
     queue = dispatcher.queue
-    return bool(queue.waiting) and not any(one.live and one.number >= 0 for one in queue.tasks.values())
+    will_run = set(queue.served) - queue.hopeless - queue.cut_off
+    return bool(queue.waiting) and not any(queue.served[key].live for key in will_run)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -32,6 +32,7 @@ RESERVED = {
     "time": "time_limit",
     **dict.fromkeys(("dependency", "error", "job-name", "open-mode", "output")),
 }
+GPU_COUNTS = frozenset({"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task"})
 
 
 def _minutes(limit: object) -> object:
@@ -155,13 +156,16 @@ class Resources(BaseModel):
         sbatch = {name: value for name, value in self.sbatch_options.items() if not _is_about_gpus(name)}
         if others := [part for part in _gres_parts(self.sbatch_options) if not part.startswith("gpu")]:
             sbatch["gres"] = ",".join(others)
+        return self.model_copy(update={"sbatch": sbatch}).without_srun_options(_is_about_gpus)
+
+    def without_srun_options(self, is_unwanted: Callable[[str], bool]) -> Self:
         srun, is_kept = [], True
         for word in self.srun_arguments:
             if word.startswith("-"):  # Any other word is the value of the option before it.
-                is_kept = not _is_about_gpus(_option_name(word.partition("=")[0]))
+                is_kept = not is_unwanted(_option_name(word.partition("=")[0]))
             if is_kept:
                 srun.append(shlex.quote(word))
-        return self.model_copy(update={"sbatch": sbatch, "srun": tuple(srun)})
+        return self.model_copy(update={"srun": tuple(srun)})
 
     def describe(self) -> str:
         workers = f"{self.job_gpus} GPU(s)" if self.gpus else f"{self.ranks_per_node} rank(s) without a GPU"
@@ -184,8 +188,7 @@ def _gres_parts(options: Mapping[str, object]) -> list[str]:
 
 
 def asks_for_gpus(options: Mapping[str, object]) -> bool:
-    counts = {"gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task"}
-    return bool(counts & set(options)) or any(part.startswith("gpu") for part in _gres_parts(options))
+    return bool(GPU_COUNTS & set(options)) or any(part.startswith("gpu") for part in _gres_parts(options))
 
 
 def _options_as_keys(values: dict[str, Any]) -> dict[str, Any]:
@@ -199,12 +202,11 @@ def _options_as_keys(values: dict[str, Any]) -> dict[str, Any]:
     per_node = values["node_gpus"] or values["gpus"]
     counts = {"gres": per_node, "gpus-per-node": per_node, "gpus-per-task": 1}
     for name, count in (counts | {"gpus": per_node} if values["nodes"] == 1 else counts).items():
-        prefix = "gpu:" if name == "gres" else ""
-        if values["gpus"] and (
-            same := re.fullmatch(rf"{prefix}(?:([^:,]+):)?{count}", str(options.get(name)))
-        ):
+        parts = str(options.get(name, "")).split(",")
+        pattern = re.compile(rf"{'gpu:' if name == 'gres' else ''}(?:([^:]+):)?{count}")
+        if values["gpus"] and (same := next(filter(None, map(pattern.fullmatch, parts)), None)):
             keys |= {"gpu_request": name, "gpu_type": same[1] or values["gpu_type"]}
-            del options[name]
+            options[name] = ",".join(part for part in parts if part != same[0]) or False
     return values | keys | {"sbatch": options}
 
 
@@ -214,6 +216,10 @@ class Override(BaseModel):
     when: dict[str, Choices]
     environment: dict[str, str] = {}
     sbatch: dict[str, str | int | bool] = {}
+
+    @property
+    def names_a_cluster(self) -> bool:
+        return "cluster" in self.values or "clusters" in map(_option_name, self.sbatch)
 
     @property
     def values(self) -> dict[str, Any]:

@@ -50,6 +50,17 @@ class Script:
             srun.append("--gpu-bind=none")  # NCCL needs each rank to see the other ranks' GPUs.
         return [*srun, *asked.srun_arguments]
 
+    def _dispatch(self) -> str:
+        """The command with which an ending job queues the waiting tasks."""
+        extra = self.resources.srun_arguments
+        # Where srun itself starts the container, the profile's Python exists only within a step.
+        in_container = any(word.startswith("--container") for word in extra)
+        srun = (
+            ["srun", "--overlap", "--nodes=1", "--ntasks=1", "--export=ALL", *extra] if in_container else []
+        )
+        module = shlex.join(["-m", "slurm.dispatch", str(self.folder.parent)])
+        return f"{shlex.join(srun)} {self._python(self.supervisor)} {module}".lstrip()
+
     def _command(self) -> str:
         """The supervisor with its settings, then srun, the profile's launcher, and Python."""
         asked = self.resources
@@ -62,7 +73,7 @@ class Script:
             "may_requeue": int(asked.requeue),
             "task_gpus": asked.total_ranks,
             "billed_gpus": asked.billed_ranks,
-            "dispatch": f"{self._python(self.supervisor)} -m slurm.dispatch {shlex.quote(str(self.folder.parent))}",
+            "dispatch": self._dispatch(),
         }
         lines = [
             shlex.join(["exec", "bash", str(self.supervisor / "slurm" / "supervise.sh")]),

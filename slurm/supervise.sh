@@ -14,7 +14,7 @@ job=${job:-$SLURM_JOB_ID}
 job_log=$folder/${job}_0_log.out
 # These are indexed by task. `again` holds the reason why a task has to run once more.
 declare -a step=() notes=() log=() beat=() quiet=() again=() restarted=()
-status=0 faulty= deadline= got_term= was_resumed=
+status=0 faulty= deadline= terms=0 terms_seen=0 was_resumed=
 
 noted() { compgen -G "$1" >/dev/null; }
 say() { echo "supervisor: $2" >>"${log[$1]}"; }
@@ -30,19 +30,27 @@ with_retries() {
   "$@"
 }
 
-# Fails once SLURM has begun to end or requeue this job. If squeue does not answer, the job counts as running.
+# Fails once SLURM has begun to end or requeue this job. It also sets `restarts`, and `preempted` to a time if
+# the job is being preempted. If squeue does not answer, the job counts as running unless it has had a SIGTERM.
 is_running() {
   read -r state restarts preempted < <(
     with_retries squeue -h -t all -j "$job" -O State:30,RestartCnt:10,PreemptTime:30
-  ) || state=RUNNING restarts=0 preempted=
+  ) || { restarts=0 preempted=; ((terms == 0)); return; }
   [[ $state == RUNNING ]]
 }
 
+# Succeeds if the site has ended this job, and not the user.
+was_ended_by_site() { grep '\*\*\* JOB ' "$job_log" | tail -n 1 | grep -qE 'DUE TO (PREEMPTION|NODE FAILURE)'; }
+
 # Runs a SLURM command that Python has asked for in the given folder: see commands.py.
 run_requested_command() {
+  local result
   mv "$1/command" "$1/command.sh"
-  bash "$1/command.sh" <"$1/command.in" >"$1/command.out" 2>"$1/command.err"
-  echo $? >"$1/command.status"
+  # The reply must come before Python stops waiting, or it would be taken for that of the next command.
+  timeout 100 bash "$1/command.sh" <"$1/command.in" >"$1/command.out" 2>"$1/command.err"
+  result=$?
+  ((result == 124)) && echo "the command timed out" >>"$1/command.err"
+  echo "$result" >"$1/command.status"
 }
 
 start() {
@@ -82,7 +90,8 @@ conclude() {
     again[i]="SLURM ended the job"
   elif tail -n 20 "${log[i]}" | grep -qiE 'oom.kill|exceeded.* memory limit'; then
     give_up "$i" "the job ran out of memory: raise the profile's memory_gb"
-  elif ! noted "$here/started" && [[ ! $stall ]] && ((exit_status < 128)); then
+  elif ! noted "$here/started" && [[ ! $stall ]] && ((exit_status < 128)) &&
+    ! tail -n 5 "${log[i]}" | grep -q 'srun: .*timed out'; then
     give_up "$i" "the job's Python did not start"
   else
     cause="${stall:-$(cat "$here"/fault.* 2>/dev/null | head -n 1)}"
@@ -144,8 +153,8 @@ watch_tasks() {
       echo "$idle" >"$folder/idle-$job-${SLURM_RESTART_COUNT:-0}"
     fi
     for i in "${!step[@]}"; do watch_task "$i" "$seconds"; done
-    if [[ $got_term ]]; then
-      got_term=
+    if ((terms > terms_seen)); then
+      terms_seen=$terms
       is_running || return 1
     fi
   done
@@ -167,7 +176,10 @@ nodes_to_avoid() {
 # Fails if the profile or the site forbids requeueing. The site's refusal is final, so it is not retried.
 requeue() {
   local answer=
-  ask() { answer=$(scontrol requeue "$job" 2>&1) || [[ $answer == *disabled* || $answer == *denied* ]]; }
+  ask() {
+    is_running || leave_on_slurms_order # Requeueing a cancelled job would revive it.
+    answer=$(trap '' TERM; scontrol requeue "$job" 2>&1) || [[ $answer == *disabled* || $answer == *denied* ]]
+  }
   ((may_requeue)) && with_retries ask && [[ $answer != *disabled* && $answer != *denied* ]]
 }
 
@@ -178,6 +190,10 @@ queue_waiting_tasks() {
   (trap '' TERM USR2; export JOB_NOTES=$here; eval "$dispatch" 2>&1 | sed 's/^/supervisor: /') &
   python=$!
   while kill -0 "$python" 2>/dev/null; do
+    if ((terms > terms_seen)); then
+      terms_seen=$terms
+      is_running || was_ended_by_site || exit 1 # A cancelled job must not queue more jobs.
+    fi
     if [[ -e $here/command ]]; then run_requested_command "$here"; else sleep 0.1; fi
   done
   rm -rf "$here"
@@ -193,13 +209,16 @@ replace_job() {
   queue_waiting_tasks
 }
 
+note_requeued() { for task in "${!again[@]}"; do : >"$folder/notes/$task/requeued"; done; }
+
 # SLURM is ending the job, and kills whatever still runs after its KillWait. Meanwhile the ranks try to save.
 leave_on_slurms_order() {
   local i
   for i in "${!step[@]}"; do again[i]="SLURM ended the job"; done
   if ((restarts > ${SLURM_RESTART_COUNT:-0})); then
-    again=() # SLURM has requeued the job.
-  elif grep '\*\*\* JOB ' "$job_log" | tail -n 1 | grep -qE 'DUE TO (PREEMPTION|NODE FAILURE)'; then
+    note_requeued
+    again=()
+  elif was_ended_by_site; then
     replace_job
   fi
   for i in "${!step[@]}"; do wait "${step[i]}"; done
@@ -209,13 +228,14 @@ leave_on_slurms_order() {
 
 clock=0
 trap 'deadline=$((clock + warning_seconds * 9 / 10))' USR2
-trap 'got_term=1' TERM
+trap '((++terms))' TERM
 trap 'was_resumed=1' CONT
 
 first=$((${SLURM_ARRAY_TASK_ID:-0} * per_job))
 for ((task = first; task < first + per_job; task++)); do
   [[ -e $folder/task-$task.pkl ]] || break
   mkdir -p "$folder/notes/$task" || exit 1
+  rm -f "$folder/notes/$task/requeued"
   if ((per_job > 1)); then log[task]=$folder/task-$task.log; else log[task]=$job_log; fi
   if [[ -e $folder/notes/$task/superseded ]]; then
     end "$task"
@@ -232,18 +252,18 @@ fi
 # A job that exits during a preemption's grace time has failed, and is not requeued. So it waits to be ended.
 while is_running && [[ $preempted == [0-9]* ]]; do
   sleep 60 &
-  [[ $got_term ]] || wait $!
-  got_term=
+  ((terms > terms_seen)) || wait $!
+  terms_seen=$terms
 done
-[[ $state == RUNNING ]] || leave_on_slurms_order # Requeueing a cancelled job would revive it.
-
 avoided=$([[ $faulty ]] && nodes_to_avoid)
-trap '' TERM # Requeueing sends this script SIGTERM, but it may still have nodes to exclude.
 if requeue; then
   for task in "${!again[@]}"; do say "$task" "${again[task]}: requeued"; done
-  [[ $avoided ]] && scontrol update JobId="$job" ExcNodeList="$avoided"
+  note_requeued
+  # Requeueing sends SIGTERM to all of the job's processes.
+  [[ $avoided ]] && (trap '' TERM; scontrol update JobId="$job" ExcNodeList="$avoided")
   exit 0
 fi
+is_running || leave_on_slurms_order
 replace_job "$avoided"
 for task in "${!again[@]}"; do end "$task"; done
 exit 1

@@ -29,7 +29,7 @@ from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, hours, print_json, say
 from harness.training.metrics import finite
 from slurm import site
-from slurm.cluster import SlurmExecutor
+from slurm.cluster import OWN_CODE, SlurmExecutor
 from slurm.executor import Executor, Outcome, Task, TaskKey
 from slurm.locks import locked
 
@@ -119,6 +119,11 @@ def _executor(
     short = {"time_limit": min(asked.time_limit, MINUTES), "warning_seconds": min(asked.warning_seconds, 60)}
     resources = asked.model_copy(update=short | {"retries": 0})
     return SlurmExecutor(output.submissions, lambda *_: resources, code, say), asked.total_ranks
+
+
+def _submission(cluster: ClusterProfile, output: Output, planned: PlannedRun) -> tuple[str, str]:
+    asked = cluster.resources("train", planned.labels())
+    return asked.cluster, output.submissions.script("train", OWN_CODE, OWN_CODE, asked).text()
 
 
 def _run_job(executor: Executor, rehearsal: Rehearsal, code: Path, report: Report) -> None:
@@ -218,6 +223,7 @@ def _rehearse(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, repo
         ],
         undisturbed=output.run(run).path,
         paused=paused.run(run).path,
+        submission=_submission(target, output, largest) if isinstance(target, ClusterProfile) else None,
     )
     say(f"Rehearsing {run.title} in {output.path}")
     with locked(rehearsal.lock):

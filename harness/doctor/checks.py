@@ -49,6 +49,8 @@ class Rehearsal:
     # The same short run in two output folders. One is trained in one go, and the other is paused and resumed.
     undisturbed: Path
     paused: Path
+    # The cluster and the script of a training job, which the job tries out. A workstation has none.
+    submission: tuple[str, str] | None = None
     host: str = field(default_factory=socket.gethostname)  # the submitter's
 
     @property
@@ -138,6 +140,19 @@ def _locks(job: Job, rehearsal: Rehearsal) -> Finding:
     if hosts["submitter"] == hosts["job"]:
         summary += "; that is one host, so nothing is known of a second one"
     return Finding(summary, "warning" if parts == ["lease"] else "ok", {"parts": parts, **hosts})
+
+
+def _sbatch(job: Job, rehearsal: Rehearsal) -> Finding:
+    from slurm import commands
+
+    if rehearsal.submission is None or job.rank > 0:
+        return Finding("not needed on this machine")
+    cluster, script = rehearsal.submission
+    try:
+        commands.dry_run(script, cluster)
+    except commands.SlurmError as error:
+        return Finding(f"jobs cannot queue further jobs: {error}", "warning")
+    return Finding("jobs can queue further jobs")
 
 
 def _driver(job: Job, rehearsal: Rehearsal) -> Finding:
@@ -302,6 +317,12 @@ CHECKS = (
         "as long as the hosts' clocks agree to within a minute",
     ),
     Check(
+        "sbatch",
+        _sbatch,
+        "keep `reproduce` waiting if the site limits queued jobs or cancels preempted ones, and for sweeps "
+        "and budgets",
+    ),
+    Check(
         "driver",
         _driver,
         "ask for GPUs with bf16 in the profile, give a container --nv, and install a build of torch that "
@@ -340,7 +361,7 @@ CHECKS = (
     Check(
         "requeue",
         _requeue,
-        "if the site forbids both requeueing and sbatch on compute nodes, keep `reproduce` waiting",
+        "if the site forbids requeueing, set requeue = false in the profile",
     ),
     Check(
         "same bits",

@@ -27,7 +27,7 @@ from harness.terminal import say
 from slurm import commands
 from slurm.cluster import OWN_CODE, SlurmExecutor
 from slurm.executor import Executor
-from slurm.profile import Profile, Resources
+from slurm.profile import GPU_COUNTS, Profile, Resources
 
 BUILT_IN = Path(slurm.__file__).parent / "profiles"
 STAGES = ("prepare", "train", "evaluate", "report")
@@ -51,6 +51,8 @@ def _from_environment(profile: Profile) -> Profile:
         or (is_own_python and name in _FOR_OWN_PYTHON)
     }
     cluster = profile.cluster or os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+    if not cluster and any(override.names_a_cluster for override in profile.override):
+        cluster = commands.own_cluster()  # Otherwise a job would follow its dependencies to their cluster.
     return profile.model_copy(update={"environment": inherited | profile.environment, "cluster": cluster})
 
 
@@ -120,6 +122,10 @@ class ClusterProfile:
             return resources
         if stage == "evaluate" and resources.gpus > 1:  # Each evaluation takes one of the job's GPUs.
             resources = resources.model_copy(update={"gpus": 1, "node_gpus": resources.job_gpus})
+        if (
+            stage == "evaluate"
+        ):  # These would count the GPUs of a training run. Without them, srun takes the job's.
+            resources = resources.without_srun_options(lambda name: name in {*GPU_COUNTS, "gres"})
         if resources.total_ranks > 1:
             raise InputError(
                 f"{self.origin} gives the {stage} stage {resources.total_ranks} ranks, and it takes one"

@@ -80,6 +80,8 @@ class Launch:
         later = self._left_for_later()
         continuation = [self._continuation(current, later)] if later and current.tasks else []
         current.executor.submit([*current.tasks, *continuation])
+        if current.tasks and (stranded := self.output.submissions.stranded()):
+            raise InputError(f"{stranded}. Repeat the command later, or leave out --no-wait to wait for room")
         return later
 
     def missing_scores(self) -> list[TaskKey]:

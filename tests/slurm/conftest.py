@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,7 +65,9 @@ class Trial:
     def profile(self, **keys):
         lines = ["export GLOO_SOCKET_IFNAME=lo", f"export PACE={self.pace}", *keys.pop("setup", [])]
         keys = {"partition": "debug", "gpus": 0, "cpus": 1, "poll_seconds": 2, "setup": lines} | keys
-        (self.folder / "site.toml").write_text("\n".join(f"{k} = {json.dumps(v)}" for k, v in keys.items()))
+        (self.folder / "site.toml").write_text(
+            "\n".join(f"{k} = {json.dumps(v)}" for k, v in keys.items() if v is not None)
+        )
         return self.folder / "site.toml"
 
     def container(self):
@@ -91,7 +94,7 @@ class Trial:
         return self.cli("status", self.out, "--json").json["runs"]
 
     def drained(self):
-        until(lambda: not any(job.live for job in self.output.submissions.latest().values()), 300)
+        until(lambda: time.sleep(0.3) or not self.output.submissions.queue().jobs, 300)
 
     def rank(self, number):
         """The Python process of one rank of this trial's job."""

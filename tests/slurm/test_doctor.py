@@ -15,7 +15,7 @@ def doctor(trial):
 
 def test_a_good_profile_passes_and_its_speed_reaches_plan(doctor, trial):
     shown = doctor(code=0, nodes=2)
-    assert shown.count("ok  ") == 13
+    assert shown.count("ok  ") == 14
     assert "2 ranks agree" in shown
     planned = trial.cli(
         "plan", "--cluster", trial.profile(), "--json", env={"YURIIBENCH_CACHE": trial.folder / "cache"}

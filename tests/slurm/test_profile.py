@@ -130,6 +130,12 @@ def about_gpus(options):
             "--gpus-per-task=1",
             "",
         ),
+        (
+            "gpus = 2\nsbatch = { gres = 'gpu:2,nvme:1' }\nsrun = ['--gpus-per-node=2']",
+            "--gres=gpu:2,nvme:1 --gpus-per-node=2",
+            "--gres=gpu:1,nvme:1",
+            "--gres=nvme:1",
+        ),
         ("gpu_request = 'none'", "", "", ""),
         ("sbatch = { gres = 'tmp:9G' }", "--gres=gpu:1,tmp:9G", "--gres=gpu:1,tmp:9G", "--gres=tmp:9G"),
         ("sbatch = { gres = 'gpu:1,tmp:9G' }", "--gres=gpu:1,tmp:9G", "--gres=gpu:1,tmp:9G", "--gres=tmp:9G"),

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slurm
 
 def test_a_run_that_a_release_paused_on_slurm_resumes_to_the_same_bits(release, trial):
     assert release.undisturbed.finished  # this also makes the token files, which saves a job
-    on_slurm = ["--cluster", trial.profile(), "--no-wait"]
+    on_slurm = ["--cluster", trial.profile(poll_seconds=None), "--no-wait"]
     run = release.reproduce(trial.out, *on_slurm, *PAUSE, code=0)
     until(lambda: any(attempt.outcome for attempt in run.attempts()))
     assert "Cancelled 0" not in trial.cli("cancel", trial.out).out

@@ -15,6 +15,7 @@ from slurm.cluster import SlurmExecutor
 from slurm.commands import SlurmError
 from slurm.executor import Task, TaskKey
 from slurm.profile import Resources
+from slurm.states import Submitted
 from slurm.submissions import SubmissionLog
 from tests.slurm.conftest import preempt, slurm
 from tests.slurm.light_tasks import work
@@ -81,10 +82,10 @@ def site(local_slurm, tmp_path, monkeypatch):
     made = Site(tmp_path)
     monkeypatch.setenv("PATH", f"{made.bin}:{os.environ['PATH']}")
     monkeypatch.setattr(submissions, "LOOK_AGAIN_SECONDS", [0, 0.1])
-    commands.configuration.cache_clear()
+    commands._configuration.cache_clear()
     yield made
     made.log.cancel()
-    commands.configuration.cache_clear()
+    commands._configuration.cache_clear()
     until(lambda: not slurm("squeue", "-h"))
 
 
@@ -165,10 +166,10 @@ def test_a_waiting_command_queues_the_rest_where_jobs_may_not(site):
 
 
 def test_scancel_of_all_jobs_also_ends_the_tasks_that_wait(site):
-    site.submit("abc", hold="ab", submit_limit=2, partition="cancel")
-    jobs = [site.started(name)[0] for name in "ab"]
-    slurm("scancel", *jobs)
-    assert set(site.wait().values()) == {"interrupted"}
+    site.submit("abc", hold="b", submit_limit=2, partition="cancel")
+    until(lambda: len(site.log.queue().jobs) == 1)
+    slurm("scancel", site.started("b")[0])
+    assert list(site.wait().values()) == ["finished", *["interrupted"] * 3]
     assert site.drained() is None
     assert [len(site.starts(name)) for name in "abc"] == [1, 1, 0]
 
@@ -189,6 +190,29 @@ def test_a_task_continues_unattended_where_preemption_ends_its_job(keys, site):
     assert site.started("a", times=2)[0] != first
     site.release("a")
     assert site.drained() == "a"
+
+
+def test_a_preempted_task_is_known_by_its_log_once_slurm_has_forgotten_its_job(tmp_path):
+    (tmp_path / "notes/0/attempt-a").mkdir(parents=True)
+    for name in ("task-0.pkl", "notes/0/attempt-a/started"):
+        (tmp_path / name).touch()
+    ending = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00{} ***"
+    logs = {"": True, ending.format(" DUE TO PREEMPTION"): True, ending.format(""): False}
+    for text, was_cut_off in logs.items():
+        (tmp_path / "7_0_log.out").write_text(text)
+        assert Submitted(tmp_path, 0, 0, None).was_cut_off == was_cut_off
+
+
+def test_new_jobs_under_max_jobs_still_run_side_by_side(site):
+    site.submit("abc", hold="abc", requeue=False, max_jobs=2)
+    for name in "ab":
+        slurm("scancel", "--batch", "--signal=USR2", site.started(name)[0])
+    site.started("c")
+    site.release("c")
+    for name in "ab":
+        site.started(name, times=2)
+    site.release("ab")
+    assert site.drained() == "abc"
 
 
 def test_the_next_job_continues_a_task_whose_supervisor_had_no_time_to(site):
