@@ -86,7 +86,7 @@ def _count(cell: str) -> int:
     return int(value)
 
 
-def flag(cell: str) -> bool:
+def _flag(cell: str) -> bool:
     if (word := cell.casefold().removesuffix(".0")) not in YES_OR_NO:
         raise ValueError("is neither on nor off. Write on, off, true or false.")
     return YES_OR_NO[word]
@@ -130,9 +130,9 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(COUNTS, _count),
     **dict.fromkeys(LOSSES, _loss),
     **dict.fromkeys(("oracle_calls", "flops_per_step", "seconds", "gpu_hours"), number),
-    **dict.fromkeys(("tuning", *(f"{task}_complete" for task in TASKS)), flag),
+    **dict.fromkeys(("tuning", *(f"{task}_complete" for task in TASKS)), _flag),
     **{benchmark.column(score): _accuracy for benchmark in BENCHMARKS for score in SCORES},
-    "teleport": lambda cell: "on" if flag(cell) else "off",
+    "teleport": lambda cell: "on" if _flag(cell) else "off",
     "status": _status,
     "state": _status,
     "protocol": partial(_one_of, ("paper", "modified")),

@@ -92,12 +92,15 @@ def _more_runs(study: Study, checks: Sequence[Check], seeds: int) -> MoreRuns:
     missing = {arm: len(set(range(seeds)) - {run.seed for run in arm.runs}) for arm in arms}
     options = [word for axis, values in only.items() for word in ("--only", f"{axis}={','.join(values)}")]
     command = study.results.command
-    return MoreRuns(
-        count=sum(missing.values()),
-        gpu_hours=sum(count * _cost(arm, "gpu_hours") for arm, count in missing.items()),
-        seconds=sum(count * _cost(arm, "seconds") for arm, count in missing.items()),
-        command=command and f"{command} {shlex.join([*options, '--seeds', str(seeds)])}",
+    if command:
+        command += f" {shlex.join([*options, '--seeds', str(seeds)])}"
+    gpu_hours, seconds = (
+        sum(count * _cost(arm, column) for arm, count in missing.items()) for column in ("gpu_hours", "seconds")
     )
+    # The harness charges a run on a CPU for its hours as if it had one GPU.
+    if all("device cpu" in arm.first.text("execution") for arm in arms):
+        gpu_hours, seconds = 0, max(seconds, 3600 * gpu_hours)
+    return MoreRuns(sum(missing.values()), gpu_hours, seconds, command)
 
 
 def _cost(arm: Arm, column: str) -> float:
@@ -106,21 +109,24 @@ def _cost(arm: Arm, column: str) -> float:
 
 
 def _selection(study: Study, checks: Sequence[Check]) -> dict[str, list[str]]:
-    """The values of `--only` that leave out the runs which the undecided comparisons do not need."""
+    """The values of `--only` for the runs that the undecided comparisons need.
+
+    Even an axis with one value is named, as these results may be only a part of the folder.
+    """
     parts = (part for check in checks for part in check.parts if part.verdict == "inconclusive")
     needed = {key for part in parts for key in part.compares}
     runs = [arm.first for arm in study.arms if arm.key in needed]
     only = {}
-    for axis in ("dataset", "size", "rule", "teleport", "control"):
+    for axis in ("dataset", "size", "variant", "rule", "teleport", "control"):
         values = list(dict.fromkeys(_label(run, axis) for run in runs))
-        others = {_label(arm.first, axis) for arm in study.arms} - set(values)
-        if others and not any("," in value for value in values):  # `--only` splits its values at commas.
+        # `--only` splits its values at commas, and has no word for the lack of a variant.
+        if all(value and "," not in value for value in values):
             only[axis] = values
     return only
 
 
 def _label(run: Run, axis: str) -> str:
-    return run.text(axis) or "none"
+    return run.text(axis) or ("none" if axis == "control" else "")
 
 
 def _rounded(value: float) -> str:

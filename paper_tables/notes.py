@@ -78,7 +78,7 @@ def _notes_on_runs(study: Study) -> Iterator[str]:
         yield f"Runs with different settings or plugin code are never pooled as seeds: {versions}."
     baseline = study.results.report.baseline
     if lacking := baseline and join_distinct(each.label for each in study.compared if not each.baseline_name):
-        yield f"The baseline, {baseline}, was not run on {lacking}, so there are no gaps to it."
+        yield f"The baseline, {baseline}, is not among these runs on {lacking}, so they have no gaps."
     by_setting = {
         setting.label: setting.finished_runs for setting in study.settings if len(setting.finished) > 1
     }

@@ -83,7 +83,7 @@ def _lowest(setting: Setting, name_the_setting: bool) -> str:
     if gap.estimate.mean < 0:
         text = f"{gap.arm.name} has the best gap to {gap.baseline.name}"
     else:
-        text = f"no arm is better than {gap.baseline.name}, and {gap.arm.name} has the smallest gap"
+        text = f"no arm came out below {gap.baseline.name}, and {gap.arm.name} has the smallest gap"
     text += f": {gap.text} nats per token in {METRIC_TITLES[gap.metric]} loss"
     if gap.estimate.seeds == 1:
         text += ", from one seed"

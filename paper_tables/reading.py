@@ -14,7 +14,7 @@ from paper_tables.cells import (
     CURVE_PARSERS,
     NOT_GIVEN,
     column_name,
-    flag,
+    YES_OR_NO,
     name_in,
     parser_of,
     setting_value,
@@ -62,8 +62,7 @@ def read_table(path: Path, own_names: Collection[str] = (), *, is_baseline: bool
         _settle_status(record, rows[line])
     warnings += _settle_protocol(file, rows, records)
     warnings += _drop_superseded(file, records)
-    if ignored := [name for name in file.header if name and not _is_read(name)]:
-        warnings.append(f"{path}: these columns were ignored, and change no verdict: {', '.join(ignored)}.")
+    warnings += _ignored(file, rows)
     runs = pd.DataFrame(list(records.values()))
     others = {name: _numbers_if_all_are(runs[name]) for name in file.header if name and not parser_of(name)}
     return Results(runs.assign(**others), warnings=tuple(warnings))
@@ -84,7 +83,7 @@ def read_curves(path: Path, own_names: Collection[str] = ()) -> tuple[Rows, list
         if not _is_given(cells, "step"):
             raise file.error(line, "the step is empty. Give the step of every validation.")
         del cells["step"]  # It is not the length of the run.
-    return records, [*file.warnings(), *_settle_protocol(file, rows, records)]
+    return records, [*file.warnings(), *_settle_protocol(file, rows, records), *_ignored(file, rows, CURVE_PARSERS)]
 
 
 def _cells(file: CsvFile) -> Rows:
@@ -100,8 +99,15 @@ def _is_given(cells: dict[str, str], column: str) -> bool:
     return cells.get(column, "").casefold() not in NOT_GIVEN
 
 
-def _is_read(column: str) -> bool:
-    return bool(parser_of(column) or protocol.setting_in(column) or normalise(column) in YES_OR_NO_COLUMNS)
+def _ignored(file: CsvFile, rows: Rows, also_read: Collection[str] = ()) -> list[str]:
+    def is_read(column: str) -> bool:
+        if normalise(column) in YES_OR_NO_COLUMNS:  # A column called `finished` may hold dates instead.
+            cells = (cells.get(column, "").casefold().removesuffix(".0") for cells in rows.values())
+            return all(cell in YES_OR_NO or cell in NOT_GIVEN for cell in cells)
+        return bool(parser_of(column) or protocol.setting_in(column) or column in also_read)
+
+    names = ", ".join(column for column in file.header if column and not is_read(column))
+    return [f"{file.path}: these columns were ignored, and change no verdict: {names}."] if names else []
 
 
 # Checks of the table as a whole.
@@ -158,7 +164,8 @@ def _check_last_row(file: CsvFile, rows: Rows, records: Rows, is_baseline: bool)
         return
     lost_its_loss = last == len(file.lines) and not any(rows[last].get(loss) for loss in LOSSES)
     # The harness ends its tables with a line break.
-    if (lost_its_loss and records[last]["status"] == "done") or (is_baseline and "recipe" in file.header):
+    may_be_cut = "recipe" in file.header or last < len(file.lines)
+    if (lost_its_loss and records[last]["status"] == "done") or (is_baseline and may_be_cut):
         raise file.cut_off()
 
 
@@ -190,12 +197,12 @@ def _record(cells: dict[str, str], own_names: Collection[str], of_curves: bool) 
                 record[column] = cell
             else:
                 record[column] = parser(cell) if _is_given(cells, column) else DEFAULTS.get(column, math.nan)
-            if (meaning := YES_OR_NO_COLUMNS.get(normalise(column))) and _is_given(cells, column):
-                answer, target, value = meaning
-                if flag(cell) == answer:
-                    implied[target] = value
         except ValueError as error:
             raise ValueError(f"{column} {cell!r} {error}") from error
+        if meaning := YES_OR_NO_COLUMNS.get(normalise(column)):
+            answer, target, value = meaning
+            if YES_OR_NO.get(cell.casefold().removesuffix(".0")) == answer:
+                implied[target] = value
     # If any column says that the run did not finish, or that it teleported, that column wins.
     if (state := record.pop("state", "done")) != "done" and isinstance(state, str):
         implied["status"] = state

@@ -21,7 +21,7 @@ def user_claim_checks(study: Study, paper: Paper) -> Iterator[Check]:
     count = sum(max(1, sum(map(len, pairs.values()))) for _, pairs in claims)
     for claim, by_setting in claims:
         if not by_setting:
-            note = f"these results have no setting with both {claim.better} and {claim.than}"
+            note = f"these runs lack {claim.better} or {claim.than}"
             yield replace(_untested(note), name=claim.name)
         for setting, pairs in by_setting.items():
             parts = [_part(claim, pair, setting.loss, count, paper) for pair in pairs]

@@ -224,6 +224,17 @@ def test_a_row_is_judged_by_the_paper_only_if_its_own_columns_allow_it(tmp_path,
     assert len(found.warnings) == (verdict == "not-comparable")
 
 
+def test_a_column_that_only_sounds_like_a_status_is_named_as_ignored(tmp_path):
+    found = table(tmp_path, f"finished,{HEADER}2026-01-31,{ROW}")
+    assert list(found.runs["status"]) == ["done"]
+    assert found.warnings[0].endswith("change no verdict: finished.")
+
+
+def test_a_baseline_that_is_cut_in_a_rows_label_is_not_taken_to_end_with_a_footnote(tmp_path):
+    with pytest.raises(TableError, match=r"row 3: .* cut off"):
+        table(tmp_path, f"run,{HEADER}calm-fern,{ROW}bold-r", is_baseline=True)
+
+
 def test_rows_of_other_lengths_are_not_pooled_as_seeds(tmp_path):
     found = table(tmp_path, f"seed,steps,{HEADER}0,3000,{ROW}1,5000,{ROW}2,30000,{ROW}")
     assert {check.version: check.seeds for check in judge(found) if check.kind == "level"} == {

@@ -1,6 +1,7 @@
 """A user's own claims and baseline, the fairness flags, and the advice on seeds."""
 
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -250,9 +251,16 @@ def test_an_inconclusive_claim_gets_its_seeds_their_cost_and_the_command():
     assert check.as_dict()["seeds_needed"] == 21
     assert overview.notes[-2] == (
         '21 seeds would probably decide "mine wins". That takes 36 more runs and about 90 GPU-hours: '
-        "yuriibench reproduce out --only rule=gd-lie-trotter,mine --seeds 21"
+        "yuriibench reproduce out --only dataset=sotu --only size=tiny --only rule=gd-lie-trotter,mine "
+        "--only teleport=off --only control=none --seeds 21"
     )
     assert "inflates the error rate" in overview.notes[-1]
+
+
+def test_one_seed_on_a_cpu_is_told_to_run_three_and_how_long_that_takes():
+    cost = {"gpu_hours": 0.05, "execution": "device cpu, threads 1"}
+    _, overview, _ = judged(arm(gaps=[0], **cost) + arm("mine", [-0.1], **cost), MINE_WINS, command="again")
+    assert re.search("4 more runs and about 12 minutes of training: again .* --seeds 3$", overview.notes[-2])
 
 
 def test_the_papers_claims_get_that_advice_too():
@@ -273,7 +281,7 @@ def test_the_command_is_for_the_cheapest_setting_and_the_others_are_listed():
     advice = overview.notes[-2]
     assert advice.startswith(f'{tiny.seeds_needed} seeds would probably decide "mine wins" on sotu tiny (')
     assert f"({large.seeds_needed} on sotu large)" in advice
-    assert advice.endswith(f"again --only size=tiny --seeds {tiny.seeds_needed}")
+    assert re.search(f"again .* --only size=tiny .* --seeds {tiny.seeds_needed}$", advice)
 
 
 def test_without_a_difference_a_claim_seldom_holds():
