@@ -95,7 +95,8 @@ def _more_runs(study: Study, checks: Sequence[Check], seeds: int) -> MoreRuns:
     if command:
         command += f" {shlex.join([*options, '--seeds', str(seeds)])}"
     gpu_hours, seconds = (
-        sum(count * _cost(arm, column) for arm, count in missing.items()) for column in ("gpu_hours", "seconds")
+        sum(count * _cost(arm, column) for arm, count in missing.items())
+        for column in ("gpu_hours", "seconds")
     )
     # The harness charges a run on a CPU for its hours as if it had one GPU.
     if all("device cpu" in arm.first.text("execution") for arm in arms):

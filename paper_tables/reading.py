@@ -13,8 +13,8 @@ from paper_tables.cells import (
     COUNTS,
     CURVE_PARSERS,
     NOT_GIVEN,
-    column_name,
     YES_OR_NO,
+    column_name,
     name_in,
     parser_of,
     setting_value,
@@ -83,7 +83,11 @@ def read_curves(path: Path, own_names: Collection[str] = ()) -> tuple[Rows, list
         if not _is_given(cells, "step"):
             raise file.error(line, "the step is empty. Give the step of every validation.")
         del cells["step"]  # It is not the length of the run.
-    return records, [*file.warnings(), *_settle_protocol(file, rows, records), *_ignored(file, rows, CURVE_PARSERS)]
+    return records, [
+        *file.warnings(),
+        *_settle_protocol(file, rows, records),
+        *_ignored(file, rows, CURVE_PARSERS),
+    ]
 
 
 def _cells(file: CsvFile) -> Rows:
