@@ -1,0 +1,303 @@
+"""A purge or an interrupted copy hits single files. None may change a result without a word."""
+
+import errno
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+import paper_tables
+from harness import storage
+from harness.errors import InputError
+from harness.reporting.results import collect, runs_in
+from harness.runs import damage, snapshot
+from harness.runs.output import Output
+from harness.training.metrics import MetricsFile
+from harness.training.weights import load_model, load_with_step
+from slurm.job import Job
+from tests.in_process import yuriibench
+from tests.releases import ARCHIVES, SAMPLES, unpack
+from tests.tiny import StopsAfter, interrupted, losses, tiny_options, tiny_run, train_in_process
+
+OPTIONS = tiny_options("gd-lie-trotter", "off", **{"model.layers": 1, "train.steps": 6, "eval.every": 2})
+
+
+def halve(file):
+    os.truncate(file, file.stat().st_size // 2)
+
+
+def zero_second_half(file):
+    size = file.stat().st_size
+    halve(file)
+    os.truncate(file, size)
+
+
+HARMS = {
+    "deleted": Path.unlink,
+    "emptied": lambda file: os.truncate(file, 0),
+    "halved": halve,
+    "zeroed": zero_second_half,
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_figures():
+    """Drawing takes seconds, and it is the harness that decides when a report is written again."""
+
+    def write_table(results, checks, folder, **options):
+        storage.write_bytes(folder / "results.csv", results.runs.to_csv().encode())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(paper_tables, "write_report", write_table)
+        yield
+
+
+@pytest.fixture(scope="module")
+def folders(_no_figures, tmp_path_factory):
+    paused, finished = (tmp_path_factory.mktemp(state) / "out" for state in ("paused", "finished"))
+    for _ in range(2):  # It then has two checkpoints.
+        yuriibench("reproduce", *OPTIONS, "--out", paused, job=StopsAfter(steps=2), code=3)
+    shutil.copytree(paused, finished)
+    yuriibench("reproduce", *OPTIONS, "--out", finished)
+    return {"paused": paused, "finished": finished}
+
+
+@pytest.fixture
+def finished(folders, tmp_path):
+    return Output(shutil.copytree(folders["finished"], tmp_path / "out"))
+
+
+def stored_files(out):
+    """All the code snapshot's files are treated alike, so one stands for them."""
+    files = (file.relative_to(out) for file in sorted(out.rglob("*")) if file.is_file())
+    return [file for file in files if file.parts[0] != "code" or file.name == "loop.py"]
+
+
+def tables(out):
+    """Everything that a report is made from, apart from timings."""
+    results = collect(runs_in(Output.existing(out), {}))
+    columns = ["id", "status", "best_val_loss", "final_val_loss", "batch_digest", "data_digest", "hardware"]
+    curves = results.curves.reindex(columns=["step", "train_loss", "val_loss"])
+    for warning in results.warnings:
+        print(warning)
+    return [table.to_csv() for table in (results.runs[columns], curves, results.energies)]
+
+
+def weights(out):
+    [run] = Output(out).all_runs()
+    models = (load_model(run.path, which) for which in (("best", "final") if run.finished else ("latest",)))
+    return [[weight.tolist() for weight in model.parameters()] for model in models]
+
+
+def reproduced(out):
+    call = yuriibench("reproduce", *OPTIONS, "--out", out, code=None)
+    print(call.text)
+    report = out / "report" / "results.csv"
+    return call.code or (tables(out), report.read_text() == collect(runs_in(Output(out))).runs.to_csv())
+
+
+@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("state", ["paused", "finished"])
+def test_each_damaged_file_changes_nothing_or_is_named(state, harm, folders, tmp_path, capsys):
+    def observe(file):
+        out = shutil.copytree(folders[state], tmp_path / "out", copy_function=shutil.copyfile)
+        if file:
+            HARMS[harm](out / file)
+        for use in (tables, weights, reproduced):
+            damage.warn.cache_clear()
+            try:
+                outcome = use(out)
+            except InputError as error:
+                outcome = print(error)
+            yield use.__name__, outcome, "".join(capsys.readouterr())
+        shutil.rmtree(out)
+
+    undisturbed = {use: outcome for use, outcome, _ in observe(None)}
+    assert undisturbed["reproduced"] == (tables(folders["finished"]), True)
+    silent = []
+    for file in stored_files(folders[state]):
+        if harm != "deleted" and not (folders[state] / file).stat().st_size:
+            continue
+        # A checkpoint that is gone can be named only by its step.
+        names = [file.name, f"checkpoint of step {int(file.name[5:14])}"] if "step-" in file.name else [file.name]
+        for use, outcome, said in observe(file):
+            if outcome != undisturbed[use] and not any(name in said for name in names):
+                silent.append((str(file), use, said))
+    assert silent == []
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_lost_result_is_rebuilt_without_training(harm, finished):
+    [run] = finished.all_runs()
+    result, log, steps = run.result(), run.metrics.read_bytes(), [(a.from_step, a.step) for a in run.attempts()]
+    HARMS[harm](run.result_file)
+    assert "result.json was lost, and was rebuilt" in yuriibench("reproduce", *OPTIONS, "--out", finished.path).out
+    assert (run.result(), run.metrics.read_bytes()) == (result, log)
+    assert [(a.from_step, a.step) for a in run.attempts()] == steps
+    yuriibench("verify", finished.path)
+
+
+def test_a_cleaned_runs_result_is_rebuilt_from_its_log(finished):
+    [run] = finished.all_runs()
+    result = run.result()
+    yuriibench("clean", finished.path, "--yes")
+    run.result_file.unlink()
+    assert "lacks the learned scalars" in yuriibench("reproduce", *OPTIONS, "--out", finished.path).out
+    assert run.result() == {key: result[key] for key in result.keys() - {"scalars", "energies"}}
+
+
+def test_missing_cleaned_and_damaged_weights_are_told_apart(finished):
+    [run] = finished.all_runs()
+    zero_second_half(run.weights("best"))
+    for command in (["eval", run.path, "--task", "loss"], ["export", run.path, "--out", finished.path / "x"]):
+        assert "best.safetensors is damaged" in yuriibench(*command, code=2).err
+    run.weights("best").unlink()
+    yuriibench("clean", finished.path, "--yes")
+    with pytest.raises(InputError, match=r"best\.safetensors is missing"):
+        load_model(run.path, "best")
+    with pytest.raises(InputError, match="no final weights: it was cleaned"):
+        load_model(run.path, "final")
+
+
+def test_a_run_with_half_a_log_is_trained_and_not_reused(finished, tmp_path):
+    [run] = finished.all_runs()
+    expected = losses(run)
+    halve(run.metrics)
+    call = yuriibench("reproduce", *OPTIONS, "--out", tmp_path / "new", "--reuse", finished.path)
+    assert f"not reused, because {run.metrics} has lost lines" in call.err
+    assert list(map(losses, Output(tmp_path / "new").all_runs())) == [expected]
+
+
+def test_without_its_attempts_a_paused_run_still_refuses_other_text(folders, tmp_path):
+    out = shutil.copytree(folders["paused"], tmp_path / "out")
+    Output(out).all_runs()[0].attempts_file.unlink()
+    (tmp_path / "other.jsonl").write_text('{"text": "Some other words, many times over."}\n' * 200)
+    call = yuriibench("reproduce", *OPTIONS, "--out", out, "--data", f"sotu={tmp_path}/other.jsonl", code=2)
+    assert "began on other tokens" in call.err
+
+
+def test_a_lost_list_comes_back_from_its_backup_or_is_named(finished):
+    other_run = ["reproduce", *OPTIONS, "--only", "seed=1", "--out", finished.path]
+    finished.list_file.unlink()
+    assert "its backup is read" in yuriibench(*other_run).err
+    assert [planned.spec.seed for planned in finished.planned_runs()] == [0, 1]
+    finished.list_file.unlink()
+    finished.backup_file.unlink()
+    assert "suite.json is missing" in yuriibench("status", finished.path, code=2).err
+    assert "the report lacks 1 other run(s)" in yuriibench(*other_run).err
+
+
+@pytest.fixture
+def first_release(tmp_path):
+    """It has a finished run and a paused one, and neither has checksums, or digests in its log."""
+    sample = shutil.copytree(SAMPLES / "format-1", tmp_path / "sample")
+    return ["reproduce", sample / "suite.toml", "--out", sample / "out"], Output(sample / "out")
+
+
+def test_the_first_releases_result_is_rebuilt_too(first_release):
+    command, output = first_release
+    yuriibench("verify", output.path)
+    run = output.all_runs()[0]
+    stored = run.result()
+    run.result_file.unlink()
+    yuriibench(*command, "--only", "teleport=off")
+    rebuilt = run.result()
+    for key in ("scalars", "energies"):  # Another processor may give other last bits.
+        for ours, theirs in zip(rebuilt.pop(key), stored.pop(key), strict=True):
+            assert ours == pytest.approx(theirs, rel=1e-5)
+    assert rebuilt == stored
+
+
+def test_without_its_attempts_the_first_releases_run_resumes_only_on_its_own_text(first_release):
+    command, output = first_release
+    shutil.rmtree(output.all_runs()[0].path)
+    [run] = output.all_runs()
+    run.attempts_file.unlink()
+    text = output.path.parent / "text" / "train.txt"
+    original = text.read_text()
+    text.write_text(original[::-1])
+    assert "began on other tokens" in yuriibench(*command, "--only", "teleport=on", code=1).out
+    text.write_text(original)
+    yuriibench(*command, "--only", "teleport=on")
+    assert run.attempts()[-1].from_step == 5
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_run_never_resumes_with_a_damaged_snapshot(harm, tmp_path, capsys):
+    output, todays = Output(unpack(ARCHIVES[0], tmp_path)), tmp_path / "out" / "code" / "today"
+    [run], [own] = output.all_runs(), (output.path / "code").iterdir()
+    assert snapshot.snapshot_to_resume(run, todays) == own
+    HARMS[harm](own / "baselines" / "model.py")
+    assert snapshot.snapshot_to_resume(run, todays) == todays
+    assert f"the code snapshot {own} is damaged" in capsys.readouterr().err
+
+
+def test_todays_snapshot_is_restored_and_keeps_no_foreign_file(tmp_path, capsys):
+    taken = snapshot.take_snapshot(tmp_path, {})
+    (taken / "harness" / "jobs.py").unlink()
+    planted = [taken / "sitecustomize.py", taken / "harness" / "__pycache__" / "jobs.cpython-311.pyc"]
+    for file in planted:
+        storage.write_bytes(file, b"raise SystemExit")
+    assert snapshot.is_whole(snapshot.take_snapshot(tmp_path, {}))
+    assert not any(file.exists() for file in planted)
+    assert f"{taken} had lost harness/jobs.py" in capsys.readouterr().err
+
+
+@dataclass
+class MovesTheFolder(Job):
+    source: Path | None = None
+
+    @property
+    def stop_requested(self):
+        if self.source.exists():
+            self.source.rename(self.source.with_name("moved"))
+        return False
+
+
+def test_a_folder_that_is_moved_during_training_gives_one_error_and_resumes(folders, tmp_path):
+    out = shutil.copytree(folders["paused"], tmp_path / "out")
+    call = yuriibench("reproduce", *OPTIONS, "--out", out, job=MovesTheFolder(source=out), code=2)
+    assert f"{out} was moved or deleted" in call.err
+    assert not out.exists()
+    yuriibench("reproduce", *OPTIONS, "--out", tmp_path / "moved")
+    assert tables(tmp_path / "moved") == tables(folders["finished"])
+
+
+def test_a_write_that_fails_names_its_file(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    log = MetricsFile(tmp_path / "metrics.jsonl", 0, 0)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space left on device: '.*/result\.json'"):
+        storage.write_json(tmp_path / "result.json", {})
+    with pytest.raises(OSError, match=r"No space left on device: '.*/metrics\.jsonl'"):
+        log.sync()
+    log.close()
+
+
+@pytest.mark.parametrize("name", ["suite.json", "spec.json", "attempts.json", "result.json", "checksums.json"])
+@pytest.mark.parametrize("content", [[], {"format": 1}, {"format": 1, "runs": [1], "attempts": [1], "sha256": 1}])
+def test_json_of_another_shape_is_a_problem_and_no_traceback(name, content, finished):
+    next(finished.path.rglob(name)).write_text(json.dumps(content))
+    assert name in yuriibench("verify", finished.path, code=1).out
+
+
+def test_the_latest_weights_are_read_while_training_replaces_them(tmp_path, monkeypatch):
+    run = interrupted(tmp_path, tiny_run(), 2)
+    assert load_with_step(run.path, "latest")[1] == 2
+    listed = type(run).newest_checkpoints
+
+    def list_and_train_on(self):
+        monkeypatch.undo()
+        found = listed(self)
+        interrupted(tmp_path, tiny_run(), 1, 1)
+        return found
+
+    monkeypatch.setattr(type(run), "newest_checkpoints", list_and_train_on)
+    assert load_with_step(run.path, "latest")[1] == 4
+    train_in_process(tmp_path, tiny_run())
+    assert load_with_step(run.path, "latest")[1] == 12
