@@ -58,7 +58,7 @@ def _energies(model: GPT, tokens: Tensor) -> list[dict[str, float]]:
         return [
             {
                 "log_interaction": log_interaction_energy(x).mean().item(),
-                "potential": potential_energy(x).mean().item(),
+                "potential": potential_energy(x, model.settings.activation).mean().item(),
             }
             for x in model.trajectory(tokens)
         ]
