@@ -258,7 +258,8 @@ class RunFolder:
     def checksums(self) -> dict[str, str]:
         """The checksums of a finished run's files, by file name. Earlier releases did not record them."""
         stored = read_or_warn(self.checksums_file, "the run's files cannot be checked against it") or {}
-        return dict(stored.get("sha256", {}))
+        with parsing(self.checksums_file):
+            return dict(stored.get("sha256", {}))
 
     @property
     def lost_checksums(self) -> bool:
@@ -272,7 +273,7 @@ class RunFolder:
     def checked_weights(self, which: str) -> Path:
         """The file of these weights. Raises Damaged if it should be there and is not, or has changed."""
         path, expected = self.weights(which), self.checksums().get(self.weights(which).name)
-        remedy = f"restore it from a copy, or delete {self.path} to train the run again"
+        remedy = "restore it from a copy, or train the run again in another --out. Its losses still stand"
         if path.exists():
             if expected and checksum(path) != expected:
                 raise Damaged(f"{path} is damaged, as its checksum has changed: {remedy}")
@@ -295,7 +296,8 @@ class RunFolder:
         stored = (
             read_or_warn(self.removed_file, "weights that were removed on purpose count as missing") or {}
         )
-        return dict(stored.get("files", {}))
+        with parsing(self.removed_file):
+            return dict(stored.get("files", {}))
 
     def record_removal(self, files: Iterable[Path], how: str) -> None:
         write_json(self.removed_file, {"files": {file.name: how for file in files} | self.removed()})

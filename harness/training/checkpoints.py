@@ -40,8 +40,8 @@ def newest_valid(run: RunFolder, expected_step: int, warn: Callable[[str], None]
                 else f"its checkpoint of step {expected_step} is gone"
             )
             raise InputError(
-                f"the run cannot resume, as {problem}: restore {run.checkpoints} from a copy, or delete "
-                f"{run.path} to train it from the start"
+                f"the run cannot resume, as {problem}: restore {run.checkpoints} from a copy, or move "
+                f"{run.path} out of the output folder to train it from the start"
             )
         return None
     for damaged in found[: found.index(valid)]:

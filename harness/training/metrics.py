@@ -29,8 +29,8 @@ class MetricsFile:
         kept = path.read_bytes()[:length]
         if len(kept) < length or (step and not has_every_step(kept, step)):
             raise Damaged(
-                f"{path} has lost lines since the checkpoint: restore it from a copy, or delete {path.parent} "
-                "to train the run from the start"
+                f"{path} has lost lines since the checkpoint: restore it from a copy, or move {path.parent} "
+                "out of the output folder to train the run from the start"
             )
         os.truncate(path, length)
         self.file = path.open("a", buffering=1)

@@ -80,7 +80,7 @@ def rebuild_result(attempt_log: AttemptLog, files: TokenFiles, model: GPT) -> No
     if not metrics_log.has_every_step(run.metric_bytes(), spec.train.steps):
         raise Damaged(
             f"{run.result_file} is lost, and {run.metrics.name} has lost lines, so it cannot be rebuilt: restore "
-            f"them from a copy, or delete {run.path} to train the run again"
+            f"them from a copy, or move {run.path} out of the output folder to train the run again"
         )
     if threads := next(
         (old.execution["threads"] for old in reversed(attempt_log.earlier) if old.execution), 0
