@@ -1,10 +1,10 @@
 """Atomic writes, versioned JSON and digests."""
 
-import codecs
 import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import time
 import tomllib
@@ -17,9 +17,7 @@ from typing import Any
 import webencodings
 
 from harness.errors import InputError
-from slurm.locks import Busy as Busy
 from slurm.locks import confirm
-from slurm.locks import is_locked as is_locked
 from slurm.locks import locked as locked
 
 FORMAT = 1
@@ -118,11 +116,6 @@ def check_format(version: int, path: Path) -> None:
         )
 
 
-def text_encoding(start: bytes) -> str:
-    """A user's text is UTF-8, unless it starts with a UTF-16 byte-order mark."""
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-
-
 def decode_text(content: bytes) -> str:
     """A user's text is UTF-8, unless its byte-order mark says otherwise."""
     return str(webencodings.decode(content, "utf-8", errors="strict")[0])
@@ -131,12 +124,16 @@ def decode_text(content: bytes) -> str:
 def read_toml(path: Path) -> dict[str, Any]:
     """Reads a file that a user wrote, perhaps on Windows. Its `format` key is optional."""
     try:
-        content = tomllib.loads(decode_text(path.read_bytes()))
+        text = decode_text(path.read_bytes())
+        content = tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+        # The line is shown in ASCII, which spells out a no-break space or a curly quote.
+        place = re.search(r"at line (\d+)", str(error))
+        shown = ": " + ascii(text.split("\n")[int(place[1]) - 1].removesuffix("\r")[:120]) if place else ""
+        raise InputError(f"{path} is not valid TOML: {error}{shown}") from None
     version = content.pop("format", FORMAT)
     if not isinstance(version, int):
         raise InputError(f"{path}: format must be a whole number, such as {FORMAT}")

@@ -1,19 +1,14 @@
 """The command line and its jobs inside the test's process, which saves importing torch for each call."""
 
-import io
 import signal
-import sys
-from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass, field
 from unittest.mock import patch
 
-import pytest
-
-from harness import cli, jobs
+from harness import jobs
 from harness.runs import damage, snapshot
 from slurm.executor import Outcome, ignore
 from slurm.job import Interrupted, Job
 from slurm.local import LocalExecutor
+from tests.harness.watched import command
 
 
 def _run_here(job):
@@ -38,29 +33,12 @@ def _run_here(job):
     return run_all
 
 
-@dataclass
-class Call:
-    code: int
-    out: str = field(repr=False)
-    err: str = field(repr=False)
-
-    @property
-    def text(self):
-        return self.out + self.err
+def jobs_here(job=None):
+    return patch.object(LocalExecutor, "_run_all", _run_here(job))
 
 
-def yuriibench(*args, code=0, job=None):
-    """Asserts the exit code unless that is given as None."""
+def yuriibench(*words, code=0, job=None):
+    """Like `command`, but it runs the jobs here too, as this `job`."""
     damage.warn.cache_clear()
-    with (
-        patch.object(sys, "argv", ["yuriibench", *map(str, args)]),
-        patch.object(signal, "signal"),
-        patch.object(LocalExecutor, "_run_all", _run_here(job)),
-        redirect_stdout(io.StringIO()) as out,
-        redirect_stderr(io.StringIO()) as err,
-        pytest.raises(SystemExit) as exited,
-    ):
-        cli.main()
-    call = Call(exited.value.code or 0, out.getvalue(), err.getvalue())
-    assert code in (None, call.code), f"exit {call.code}\n{call.text}"
-    return call
+    with patch.object(signal, "signal"), jobs_here(job):
+        return command(*words, code=code)

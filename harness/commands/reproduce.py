@@ -1,12 +1,14 @@
 """`reproduce`: prepares the data, trains the runs that are not finished, evaluates, reports and checks."""
 
+import shlex
 import signal
 
 from harness.commands.check import FAILED, UNFINISHED, show_verdicts
 from harness.commands.status import explain_trouble
 from harness.launch.rounds import Launch
 from harness.reporting.report import refresh_report
-from harness.runs.as_suite import require_safe_to_train
+from harness.runs.as_suite import require_safe_to_train, source_folder
+from harness.runs.output import Output
 from harness.runs.status import FINISHED, statuses
 from harness.terminal import hours, notice, say
 
@@ -40,6 +42,12 @@ def _queue(launch: Launch) -> int:
     return 0
 
 
+def _comparison(launch: Launch, source: Output) -> str:
+    only = [("--only", f"{axis}={','.join(values)}") for axis, values in launch.grid.selection.only.items()]
+    words = ["yuriibench", "check", str(launch.output.shown), "--against", str(source.path)]
+    return shlex.join([*words, *(word for option in only for word in option)])
+
+
 def _conclude(launch: Launch) -> int:
     launch.output.require_in_place()
     output, expansion = launch.output, launch.expand()
@@ -52,6 +60,8 @@ def _conclude(launch: Launch) -> int:
     for failure in failures:
         say(f"failed: {failure}")
     print(f"\nReport: {output.shown / page.relative_to(output.path)}")
+    if (source := source_folder(launch.grid)) and source.path != output.path:
+        print(f"Compare with the original: {_comparison(launch, source)}")
     if checks_fail or failures or any(status.state == "failed" for status in found):
         return FAILED
 

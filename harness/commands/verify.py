@@ -69,7 +69,7 @@ def _replay(
 
     # All the data comes first, so that a missing data set is refused before any training.
     by_digest = {output.run(planned).data_digest(): planned for planned in planned_runs}
-    tokens = {digest: _token_files(grid, planned, digest) for digest, planned in by_digest.items()}
+    tokens = {digest: _token_files(grid, output, planned, digest) for digest, planned in by_digest.items()}
     runs = [output.run(planned) for planned in planned_runs]
     return {
         run.path.name: replay(run, tokens[run.data_digest()], grid.registry, steps)
@@ -77,7 +77,7 @@ def _replay(
     }
 
 
-def _token_files(grid: Grid, planned: PlannedRun, digest: str | None) -> "TokenFiles":
+def _token_files(grid: Grid, output: Output, planned: PlannedRun, digest: str | None) -> "TokenFiles":
     from harness.data.corpus import DATASETS
     from harness.data.tokens import TokenFiles, cached_tokens
     from harness.launch.inputs import Inputs
@@ -88,7 +88,7 @@ def _token_files(grid: Grid, planned: PlannedRun, digest: str | None) -> "TokenF
     if files is None:
         if dataset not in (*DATASETS, *grid.data.corpora):
             raise InputError(f"{planned.title} cannot be replayed, as {dataset} is not built in: {remedy}")
-        inputs = Inputs(grid.data)
+        inputs = Inputs(grid.data, output)
         inputs.prepare([planned])
         files = TokenFiles(inputs.of(planned).folder)
     if digest not in (None, files.digest):
@@ -131,6 +131,8 @@ def _replay_summary(replays: Iterable["Replay"]) -> list[str]:
     lines = []
     for (steps, tolerance, differs_in), differences in groups.items():
         how = f"to {max(differences):.2g} nats" if tolerance else "bit for bit"
-        band = f" Up to {tolerance:g} is allowed, as the replay differs in: {differs_in}." if tolerance else ""
+        band = (
+            f" Up to {tolerance:g} is allowed, as the replay differs in: {differs_in}." if tolerance else ""
+        )
         lines.append(f"{len(differences)} run(s) repeat their first {steps} step(s) {how}.{band}")
     return lines

@@ -90,11 +90,15 @@ def _as_it_was_trained(output: Output, planned: PlannedRun) -> PlannedRun:
     )
 
 
+def source_folder(grid: Grid) -> Output | None:
+    """The output folder that was given as the suite, if one was."""
+    return Output(Path(grid.suite.results)) if isinstance(grid, StoredGrid) else None
+
+
 def require_safe_to_train(grid: Grid, output: Output) -> None:
     """Refuses what would run the code of a folder that is given as the suite, or write outside that folder."""
-    if not isinstance(grid, StoredGrid):
+    if (source := source_folder(grid)) is None:
         return
-    source = Output(Path(grid.suite.results))
     planned_runs = grid.expand(output.final_loss).planned_runs
     unfinished = [planned for planned in planned_runs if not output.run(planned).finished]
     require_plugins(grid, source, unfinished)

@@ -33,15 +33,21 @@ None of these executes code from this folder. Retraining a plugin's runs needs -
 """
 
 
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(filter(None, names), key=len, reverse=True)
+    return re.compile(rf"(?<!\w)({'|'.join(map(re.escape, longest_first)) or '(?!)'})(?!\w)")
+
+
 class Anonymiser:
     """Takes the folders out of absolute paths, and the names of the machines that the runs used."""
 
-    def __init__(self, attempts: Iterable[Attempt]) -> None:
+    def __init__(self, out: Path, attempts: Iterable[Attempt]) -> None:
         hosts = {socket.gethostname(), *(attempt.host for attempt in attempts)}
         hosts |= {host.partition(".")[0] for host in hosts}
-        longest_first = sorted(filter(None, hosts), key=len, reverse=True)
-        self._hosts = re.compile(rf"(?<!\w)({'|'.join(map(re.escape, longest_first))})(?!\w)")
-        self.home = re.compile(rf"(?<![\w/]){re.escape(str(Path.home()))}(?!\w)")
+        self._hosts = _any_of(hosts)
+        # These are known by name, so they are found even where a space would hide the end of a path.
+        folders = [Path.home(), *(folder for folder in out.parents if len(folder.parts) > 2)]
+        self.home = _any_of(str(folder) for folder in folders if folder.name)
 
     def paths(self, text: str) -> str:
         return _FOLDERS.sub(f"{LEFT_OUT}/", self.home.sub("~", text))
@@ -86,7 +92,7 @@ class Anonymiser:
 def bundled_files(output: Output) -> Iterator[tuple[str, bytes]]:
     """Each file's name in the bundle, with its content. Only the files that are named here get in."""
     runs = output.all_runs()
-    anonymous = Anonymiser(attempt for run in runs for attempt in run.attempts())
+    anonymous = Anonymiser(output.path, (attempt for run in runs for attempt in run.attempts()))
     commands = [_anonymous_command(command, output, anonymous) for command in output.commands()]
     listing = json_bytes(output.listing() | {"commands": [command.stored() for command in commands]})
     yield "README.txt", _README.encode()
@@ -133,7 +139,7 @@ def _run_files(run: RunFolder, anonymous: Anonymiser) -> Iterator[tuple[str, byt
         if file.exists():
             content = json_bytes(read_json(file))
             if anonymous.home.search(content.decode()):
-                warn(f"{file} holds a path in your home folder, which the bundle has to keep")
+                warn(f"{file} holds one of your paths, which the bundle has to keep")
             yield file.name, content
     if attempts := [asdict(anonymous.attempt(attempt)) for attempt in run.attempts()]:
         yield run.attempts_file.name, json_bytes({"attempts": attempts})

@@ -67,6 +67,11 @@ class Attempt:
         return self.ranks * (self.seconds + self.stalled_seconds) / 3600
 
 
+def counted_attempts(attempts: list[Attempt]) -> list[Attempt]:
+    """An earlier attempt that saved no checkpoint had no effect on the result."""
+    return [attempt for attempt in attempts[:-1] if attempt.saved_step > attempt.from_step] + attempts[-1:]
+
+
 def checksum(path: Path) -> str:
     return file_digest(path)[:CHECKSUM_LENGTH]
 
@@ -79,6 +84,11 @@ def checkpoint_is_whole(path: Path) -> bool:
 def result_checksum(result: dict[str, Any]) -> str:
     """Reusing a run adds its cost to the result, so the cost is left out."""
     return digest_of(result | {"gpu_hours_before_reuse": None}, CHECKSUM_LENGTH)
+
+
+def _by_file_name(path: Path, key: str, consequence: str) -> dict[str, str]:
+    table = (read_or_warn(path, consequence) or {}).get(key)
+    return table if isinstance(table, dict) else {}
 
 
 class RunFolder:
@@ -257,9 +267,7 @@ class RunFolder:
 
     def checksums(self) -> dict[str, str]:
         """The checksums of a finished run's files, by file name. Earlier releases did not record them."""
-        stored = read_or_warn(self.checksums_file, "the run's files cannot be checked against it") or {}
-        with parsing(self.checksums_file):
-            return dict(stored.get("sha256", {}))
+        return _by_file_name(self.checksums_file, "sha256", "the run's files cannot be checked against it")
 
     @property
     def lost_checksums(self) -> bool:
@@ -293,11 +301,7 @@ class RunFolder:
 
     def removed(self) -> dict[str, str]:
         """The files that were removed on purpose, each with the words that say how."""
-        stored = (
-            read_or_warn(self.removed_file, "weights that were removed on purpose count as missing") or {}
-        )
-        with parsing(self.removed_file):
-            return dict(stored.get("files", {}))
+        return _by_file_name(self.removed_file, "files", "weights that were removed count as missing")
 
     def record_removal(self, files: Iterable[Path], how: str) -> None:
         write_json(self.removed_file, {"files": {file.name: how for file in files} | self.removed()})

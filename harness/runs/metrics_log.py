@@ -1,12 +1,9 @@
 """Reads the content of `metrics.jsonl`. A log has megabytes, so only `all_lines` parses all of it."""
 
 import json
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-_VALIDATION = re.compile(rb'"val_loss".*\n')
 
 
 def all_lines(content: bytes) -> list[dict[str, Any]]:
@@ -22,8 +19,10 @@ def first_line(path: Path) -> dict[str, Any]:
 
 
 def validation_lines(content: bytes) -> list[dict[str, Any]]:
-    ends = (found.end() for found in _VALIDATION.finditer(content))
-    return [json.loads(content[content.rfind(b"\n", 0, end - 1) + 1 : end]) for end in ends]
+    lines, end = [], 0
+    while (found := content.find(b'"val_loss"', end)) >= 0 and (end := content.find(b"\n", found)) >= 0:
+        lines.append(content[content.rfind(b"\n", 0, found) + 1 : end])
+    return list(json.loads(b"[" + b",".join(lines) + b"]"))
 
 
 def has_every_step(content: bytes, last_step: int) -> bool:

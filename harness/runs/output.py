@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from functools import reduce
 from pathlib import Path
@@ -106,10 +106,6 @@ class Output:
     def gpu_hours_left(self, budget: float | None) -> float:
         """A budget covers all training in this folder, that of earlier commands included."""
         return math.inf if budget is None else budget - self.gpu_hours()
-
-    def submit_lock(self) -> AbstractContextManager[None]:
-        """Only its holder may queue or cancel this folder's SLURM jobs."""
-        return locked(self.path / "submit.lock")
 
     def require_same_tokens(self, spec: RunSpec, files: "TokenFiles", more: Iterable[RunFolder] = ()) -> None:
         """An id names the data set but not which copy was read, so only the digest shows that the text differs."""

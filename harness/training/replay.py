@@ -9,7 +9,7 @@ import torch
 from harness import places
 from harness.data.tokens import TokenFiles
 from harness.rules import RuleRegistry
-from harness.runs.folder import Attempt, RunFolder
+from harness.runs.folder import Attempt, RunFolder, counted_attempts
 from harness.runs.snapshot import source_digest
 from harness.spec import ExecSettings
 from harness.training import execution, loop
@@ -39,7 +39,8 @@ def replay(run: RunFolder, files: TokenFiles, registry: RuleRegistry, steps: int
     """Stops at the first step that differs. The run's log must be whole."""
     spec, logged = run.spec, run.metric_lines()[: steps + 1]
     steps = len(logged) - 1
-    attempts = _attempts_behind(run, steps)
+    begun = counted_attempts([attempt for attempt in run.attempts() if attempt.execution])
+    attempts = [attempt for attempt in begun if attempt.from_step < max(1, steps)]
     first = attempts[0] if attempts else None
     on_gpu = torch.cuda.is_available() and not (first and first.execution.get("device") == "cpu")
     with joined(Job(), "cuda" if on_gpu else "cpu") as ranks:
@@ -58,13 +59,6 @@ def replay(run: RunFolder, files: TokenFiles, registry: RuleRegistry, steps: int
                 if found.problem:
                     break
     return found
-
-
-def _attempts_behind(run: RunFolder, steps: int) -> list[Attempt]:
-    """The attempts that made these first steps. One that saved no checkpoint was repeated by the next."""
-    attempts = [attempt for attempt in run.attempts() if attempt.execution]
-    kept = [attempt for attempt in attempts[:-1] if attempt.saved_step > attempt.from_step] + attempts[-1:]
-    return [attempt for attempt in kept if attempt.from_step < max(1, steps)]
 
 
 def _conditions(attempt: Attempt) -> dict[str, object]:

@@ -67,13 +67,17 @@ def read_tensors(path: Path, prefix: str = "") -> tuple[dict[str, Tensor], dict[
 def _latest_weights(run: RunFolder) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """This takes no lock, so training may replace the checkpoints meanwhile. It then reads the new ones."""
     while True:
+        saved_step = max((attempt.saved_step for attempt in run.attempts()[-1:]), default=0)
         found = run.newest_checkpoints()
         if run.trained_to_the_end:
             return read_tensors(run.checked_weights("final"))
         try:
             for checkpoint in found:
                 if checkpoint_is_whole(checkpoint):
-                    return read_tensors(checkpoint, "model/")
+                    weights, state = read_tensors(checkpoint, "model/")
+                    if checkpoint == found[0] and state["step"] < saved_step:
+                        warn(f"the checkpoint of step {saved_step} is gone, so {checkpoint} is read")
+                    return weights, state
                 warn(f"{checkpoint} is damaged, so it is passed over")
         except FileNotFoundError:
             if found != run.newest_checkpoints():

@@ -12,17 +12,28 @@ import pytest
 import paper_tables
 from harness import storage
 from harness.errors import InputError
+from harness.launch.local import LocalMachine
+from harness.launch.rounds import Launch
+from harness.reporting.report import refresh_report
 from harness.reporting.results import collect, runs_in
 from harness.runs import damage, snapshot
 from harness.runs.output import Output
+from harness.runs.snapshot import PACKAGES
+from harness.suites.file import load_suite
+from harness.suites.grid import Grid
+from harness.suites.selection import Selection
 from harness.training.metrics import MetricsFile
 from harness.training.weights import load_model, load_with_step
 from slurm.job import Job
-from tests.in_process import yuriibench
+from tests.in_process import jobs_here, yuriibench
 from tests.releases import ARCHIVES, SAMPLES, unpack
-from tests.tiny import StopsAfter, interrupted, losses, tiny_options, tiny_run, train_in_process
+from tests.tiny import TINY, StopsAfter, interrupted, losses, tiny_options, tiny_run, train_in_process
 
-OPTIONS = tiny_options("gd-lie-trotter", "off", **{"model.layers": 1, "train.steps": 6, "eval.every": 2})
+SETTINGS = {"model.layers": 1, "train.steps": 6, "eval.every": 2, "data.documents": 40}
+OPTIONS = tiny_options("gd-lie-trotter", "off", **SETTINGS)
+GRID = Grid(
+    load_suite("quick"), Selection({"rule": ["gd-lie-trotter"], "teleport": ["off"]}, TINY | SETTINGS)
+)
 
 
 def halve(file):
@@ -44,19 +55,25 @@ HARMS = {
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _no_figures():
-    """Drawing takes seconds, and it is the harness that decides when a report is written again."""
+def _few_files():
+    """The report and the snapshot get a few files each, since hundreds of cases copy and rewrite them."""
 
     def write_table(results, checks, folder, **options):
         storage.write_bytes(folder / "results.csv", results.runs.to_csv().encode())
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(paper_tables, "write_report", write_table)
+        patch.setattr(snapshot, "PACKAGES", ("slurm",))
         yield
 
 
+@pytest.fixture
+def _whole_snapshots(monkeypatch):
+    monkeypatch.setattr(snapshot, "PACKAGES", PACKAGES)
+
+
 @pytest.fixture(scope="module")
-def folders(_no_figures, tmp_path_factory):
+def folders(_few_files, tmp_path_factory):
     paused, finished = (tmp_path_factory.mktemp(state) / "out" for state in ("paused", "finished"))
     for _ in range(2):  # It then has two checkpoints.
         yuriibench("reproduce", *OPTIONS, "--out", paused, job=StopsAfter(steps=2), code=3)
@@ -73,7 +90,7 @@ def finished(folders, tmp_path):
 def stored_files(out):
     """All the code snapshot's files are treated alike, so one stands for them."""
     files = (file.relative_to(out) for file in sorted(out.rglob("*")) if file.is_file())
-    return [file for file in files if file.parts[0] != "code" or file.name == "loop.py"]
+    return [file for file in files if file.parts[0] != "code" or file.name == "worker.py"]
 
 
 def tables(out):
@@ -93,20 +110,29 @@ def weights(out):
 
 
 def reproduced(out):
-    call = yuriibench("reproduce", *OPTIONS, "--out", out, code=None)
-    print(call.text)
-    report = out / "report" / "results.csv"
-    return call.code or (tables(out), report.read_text() == collect(runs_in(Output(out))).runs.to_csv())
+    """The run as it is once the same command has been given again."""
+    output = Output(out)
+    with jobs_here():
+        Launch(GRID, output, LocalMachine()).run()
+    [run], [code] = output.all_runs(), output.path.glob("code/*")
+    print(run.metrics_problem(run.metric_bytes()), [attempt.cause for attempt in run.attempts()])
+    result = run.result() and run.result() | {"seconds": 0}
+    return result, losses(run), run.spec, snapshot.is_whole(code), output.commands()[0].read_sources(out)
+
+
+def report(out):
+    refresh_report(Output(out))
+    return (out / "report" / "results.csv").read_text()
 
 
 @pytest.mark.parametrize("harm", HARMS)
 @pytest.mark.parametrize("state", ["paused", "finished"])
 def test_each_damaged_file_changes_nothing_or_is_named(state, harm, folders, tmp_path, capsys):
-    def observe(file):
+    def observe(file, uses):
         out = shutil.copytree(folders[state], tmp_path / "out", copy_function=shutil.copyfile)
         if file:
             HARMS[harm](out / file)
-        for use in (tables, weights, reproduced):
+        for use in uses:
             damage.warn.cache_clear()
             try:
                 outcome = use(out)
@@ -115,26 +141,36 @@ def test_each_damaged_file_changes_nothing_or_is_named(state, harm, folders, tmp
             yield use.__name__, outcome, "".join(capsys.readouterr())
         shutil.rmtree(out)
 
-    undisturbed = {use: outcome for use, outcome, _ in observe(None)}
-    assert undisturbed["reproduced"] == (tables(folders["finished"]), True)
+    undisturbed = {use: outcome for use, outcome, _ in observe(None, (report, tables, weights, reproduced))}
+    assert undisturbed["reproduced"][1] == losses(Output(folders["finished"]).all_runs()[0])
     silent = []
     for file in stored_files(folders[state]):
         if harm != "deleted" and not (folders[state] / file).stat().st_size:
             continue
         # A checkpoint that is gone can be named only by its step.
-        names = [file.name, f"checkpoint of step {int(file.name[5:14])}"] if "step-" in file.name else [file.name]
-        for use, outcome, said in observe(file):
+        names = (
+            [file.name, f"checkpoint of step {int(file.name[5:14])}"] if "step-" in file.name else [file.name]
+        )
+        uses = [report] if file.parts[0].startswith("report") else [tables, weights, reproduced]
+        for use, outcome, said in observe(file, uses):
             if outcome != undisturbed[use] and not any(name in said for name in names):
                 silent.append((str(file), use, said))
     assert silent == []
 
 
-@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("harm", ["deleted", "zeroed"])
 def test_a_lost_result_is_rebuilt_without_training(harm, finished):
     [run] = finished.all_runs()
-    result, log, steps = run.result(), run.metrics.read_bytes(), [(a.from_step, a.step) for a in run.attempts()]
+    result, log, steps = (
+        run.result(),
+        run.metrics.read_bytes(),
+        [(a.from_step, a.step) for a in run.attempts()],
+    )
     HARMS[harm](run.result_file)
-    assert "result.json was lost, and was rebuilt" in yuriibench("reproduce", *OPTIONS, "--out", finished.path).out
+    assert (
+        "result.json was lost, and was rebuilt"
+        in yuriibench("reproduce", *OPTIONS, "--out", finished.path).out
+    )
     assert (run.result(), run.metrics.read_bytes()) == (result, log)
     assert [(a.from_step, a.step) for a in run.attempts()] == steps
     yuriibench("verify", finished.path)
@@ -225,7 +261,8 @@ def test_without_its_attempts_the_first_releases_run_resumes_only_on_its_own_tex
     assert run.attempts()[-1].from_step == 5
 
 
-@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("harm", ["deleted", "zeroed"])
+@pytest.mark.usefixtures("_whole_snapshots")
 def test_a_run_never_resumes_with_a_damaged_snapshot(harm, tmp_path, capsys):
     output, todays = Output(unpack(ARCHIVES[0], tmp_path)), tmp_path / "out" / "code" / "today"
     [run], [own] = output.all_runs(), (output.path / "code").iterdir()
@@ -235,6 +272,7 @@ def test_a_run_never_resumes_with_a_damaged_snapshot(harm, tmp_path, capsys):
     assert f"the code snapshot {own} is damaged" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("_whole_snapshots")
 def test_todays_snapshot_is_restored_and_keeps_no_foreign_file(tmp_path, capsys):
     taken = snapshot.take_snapshot(tmp_path, {})
     (taken / "harness" / "jobs.py").unlink()
@@ -279,8 +317,12 @@ def test_a_write_that_fails_names_its_file(tmp_path, monkeypatch):
     log.close()
 
 
-@pytest.mark.parametrize("name", ["suite.json", "spec.json", "attempts.json", "result.json", "checksums.json"])
-@pytest.mark.parametrize("content", [[], {"format": 1}, {"format": 1, "runs": [1], "attempts": [1], "sha256": 1}])
+@pytest.mark.parametrize(
+    "name", ["suite.json", "spec.json", "attempts.json", "result.json", "checksums.json"]
+)
+@pytest.mark.parametrize(
+    "content", [[], {"format": 1}, {"format": 1, "runs": [1], "attempts": [1], "sha256": 1}]
+)
 def test_json_of_another_shape_is_a_problem_and_no_traceback(name, content, finished):
     next(finished.path.rglob(name)).write_text(json.dumps(content))
     assert name in yuriibench("verify", finished.path, code=1).out

@@ -1,13 +1,16 @@
 """Handing a folder or a bundle to a colleague, who verifies and retrains it without running its code."""
 
 import json
+import shlex
 import shutil
 import socket
 import zipfile
+from pathlib import Path
 
 import pytest
 
 import paper_tables
+from harness.runs import snapshot
 from harness.runs.bundle import Anonymiser
 from harness.runs.folder import Attempt
 from harness.runs.output import Output
@@ -58,14 +61,16 @@ TUNED_RUN = ["--only", "rule=mine-euler", "--only", "seed=0"]
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _no_figures():
+def _few_files():
+    """Drawing a report and copying all the code would take most of these tests' time."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(paper_tables, "write_report", lambda *_, **__: None)
+        patch.setattr(snapshot, "PACKAGES", ("slurm",))
         yield
 
 
 @pytest.fixture(scope="module")
-def author(_no_figures, tmp_path_factory):
+def author(_few_files, tmp_path_factory):
     folder = tmp_path_factory.mktemp("home of Ada")
     (folder / "notes.jsonl").write_text("".join(f'{{"text": "Note {n} is {n * n}."}}\n' for n in range(400)))
     (folder / "study.toml").write_text(SUITE.format(host=socket.gethostname(), folder=folder))
@@ -110,7 +115,11 @@ def edit(file, change):
 def test_the_folder_records_the_suite_file_the_options_and_the_plugins(author):
     output = Output(author / "out")
     [command] = output.commands()
-    assert (command.suite, command.files, command.plugins) == ("study", ["quick.toml", "study.toml"], ["mine.py"])
+    assert (command.suite, command.files, command.plugins) == (
+        "study",
+        ["quick.toml", "study.toml"],
+        ["mine.py"],
+    )
     assert command.options() == [*OPTIONS, "--data", f"notes={author}/notes.jsonl"]
     assert command.read_sources(output.path)["study.toml"] == (author / "study.toml").read_bytes()
     assert command.sweeps[0].values == {"optim.muon_lr": [1e-6, 0.03]}
@@ -129,8 +138,9 @@ def test_a_later_claim_replaces_one_of_its_name_and_a_report_option_can_be_taken
 
 def test_a_colleague_retrains_and_compares_one_tuned_run_in_two_commands(author, unpacked, tmp_path):
     inputs = ["--plugin", plugin_of(unpacked), "--data", f"notes={author}/notes.jsonl"]
-    yuriibench("reproduce", unpacked.path, *TUNED_RUN, *inputs, "--out", tmp_path / "mine", code=None)
-    yuriibench("check", tmp_path / "mine", "--against", unpacked.path, "--tolerance", 0)
+    call = yuriibench("reproduce", unpacked.path, *TUNED_RUN, *inputs, "--out", tmp_path / "mine", code=None)
+    compare = shlex.split(call.out.rpartition("Compare with the original: yuriibench")[2])
+    assert "All 3 losses match" in yuriibench(*compare, "--tolerance", 0).out
     [retrained] = Output(tmp_path / "mine").all_runs()
     assert retrained.spec.optim.muon_lr == 0.03
     assert losses(retrained) == losses(tuned_run(unpacked))
@@ -160,7 +170,7 @@ def test_a_bundle_has_no_weights_paths_or_host_names_and_reads_like_the_folder(a
     ],
 )
 def test_paths_and_host_names_are_taken_out_of_text(text, expected):
-    assert Anonymiser([Attempt("1", "code", host="gpu7.example.org")]).prose(text) == expected
+    assert Anonymiser(Path(), [Attempt("1", "code", host="gpu7.example.org")]).prose(text) == expected
 
 
 @pytest.mark.parametrize("kind", ["copy", "unpacked"])
@@ -206,18 +216,26 @@ def test_a_recorded_file_name_cannot_lead_out_of_the_folder(copy, tmp_path):
 
 
 def lower_the_loss(output):
-    edit(tuned_run(output).result_file, lambda result: result.update(final_val_loss=result["final_val_loss"] - 0.1))
+    edit(
+        tuned_run(output).result_file,
+        lambda result: result.update(final_val_loss=result["final_val_loss"] - 0.1),
+    )
 
 
 def test_a_lowered_result_is_named_in_the_tables_too(copy):
     lower_the_loss(copy)
-    assert "result.json has final_val_loss" in yuriibench("check", copy.path, code=None).text
+    call = yuriibench("check", copy.path, code=None)
+    assert "result.json has final_val_loss" in (call.out + call.err)
 
 
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("result.json", lambda result: result.update(final_val_loss=1.0), "has final_val_loss 1.0, but metrics"),
+        (
+            "result.json",
+            lambda result: result.update(final_val_loss=1.0),
+            "has final_val_loss 1.0, but metrics",
+        ),
         ("result.json", lambda result: result.update(best_step=2), "has best_step 2, but metrics"),
         ("result.json", lambda result: result.update(energies=[]), "has changed since the run finished"),
         ("spec.json", lambda spec: spec["spec"]["optim"].update(clip=9.0), "settings of another run"),
@@ -239,7 +257,9 @@ def test_verify_notices_a_dropped_run_an_edited_plugin_and_swapped_weights(copy)
     plugin_of(copy).write_text("# Something else.")
     found = problems(copy)
     assert [run_id for run_id, _ in found] == [None, None, second.path.name]
-    for (_, text), words in zip(found, ["does not list", "mine.py", "best.safetensors is damaged"], strict=True):
+    for (_, text), words in zip(
+        found, ["does not list", "mine.py", "best.safetensors is damaged"], strict=True
+    ):
         assert words in text
 
 
@@ -253,7 +273,10 @@ def forge(run, change):
 
 def test_a_replay_is_exact_on_the_same_hardware_and_within_a_band_on_another(unpacked):
     run, options = tuned_run(unpacked), ["--replay", 3, *TUNED_RUN, "--plugin", plugin_of(unpacked)]
-    assert "1 run(s) repeat their first 3 step(s) bit for bit" in yuriibench("verify", unpacked.path, *options).out
+    assert (
+        "1 run(s) repeat their first 3 step(s) bit for bit"
+        in yuriibench("verify", unpacked.path, *options).out
+    )
     forge(run, 1e-6)
     yuriibench("verify", unpacked.path)
     [(run_id, message)] = problems(unpacked, *options)
