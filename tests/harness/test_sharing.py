@@ -75,7 +75,7 @@ def author(_few_files, tmp_path_factory):
     (folder / "notes.jsonl").write_text("".join(f'{{"text": "Note {n} is {n * n}."}}\n' for n in range(400)))
     (folder / "study.toml").write_text(SUITE.format(host=socket.gethostname(), folder=folder))
     (folder / "mine.py").write_text(PLUGIN.format(folder=folder))
-    yuriibench("reproduce", folder / "study.toml", *OPTIONS, "--out", folder / "out", code=None)
+    yuriibench("reproduce", folder / "study.toml", *OPTIONS, "--out", folder / "out")
     assert [run.finished for run in Output(folder / "out").all_runs()] == [True] * 4
     return folder
 
@@ -131,14 +131,14 @@ def test_a_later_claim_replaces_one_of_its_name_and_a_report_option_can_be_taken
     assert copy.report_settings().names == {"mine-euler": "Ours"}
     for suite in (text + "by = 0.5", text.replace("mine is better", "another")):
         (tmp_path / "study.toml").write_text(suite)
-        yuriibench("reproduce", tmp_path / "study.toml", *OPTIONS, "--out", copy.path, code=None)
+        yuriibench("reproduce", tmp_path / "study.toml", *OPTIONS, "--out", copy.path)
     assert {claim.name: claim.by for claim in copy.claims()} == {"mine is better": 0.5, "another": 0}
     assert copy.report_settings().names == {}
 
 
 def test_a_colleague_retrains_and_compares_one_tuned_run_in_two_commands(author, unpacked, tmp_path):
     inputs = ["--plugin", plugin_of(unpacked), "--data", f"notes={author}/notes.jsonl"]
-    call = yuriibench("reproduce", unpacked.path, *TUNED_RUN, *inputs, "--out", tmp_path / "mine", code=None)
+    call = yuriibench("reproduce", unpacked.path, *TUNED_RUN, *inputs, "--out", tmp_path / "mine")
     compare = shlex.split(call.out.rpartition("Compare with the original: yuriibench")[2])
     assert "All 3 losses match" in yuriibench(*compare, "--tolerance", 0).out
     [retrained] = Output(tmp_path / "mine").all_runs()
@@ -185,8 +185,9 @@ def test_reading_runs_none_of_their_code_and_writes_nothing(kind, request, tmp_p
     before = listing()
     planned = json.loads(yuriibench("plan", theirs.path, "--json").out)["runs"]
     assert [run["id"] for run in planned] == [one.id for one in theirs.planned_runs()]
-    for command in (["status"], ["check"], ["verify"], ["diff", theirs.path]):
-        assert yuriibench(*command, theirs.path, code=None).code != 2
+    for command in (["status"], ["verify"], ["diff", theirs.path]):
+        yuriibench(*command, theirs.path)
+    yuriibench("check", theirs.path, code=3)  # One seed leaves the claim inconclusive.
     data = ["--data", f"notes={tmp_path}"]
     for command in (["reproduce", "--out", "mine", *data], ["verify", "--replay", 1]):
         refusal = yuriibench(*command, theirs.path, code=2).err
@@ -199,7 +200,7 @@ def test_a_folder_as_the_suite_never_resumes_with_its_own_snapshot(author, tmp_p
     options = ["--only", "rule=gd-euler", "--out", tmp_path]
     yuriibench("reproduce", author / "study.toml", *OPTIONS, *options, job=StopsAfter(steps=2), code=3)
     assert "never has its code run" in yuriibench("reproduce", tmp_path, code=2).err
-    yuriibench("reproduce", tmp_path, "--plugin", author / "mine.py", code=None)
+    yuriibench("reproduce", tmp_path, "--plugin", author / "mine.py")
     assert [run.finished for run in Output(tmp_path).all_runs()] == [True]
 
 
@@ -224,7 +225,7 @@ def lower_the_loss(output):
 
 def test_a_lowered_result_is_named_in_the_tables_too(copy):
     lower_the_loss(copy)
-    call = yuriibench("check", copy.path, code=None)
+    call = yuriibench("check", copy.path, code=3)
     assert "result.json has final_val_loss" in (call.out + call.err)
 
 
@@ -297,7 +298,7 @@ def test_a_replay_on_other_text_is_refused(unpacked, tmp_path):
 
 def test_a_plugins_numbers_are_logged_at_each_validation_and_change_no_loss(author, tmp_path):
     options = ["--only", "rule=gd-euler", "--out", tmp_path]
-    yuriibench("reproduce", author / "out", *options, code=None)
+    yuriibench("reproduce", author / "out", *options)
     [plain], logging = Output(tmp_path).all_runs(), Output(author / "out").all_runs()[0]
     assert losses(plain) == losses(logging)
     assert not any("logged" in line for line in plain.metric_lines())
