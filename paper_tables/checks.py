@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from paper_tables.names import LOSSES, METRIC_TITLES, setting_label
+from paper_tables.names import LOSSES, METRIC_TITLES, arm_label, setting_label
 from paper_tables.results import UNFINISHED, Run, parse_runs
-from paper_tables.study import arm_label
 from paper_tables.table import join_distinct, plural
 
 Kind = Literal["level", "gap", "claim", "regression", "pairing", "curve"]

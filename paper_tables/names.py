@@ -129,3 +129,8 @@ def setting_label(dataset: str | None, size: str | None, variant: str | None = N
     """A data set, size and variant as tables show them, such as `OpenWebText small [untied-head]`."""
     parts = (DATASETS.get(dataset or "", dataset), size, variant and f"[{variant}]")
     return " ".join(part for part in parts if part)
+
+
+def arm_label(rule: str | None, teleport: str | None, control: str | None, version: str | None) -> str:
+    parts = (rule, teleport == "on" and "+teleport", control and f"({control})", version and f"#{version}")
+    return " ".join(part for part in parts if part)

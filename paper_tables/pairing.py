@@ -10,8 +10,9 @@ from statistics import mode
 
 from paper_tables.checks import Check, Verdict
 from paper_tables.intervals import ROUNDING
+from paper_tables.names import arm_label
 from paper_tables.results import Run
-from paper_tables.study import PAIRED, Arm, Setting, arm_label, grouped
+from paper_tables.study import PAIRED, Arm, Setting, grouped
 
 # A difference in these can change a loss slightly and a timing a lot. It is flagged, but fails no check.
 CONFOUNDERS = ("code", "hardware")

@@ -5,7 +5,6 @@ share a data set, a size and a variant. Arms are compared only within a setting,
 axis. Then the settings that differ only in that axis are merged.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +12,6 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any, TypeVar
 
-import numpy as np
 import pandas as pd
 
 from paper_tables.arm_names import ArmName, axis_of, labels
@@ -29,16 +27,18 @@ from paper_tables.names import (
     score_in,
     setting_label,
 )
+from paper_tables.names import arm_label as arm_label
+from paper_tables.presentation import Presentation
 from paper_tables.results import UNFINISHED, Results, Run, parse_runs
 from paper_tables.sweeps import Sweep, sweep_key
 from paper_tables.table import join_distinct
+from paper_tables.thinning import CURVE_COLUMNS as CURVE_COLUMNS
+from paper_tables.thinning import curves_by_run
+from paper_tables.thinning import thinned as thinned
 
 OTHER_PROTOCOL = "not the paper's protocol"
 # Paired runs must have equal digests in these columns. The values say what each digest covers.
 PAIRED = {"batch_digest": "batches", "validation_digest": "validation tokens"}
-CURVE_COLUMNS = ["train_loss", "val_loss", "seconds"]
-# 240 runs of 30,000 steps are 7 million rows, and a figure can show only a few hundred points of each run.
-TRAIN_POINTS = 300
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -86,7 +86,7 @@ class Arm:
 
     @property
     def label(self) -> str:
-        return self.label_with(self.first.rule)
+        return self._label_with(self.first.rule)
 
     @property
     def name(self) -> str:
@@ -95,10 +95,9 @@ class Arm:
     @property
     def title(self) -> str:
         """A name that is fit for a legend or a LaTeX table."""
-        return self.own_name or self.label_with(rule_title(self.first.rule))
+        return self.own_name or self._label_with(rule_title(self.first.rule))
 
-    def label_with(self, rule: str) -> str:
-        """The label, with the rule under another name."""
+    def _label_with(self, rule: str) -> str:
         changes = ", ".join(filter(None, (self.first.control, self.across)))
         return arm_label(rule, self.first.teleport, changes, self.version)
 
@@ -255,6 +254,7 @@ class Study:
         sweeps = {sweep_key(sweep.first): sweep for sweep in self.sweeps}
         # One run of each arm is enough to tell which names exist.
         self._axes = list({run.key[:-1]: run.cells for run in reported}.values())
+        self._presentation = Presentation(results.report, self._axes)
         self.baseline = self.arm_name(results.report.baseline or BASELINE)
         self.settings = [
             Setting(*axes, arms=tuple(_arms(runs, sweeps)), baseline=self.baseline)
@@ -283,50 +283,23 @@ class Study:
         for setting in settings:
             is_merged = grouped(labels(setting.variant), lambda label: axis_of(label) in axes)
             across, rest = (", ".join(is_merged.get(key, ())) for key in (True, False))
-            merged[setting.dataset, setting.size, rest] += [
-                self._styled(replace(arm, across=across)) for arm in setting.arms
-            ]
+            merged[setting.dataset, setting.size, rest] += [self._styled(arm, across) for arm in setting.arms]
         for key, arms in merged.items():
-            yield Setting(*key, arms=tuple(sorted(arms, key=self._place)), baseline=self.baseline)
+            arms.sort(key=lambda arm: self._presentation.place(arm.first.cells))
+            yield Setting(*key, arms=tuple(arms), baseline=self.baseline)
 
     def _against_first_variant(self, settings: list[Setting]) -> Iterator[Setting]:
         axes = {axis_of(label) for setting in settings for label in labels(setting.variant)}
         for setting in self.across(axes, settings):
-            first = (setting.named(self.baseline) or setting.arms)[0].first
+            first = next(arm for arm in (*setting.named(self.baseline), *setting.arms) if arm.across).first
             control, variant = frozenset(labels(first.control)), frozenset(labels(first.variant))
             yield replace(setting, baseline=ArmName(first.rule, control, first.teleport, variant))
 
-    def _styled(self, arm: Arm) -> Arm:
-        """An arm without a name of its own takes its rule's, as in `Ours (wider)`."""
-        report, rule = self.results.report, arm.first.rule
-
-        def chosen(by_name: Mapping[str, str]) -> str:
-            return next((value for text, value in by_name.items() if self._is_called(arm, text)), "")
-
-        name = chosen(report.names)
-        if name and arm.version:
-            name += f" #{arm.version}"
-        elif not name and rule in report.names:
-            name = arm.label_with(report.names[rule])
-        return replace(arm, own_name=name, colour=chosen(report.colours))
-
-    def _is_called(self, arm: Arm, text: str) -> bool:
-        """Whether the text names this arm and no other that stands beside it."""
-        name = self.arm_name(text)
-        if name.variant != set(labels(arm.across)) or not name.matches(arm.first.cells):
-            return False
-        return (
-            len({(run["rule"], run["teleport"], run["control"]) for run in self._axes if name.matches(run)})
-            == 1
+    def _styled(self, arm: Arm, across: str) -> Arm:
+        name = self._presentation.name(arm.first.cells, across, arm.version)
+        return replace(
+            arm, across=across, own_name=name, colour=self._presentation.colour(arm.first.cells, across)
         )
-
-    def _place(self, arm: Arm) -> int:
-        """An arm that the user's order leaves out follows its rule, or else comes last."""
-        order = list(self.results.report.order)
-        places = [place for place, text in enumerate(order) if self.arm_name(text).matches(arm.first.cells)]
-        if not places and arm.first.rule in order:
-            return order.index(arm.first.rule)
-        return min(places, default=len(order))
 
     @cached_property
     def scores(self) -> list[Score]:
@@ -366,11 +339,6 @@ class Study:
         return None
 
 
-def arm_label(rule: str | None, teleport: str | None, control: str | None, version: str | None) -> str:
-    parts = (rule, teleport == "on" and "+teleport", control and f"({control})", version and f"#{version}")
-    return " ".join(part for part in parts if part)
-
-
 def arm_axes(run: Run) -> dict[str, Any]:
     names = ("dataset", "size", "variant", "rule", "teleport", "control", "swept")
     return {name: getattr(run, name) for name in names}
@@ -380,10 +348,8 @@ def _has_only_variants_to_compare(settings: list[Setting]) -> bool:
     """Whether each variant has a single arm, as when one rule is trained with several optimisers."""
     if len(settings) < 2 or any(len(setting.arms) > 1 for setting in settings):
         return False
-    return (
-        len({run.text("validation_digest") for setting in settings for run in setting.finished_runs} - {""})
-        < 2
-    )
+    digests = {run.text("validation_digest") for setting in settings for run in setting.finished_runs}
+    return len(digests - {""}) <= 1
 
 
 def _arms(runs: list[Run], sweeps: Mapping[tuple[str, ...], Sweep]) -> Iterable[Arm]:
@@ -396,32 +362,3 @@ def _arms(runs: list[Run], sweeps: Mapping[tuple[str, ...], Sweep]) -> Iterable[
                 where = arm.first.setting
                 raise TableError(f"{where} has {arm.label} twice for one seed. Give each run its own seed.")
             yield arm if len(recipes) == 1 else replace(arm, version=version)
-
-
-def curves_by_run(curves: pd.DataFrame, ids: set[str]) -> dict[str, pd.DataFrame]:
-    """The downsampled curve of each of these runs that has one, indexed by step."""
-    if curves.empty or not ids:
-        return {}
-    numbers = curves.reindex(columns=["step", *CURVE_COLUMNS]).to_numpy(dtype=float)
-    rows_of = curves.groupby("id", observed=True).indices
-    return {str(run): _downsample(numbers[np.asarray(rows)]) for run, rows in rows_of.items() if run in ids}
-
-
-def thinned(curve: pd.DataFrame) -> pd.DataFrame:
-    """One run's curve with only the rows that a `Study` keeps, so that a reader need not hold every step."""
-    numbers = curve.reindex(columns=["step", *CURVE_COLUMNS])
-    return numbers if curve.empty else _downsample(numbers.to_numpy(dtype=float)).reset_index(names="step")
-
-
-def _downsample(numbers: "np.ndarray[Any, Any]") -> pd.DataFrame:
-    """Keeps every validation and evenly spaced steps. The train loss becomes the mean since the previous row."""
-    # A step that was repeated after a restart counts with its last row.
-    steps, last_rows = np.unique(numbers[::-1, 0].astype(int), return_index=True)
-    _, train, validation, seconds = numbers[::-1][last_rows].T
-    stride = max(1, math.ceil(steps[-1] / TRAIN_POINTS))
-    kept = (steps % stride == 0) | ~np.isnan(validation) | (steps == steps[-1])
-    row, measured = np.searchsorted(steps[kept], steps), ~np.isnan(train)
-    counts = np.bincount(row, weights=measured)
-    means = np.bincount(row, weights=np.where(measured, train, 0)) / np.where(counts, counts, np.nan)
-    columns = np.column_stack([means, validation[kept], seconds[kept]])
-    return pd.DataFrame(columns, index=steps[kept], columns=CURVE_COLUMNS)

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 from paper_tables.speedup import speedups
-from paper_tables.study import Study, curves_by_run, thinned
+from paper_tables.study import Study
+from paper_tables.thinning import curves_by_run, thinned
 from tests.paper_tables.synthetic import curve, results, run
 
 STEPS = np.arange(0, 101, 10)

@@ -175,6 +175,20 @@ def test_names_colours_and_order_reach_the_arms():
     assert Study(CONTROLS).arms[1].title == "GD+Lie-Trotter (wider)"
 
 
+def test_across_an_axis_an_arm_takes_the_names_of_its_rule_and_its_value():
+    rows = [row for rule in (GD, "mine") for name in "ab" for row in arm(rule, variant=f"optim.name={name}")]
+    report = ReportSettings(
+        "optim.name=a", names={"mine": "Ours", "optim.name=b": "B"}, colours={"mine": "red"}
+    )
+    (setting,) = Study(results(*rows, report=report)).compared
+    assert {arm.name: arm.colour for arm in setting.arms} == {
+        f"{GD} (optim.name=a)": "",
+        f"{GD} (B)": "",
+        "Ours (optim.name=a)": "red",
+        "Ours (B)": "red",
+    }
+
+
 def test_scores_on_other_tokens_are_not_paired():
     rows = arm(loss_on_wiki=4.0, digest_on_wiki="a") + arm("mine", loss_on_wiki=3.9, digest_on_wiki="a")
     study = Study(results(*rows, *arm("other", loss_on_wiki=1.0, digest_on_wiki="b")))
