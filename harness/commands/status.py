@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.cost import Speed
 from harness.errors import InputError
-from harness.reporting.watching import Losses, LossMonitor
+from harness.reporting.watching import Losses, LossMonitor, arm_of
 from harness.runs.output import Output
 from harness.runs.status import FINISHED, REPORT_KEY, Status, StatusCache, statuses
 from harness.terminal import (
@@ -100,9 +100,15 @@ def _screens(monitor: LossMonitor) -> Iterator[list[str]]:
         table = _table(rows, {"curve": list(map(sparkline, curves))})
         yield [*_totals(output, found), *_remarks(monitor, rows, jobs), "", *table]
         runs_ended = all(one.state in (*FINISHED, "failed") for one in found)
-        if runs_ended and not any(job.live for job in jobs.values()):
+        if runs_ended and not any(job.live for job in jobs.values()) and not _awaits_a_sweep(found):
             return
         time.sleep(max(REFRESH_SECONDS, REST_FACTOR * (time.monotonic() - began)))
+
+
+def _awaits_a_sweep(found: Sequence[Status]) -> bool:
+    """The runs that use a sweep's best values are listed only after it has ended."""
+    swept = {arm_of(one.planned) for one in found if one.planned.tuning and one.state == "done"}
+    return bool(swept - {arm_of(one.planned) for one in found if not one.planned.tuning})
 
 
 def _watch_on_terminal(screens: Iterator[list[str]]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from harness.data.tokens import SPLITS, cached_tokens
-from harness.runs.folder import Attempt, RunFolder
+from harness.runs.folder import Attempt, RunFolder, counted_attempts
 from harness.spec import ADDED_SETTINGS, RunSpec
 from harness.storage import digest_of
 from harness.suites.file import label
@@ -59,8 +59,7 @@ def _data(spec: RunSpec, digest: str, splits: Mapping[str, str]) -> dict[str, st
 
 
 def _attempts(attempts: list[Attempt]) -> dict[str, Any]:
-    # An earlier attempt that saved no checkpoint had no effect on the result.
-    counted = [attempt for attempt in attempts[:-1] if attempt.saved_step > attempt.from_step] + attempts[-1:]
+    counted = counted_attempts(attempts)
     return {
         "code": _distinct(attempt.code.partition("+")[0] for attempt in counted),
         "hardware": _distinct(attempt.hardware for attempt in counted),

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -14,7 +15,7 @@ from harness.reporting.results import FoundRun, judged, more_seeds_command, runs
 from harness.runs.output import Output
 from harness.runs.snapshot import source_digest
 from harness.storage import Damaged, digest_of, read_json, write_json
-from harness.terminal import say
+from harness.terminal import progress
 from paper_tables import Check, Paper, Results
 from paper_tables.report import damaged_files
 from slurm.executor import TaskKey
@@ -61,8 +62,8 @@ def _write(results: Results, checks: Sequence[Check], folder: Path, paper: Paper
     # Without the stamp, the next `refresh_report` writes the standard report again.
     (folder / _STAMP).unlink(missing_ok=True)
     _keep_font_cache_out_of_home()
-    say("drawing the report")
-    paper_tables.write_report(results, checks, folder, paper=paper)
+    drawing = partial(progress, what="drawing each setting's figures")
+    paper_tables.write_report(results, checks, folder, paper=paper, progress=drawing)
 
 
 def _lock_file(folder: Path) -> Path:

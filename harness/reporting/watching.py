@@ -147,8 +147,13 @@ class LossMonitor:
         return None
 
 
+def arm_of(planned: PlannedRun) -> tuple[str, ...]:
+    """What the seeds of one arm share, and the runs of its sweep too."""
+    spec = planned.spec
+    return spec.dataset, spec.size, spec.rule, spec.teleport, planned.variant, planned.control
+
+
 def _comparable(planned: PlannedRun) -> tuple[object, ...]:
     """Runs that agree in these should have the same curve. Other settings may differ: that is what we look for."""
-    spec, swept = planned.spec, planned.tuned if planned.tuning else None
-    arm = spec.dataset, spec.size, spec.rule, spec.teleport, planned.variant, planned.control, swept
-    return *arm, spec.train.steps, spec.data.tokenizer
+    swept = planned.tuned if planned.tuning else None
+    return *arm_of(planned), swept, planned.spec.train.steps, planned.spec.data.tokenizer

@@ -1,6 +1,7 @@
 """Watching runs: the latest losses, gaps to the baseline, and early warnings."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from paper_tables.curves import cited_reference
 from slurm.locks import locked
 from slurm.submissions import SubmissionLog
 from tests.harness.watched import command, listed, log
+from tests.tiny import tiny_run
 
 BASELINE, NESTEROV = "gd-lie-trotter", "nesterov-lie-trotter"
 CITED = cited_reference("openwebtext", "small", BASELINE).curve
@@ -146,13 +148,19 @@ def test_watch_follows_a_run_until_it_ends_and_rarely_asks_slurm(tmp_path, monke
     assert len(asked) == 1
 
 
-def test_watch_ends_quietly_at_ctrl_c(tmp_path, monkeypatch):
-    def press_ctrl_c(_):
-        raise KeyboardInterrupt
+def test_watch_waits_for_the_runs_that_follow_a_sweep_and_ends_quietly_at_ctrl_c(tmp_path, monkeypatch):
+    output = Output(tmp_path)
+    sweep = replace(tiny_run(), tuning=True, tuned="optim.muon_lr=0.02")
+    output.add([sweep])
+    output.run(sweep).write_result({"status": "done", "step": 0})
 
-    listed(tmp_path, [BASELINE])
-    monkeypatch.setattr(status_command.time, "sleep", press_ctrl_c)
-    assert "1 pending" in command("status", tmp_path, "--watch").out
+    def plan_next_round_then_press_ctrl_c(_):
+        if len(output.planned_runs()) > 1:
+            raise KeyboardInterrupt
+        output.add([tiny_run(seed=1)])
+
+    monkeypatch.setattr(status_command.time, "sleep", plan_next_round_then_press_ctrl_c)
+    assert "1 done, 1 pending" in command("status", tmp_path, "--watch").out
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])
