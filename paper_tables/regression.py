@@ -9,9 +9,10 @@ import pandas as pd
 
 from paper_tables.causes import DATA, causes
 from paper_tables.checks import DIVERGED, Check
+from paper_tables.errors import TableError
 from paper_tables.intervals import ROUNDING
 from paper_tables.names import LOSSES
-from paper_tables.results import Run, TableError, parse_runs
+from paper_tables.results import Run, parse_runs
 from paper_tables.study import arm_axes
 from paper_tables.table import join_distinct, plural
 

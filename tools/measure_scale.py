@@ -7,6 +7,7 @@ rule share one log through hard links. Times are CPU seconds, so that other work
 """
 
 import argparse
+import compileall
 import json
 import os
 import random
@@ -14,16 +15,18 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from harness.runs import metrics_log
 from harness.runs.folder import Attempt, RunFolder
 from harness.runs.output import Output
+from harness.runs.snapshot import PACKAGES
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
-from harness.terminal import print_table
+from harness.terminal import print_table, say
 
 ROOT = Path(__file__).parent.parent
 RELEASE = ROOT / "tests" / "harness" / "stored" / "release-40c7f3f.tar.xz"
@@ -85,7 +88,9 @@ def cost(code: Path, command: str, output: Output) -> Cost:
     # Made-up losses do not match the paper, so `check` exits 1.
     if os.waitstatus_to_exitcode(status) != int(command == "check"):
         sys.exit(f"{command} failed with the code in {code}")
-    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+    measured = Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+    say(f"{command} with the code in {code}: {measured.seconds:.2f} s, {measured.megabytes:.0f} MB")
+    return measured
 
 
 def main() -> None:
@@ -101,7 +106,8 @@ def main() -> None:
             made_up_folder(scratch / "small", 1, logs),
             made_up_folder(scratch / "large", seeds, logs),
         )
-        cost(release, "check", small)  # This compiles the release's bytecode, which must not be timed.
+        for code, package in product((release, ROOT), PACKAGES):
+            compileall.compile_dir(code / package, quiet=1)  # An installed copy has its bytecode too.
         for command, output in (("status", small), ("check", large), ("report", large)):
             before, now = cost(release, command, output), cost(ROOT, command, output)
             seconds = [f"{before.seconds:.2f}", f"{now.seconds:.2f}", f"{now.seconds / before.seconds:.2f}"]

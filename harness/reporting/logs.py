@@ -11,7 +11,7 @@ from harness.runs.folder import RunFolder
 from harness.runs.losses import whole_lines
 from harness.storage import Damaged, parsing
 from paper_tables.curves import Curve
-from paper_tables.study import CURVE_COLUMNS, thinned
+from paper_tables.thinning import CURVE_COLUMNS, thinned
 
 LOGGED_COLUMNS = {"step": int, "name": str, "layer": int, "value": float}
 

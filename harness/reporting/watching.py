@@ -48,7 +48,7 @@ class LossMonitor:
     def __init__(self, output: Output, baseline: str | None = None, against: Output | None = None) -> None:
         self.output, self.against = output, against
         self.baseline = baseline or output.report_settings().baseline or BASELINE
-        self._logs: dict[object, LossLog] = {}
+        self._logs: dict[tuple[Output, str], LossLog] = {}
         self._earlier = defaultdict(list)
         for planned in against.planned_runs() if against else ():
             self._earlier[_comparable(planned)].append(planned)
@@ -79,7 +79,7 @@ class LossMonitor:
             latest = logged
             if latest.val_step is None:
                 return Losses(latest)
-            gap, reference = self._gap(planned, latest.val_step), self._reference(planned)
+            gap, reference = self._gap(planned, latest), self._reference(planned)
             deviation = reference.largest_deviation(self._log(planned).curve()) if reference else None
         except Damaged as error:
             return Losses(latest, warning=str(error))
@@ -94,8 +94,10 @@ class LossMonitor:
             return {}
 
     def _log(self, planned: PlannedRun, output: Output | None = None) -> LossLog:
-        path = (output or self.output).run(planned).metrics
-        return self._logs.setdefault(path, LossLog(path))
+        output = output or self.output
+        if (output, planned.id) not in self._logs:
+            self._logs[output, planned.id] = LossLog(output.run(planned).metrics)
+        return self._logs[output, planned.id]
 
     def _pairing(self, planned: PlannedRun) -> tuple[object, ...]:
         """What a run shares with its baseline. If the baseline is the value of an axis, they differ in that."""
@@ -116,14 +118,16 @@ class LossMonitor:
 
         return max(candidates, key=likeness, default=None)
 
-    def _gap(self, planned: PlannedRun, val_step: int) -> Gap | None:
+    def _gap(self, planned: PlannedRun, latest: LatestLosses) -> Gap | None:
         if (baseline := self._baseline_of(planned)) is None:
             return None
         ours, theirs = self._log(planned), self._log(baseline)
-        if (their_step := theirs.latest().val_step) is None:
+        their_latest = theirs.latest()
+        if latest.val_step is None or their_latest.val_step is None:
             return None
-        step = min(val_step, their_step)
-        our_loss, their_loss = ours.val_loss_at(step), theirs.val_loss_at(step)
+        step = min(latest.val_step, their_latest.val_step)
+        our_loss = latest.val_loss if latest.val_step == step else ours.val_loss_at(step)
+        their_loss = their_latest.val_loss if their_latest.val_step == step else theirs.val_loss_at(step)
         if our_loss is not None and their_loss is not None:
             return Gap(our_loss - their_loss, step, baseline)
         # The runs validate at different steps, or one has diverged, so both logs must be read in full.
