@@ -109,7 +109,7 @@ def interval_plot(
         if row.interval:
             panel.plot(row.interval, (y, y), color=style["color"])
         panel.plot(row.value, y, markersize=4, **style)
-    panel.axvline(centre, **GUIDE)
+    panel.axvline(centre, ymax=1 - headed * heights[0] / sum(heights), **GUIDE)
     panel.margins(x=0.08)
     panel.set(ylim=(sum(heights), 0), yticks=[])
     panel.spines["left"].set_visible(False)

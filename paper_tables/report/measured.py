@@ -183,7 +183,7 @@ def _ratio(ratio: Ratio | None) -> str:
 def _rounded(parameters: float | None) -> str:
     if parameters is None:
         return BLANK
-    return f"{parameters / 1e6:,.1f}M" if parameters >= 1e7 else f"{parameters / 1e3:,.0f}k"
+    return f"{parameters / 1e6:,.1f}M" if parameters >= 1e7 else f"{parameters / 1e3:,.1f}k"
 
 
 def _duration(seconds: float | None) -> str:

@@ -1,5 +1,6 @@
 """A methods paragraph. It states only what the runs recorded, so a bare CSV of losses gets a short one."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
@@ -77,11 +78,12 @@ def _trained(setting: Setting) -> Iterator[str]:
 
 
 def _phrases(run: Run) -> dict[str, str]:
-    cells = {column: run.cells[column] for column in PHRASES if column in run.cells}
-    return {
-        column: PHRASES[column].format(cell if isinstance(cell, str) else f"{cell:,.0f}")
-        for column, cell in cells.items()
-    }
+    phrases = {}
+    for column, phrase in PHRASES.items():
+        if (cell := run.cells.get(column)) is not None:
+            phrase = phrase.format(cell if isinstance(cell, str) else f"{cell:,.0f}")
+            phrases[column] = re.sub(r"^(1 \w+)s\b", r"\1", phrase)  # "1 layers" becomes "1 layer".
+    return phrases
 
 
 def _statistics(study: Study, checks: Sequence[Check]) -> Iterator[str]:

@@ -164,3 +164,17 @@ def test_a_swept_value_may_hold_commas():
     rows = [run(loss=loss, tuning=True, tuned=f"optim.adamw_betas={betas}") for betas, loss in values.items()]
     (row,) = records(sweep_table(Study(results(*rows))))
     assert (row["Swept"], row["Best"]) == ("optim.adamw_betas", "[0.9, 0.95]")
+
+
+def test_a_setting_used_as_an_axis_gets_one_table_with_one_baseline():
+    rows = [
+        run("nesterov-euler", loss, variant=f"optim.name={name}", optimiser=name, layers=1)
+        for name, loss in (("adamw", 3.0), ("muon", 2.9))
+    ]
+    found = results(*rows).with_baseline("optim.name=adamw")
+    assert [(row["Rule"], row["Gap (nats)"]) for row in records(paired(found))] == [
+        ("Nesterov+Euler (optim.name=adamw)", "baseline"),
+        ("Nesterov+Euler (optim.name=muon)", "−0.1000"),
+    ]
+    assert "we used 1 layer and 1 seed." in paragraph(found)
+    assert "Nesterov+Euler (optim.name=muon) had the muon optimiser." in paragraph(found)
