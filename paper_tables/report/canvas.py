@@ -86,7 +86,7 @@ class Canvas:
             box = left / WIDTH, y / total, (WIDTH - left - right) / WIDTH, height / total
             self.panels.append(self.figure.add_axes(box))
         for panel in self.panels:
-            panel.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+            panel.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
             panel.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 4, 5, 10]))
         for below, label in enumerate(reversed(y_labels)):
             y = bottom + (below + 0.5) * (tall + BETWEEN) / len(y_labels) - BETWEEN / 2

@@ -50,7 +50,8 @@ class Figures:
         """Each arm's gap to the baseline, with the paper's gap where the two may be compared."""
         gaps = [(setting, gap) for setting in self.study.compared for gap in paired_gaps(setting)]
         plain = [(setting, gap) for setting, gap in gaps if gap.arm.first.teleport == "off"]
-        gaps = plain if plain and len(gaps) > MOST_FINAL_GAPS else gaps
+        is_cut = 0 < len(plain) < len(gaps) and len(gaps) > MOST_FINAL_GAPS
+        gaps = plain if is_cut else gaps
         if not gaps:
             return None
         published = {(_subject(check), check.metric): check.expected for check in compared(checks, "gap")}
@@ -64,6 +65,8 @@ class Figures:
         unit = UNIT.replace(")", f", {LOG_SCALE})") if log_scale else UNIT
         canvas = self._plot(points, f"{quantity} {unbroken(unit)}", log_scale=log_scale, row_height=0.3)
         caption = f"{quantity}, on the same seed. Left of the line is better."
+        if is_cut:
+            caption += " Arms with teleportation are in the tables below."
         if all(gap.estimate.seeds == 1 for _, gap in gaps):
             caption += " One seed gives no interval, so these gaps may be noise."
         return canvas.render("final-gaps", caption + _explanation(points), dpi=2 * DPI)
@@ -87,11 +90,9 @@ class Figures:
     @in_our_style
     def against_paper(self, checks: Sequence[Check], bands: dict[str, Band]) -> list[RenderedFigure]:
         """Draws only comparable runs, so that a miniature never appears beside the paper's numbers."""
+        quantities = {"gap": f"gap to {rule_title(BASELINE)}", "level": "best validation loss"}
         figures = []
-        for kind, quantity in {
-            "gap": f"gap to {rule_title(BASELINE)}",
-            "level": "best validation loss",
-        }.items():
+        for kind, quantity in quantities.items():
             points = [
                 Point(*self._arms[_subject(check)], value, _around(value, check.margin), check.flags or "")
                 for check in checks

@@ -57,6 +57,12 @@ def provenance_table(study: Study) -> Table:
     return Table("Runs", ["What", "Value", "Runs", "Where"], rows, caption)
 
 
+def name_table(study: Study) -> Table:
+    arms = (arm for setting in study.compared for arm in setting.arms if arm.title != arm.label)
+    rows = [list(names) for names in dict.fromkeys((arm.title, arm.label) for arm in arms)]
+    return Table("Names", ["On this page", "In the terminal and the CSV files"], rows)
+
+
 def _distinct(runs: list[Run], column: str) -> Iterator[list[str]]:
     """Each value of a column, with how many runs have it and where."""
     for value, having in grouped(runs, lambda run: run.text(column)).items():

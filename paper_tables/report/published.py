@@ -136,6 +136,9 @@ def claim_details(checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
                 "Flags",
             ]
             caption = "" if claim.best_step else ACCURACY_SIGN if claim.accuracy_of else SIGN
+            parts = (part for check in checks if check.claim == claim.number for part in check.parts)
+            if any(part.seeds == 1 and part.tolerance is not None for part in parts):
+                caption += " With one seed, ± rests on the noise that we assume, not on a measured spread."
             yield Table(
                 f"Claim {claim.number} ({claim.mark}): {claim.text}", header, rows, caption
             ).without_empty_columns()

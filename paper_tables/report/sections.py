@@ -49,7 +49,11 @@ def build_page(study: Study, checks: Sequence[Check], paper: Paper, progress: Pr
         ),
         Section("Tuning", tables=[tuning.sweep_table(study)], figures=draw.of_sweeps()),
         Section("Methods", text=[methods(study, checks, paper)]),
-        Section("Provenance", tables=[provenance.provenance_table(study)], is_folded=True),
+        Section(
+            "Provenance",
+            tables=[provenance.provenance_table(study), provenance.name_table(study)],
+            is_folded=True,
+        ),
         Section("What was assumed", tables=list(provenance.assumption_tables(paper)), is_folded=True),
         Section("Terms", text=TERMS, is_folded=True),
     ]

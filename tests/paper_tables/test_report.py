@@ -132,6 +132,7 @@ def test_the_page_opens_with_the_users_own_result_and_folds_the_rest(tmp_path, u
     assert "not measured" not in unfolded(page)
     assert "Ours beats Nesterov+Lie-Trotter" in unfolded(page).split("<table>")[1]
     assert "Ours" in unfolded(page).split("<table>")[2]
+    assert re.search(r">Ours</td>\s*<td[^>]*>mine-lie-trotter<", page)
     assert "parameters +59.7%" in unfolded(page)
 
 
