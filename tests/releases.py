@@ -1,5 +1,8 @@
 """Runs earlier releases, from the code snapshots in their stored output folders."""
 
+import os
+import subprocess
+import sys
 import tarfile
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +15,8 @@ SAMPLES = ROOT / "tests" / "harness" / "stored"
 ARCHIVES = sorted(SAMPLES.glob("release-*.tar.xz"))
 # The first step spends this budget, so the run saves and stops after that step.
 PAUSE = ["--max-gpu-hours", "1e-12"]
+# The installed script has today's entry point, which an earlier release lacks.
+RELEASE_COMMAND = [sys.executable, "-P", "-c", "from harness.cli import main; main()"]
 
 
 def sample_options(out, teleport="on"):
@@ -28,7 +33,7 @@ def unpack(archive, folder):
 class Release:
     archive: Path
     folder: Path
-    cli: object
+    cli: object = None
 
     @cached_property
     def snapshot(self):
@@ -37,7 +42,10 @@ class Release:
         return snapshot
 
     def reproduce(self, out, *more, code):
-        self.cli("reproduce", *sample_options(out), *more, env={"PYTHONPATH": self.snapshot}, code=code)
+        command = [*RELEASE_COMMAND, "reproduce", *sample_options(out), *more]
+        env = os.environ | {"PYTHONPATH": str(self.snapshot)}
+        done = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True, timeout=900)
+        assert done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
         [run] = Output(out).all_runs()
         return run
 

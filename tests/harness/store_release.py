@@ -14,8 +14,8 @@ import tempfile
 from pathlib import Path
 
 from harness.runs.snapshot import PACKAGES
-from tests.releases import PAUSE, SAMPLES, sample_options
-from tests.tiny import COMMAND, ROOT
+from tests.releases import PAUSE, RELEASE_COMMAND, SAMPLES, sample_options
+from tests.tiny import ROOT
 
 
 def pause_with(commit, scratch):
@@ -24,8 +24,8 @@ def pause_with(commit, scratch):
     files = subprocess.check_output(["git", "archive", commit, *PACKAGES], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=files, cwd=source, check=True)
     env = os.environ | {"PYTHONPATH": str(source), "YURIIBENCH_CACHE": str(scratch / "cache")}
-    command = [COMMAND, "reproduce", *sample_options(scratch / "out"), *PAUSE, "--cluster", "local-slurm"]
-    assert subprocess.run(command, env=env).returncode == 3
+    options = [*sample_options(scratch / "out"), *PAUSE, "--cluster", "local-slurm"]
+    assert subprocess.run([*RELEASE_COMMAND, "reproduce", *options], env=env).returncode == 3
     return scratch / "out"
 
 

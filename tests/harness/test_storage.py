@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from harness import storage
+from harness.errors import InputError
 
 
 @pytest.mark.parametrize(
@@ -38,3 +39,11 @@ def test_a_folder_appears_whole_and_never_replaces_another(tmp_path):
         write("second")
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
     assert (tmp_path / "folder" / "file").read_text() == "first"
+
+
+@pytest.mark.parametrize(("typed", "shown"), [("=\xa01", r"=\xa01"), ("= “x”", r"= \u201cx\u201d")])
+def test_invalid_toml_is_shown_with_its_invisible_characters(typed, shown, tmp_path):
+    (tmp_path / "suite.toml").write_text(f"a = 1\r\nb {typed}\r\n")
+    with pytest.raises(InputError) as refused:
+        storage.read_toml(tmp_path / "suite.toml")
+    assert str(refused.value).endswith(f"'b {shown}'")

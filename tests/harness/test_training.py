@@ -282,3 +282,16 @@ def test_reuse_keeps_the_hours_that_were_spent_here(trained, tmp_path):
     assert adopt(trained(tmp_path / "there"), begun)
     assert Output(tmp_path / "here").gpu_hours() == spent > 0
     assert not list(begun.checkpoints.glob("step-*"))
+
+
+def test_a_plugins_metric_that_fails_does_not_stop_the_run(trained, tmp_path, monkeypatch):
+    def with_metric(*plugins):
+        registry = RuleRegistry(*plugins)
+        registry.metrics["broken"] = lambda layer: 1 / 0
+        return registry
+
+    monkeypatch.setattr("harness.rules.RuleRegistry", with_metric)
+    run = trained(tmp_path)
+    assert run.result()["status"] == "done"
+    [notice] = run.attempts()[-1].notices
+    assert "metric failed at step 0" in notice
