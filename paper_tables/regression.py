@@ -85,10 +85,8 @@ def sentences(checks: Sequence[Check]) -> Iterator[str]:
     """The headline of a comparison with earlier results. It ignores checks of other kinds."""
     regressions = [check for check in checks if check.kind == "regression"]
     compared = [check for check in regressions if check.difference is not None]
-    # This comes first, as "All losses match" would mislead if most runs were compared with nothing.
-    if new := sum(check.verdict == "no-reference" for check in regressions):
-        runs = plural(_count_runs(regressions), "run")
-        yield f"{new} of {runs} had no earlier result, and {'was' if new == 1 else 'were'} NOT CHECKED."
+    # These come first, as "All losses match" would mislead without them.
+    yield from cautions(regressions)
     if compared:
         total, moved = len(compared), sum(check.fails() for check in compared)
         source = "the ones recorded for this release" if compared[0].recorded else "the earlier results"
@@ -100,13 +98,16 @@ def sentences(checks: Sequence[Check]) -> Iterator[str]:
             yield f"All {total} losses match {source}."
     if lost := sum(check.fails() and check.difference is None for check in regressions):
         yield f"{plural(lost, 'run')} gave no loss to compare."
-    yield from _matches_on_other_data(compared)
 
 
-def _matches_on_other_data(compared: Sequence[Check]) -> Iterator[str]:
-    """Equal losses on other data are a coincidence, or show that the tolerance is too wide to notice."""
-    moved = {_run_of(check) for check in compared if check.fails()}
-    matches = [check for check in compared if _run_of(check) not in moved]
+def cautions(regressions: Sequence[Check]) -> Iterator[str]:
+    """The reasons why a comparison that passes may prove less than it seems to."""
+    if new := sum(check.verdict == "no-reference" for check in regressions):
+        runs = plural(_count_runs(regressions), "run")
+        yield f"{new} of {runs} had no earlier result, and {'was' if new == 1 else 'were'} NOT CHECKED."
+    # Equal losses on other data are a coincidence, or show that the tolerance is too wide to notice.
+    moved = {_run_of(check) for check in regressions if check.fails()}
+    matches = [check for check in regressions if check.verdict == "match" and _run_of(check) not in moved]
     on_other_data = [check for check in matches if set(DATA) & set((check.changed or "").split(", "))]
     if on_other_data:
         runs, notes = plural(_count_runs(on_other_data), "run"), (check.note or "" for check in on_other_data)

@@ -108,8 +108,8 @@ def _compared(path: Path, against: Path, options: CheckOptions) -> tuple[Results
     tolerance = paper_tables.DEFAULT_TOLERANCE if options.tolerance is None else options.tolerance
     checks = paper_tables.compare(now.runs, earlier.runs[kept], tolerance)
     warnings = [*now.warnings, *earlier.warnings]
-    if options.as_json and any(check.verdict == "no-reference" or check.changed for check in checks):
-        warnings += regression.sentences(checks)
+    if options.as_json:  # Without --json, these open the summary.
+        warnings += regression.cautions(checks)
     return Results(now.runs, warnings=warnings), checks
 
 

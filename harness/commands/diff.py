@@ -84,7 +84,7 @@ def _outputs_in_words(
             yield from (f"  {line}" for line in _in_words(one, tolerance))
     summary = [f"{sum(one.agree for one in found.values())} of the {len(found)} run(s) that both have agree."]
     if unfinished := sum(one.agree and not one.both_finished for one in found.values()):
-        summary.append(f"{unfinished} of those are unfinished, and agree so far.")
+        summary.append(f"That includes {unfinished} unfinished run(s), which agree so far.")
     for output, runs in alone:
         yield from (f"Only in {output.shown}: {planned.title}" for planned in runs)
         if runs:

@@ -10,6 +10,7 @@ from harness.spec import AXES
 from harness.suites.file import label
 from harness.suites.planned import LABELS, PlannedRun
 from harness.suites.selection import parse_value
+from paper_tables.arm_names import labels
 from paper_tables.causes import recorded_settings
 from paper_tables.results import DEFAULTS
 
@@ -51,5 +52,8 @@ def chosen(runs: Sequence[Values], only: Only) -> list[bool]:
 
 
 def _has(values: Values, axis: str, word: str) -> bool:
-    """A number may be spelled in any way, as in 3e-3 and 0.003."""
-    return axis in values and label(values[axis]) in (word, label(parse_value(word)))
+    """A number may be spelled in any way, as in 3e-3 and 0.003. A label that joins several has each of them."""
+    if axis not in values:
+        return False
+    text = label(values[axis])
+    return word in (text, *labels(text)) or values[axis] == parse_value(word)

@@ -8,6 +8,7 @@ import pytest
 
 from harness.data.corpus import embedded_corpus
 from harness.data.tokens import cached_tokens
+from harness.reporting.provenance import provenance
 from harness.reporting.results import judged, merged_runs
 from harness.runs.output import Output
 from harness.suites.selection import DataPaths
@@ -107,6 +108,8 @@ def test_other_training_text_is_not_blamed_on_validation_and_its_first_batch_is_
     base, other = made("base"), other_train(made)
     found = diff(base, other)
     assert found["changed"] == ["train_data"]
+    before, after = provenance([run_in(base), run_in(other)])
+    assert before["validation_digest"] == after["validation_digest"]
     a, b = (cached_tokens(run.data_digest()).batches(run.spec) for run in map(run_in, (base, other)))
     same = [np.array_equal(a(step), b(step)) for step in range(1, 13)]
     assert found["first_different_batch"] == found["first_different_step"] == same.index(False) + 1
