@@ -7,12 +7,13 @@ from baselines.metrics import measure
 from baselines.teleport import Teleporter
 from harness.errors import InputError
 from harness.rules import RuleRegistry, code_digest
+from harness.runs.output import Output
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
 from harness.training.weights import build_model, load_model
 from tests.baselines.models import batch, small_model
-from tests.tiny import ROOT, tiny_options, tiny_run
+from tests.tiny import ROOT, losses, tiny_options, tiny_run, train_in_process
 
 ADAM = ROOT / "examples" / "adam_rule.py"
 TRIPLE = ROOT / "examples" / "triple_momentum.py"
@@ -51,10 +52,27 @@ def test_the_example_is_short_and_its_streams_and_settings_are_counted():
     assert planned.id != tiny_run("adam-lie-trotter", plugins=[ADAM]).id
 
 
-def test_a_plugin_trains_teleports_and_is_opened_only_with_its_file(cli, tmp_path):
-    cli("reproduce", "--plugin", ADAM, *tiny_options("adam-euler", "on"), "--out", tmp_path)
-    [run] = (tmp_path / "runs").iterdir()
-    assert "adam-euler" in (tmp_path / "report" / "report.md").read_text()
+@pytest.fixture(scope="module")
+def out(cli, tmp_path_factory):
+    """A plugin's rule and a built-in one, trained with a metric."""
+    folder, options = tmp_path_factory.mktemp("plugins"), tiny_options("adam-euler,gd-lie-trotter", "on")
+    cli("reproduce", "--plugin", ADAM, "--plugin", ENTROPY, *options, "--jobs", "1", "--out", folder)
+    return folder
+
+
+def test_a_metric_is_logged_and_plotted_for_a_built_in_rule_and_changes_no_loss(out, tmp_path):
+    planned = tiny_run(teleport="on")
+    run = Output(out).run(planned)
+    assert losses(run) == losses(train_in_process(tmp_path, planned))
+    logged = {line["step"]: line["logged"] for line in run.metric_lines() if "logged" in line}
+    assert list(logged) == [0, 4, 8, 12]
+    assert len(logged[12]["attention_entropy"]) == 2
+    assert list(out.glob("report/figures/logged-attention-entropy-by-layer-*.pdf"))
+
+
+def test_a_plugin_trains_teleports_and_is_opened_only_with_its_file(out):
+    [run] = out.glob("runs/*adam-euler*")
+    assert "adam-euler" in (out / "report" / "report.md").read_text()
     assert '"teleport"' in (run / "metrics.jsonl").read_text()
     with pytest.raises(InputError, match="pass that version with --plugin"):
         load_model(run)
