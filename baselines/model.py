@@ -80,6 +80,9 @@ class GPT(nn.Module):
                 if name.endswith(".out.weight") and self.settings.scaled_projections:
                     std /= math.sqrt(2 * self.settings.layers)
                 weight.normal_(0, std, generator=generator(seed, "init", name))
+        for part in self.modules():
+            if isinstance(part, Attention):
+                part.scale_queries_and_keys(self.settings.qk_init_scale)
 
     @property
     def head(self) -> Tensor:

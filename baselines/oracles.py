@@ -40,6 +40,11 @@ class Attention(nn.Module):
         result: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
         return result.to(x.dtype)
 
+    @torch.no_grad()
+    def scale_queries_and_keys(self, factor: float) -> None:
+        """Unlike a teleport, this changes the scores. It is the control for one, at the start of training."""
+        self.qkv.weight[: 2 * self.qkv.in_features] *= factor
+
     def weights(self, x: Tensor) -> Tensor:
         """The softmax weights (batch, heads, query, key), which the fused kernels of `forward` never store."""
         q, k, _ = self._qkv(x)

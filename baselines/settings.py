@@ -60,6 +60,8 @@ class ModelSettings(Settings):
     init_std: PositiveFloat = 0.02
     # Start the output projections smaller by 1/√(2L), as GPT-2 does.
     scaled_projections: bool = True
+    # Start the queries' and the keys' matrices larger by this factor.
+    qk_init_scale: PositiveFloat = 1.0
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

@@ -9,12 +9,14 @@ import argparse
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import stats
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from baselines.model import Block
 from baselines.optimisers import Optimisers, rate_factor
+from baselines.positions import sinusoids
 from baselines.registry import scheme
 from baselines.settings import ModelSettings, OptimSettings, ScheduleSettings, TeleportSettings
 from baselines.teleport import Teleporter
@@ -22,7 +24,16 @@ from baselines.teleport import Teleporter
 HUB = {"mnist": ("ylecun/mnist", "image"), "cifar10": ("uoft-cs/cifar10", "img")}
 LEARNING_RATES = (0.03, 0.1, 0.3)
 TUNING_SEED, BATCH, PATCHES_PER_SIDE = 1000, 64, 4
+MODEL = ModelSettings(layers=2, heads=4, width=32)
 Split = tuple[Tensor, Tensor]  # The patches, of shape (images, patches, pixels), and the labels.
+
+
+def as_patches(images: ArrayLike) -> Tensor:
+    """Standardises the pixels, and cuts each image into a square of patches."""
+    pixels = torch.tensor(np.array(images), dtype=torch.float32)
+    pixels = ((pixels - pixels.mean()) / pixels.std()).view(*pixels.shape[:3], -1)
+    side = pixels.shape[1] // PATCHES_PER_SIDE
+    return pixels.unfold(1, side, side).unfold(2, side, side).flatten(3).flatten(1, 2)
 
 
 def load(name: str, source: str | None = None) -> list[Split]:
@@ -37,23 +48,24 @@ def load(name: str, source: str | None = None) -> list[Split]:
 
         rows = load_dataset(source or HUB[name][0], split="train").with_format("numpy")[:]
         images, labels = rows[HUB[name][1]], rows["label"]
-    pixels = torch.tensor(np.array(images), dtype=torch.float32)
-    pixels = ((pixels - pixels.mean()) / pixels.std()).view(*pixels.shape[:3], -1)
-    side = pixels.shape[1] // PATCHES_PER_SIDE
-    patches = pixels.unfold(1, side, side).unfold(2, side, side).flatten(3).flatten(1, 2)
+    patches = as_patches(images)
     order = torch.randperm(len(patches), generator=torch.Generator().manual_seed(0))
     parts = order.tensor_split([len(order) * 70 // 100, len(order) * 85 // 100])
     return [(patches[part], torch.tensor(labels)[part]) for part in parts]
 
 
 class VisionTransformer(nn.Module):
-    def __init__(self, pixels: int, width: int = 32, layers: int = 2) -> None:
+    def __init__(self, pixels: int, settings: ModelSettings = MODEL) -> None:
         super().__init__()
-        settings = ModelSettings(heads=4, width=width)
+        width, patches = settings.width, PATCHES_PER_SIDE**2
         self.embed = nn.Linear(pixels, width)
-        self.positions = nn.Parameter(torch.randn(PATCHES_PER_SIDE**2, width))
+        self.positions: Tensor
+        if settings.positions == "learned":
+            self.positions = nn.Parameter(torch.randn(patches, width))
+        else:  # Attention applies rotary positions itself, so then nothing is added.
+            self.positions = nn.Buffer(sinusoids(patches, width) * (settings.positions == "sinusoidal"))
         self.blocks = nn.ModuleList(
-            Block(settings, scheme("gd-lie-trotter"), causal=False) for _ in range(layers)
+            Block(settings, scheme("gd-lie-trotter"), causal=False) for _ in range(settings.layers)
         )
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 10))
 

@@ -26,6 +26,7 @@ ADDED_SETTINGS: dict[str, object] = {
     "data.validation": "split",
     "data.text_column": "text",
     "model.activation": "gelu",
+    "model.qk_init_scale": 1.0,
     "teleportation.pairs": "qk+vo",
     "teleportation.after": 0.0,
     "teleportation.burst": 1,

@@ -15,6 +15,17 @@ SMALL = ModelSettings(layers=3, heads=2, width=64, context=8)
 VARIATIONS = [{}, {"v0": "zero"}, {"v0": "shared"}, {"norm": "block"}, {"norm": "none"}, {"beta": 0}]
 
 
+def test_qk_init_scale_changes_the_queries_and_keys_alone():
+    plain, larger = (
+        GPT(SMALL.model_copy(update={"qk_init_scale": scale}), VOCABULARY, scheme("gd-euler")).state_dict()
+        for scale in (1, 2)
+    )
+    for name, weight in plain.items():
+        if "qkv" in name:
+            weight[: 2 * SMALL.width] *= 2
+        assert torch.equal(larger[name], weight)
+
+
 @pytest.mark.parametrize("rule", BUILT_IN_RULES)
 @pytest.mark.parametrize("tied_head", [True, False])
 def test_closed_form_count_is_the_models(rule, tied_head):

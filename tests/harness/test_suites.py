@@ -58,7 +58,7 @@ def test_the_protocol_is_the_papers():
 @pytest.mark.parametrize("name", built_in_suites())
 def test_each_built_in_suite_has_its_size(name):
     expected = {"quick": 12, "laptop": 48, "paper": 48, "published": 18, "appendix": 33, "appendix-small": 33}
-    expected |= {"teleport": 90, "teleport-small": 90, "controls": 108, "controls-small": 96}
+    expected |= {"teleport": 220, "teleport-small": 220, "controls": 108, "controls-small": 96}
     assert len(Grid(load_suite(name)).expand(lambda planned: 1.0).planned_runs) == expected[name]
 
 
@@ -155,7 +155,10 @@ def test_a_suite_extends_another_and_sweeps_any_setting(suite_file):
 
 
 def test_a_tuned_arm_waits_for_its_sweep_and_then_takes_the_best_on_other_seeds():
-    grid = Grid(load_suite("teleport"), Selection.parse(["variant=sgd-rotary", "teleport=off"]))
+    grid = Grid(
+        load_suite("teleport"),
+        Selection.parse(["variant=sgd-rotary", "teleport=off", "control=none"], seeds=3),
+    )
     first = grid.expand()
     assert [(planned.spec.seed, planned.tuning) for planned in first.planned_runs] == [
         (TUNING_SEED, True)
@@ -189,7 +192,7 @@ def test_twins_whose_times_are_compared_are_trained_side_by_side():
     final = [
         planned
         for planned in Grid(load_suite("teleport")).expand(lambda planned: 1.0).planned_runs
-        if not planned.tuning
+        if planned.tuned and not planned.tuning and not planned.control
     ]
     assert [(planned.variant, planned.spec.teleport, planned.spec.seed) for planned in final[:4]] == [
         (variant, teleport, 0) for variant in ("adamw", "muon") for teleport in ("off", "on")
