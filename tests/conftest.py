@@ -84,5 +84,5 @@ def trained():
 
 
 @pytest.fixture(scope="session", params=ARCHIVES, ids=lambda archive: archive.name.partition(".")[0])
-def release(request, cli, tmp_path_factory):
-    return Release(request.param, tmp_path_factory.mktemp("release"), cli)
+def release(request, tmp_path_factory):
+    return Release(request.param, tmp_path_factory.mktemp("release"))

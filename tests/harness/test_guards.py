@@ -8,10 +8,10 @@ from harness.errors import InputError
 from harness.launch.local import LocalMachine
 from harness.launch.rounds import Launch
 from harness.runs.output import Output
-from harness.storage import locked
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import DataPaths, Selection
+from slurm.locks import locked
 from tests.harness.evaluation.samples import task_folders
 from tests.tiny import TINY, interrupted, tiny_options, tiny_run, train_in_process
 
