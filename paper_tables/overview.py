@@ -67,7 +67,7 @@ def opening(study: Study, checks: Sequence[Check]) -> list[str]:
     seeds = plural(most, "seed") if fewest == most else f"{fewest} to {most} seeds"
     where = settings[0].label if len(settings) == 1 else plural(len(settings), "setting")
     what = f"{plural(len({arm.label for arm in arms}), 'arm')} on {where}, with {seeds}"
-    if tuning := sum(run.tuning for run in study.runs):
+    if tuning := sum(run.tuning and run.status not in UNFINISHED for run in study.runs):
         what += f", after {plural(tuning, 'run')} of tuning"
     outcomes = [sentence for setting in settings if (sentence := _lowest(setting, len(settings) > 1))]
     if len(outcomes) > SETTINGS_IN_OPENING:

@@ -23,18 +23,17 @@ from paper_tables.names import (
     LOSSES,
     SIZES,
     Score,
+    arm_label,
     rule_title,
     score_in,
     setting_label,
 )
-from paper_tables.names import arm_label as arm_label
 from paper_tables.presentation import Presentation
 from paper_tables.results import UNFINISHED, Results, Run, parse_runs
 from paper_tables.sweeps import Sweep, sweep_key
 from paper_tables.table import join_distinct
 from paper_tables.thinning import CURVE_COLUMNS as CURVE_COLUMNS
 from paper_tables.thinning import curves_by_run
-from paper_tables.thinning import thinned as thinned
 
 OTHER_PROTOCOL = "not the paper's protocol"
 # Paired runs must have equal digests in these columns. The values say what each digest covers.

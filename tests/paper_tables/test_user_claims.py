@@ -110,6 +110,12 @@ def test_the_summary_answers_the_users_question_with_one_sign():
     assert overview.headline == 'Your claim "mine wins" holds.'
 
 
+def test_the_opening_counts_only_runs_that_have_ended():
+    *ended, last = sweep("mine", (3, math.inf, 2))
+    _, overview, _ = judged([*arm(), *arm("mine", status="pending"), *ended, last | {"status": "running"}])
+    assert overview.opening == ["3 runs finished: 1 arm on sotu tiny, with 3 seeds, after 2 runs of tuning."]
+
+
 def test_one_seed_is_promised_no_interval():
     _, overview, _ = judged(arm() + arm("mine", (-0.5,)), MINE_WINS)
     shown = [

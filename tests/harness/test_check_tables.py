@@ -1,0 +1,34 @@
+"""`check` on a user's own table, through the command line."""
+
+import pytest
+
+from tests.harness.watched import command
+
+HEADER = "dataset,size,rule,control,seed,max_iters,notes,best_val_loss\n"
+
+
+@pytest.fixture
+def table(tmp_path):
+    arms = {"gd-lie-trotter,": 3.5, "gd-lie-trotter,wider": 3.4, "sgd-euler,": 3.3}
+    rows = (f"owt,small,{arm},{seed},3000,,{loss + seed}\n" for arm, loss in arms.items() for seed in (0, 1))
+    path = tmp_path / "mine.csv"
+    path.write_text(HEADER + "".join(rows))
+    return path
+
+
+def test_a_rule_that_looks_like_a_typo_needs_the_flag_that_the_error_names(table):
+    assert "--own sgd-euler" in command("check", table, code=2).err
+
+
+def test_the_summary_answers_first_and_ends_with_the_reason_for_its_exit_code(table):
+    lines = command("check", table, "--own", "sgd-euler", "--baseline", "wider", code=3).out.splitlines()
+    assert "sgd-euler has the best gap to gd-lie-trotter (wider): −0.1000 nats per token" in lines[1]
+    assert lines[-1].startswith("The exit code is 3: nothing was judged")
+
+
+def test_warnings_go_beside_the_json_and_not_into_it(table):
+    answer = command("check", table, "--own", "sgd-euler", "--json", code=3)
+    levels = [check for check in answer.json["checks"] if check["kind"] == "level"]
+    assert {check["verdict"] for check in levels} == {"not-comparable", "no-reference"}
+    assert "because of max_iters=3000" in answer.err
+    assert "change no verdict: notes." in answer.err
