@@ -78,7 +78,7 @@ def load(folder: Path) -> tuple[Split, Split, str]:
 
 @dataclass(frozen=True)
 class Run:
-    """All that decides a run's losses. Its file is named by the digest of this."""
+    """What may differ between two runs. A run's file is named by the digest of this."""
 
     data_digest: str
     layers: int

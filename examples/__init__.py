@@ -1,0 +1,1 @@
+"""Plugins and scripts to copy from. They are no part of the installed package."""
