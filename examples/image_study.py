@@ -98,7 +98,7 @@ class Run:
 def batches(images: int, steps: int) -> tuple[Tensor, ...]:
     """Each epoch visits every image once, in a new order."""
     epochs = [torch.randperm(images) for _ in range(math.ceil(steps * BATCH / images))]
-    return torch.cat(epochs).split(BATCH)[:steps]
+    return tuple(torch.cat(epochs).split(BATCH)[:steps])
 
 
 def train(run: Run, training: Split, validation: Split) -> list[dict[str, float]]:
