@@ -98,7 +98,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10, help="Each seed adds 48 runs. The default is 10.")
     seeds = parser.parse_args().seeds
     with tempfile.TemporaryDirectory() as name:
-        scratch, logs, rows = Path(name), {}, []
+        scratch, rows = Path(name), []
+        logs: dict[str, Path] = {}
         with tarfile.open(RELEASE) as archive:
             archive.extractall(scratch / "release", filter="data")
         [release] = scratch.glob("release/out/code/*")

@@ -29,7 +29,7 @@ from paper_tables.arm_names import require_arm
 from paper_tables.table import BLANK, format_number
 from slurm.commands import SlurmError
 from slurm.executor import TaskKey
-from slurm.submissions import Submitted
+from slurm.states import Submitted
 
 # How often --watch reads the run folders, and how often it prints a new table if its output is a log file.
 REFRESH_SECONDS = 2
@@ -71,7 +71,7 @@ def status(
         pace = _hours_per_flop(found)
         print_json({"runs": [_as_json(row, _hours_left(row.status, pace)) for row in rows]})
         return
-    spent = {
+    spent: dict[str, Sequence[object]] = {
         "attempts": [len(one.attempts) for one in found],
         "GPU-hours": [hours(one.gpu_hours) for one in found],
     }

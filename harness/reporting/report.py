@@ -20,7 +20,7 @@ from paper_tables import Check, Paper, Results
 from paper_tables.report import damaged_files
 from slurm.executor import TaskKey
 from slurm.locks import locked
-from slurm.submissions import Submitted
+from slurm.states import Submitted
 
 # Holds a digest of what the report was made from.
 _STAMP = ".inputs.json"

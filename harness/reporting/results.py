@@ -28,7 +28,7 @@ from harness.suites.reporting import ReportSettings
 from harness.terminal import progress
 from paper_tables import Check, Paper, Results, UserClaim
 from slurm.executor import TaskKey
-from slurm.submissions import Submitted
+from slurm.states import Submitted
 
 FoundRun = tuple[Output, Status]
 

@@ -9,7 +9,7 @@ from harness.runs.folder import Attempt
 from harness.runs.output import Output
 from harness.suites.planned import PlannedRun
 from slurm.executor import TaskKey
-from slurm.submissions import Submitted
+from slurm.states import Submitted
 
 State = Literal["pending", "queued", "running", "interrupted", "done", "diverged", "failed"]
 FINISHED = ("done", "diverged")
