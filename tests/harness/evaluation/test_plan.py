@@ -13,11 +13,11 @@ from harness.evaluation import scoring
 from harness.evaluation.plan import EvalPlan, still_to_download
 from harness.runs.output import Output
 from harness.runs.scores import score_columns, score_file
-from harness.storage import locked, read_json, write_json
+from harness.storage import read_json, write_json
 from harness.suites.downstream import Downstream
 from harness.suites.selection import DataPaths
 from slurm.job import Interrupted, Job
-from slurm.locks import PATIENCE_SECONDS
+from slurm.locks import PATIENCE_SECONDS, locked
 from tests.harness.evaluation.samples import run_job, task_folders
 from tests.tiny import tiny_run
 
