@@ -45,7 +45,7 @@ class FolderEvaluation:
     def run(self, header: dict[str, Any], as_json: bool) -> None:
         """One run that cannot be scored does not stop the others, but the command then ends with its error."""
         if self.stores:
-            self.output.refuse_links_out("runs", "report")
+            self.output.refuse_links_out("runs", "report", "report.lock", "report.lock.posix")
         planned_runs = once_each(planned for planned in self.output.planned_runs() if not planned.tuning)
         scored: list[tuple[PlannedRun, Score]] = []
         skipped, failed = {}, {}

@@ -132,6 +132,8 @@ def evaluate(
         evaluation.run({"model": model, "task": task, **named}, as_json)
         return
     output = Output.existing(out) if out else None
+    if output:
+        output.refuse_links_out("references")
     # This may be a long download, so it comes after the other inputs have been checked.
     opened = open_named(model, weights, plugins, best_device(), paths.gpt2)
     _tell_step(weights, opened.step)

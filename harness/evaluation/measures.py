@@ -16,7 +16,7 @@ from harness.evaluation.text import text_blocks
 from harness.runs import scores
 from harness.runs.folder import RunFolder
 from harness.storage import write_json
-from harness.terminal import say
+from harness.terminal import notice, say
 
 SHOW_SECONDS = 30.0
 
@@ -64,10 +64,16 @@ class Accuracy:
     def stored(self, run: RunFolder) -> Score | None:
         task = self.task
         score = scores.current_score(scores.score_file(run, task.name, task.shots), "exam", task.digest)
-        return score and {key: score[key] for key in ("shots", *scores.ACCURACY_COLUMNS, "complete")}
+        if score is None or score["exam"] != task.digest:
+            return None
+        return {key: score[key] for key in ("shots", *scores.ACCURACY_COLUMNS, "complete")}
 
     def store(self, run: RunFolder, score: Score) -> None:
-        scores.store_accuracy(run, self.task.name, self.task.shots, self.limit, self.task.digest, score)
+        task = self.task
+        if scores.has_score_on_items(run, task.name, task.shots, task.digest):
+            notice([f"{run.path.name} keeps its score on the whole task, so this one is not stored"])
+        else:
+            scores.store_accuracy(run, task.name, task.shots, self.limit, task.digest, score)
 
 
 @dataclass

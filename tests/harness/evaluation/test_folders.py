@@ -16,7 +16,8 @@ from harness.data.tokens import cached_tokens, first_different_batch
 from harness.errors import InputError
 from harness.reporting.results import collect, runs_in
 from harness.runs.output import Output
-from harness.runs.scores import loss_file, score_columns
+from harness.runs.scores import loss_file, score_columns, score_file
+from harness.storage import read_json, write_json
 from harness.suites.selection import DataPaths
 from tests.harness.evaluation.samples import write_rows
 from tests.tiny import interrupted, tiny_run, train_in_process
@@ -72,6 +73,22 @@ def test_a_task_is_stored_at_any_number_of_shots(output, data, evaluate):
         result["runs"][0]["acc_norm"] == score_columns(first)["arc_easy_2shot_acc_norm"] == alone["acc_norm"]
     )
     assert evaluate(output.path, "arc_easy", data=data, shots=2, limit=6) == result
+
+
+def test_a_score_on_the_whole_task_is_kept_but_not_shown_for_other_items(output, data, evaluate):
+    first = runs_of(output)[0]
+    partial = evaluate(output.path, "arc_easy", data=data, limit=6)
+    file = score_file(first, "arc_easy", 0)
+    write_json(file, read_json(file) | {"complete": True, "exam": "all items", "items": 2376, "acc": 0.987})
+    assert evaluate(output.path, "arc_easy", data=data, limit=6)["runs"] == partial["runs"]
+    assert score_columns(first)["arc_easy_0shot_acc"] == 0.987
+
+
+def test_a_reference_loss_is_not_written_through_a_link(output, evaluate, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "open_named", None)
+    (output.path / "references").symlink_to(tmp_path)
+    with pytest.raises(InputError, match="outside the output folder"):
+        evaluate("gpt2", "loss", out=output.path)
 
 
 def test_the_report_pairs_the_stored_losses(three_runs, text, evaluate, tmp_path):
