@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +20,11 @@ LONGEST_DOCUMENT = 16_000_000
 # What the decompressors raise on a damaged file.
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    "test": "test",
+}
 
 
 class Record(NamedTuple):
@@ -58,6 +64,11 @@ def is_compressed(path: PurePath) -> bool:
 
 def uncompressed_name(path: PurePath) -> PurePath:
     return path.with_suffix("") if is_compressed(path) else path
+
+
+def splits_in(name: str) -> set[str]:
+    """The splits that the words of a name give."""
+    return {SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in SPLIT_WORDS}
 
 
 def decompressed(file: Any, name: PurePath) -> Any:

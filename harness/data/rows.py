@@ -49,17 +49,20 @@ def _wrong_shape(path: Path, value: dict[str, Any]) -> InputError:
     )
 
 
-def read_json(path: Path, _: Reading) -> Iterator[Record]:
-    """Reads JSON Lines, or one array of records."""
+def read_json(path: Path, reading: Reading) -> Iterator[Record]:
+    """Reads JSON Lines, one array of records, or one record."""
     rest = lines(path, LARGEST_JSON)
     is_first = True
     for number, line in rest:
         line = line.lstrip("\ufeff")  # Concatenated files keep their byte-order marks.
         if is_first and (line.lstrip().startswith("[") or line.strip() == "{"):
             value = _parse_to_the_end(path, number, line, rest)
-            if isinstance(value, dict):
+            if isinstance(value, list):
+                yield from (Record(f"{path}, item {index}", item) for index, item in enumerate(value, 1))
+            elif named(reading.column, value):
+                yield Record(str(path), value)
+            else:
                 raise _wrong_shape(path, value)
-            yield from (Record(f"{path}, item {index}", item) for index, item in enumerate(value, 1))
         elif len(line) > LONGEST_DOCUMENT:
             raise too_long(f"{path}, line {number}")
         elif line.strip():
@@ -74,9 +77,10 @@ class _CsvHeader(NamedTuple):
     space_after_delimiter: bool
 
 
-def _delimiter(header: str) -> str:
+def _delimiter(header: str, column: str) -> str:
     sniffer = csv.Sniffer()
-    sniffer.preferred = ["\t", "|", ";", ","]  # Of these, a comma is the likeliest to be part of a name.
+    # Another name may hold a delimiter, as "label (0|1)" does. The one that sets the column apart comes first.
+    sniffer.preferred = sorted(",;\t|", key=lambda delimiter: not named(column, header.split(delimiter)))
     with suppress(csv.Error):
         return sniffer.sniff(header, "".join(sniffer.preferred)).delimiter
     # A single column has no delimiter. An unused character keeps unquoted commas in the text.
@@ -87,7 +91,7 @@ def _csv_header(path: Path, column: str) -> _CsvHeader:
     """Finds the first row that names the column. A title may stand above it."""
     head = list(itertools.islice(lines(path), _CSV_HEADER_WITHIN_LINES))
     for number, line in head:
-        delimiter = _delimiter(line[:1000].rstrip("\n"))
+        delimiter = _delimiter(line[:1000].rstrip("\n"), column)
         names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         if named(column, names):
             return _CsvHeader(number, names, delimiter, f"{delimiter} " in line)
@@ -162,6 +166,8 @@ def read_arrow(path: Path, _: Reading) -> Iterator[Record]:
             yield from _numbered_rows(path, map(reader.get_batch, range(reader.num_record_batches)))
         else:
             yield from _numbered_rows(path, ipc.open_stream(file))
+            if file.read(1):  # Zeros, as an interrupted copy leaves them, look like the end of the stream.
+                raise unreadable(path, "it goes on after its last row")
 
 
 def read_saved(path: Path, _: Reading) -> Iterator[Record]:

@@ -7,18 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.data.documents import ENDINGS, MANY_FILES, format_by_name, format_of
-from harness.data.files import is_compressed, uncompressed_name
+from harness.data.files import SPLIT_WORDS, is_compressed, splits_in, uncompressed_name
+from harness.data.texts import INNER_ARCHIVE
 from harness.errors import InputError
 
 Splits = dict[str, list[Path]]
 
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    "test": "test",
-}
 _NOT_DATA = re.compile(
-    r"readme|licen[cs]e|dataset_(infos?|dict)\.json|meta(data)?\.|manifest\.json", re.IGNORECASE
+    r"readme|licen[cs]e|dataset_(infos?|dict)\.json|meta(data)?\.|manifest\.json|state\.json$", re.IGNORECASE
 )
 _SHARD_NUMBERS = re.compile(r"-\d+-of-(\d+)")
 
@@ -57,22 +53,18 @@ def _natural_order(path: Path) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", str(path))]
 
 
-def _splits_in(name: str) -> set[str]:
-    return {_SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLIT_WORDS}
-
-
 def _title(file: Path) -> tuple[str, ...]:
     """The words of a name without its split, numbers and ending. The files of one data set share them."""
     words = re.split(r"[\W_]+", uncompressed_name(file).stem.lower())
-    return tuple(word for word in words if word.isalpha() and word not in _SPLIT_WORDS)
+    return tuple(word for word in words if word.isalpha() and word not in SPLIT_WORDS)
 
 
 def _split_of(relative: Path) -> str | None:
     """The last part of the path that names a split decides."""
     for part in reversed(relative.parts):
-        named = _splits_in(part)
-        if named == {"train"}:  # Otherwise val/train-ride.txt would be trained on.
-            named |= {_SPLIT_WORDS[folder] for folder in relative.parts if folder in _SPLIT_WORDS}
+        named = splits_in(part)
+        if named == {"train"}:  # This refuses val/train-ride.txt, which would otherwise be trained on.
+            named |= {SPLIT_WORDS[folder] for folder in relative.parts if folder in SPLIT_WORDS}
         if len(named) > 1:
             raise InputError(f"the name of {relative} fits both {' and '.join(sorted(named))}: rename it")
         if named:
@@ -81,14 +73,18 @@ def _split_of(relative: Path) -> str | None:
 
 
 def _single_documents(files: Sequence[Path]) -> set[Path]:
-    """In a folder of many text files, a name such as blood-test.txt is a document's title, and means nothing."""
+    """Finds the files that only seem to name a split or a description of the data.
+
+    In a folder of many text files, blood-test.txt is one more document. But test.txt, and wiki_test.txt beside
+    wiki_1.txt, still name a split.
+    """
     texts = [file for file in files if format_by_name(file) == "text"]
-    plain = [file for file in texts if not _splits_in(file.name)]
+    plain = [file for file in texts if not splits_in(file.name)]
     if len(plain) < max(MANY_FILES, len(texts) / 2):
         return set()
     titles = {(), ("readme",), ("license",), ("licence",)}
     titles |= {_title(file) for file in plain if not _NOT_DATA.match(file.name)}
-    suspects = (file for file in texts if _splits_in(file.name) or _NOT_DATA.match(file.name))
+    suspects = (file for file in texts if splits_in(file.name) or _NOT_DATA.match(file.name))
     return {file for file in suspects if _title(file) not in titles}
 
 
@@ -113,7 +109,11 @@ def _leave_out_second_copies(found: DataFiles) -> None:
     for split, files in list(found.splits.items()):
         if not minor.issuperset(files + ([] if split else found.splits.get("train", []))):
             found.leave_out(minor.intersection(files), "data in another format lies beside it")
-    if "train" in found.splits and all(format_of(file) == "tokens" for file in found.splits["train"]):
+    training = found.splits.get("train") or found.splits.get(None, [])
+    if not all(format_of(file) == "tokens" for file in training):
+        arrays = (file for file in found.used() if file.suffix == ".npy")  # Such as val_labels.npy.
+        found.leave_out(arrays, "data in another format lies beside it")
+    elif "train" in found.splits:
         found.leave_out(found.splits.get(None, []), "the token files beside it are read")
 
 
@@ -196,8 +196,9 @@ def find_files(path: Path, layout: Mapping[str, str] | None = None) -> DataFiles
 
 def require_one_format(found: DataFiles, split: str, files: Sequence[Path]) -> None:
     """Files of two kinds in one split are probably two copies of the same data. Shards may differ in compression."""
-    kinds = {(format_of(file), is_compressed(file)): file for file in files}
-    are_shards = len({format_of(file) for file in kinds.values()}) == 1 == len({*map(_title, kinds.values())})
+    kinds = {(format_of(f), is_compressed(f), f.name.endswith(INNER_ARCHIVE)): f for f in files}
+    # The paths of shards differ only in their numbers.
+    are_shards = len({re.sub(r"\d+", "0", str(uncompressed_name(file))) for file in kinds.values()}) == 1
     copies = [] if are_shards else list(kinds.values())
     by_stem: dict[Path, Path] = {}
     for file in files:
@@ -219,6 +220,21 @@ def missing_shards(files: Iterable[Path]) -> int:
         if match := _SHARD_NUMBERS.search(file.name):
             series[file.parent, file.name[: match.start()], int(match[1])] += 1
     return sum(max(0, total - present) for (_, _, total), present in series.items())
+
+
+def _validation_by_a_word(root: Path, train: Sequence[Path], validation: Sequence[Path]) -> list[Path]:
+    """Finds names such as dev-diary.txt, in which `dev` may mean something else. In wiki.dev.txt beside
+    wiki.train.txt it does not.
+    """
+    names = {name for file in train for name in file.relative_to(root).parts} if validation else set()
+    usual_titles = {(), *(_title(Path(name)) for name in names)}
+    return [
+        file
+        for file in validation
+        if not any(
+            splits_in(name) and _title(Path(name)) in usual_titles for name in file.relative_to(root).parts
+        )
+    ]
 
 
 def for_training(found: DataFiles, origin: str, held_out: bool) -> DataFiles:
@@ -245,8 +261,7 @@ def for_training(found: DataFiles, origin: str, held_out: bool) -> DataFiles:
         require_one_format(found, split, files)
         if missing := missing_shards(files):
             found.remarks[f"by their names, {missing} more {split} shard(s) belong to these"] = files[:3]
-    titles = {(), *map(_title, train)} if validation else set()
-    by_a_word = [file for file in validation if _splits_in(file.name) and _title(file) not in titles]
+    by_a_word = _validation_by_a_word(found.root, train, validation)
     found.remarks["taken for validation data, because of a word in the name"] = by_a_word
     found.splits = dict(splits.items())
     return found

@@ -16,6 +16,7 @@ from harness.data.files import (
     lines,
     lines_in,
     open_bytes,
+    splits_in,
     too_long,
     uncompressed_name,
     unreadable,
@@ -25,10 +26,13 @@ from harness.errors import InputError
 SEPARATOR = "<|endoftext|>"
 TEXT_ENDINGS = (".txt", ".text")
 # OpenWebText's inner archives have names such as urlsf_subset00-1_data.xz.
-ARCHIVE_ENDINGS = (".tar", ".tgz", "_data.xz")
+INNER_ARCHIVE = "_data.xz"
+ARCHIVE_ENDINGS = (".tar", ".tgz", INNER_ARCHIVE)
 # Text without separators is cut into passages of about this length, so that some can be held out.
 PASSAGE_CHARACTERS = 4000
-_NOT_FOR_TRAINING = re.compile(r"(^|/)(validation|valid|val|dev|test|readme|licen[cs]e)[/.]", re.IGNORECASE)
+_HIDDEN_OR_DESCRIPTION = re.compile(r"(^|/)(\.[^./]|(readme|licen[cs]e)[/.])", re.IGNORECASE)
+# macOS adds these files to the archives that it packs.
+_ADDED_BY_MACOS = ("._", ".DS_Store")
 
 Lines = Iterable[tuple[int, str]]
 
@@ -84,16 +88,16 @@ def read_text(path: Path, reading: Reading) -> Iterator[Record]:
 def read_archive(path: Path, _: Reading) -> Iterator[Record]:
     """Each text file in a tar archive, or in the archives inside it, is one document."""
     with open_bytes(path) as file:
-        yield from _members(file, str(path))
+        yield from _members(file, str(path), splits_in(path.name) or {"train"})
 
 
-def _members(file: Any, name: str) -> Iterator[Record]:
+def _members(file: Any, name: str, splits: set[str]) -> Iterator[Record]:
+    """A member's name may give only one of `splits`, since the whole archive goes into one split."""
     try:
         with tarfile.open(fileobj=file, mode="r|", bufsize=tarfile.BLOCKSIZE) as archive:
             for member in archive:
-                # macOS adds a hidden file for each one that it packs.
-                if not member.isdir() and not PurePath(member.name).name.startswith("."):
-                    yield from _member(archive, member, f"{name}, {member.name}")
+                if not member.isdir() and not PurePath(member.name).name.startswith(_ADDED_BY_MACOS):
+                    yield from _member(archive, member, f"{name}, {member.name}", splits)
         # tarfile takes a missing or damaged header for the end. The real end has a second block of zeros.
         if not (end := file.read(1 << 20)) or any(end):
             raise tarfile.ReadError("it is cut off or damaged")
@@ -101,16 +105,18 @@ def _members(file: Any, name: str) -> Iterator[Record]:
         raise unreadable(name, error) from None
 
 
-def _member(archive: tarfile.TarFile, member: tarfile.TarInfo, where: str) -> Iterator[Record]:
+def _member(
+    archive: tarfile.TarFile, member: tarfile.TarInfo, where: str, splits: set[str]
+) -> Iterator[Record]:
     name = PurePath(member.name)
     is_data = member.isfile() and has_ending(name, TEXT_ENDINGS + ARCHIVE_ENDINGS)
-    if not is_data or _NOT_FOR_TRAINING.search(member.name):
+    if not is_data or _HIDDEN_OR_DESCRIPTION.search(member.name) or splits_in(member.name) - splits:
         raise InputError(
             f"{where}: an archive may hold only text files of one split. Unpack it, and pass the folder"
         )
     content = decompressed(archive.extractfile(member), name)
     if has_ending(name, ARCHIVE_ENDINGS):
-        return _members(content, where)
+        return _members(content, where, splits)
     # A member of a stream cannot be read as text in place. No character takes more than 4 bytes.
     if len(data := content.read(4 * LONGEST_DOCUMENT + 1)) > 4 * LONGEST_DOCUMENT:
         raise too_long(where)

@@ -108,7 +108,7 @@ class TokenFiles:
                 )
 
 
-def _copies(digest: str | None) -> Iterator[TokenFiles]:
+def cached_copies(digest: str | None) -> Iterator[TokenFiles]:
     for manifest in sorted(places.cache().glob("tokens/*/manifest.json")):
         try:
             files = TokenFiles(manifest.parent)
@@ -120,7 +120,7 @@ def _copies(digest: str | None) -> Iterator[TokenFiles]:
 
 def cached_tokens(digest: str | None) -> TokenFiles | None:
     """The token files with this digest, if the cache has them."""
-    return next(_copies(digest), None)
+    return next(cached_copies(digest), None)
 
 
 def required_tokens(digest: str | None, run: str, other_remedy: str = "") -> TokenFiles:
@@ -137,7 +137,7 @@ def first_release_tokens(digest: str, source: Path) -> TokenFiles | None:
 
     That release misread some sources, so reading them again may give other tokens.
     """
-    for files in _copies(digest):
+    for files in cached_copies(digest):
         if "files" not in files.manifest and files.manifest["origin"] == str(source.resolve()):
             made = (files.folder / "manifest.json").stat().st_mtime_ns
             data = (path for path in (source, *source.rglob("*")) if path.is_file() and format_of(path))

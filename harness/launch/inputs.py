@@ -18,6 +18,12 @@ from harness.suites.selection import DataPaths
 from harness.terminal import notice, say
 
 
+def _first_data_digest(output: Output, name: str, recipe: DataSettings) -> str | None:
+    """The digest of the token files on which the folder's runs of this data set and recipe began."""
+    alike = (p for p in output.planned_runs() if (p.spec.dataset, p.spec.data) == (name, recipe))
+    return next(filter(None, (output.run(planned).data_digest() for planned in alike)), None)
+
+
 class Inputs:
     def __init__(self, data: DataPaths, output: Output | None = None, shown_files: int | None = 10) -> None:
         """With `output`, its runs keep the token files that they began on. A notice names `shown_files` files."""
@@ -30,20 +36,27 @@ class Inputs:
     def of(self, planned: PlannedRun) -> Corpus:
         name, recipe = planned.spec.dataset, planned.spec.data
         if (name, recipe) not in self._corpora:
-            kept = self._kept_from_first_release(name, recipe)
+            kept = self._kept_tokens(name, recipe)
             self._corpora[name, recipe] = kept or Corpus.locate(name, recipe, self.data.corpora.get(name))
         return self._corpora[name, recipe]
 
-    def _kept_from_first_release(self, name: str, recipe: DataSettings) -> Corpus | None:
-        """The token files that the folder's runs began on, if today's readers might make other ones."""
+    def _kept_tokens(self, name: str, recipe: DataSettings) -> Corpus | None:
+        """The token files that the output folder's runs began on, if they are used in place of the source.
+
+        That is so if --data names their folder, or if the first release made them, since today's readers might
+        make other ones.
+        """
         source = self.data.corpora.get(name)
         if self.output is None or not isinstance(source, Path):
             return None
-        from harness.data.tokens import first_release_tokens
+        from harness.data.tokens import cached_copies, first_release_tokens
 
-        alike = (p for p in self.output.planned_runs() if (p.spec.dataset, p.spec.data) == (name, recipe))
-        digest = next(filter(None, (self.output.run(planned).data_digest() for planned in alike)), None)
-        if digest is None or (files := first_release_tokens(digest, source)) is None:
+        if (digest := _first_data_digest(self.output, name, recipe)) is None:
+            return None
+        for copy in cached_copies(digest):
+            if copy.folder.resolve() == source.resolve():
+                return Corpus(name, recipe, copy.folder, copy.manifest["origin"])
+        if (files := first_release_tokens(digest, source)) is None:
             return None
         with suppress(InputError):
             if Corpus.locate(name, recipe, source).folder == files.folder:
@@ -115,7 +128,7 @@ class Inputs:
 
         Files that do not exist yet are skipped, so each training job checks again.
         """
-        from harness.data.tokens import TokenFiles
+        from harness.data.tokens import TokenFiles, cached_tokens
 
         started = [
             *reused,
@@ -128,6 +141,15 @@ class Inputs:
                 files = TokenFiles(corpus.folder)
                 files.require_length(max(spec.model.context for spec in own))
                 shortfall = files.manifest["shortfall"]
-                output.require_same_tokens(own[0], files, started)
+                try:
+                    output.require_same_tokens(own[0], files, started)
+                except InputError as error:
+                    first = cached_tokens(_first_data_digest(output, corpus.name, corpus.recipe))
+                    if first is None or first.digest == files.digest:
+                        raise
+                    raise InputError(
+                        f"{error}. To go on with the token files that it began on, pass --data "
+                        f"{corpus.name}={first.folder}"
+                    ) from None
             if shortfall and any(not departures(spec).deviations for spec in own):
                 notice([f"runs on {corpus.origin} will not be comparable with the paper, as {shortfall}"])

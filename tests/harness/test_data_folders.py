@@ -1,6 +1,7 @@
 """Every file in a folder is used or named, and a run keeps the token files that it began on."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,7 @@ from harness.commands.prepare import prepare
 from harness.data.corpus import Corpus
 from harness.data.documents import MANY_FILES
 from harness.data.preparation import is_held_out
+from harness.data.sources import sort_files
 from harness.data.tokens import TokenFiles
 from harness.errors import InputError
 from harness.launch.inputs import Inputs
@@ -67,6 +69,7 @@ def test_a_few_long_texts_are_still_held_out_by_passage(tmp_path):
         ("a.jsonl", "a.jsonl.zst", "decompressed copy"),
         ("a.jsonl", "a.tar.gz", "another format"),
         ("train.jsonl", "embeddings.npy", "another format"),
+        ("train.jsonl", "val_labels.npy", "another format"),
         ("train.bin", "input.txt", "token files beside it"),
         ("a-train.arrow", "cache-0f3a.arrow", "derived"),
     ],
@@ -83,6 +86,8 @@ def test_a_word_in_a_name_decides_a_split_only_with_a_notice(tmp_path):
     assert splits["validation"] == "dev-diary.txt"
     assert notices == "taken for validation data, because of a word in the name: dev-diary.txt"
     assert sorted_out(tmp_path / "b", ["wiki.train.txt", "wiki.valid.txt"])[1] == ""
+    assert sorted_out(tmp_path / "d", ["news/a.txt", "dev-blog/b.txt"])[1].endswith("name: dev-blog/b.txt")
+    assert sorted_out(tmp_path / "e", ["wiki_train/a.txt", "wiki_val/b.txt"])[1] == ""
     with pytest.raises(InputError, match=r"train-ride\.txt fits both train and validation"):
         sorted_out(tmp_path / "c", ["train/a.txt", "val/train-ride.txt"])
 
@@ -100,6 +105,16 @@ def test_shards_may_differ_in_compression_and_a_gap_is_told(tmp_path):
     splits, notices = sorted_out(tmp_path, names)
     assert splits == {"train": ", ".join(names)}
     assert "2 more train shard(s)" in notices
+
+
+def test_shards_that_were_decompressed_into_another_folder_are_not_read_twice(tmp_path):
+    with pytest.raises(InputError, match="two formats"):
+        sorted_out(tmp_path, ["download/part-0.jsonl.zst", "plain/part-0.jsonl"])
+
+
+def test_a_saved_data_set_on_the_hub_gives_its_arrow_files(tmp_path):
+    files = [tmp_path / "train" / name for name in ("data-0.arrow", "dataset_info.json", "state.json")]
+    assert sort_files(tmp_path, files).splits == {"train": files[:1]}
 
 
 def test_an_empty_shard_is_named(tmp_path):
@@ -180,8 +195,12 @@ def test_runs_keep_the_token_files_that_the_first_release_made(tmp_path, capsys)
     os.utime(source / "a.txt", (2**32, 2**32))
     edited = Inputs(grid.data, output)
     edited.prepare([planned])
-    with pytest.raises(InputError, match="began on other tokens"):
+    with pytest.raises(InputError, match=r"began on other tokens.* pass --data mine=") as refusal:
         edited.check([planned], output)
+    advised = Inputs(grid_of(Path(str(refusal.value).rpartition("mine=")[2])).data, output)
+    assert advised.fetch([planned]) == []
+    advised.check([planned], output)
+    assert TokenFiles(advised.of(planned).folder).digest == TokenFiles(old).digest
 
 
 def test_only_the_formats_whose_reading_changed_get_new_token_folders(tmp_path):

@@ -104,6 +104,7 @@ FORMS = {
     "OpenWebText's inner archive": ("_data.xz", lambda texts: lzma.compress(pages(texts))),
     "csv with bars": (".csv", lambda texts: table(texts, delimiter="|", quoting=csv.QUOTE_ALL).encode()),
     "csv with a comma in a name": (".csv", lambda t: table(t, ("id, old", "text"), delimiter=";").encode()),
+    "csv with a bar in a name": (".csv", lambda texts: table(texts, ("label (0|1)", "text")).encode()),
     "JSON array": (".json", lambda texts: json.dumps([{"text": text} for text in texts], indent=2).encode()),
     "csv": (".csv", lambda texts: table(texts).encode()),
     "csv from Excel": (
@@ -134,6 +135,20 @@ def test_every_form_gives_the_same_tokens(form, tmp_path):
     (folder / "README.txt").write_text("not data")
     (folder / f"test{suffix}").write_bytes(encode(["never read"]))
     assert tokens_of(folder) == EXPECTED
+
+
+def test_an_archive_may_hold_the_split_that_its_name_gives(tmp_path):
+    for split, texts in TEXTS.items():
+        members = {f"{split}/{number}.txt": text.encode() for number, text in enumerate(texts)}
+        (tmp_path / f"{split}.tar").write_bytes(tar(members))
+    assert tokens_of(tmp_path) == EXPECTED
+
+
+def test_a_json_file_may_be_one_indented_record(tmp_path):
+    for split, texts in TEXTS.items():
+        for number, text in enumerate(texts):
+            (tmp_path / f"{split}-{number}.json").write_text(json.dumps({"text": text}, indent=2))
+    assert tokens_of(tmp_path) == EXPECTED
 
 
 def test_a_saved_datasets_folder(tmp_path):
@@ -203,6 +218,23 @@ BAD = {
     "archive cut in a file": ({"a.tar": pages(["a" * 900])[:1024]}, r"a\.tar cannot be read"),
     "other files in an archive": ({"a.tar": tar({"a.txt": b"a", "b.json": b""})}, r"b\.json: .*Unpack it"),
     "splits in an archive": ({"a.tar": tar({"test/a.txt": b"a"})}, r"test/a\.txt: .*of one split"),
+    "splits by name in an archive": (
+        {"a.tar": tar({"ptb.train.txt": b"a", "ptb.valid.txt": b"b"})},
+        r"ptb\.valid\.txt: .*of one split",
+    ),
+    "hidden copies in an archive": (
+        {"a.tar": tar({"a.txt": b"a", "._a.txt": b"\0", ".ipynb_checkpoints/a.txt": b"a"})},
+        r"checkpoints/a\.txt: .*Unpack it",
+    ),
+    "an archive and its inner ones": (
+        {"openwebtext.tar.xz": b"", "urlsf_subset00-0_data.xz": b""},
+        r"two formats, openwebtext\.tar\.xz and urlsf",
+    ),
+    "shards and their concatenation": ({"train.jsonl": b"", "train-0.jsonl.gz": b""}, "two formats"),
+    "Arrow with a zeroed end": (
+        {"a.arrow": arrow(["a", "b"])[:-8] + bytes(400)},
+        r"a\.arrow cannot be read",
+    ),
     "two compressions": ({"a.txt.gz": b"", "a.txt.xz": b""}, r"two formats, a\.txt\.gz and a\.txt\.xz"),
     "empty": ({"a.jsonl": b"\n\n"}, r"a\.jsonl is empty"),
     "empty column": ({"a.csv": b"id,text\n1,\n2,\n"}, r"a\.csv is empty"),
