@@ -73,7 +73,7 @@ def as_in_the_first_release(out, target):
 
 
 def other_train(made):
-    return made("other-train", train=TEXT[:5000] + "#" + TEXT[5001:10_000])
+    return made("other-train", train=TEXT[:2950] + "#" + TEXT[2951:10_000])
 
 
 def test_a_resumed_run_agrees_with_an_undisturbed_one_all_along(trained, tmp_path):
@@ -112,7 +112,7 @@ def test_other_training_text_is_not_blamed_on_validation_and_its_first_batch_is_
     assert before["validation_digest"] == after["validation_digest"]
     a, b = (cached_tokens(run.data_digest()).batches(run.spec) for run in map(run_in, (base, other)))
     same = [np.array_equal(a(step), b(step)) for step in range(1, 13)]
-    assert found["first_different_batch"] == found["first_different_step"] == same.index(False) + 1
+    assert found["first_different_batch"] == found["first_different_step"] == same.index(False) + 1 > 1
     checks = command("check", other, "--against", base, "--tolerance", 0, "--json", code=1).json["checks"]
     assert {check["changed"] for check in checks} == {"train_data"}
     assert (
