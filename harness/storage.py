@@ -18,7 +18,6 @@ import webencodings
 
 from harness.errors import InputError
 from slurm.locks import confirm
-from slurm.locks import locked as locked
 
 FORMAT = 1
 DRAFT_SUFFIX = ".draft"

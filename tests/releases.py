@@ -33,7 +33,6 @@ def unpack(archive, folder):
 class Release:
     archive: Path
     folder: Path
-    cli: object = None
 
     @cached_property
     def snapshot(self):

@@ -145,6 +145,6 @@ def _run_files(run: RunFolder, anonymous: Anonymiser) -> Iterator[tuple[str, byt
         yield run.attempts_file.name, json_bytes({"attempts": attempts})
     for file in sorted(run.path.glob("scores/*.json")):
         yield f"scores/{file.name}", json_bytes(anonymous.values(read_json(file)))
-    weights = [*map(run.weights, WEIGHTS), *run.newest_checkpoints()]
+    weights = list(map(run.weights, WEIGHTS)) if run.finished else run.newest_checkpoints()
     left_out = {file.name: "was bundled without them" for file in weights}
     yield run.removed_file.name, json_bytes({"files": left_out | run.removed()})

@@ -79,9 +79,10 @@ def _latest_weights(run: RunFolder) -> tuple[dict[str, Tensor], dict[str, Any]]:
                         warn(f"the checkpoint of step {saved_step} is gone, so {checkpoint} is read")
                     return weights, state
                 warn(f"{checkpoint} is damaged, so it is passed over")
-        except FileNotFoundError:
-            if found != run.newest_checkpoints():
-                continue
+        except (OSError, RuntimeError):  # torch raises the latter if the file vanishes as it is opened.
+            if found == run.newest_checkpoints():
+                raise
+            continue
         raise InputError(
             f"{run.checkpoints} holds no whole checkpoint. A run saves one every exec.checkpoint_seconds, and "
             "when it is stopped"

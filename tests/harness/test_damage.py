@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 
 import paper_tables
 from harness import storage
@@ -341,5 +342,14 @@ def test_the_latest_weights_are_read_while_training_replaces_them(tmp_path, monk
 
     monkeypatch.setattr(type(run), "newest_checkpoints", list_and_train_on)
     assert load_with_step(run.path, "latest")[1] == 4
+    from_file = torch.UntypedStorage.from_file
+
+    def train_on_and_open(*arguments, **options):
+        monkeypatch.undo()
+        interrupted(tmp_path, tiny_run(), 1, 1)
+        return from_file(*arguments, **options)
+
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", train_on_and_open)
+    assert load_with_step(run.path, "latest")[1] == 6
     train_in_process(tmp_path, tiny_run())
     assert load_with_step(run.path, "latest")[1] == 12
