@@ -38,6 +38,7 @@ class CsvFile:
     delimiter: str
     titles: list[str]  # The header as it was written.
     left_out: list[int] = field(default_factory=list)  # Titles, comments and footnotes, by line number.
+    unnamed: set[int] = field(default_factory=set)  # The columns that have cells but no name, counted from 1.
 
     @classmethod
     def open(cls, path: Path, required: Sequence[str], column_name: Callable[[str], str]) -> "CsvFile":
@@ -106,6 +107,7 @@ class CsvFile:
             else:
                 self._require_row(line, cells, width)
                 rows[line] = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                self.unnamed |= {index + 1 for index, cell in enumerate(cells) if cell and not header[index]}
         return rows
 
     def warnings(self) -> list[str]:
@@ -143,6 +145,8 @@ class CsvFile:
                 "more cells than the header has names. "
                 "Name every column; if a number has a decimal comma, quote it or use a point.",
             )
+        if self.delimiter == " " and len(list(filter(None, cells))) < len(list(filter(None, self.titles))):
+            raise self.error(line, "a cell is missing, and spaces do not show which. Write ? in its place.")
         swallowed = (text for cell in cells for text in cell.splitlines()[1:])
         if self.delimiter != " " and any(text.count(self.delimiter) >= width - 1 for text in swallowed):
             raise self.error(line, "an earlier quotation mark is not closed, and hides this row. Remove it.")
@@ -161,10 +165,12 @@ def _text(path: Path) -> str:
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise TableError(f"{path} is a workbook or an archive, not text. Save the sheet as CSV.")
     # A table is mostly digits and punctuation, which the default threshold would reject as garbled text.
-    text = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=1.0).best()
-    if text is None:
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=10.0)
+    if not readings:
         raise TableError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
-    return str(text)
+    # The readings are sorted by how much they look like prose, so `β₂` can lose to `Î²â‚‚`. But text is never
+    # valid UTF-8 by chance, except for UTF-16, whose zero bytes give it away.
+    return str(max(readings, key=lambda reading: reading.encoding == "utf_8" and b"\0" not in raw))
 
 
 def _split(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[Row]:

@@ -23,6 +23,7 @@ OTHER_NAMES = {
     "accumulation": "gradient_accumulation_steps grad_accum_steps grad_accum",
     "muon_lr": "optim.muon_lr",
     "adamw_lr": "optim.adamw_lr",
+    "lr": "learning_rate max_lr peak_lr base_lr",
     "clip": "optim.clip grad_clip",
     "dropout": "model.dropout",
     "documents": "data.documents",
@@ -96,6 +97,9 @@ def departures(dataset: str, size: str, given: Given) -> list[str]:
     def agrees(setting: str, value: Any) -> bool:
         if setting in CHOICES:
             return normalise(str(value)) in CHOICES[setting]
+        if setting == "lr":
+            # It may be either optimiser's, and a tracker holds its last, decayed value. Muon's peak bounds them all.
+            return isinstance(value, str) or bool(value <= paper.get("muon_lr", math.inf))
         if setting not in paper:
             return True
         if isinstance(value, str):

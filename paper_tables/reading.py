@@ -29,7 +29,8 @@ Rows = dict[int, dict[str, Any]]  # Each row's cells, by line number.
 # A column of one of these names holds yes or no. Each maps to the answer that matters, and what that answer means.
 YES_OR_NO_COLUMNS = {
     **dict.fromkeys(
-        ("useteleport", "useteleportation", "teleported", "teleportenabled"), (True, "teleport", "on")
+        ("useteleport", "useteleportation", "teleported", "teleportenabled", "teleportationenabled"),
+        (True, "teleport", "on"),
     ),
     **dict.fromkeys(("finished", "completed", "done"), (False, "status", "interrupted")),
     **dict.fromkeys(("crashed", "failed"), (True, "status", "failed")),
@@ -58,11 +59,22 @@ def read_table(path: Path, own_names: Collection[str] = (), *, is_baseline: bool
     records = _parsed(file, rows, own_names)
     _check_last_row(file, rows, records, is_baseline)
     warnings = file.warnings()
+    if is_baseline and not file.ends_with_line_break:
+        warnings.append(
+            f"{path} does not end with a line break, so it may be cut off in row {max(rows)}, and later rows "
+            "may be lost. If it is whole, add the line break."
+        )
     for line, record in records.items():
         _settle_status(record, rows[line])
     warnings += _settle_protocol(file, rows, records)
     warnings += _drop_superseded(file, records)
     warnings += _ignored(file, rows)
+    warnings += [
+        f"{path}: {column} does not say which optimiser it is for, so it only had to be at most the paper's "
+        "highest learning rate. Name it muon_lr or adamw_lr to have it compared."
+        for column in file.header
+        if protocol.setting_in(column) == "lr" and any(row["protocol"] == "paper" for row in records.values())
+    ]
     runs = pd.DataFrame(list(records.values()))
     others = {name: _numbers_if_all_are(runs[name]) for name in file.header if name and not parser_of(name)}
     return Results(runs.assign(**others), warnings=tuple(warnings))
@@ -110,7 +122,8 @@ def _ignored(file: CsvFile, rows: Rows, also_read: Collection[str] = ()) -> list
             return all(cell in YES_OR_NO or cell in NOT_GIVEN for cell in cells)
         return bool(parser_of(column) or protocol.setting_in(column) or column in also_read)
 
-    names = ", ".join(column for column in file.header if column and not is_read(column))
+    unnamed = [f"column {number} (it has no name)" for number in sorted(file.unnamed)]
+    names = ", ".join([*unnamed, *(column for column in file.header if column and not is_read(column))])
     return [f"{file.path}: these columns were ignored, and change no verdict: {names}."] if names else []
 
 

@@ -96,6 +96,10 @@ def test_every_way_of_saving_a_table_reads_the_same(read, content):
         (HEADER + ROW + "openweb", "row 3: .* cut off"),
         (HEADER + ROW + "owt,small,gd-euler", "row 3: .* cut off"),
         (HEADER + ROW + "owt,small,gd-euler,", "row 3: .* cut off"),
+        (
+            "dataset size  rule     best_val_loss final_val_loss\nowt     small gd-euler               3.02\n",
+            "row 2: a cell is missing",
+        ),
         (b"PK\x03\x04", "Save the sheet as CSV"),
     ],
 )
@@ -205,11 +209,13 @@ def test_the_wandb_export_of_our_own_runs_gives_final_losses_and_shows_a_paused_
         ("n_layer", "6", "not-comparable"),
         ("optimizer", "AdamW", "not-comparable"),
         ("muon_lr", "0.002", "not-comparable"),
+        ("learning_rate", "0.1", "not-comparable"),
         ("tokens", "1e9", "not-comparable"),
         ("data.documents", "1000", "not-comparable"),
         ("deviations", "fewer steps", "not-comparable"),
         ("batch_size,gradient_accumulation_steps", "12,8", "not-comparable"),
         ("use_teleportation", "true", "no-reference"),
+        ("teleportation.enabled", "true", "no-reference"),
         ("finished", "no", "missing"),
         ("status,State", "done,crashed", "missing"),
         ("max_iters,iter", "30000,1200", "missing"),
@@ -228,6 +234,27 @@ def test_a_column_that_only_sounds_like_a_status_is_named_as_ignored(tmp_path):
     found = table(tmp_path, f"finished,{HEADER}2026-01-31,{ROW}")
     assert list(found.runs["status"]) == ["done"]
     assert found.warnings[0].endswith("change no verdict: finished.")
+
+
+def test_a_column_without_a_name_is_named_as_ignored_unless_it_is_empty(tmp_path):
+    found = table(tmp_path, f",,{HEADER},crashed,{ROW}")
+    assert found.warnings[0].endswith("change no verdict: column 2 (it has no name).")
+
+
+def test_a_learning_rate_without_its_optimiser_is_judged_with_a_warning(tmp_path):
+    found = table(tmp_path, f"lr,{HEADER}4e-4,{ROW}")
+    assert list(found.runs["protocol"]) == ["paper"]
+    assert "Name it muon_lr or adamw_lr" in found.warnings[0]
+
+
+def test_a_typed_baseline_that_may_be_cut_in_its_last_cell_gets_a_warning(tmp_path):
+    assert not table(tmp_path, HEADER + ROW, is_baseline=True).warnings
+    assert "may be cut off in row 2" in table(tmp_path, HEADER + ROW[:-3], is_baseline=True).warnings[0]
+
+
+@pytest.mark.parametrize("name", ["β₂=0.9", "lr−0.1", "−0.1", "我的规则"])
+def test_utf_8_is_never_taken_for_another_encoding(read, name):
+    assert list(read(f"{HEADER}owt,small,{name},2.9\n")["rule"]) == [name]
 
 
 def test_a_baseline_that_is_cut_in_a_rows_label_is_not_taken_to_end_with_a_footnote(tmp_path):
