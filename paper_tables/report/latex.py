@@ -32,11 +32,6 @@ ESCAPES = (
 LAST_LATIN = 0x17F
 NO_FONT = "«»ÐÞðþĄąĐđĘęĦħĮįĸĿŀŉŊŋŦŧŲųſ"
 LONGEST_CELL, LONGEST_NOTE = 40, 50  # In letters. Longer text is broken into lines.
-# These lines shrink a table that is wider than its column. Without graphicx, they leave it as it is.
-OPENING = (
-    r"{\setlength{\tabcolsep}{4pt}\providecommand{\resizebox}[3]{#3}%",
-    r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-)
 
 
 def latex_text(text: str) -> str:
@@ -53,7 +48,7 @@ def latex_text(text: str) -> str:
 
 
 def latex_table(table: Table) -> str:
-    """A booktabs `tabular`, which the author wraps in a float. Our caption follows it as a comment.
+    """A bare booktabs `tabular`, which the author wraps in a float. Our caption follows it as a comment.
 
     Flags become footnotes, and a column that is the same in every row moves into the caption.
     """
@@ -79,7 +74,6 @@ def latex_table(table: Table) -> str:
     )
     alignment = "".join("r" if numeric[name] else "l" for name in body)
     lines = [
-        *OPENING,
         rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}",
         r"\toprule",
         " & ".join(map(latex_text, body)) + r" \\",
@@ -87,7 +81,7 @@ def latex_table(table: Table) -> str:
         *(" & ".join(row) + r" \\" for row in zip(*body.values(), strict=True)),
         r"\bottomrule",
         *(line for mark, note in notes for line in _note(mark, note, len(body))),
-        r"\end{tabular}}}% " + latex_text(caption).strip(),
+        r"\end{tabular}% " + latex_text(caption).strip(),
     ]
     return "\n".join([*lines, ""])
 

@@ -2,6 +2,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import matplotlib
 import pandas as pd
@@ -103,13 +104,20 @@ def test_curves_csv_marks_unfinished_runs(small, folder):
     assert "running" in set(curves["status"])
 
 
+def test_a_table_is_a_bare_tabular_with_a_comment_at_its_end(folder):
+    for path in folder.glob("tables/*.tex"):
+        assert re.fullmatch(r"(?s)\\begin\{tabular\}.*\\end\{tabular\}%[^\n]*\n", path.read_text("utf-8"))
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_every_table_and_figure_fits_a_column_of_a_two_column_paper(folder, tmp_path):
-    parts = [rf"\input{{{path}}}" for path in sorted(folder.glob("tables/*.tex"))]
+    manual = (Path(__file__).parents[2] / "docs" / "report.md").read_text(encoding="utf-8")
+    preamble = manual.split("```latex")[1].split("...")[0]
+    parts = [rf"\fittable{{{path}}}" for path in sorted(folder.glob("tables/*.tex"))]
     parts += [rf"\includegraphics[width=\columnwidth]{{{path}}}" for path in folder.glob("figures/*.pdf")]
     letters = " ".join(latex_text(chr(code)) for code in range(0x400))
     lines = [
-        r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\begin{document}",
+        rf"\documentclass[twocolumn]{{article}}{preamble}\begin{{document}}",
         *(rf"\begin{{center}}{part}\end{{center}}" for part in parts),
         rf"\raggedright\input{{{folder / 'methods.tex'}}} {letters}\end{{document}}",
     ]
