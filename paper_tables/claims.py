@@ -84,7 +84,9 @@ def tested(comparison: Comparison, count: int, paper: Paper) -> Check:
         verdict = "holds" if difference.mean > 0 else "reversed"
     elif can_decide:
         seeds_needed = seeds_to_decide(excess, noise=noise, sampling=comparison.sampling, comparisons=count)
-    remarks = (comparison.statement, comparison.remark, "some seeds diverged" if biased else "")
+    remarks = [comparison.statement, comparison.remark, "some seeds diverged" if biased else ""]
+    if difference.seeds > 1 and difference.margin is None:
+        remarks.append("every seed gives the same difference, so its noise is unknown")
     return Check(
         kind="claim",
         verdict=verdict,

@@ -47,7 +47,7 @@ def advice(study: Study, claims: Mapping[str, Sequence[Check]]) -> Iterator[str]
     """`claims` has each claim's checks, under its quoted title."""
     if any(run.status in UNFINISHED for run in study.runs):
         return  # Those runs may decide the claims.
-    estimated, from_one_seed, out_of_reach = {}, {}, {}
+    estimated, from_one_seed, out_of_reach = {}, {}, []
     for title, checks in claims.items():
         if claim_verdict(decisive(checks)) != "inconclusive":
             continue
@@ -58,8 +58,9 @@ def advice(study: Study, claims: Mapping[str, Sequence[Check]]) -> Iterator[str]
             estimated[title] = known
         elif noise_unknown := [check for check in undecided if check.seeds == 1 and check.tolerance is None]:
             from_one_seed[title] = noise_unknown
-        elif undecided:
-            out_of_reach[title] = undecided
+        # Seeds that tie, as in a rounded table, give no spread and so no estimate at all.
+        elif any(check.tolerance is not None for check in undecided):
+            out_of_reach.append(title)
     for title, checks in estimated.items():
         # Each setting needs its own number of seeds, so we give the command for the cheapest.
         check, *others = sorted(

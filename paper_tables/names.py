@@ -23,6 +23,7 @@ DATASETS = {"tinystories": "TinyStories", "openwebtext": "OpenWebText"}
 SIZES = ("small", "medium")
 
 BEST, FINAL, TRAIN = LOSSES = ("best_val_loss", "final_val_loss", "final_train_loss")
+LOSS_TITLES = {BEST: "Best validation loss", FINAL: "Final validation loss", TRAIN: "Final train loss"}
 TASKS = {"hellaswag": "HellaSwag", "arc_easy": "ARC-Easy"}
 
 

@@ -53,7 +53,7 @@ def _notes_on_verdicts(checks: Sequence[Check], claim_titles: dict[int, str]) ->
     if names := join_distinct(
         claim_titles.get(check.claim or 0, f"claim {check.claim}") for check in partial
     ):
-        yield f"These claims were tested on only some of the rules that they compare: {names}."
+        yield f"These claims of the paper were tested on only some of the rules that they compare: {names}."
     if any(check.other_split for check in claims):
         yield "GPT-2's loss is the published one, which was measured on another split of OpenWebText."
     if any(check.mark == "corrected" for check in checks):

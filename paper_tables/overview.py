@@ -9,7 +9,7 @@ from paper_tables import regression
 from paper_tables.checks import JUDGED, Check, claim_verdict, compared, decisive, outcome
 from paper_tables.gaps import gap_between, paired_gaps
 from paper_tables.intervals import ROUNDING
-from paper_tables.names import BASELINE, BEST, FINAL, METRIC_TITLES
+from paper_tables.names import BASELINE, BEST, FINAL, LOSS_TITLES, METRIC_TITLES
 from paper_tables.notes import is_about_the_paper, notes
 from paper_tables.pairing import flags
 from paper_tables.paper import Paper, load_paper
@@ -80,17 +80,20 @@ def _lowest(setting: Setting, name_the_setting: bool) -> str:
     if not (gaps := paired_gaps(setting)):
         return ""
     gap = min(gaps, key=lambda gap: gap.estimate.mean)
-    if gap.estimate.mean < 0:
-        text = f"{gap.arm.name} has the best gap to {gap.baseline.name}"
+    if len(gaps) == 1:
+        text = f"The {LOSS_TITLES[gap.metric].lower()} of {gap.arm.name}"
+    elif gap.estimate.mean < 0:
+        text = f"The best arm is {gap.arm.name}. Its {LOSS_TITLES[gap.metric].lower()}"
     else:
-        text = f"no arm came out below {gap.baseline.name}, and {gap.arm.name} has the smallest gap"
-    text += f": {gap.text} nats per token in {METRIC_TITLES[gap.metric]} loss"
+        text = f"No arm beats the baseline, and {gap.arm.name} is closest. Its {LOSS_TITLES[gap.metric].lower()}"
+    text += f" minus that of {gap.baseline.name} is {gap.text} nats per token"
     if gap.estimate.seeds == 1:
         text += ", from one seed"
     elif gap.estimate.margin is not None and not gap.estimate.excludes_zero:
         text += ", which is within seed noise"
-    start = f"On {setting.label}" if name_the_setting else "Of these"
-    return f"{start}, {text}" + (f" (flagged: {gap.flags})." if gap.flags else ".")
+    if name_the_setting:
+        text = f"On {setting.label}, {text[0].lower()}{text[1:]}"
+    return f"{text}. The comparison may be unfair: {gap.flags}." if gap.flags else f"{text}."
 
 
 def headline(study: Study, checks: Sequence[Check]) -> str:

@@ -24,6 +24,10 @@ class Sweep:
     def settings(self) -> list[str]:
         return list(self.first.tuned)
 
+    def tried(self, setting: str) -> list[str]:
+        """The setting's values, from the lowest to the highest."""
+        return sorted({run.tuned[setting] for run in self.runs}, key=_numbers_first)
+
     @staticmethod
     def loss(run: Run) -> float:
         """The loss by which the best values are chosen."""

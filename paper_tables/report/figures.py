@@ -5,7 +5,7 @@ from typing import Any
 
 from paper_tables.checks import Check, compared
 from paper_tables.gaps import Gap, paired_gaps
-from paper_tables.names import BASELINE, BEST, rule_title
+from paper_tables.names import BASELINE, BEST, LOSS_TITLES, rule_title
 from paper_tables.pairing import flags
 from paper_tables.paper import Band
 from paper_tables.report.canvas import DPI, LOG_SCALE, Canvas, in_our_style, needs_log_scale, unbroken
@@ -16,7 +16,6 @@ from paper_tables.report.style import Styles
 from paper_tables.report.sweep_figures import sweep_figures
 from paper_tables.report.tuning import swept_settings
 from paper_tables.report.wording import (
-    LOSS_TITLES,
     UNIT,
     baseline_title,
     flag_sentence,

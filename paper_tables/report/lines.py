@@ -76,12 +76,15 @@ def draw_curves(panel: Axes, lines: Sequence[Line], styles: Styles) -> None:
         draw_points(panel, lines, styles)
         return
     count = min(MOST_MARKERS_PER_LINE, max(1, MARKERS_PER_PANEL // len(lines)))
+    last = max(line.x[-1] for line in lines)
     for index, line in enumerate(lines):
         style, x, y = styles.of(line.arm), line.x, line.y
         _draw_band(panel, line, style)
         panel.plot(x, y, **style | (UNFINISHED if line.unfinished else NO_MARKERS))
         shares = (np.arange(count) + (index + 0.5) / len(lines)) / count
-        marked = x[0] + shares * (x[-1] - x[0])
+        # An unfinished run has its markers as far apart as the others, so that they do not bury a short line.
+        marked = x[0] + shares * ((last if line.unfinished else x[-1]) - x[0])
+        marked = marked[marked <= x[-1]]
         panel.plot(marked, np.interp(marked, x, y), **style | ONLY_MARKERS)
 
 

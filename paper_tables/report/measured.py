@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from paper_tables.gaps import gap_between, paired_gaps
-from paper_tables.names import FINAL, METRIC_TITLES, Score
+from paper_tables.names import FINAL, LOSS_TITLES, METRIC_TITLES, Score
 from paper_tables.pairing import flags
 from paper_tables.report.formats import file_stem, with_best
-from paper_tables.report.wording import LOSS_TITLES, UNIT, baseline_title, interval_sentence
+from paper_tables.report.wording import UNIT, baseline_title, interval_sentence
 from paper_tables.speedup import CLOCKS, Ratio, Speedup
 from paper_tables.study import Arm, Setting, Study, grouped
 from paper_tables.table import BLANK, Table, format_number, join_distinct
@@ -105,11 +105,11 @@ def accuracy_table(setting: Setting, scores: Sequence[Score]) -> Table:
 
 
 def speedup_table(found: Sequence[Speedup], study: Study) -> Table:
-    titles = {arm.first.id: arm.title for setting in study.compared for arm in setting.arms}
+    titles = {(arm.key, arm.version): arm.title for setting in study.compared for arm in setting.arms}
     rows = [
         [
             each.setting.label,
-            titles[each.on.first.id],
+            titles[each.on.key, each.on.version],
             gap.text if (gap := gap_between(each.on, each.off, FINAL)) else BLANK,
             f"{each.reached}/{each.seeds}",
             *(_ratio(each.ratios.get(clock)) for clock in CLOCKS),

@@ -1,5 +1,6 @@
 """The sweeps, as a table and as sentences of the methods paragraph."""
 
+import math
 from collections.abc import Iterator
 
 from paper_tables.report.wording import UNIT, titles
@@ -63,9 +64,10 @@ def tuning_sentences(setting: Setting) -> Iterator[str]:
 def _search(arm: Arm) -> str:
     if arm.sweep is None:
         return " and ".join(arm.first.tuned)
-    grids = (
-        f"{name} over {{{', '.join(dict.fromkeys(run.tuned[name] for run in arm.sweep.runs))}}}"
-        for name in arm.sweep.settings
-    )
-    budget = plural(len(arm.sweep.runs), "run")
-    return f"{' and '.join(grids)} by final validation loss, with {budget} for each arm on a separate seed"
+    tried = {name: arm.sweep.tried(name) for name in arm.sweep.settings}
+    grids = (f"{name} over {{{', '.join(values)}}}" for name, values in tried.items())
+    budget = f"{plural(len(arm.sweep.runs), 'run')} for each arm on a separate seed"
+    # A sweep that was extended later need not fill its grid.
+    if len(arm.sweep.runs) < (combinations := math.prod(map(len, tried.values()))):
+        budget += f" (of {combinations} possible combinations)"
+    return f"{' and '.join(grids)} by final validation loss, with {budget}"

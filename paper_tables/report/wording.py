@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from paper_tables.names import BEST, FINAL, RULES, TRAIN, rule_title
+from paper_tables.names import RULES, rule_title
 from paper_tables.study import Arm, Setting, Study, grouped
 from paper_tables.table import Table, join_distinct
 
 UNIT = "(nats per token)"
-LOSS_TITLES = {BEST: "Best validation loss", FINAL: "Final validation loss", TRAIN: "Final train loss"}
 DAGGER = " †"
 FLAGGED = "† The comparison may be unfair."
 

@@ -22,7 +22,8 @@ def test_a_rule_that_looks_like_a_typo_needs_the_flag_that_the_error_names(table
 
 def test_the_summary_answers_first_and_ends_with_the_reason_for_its_exit_code(table):
     lines = command("check", table, "--own", "sgd-euler", "--baseline", "wider", code=3).out.splitlines()
-    assert "sgd-euler has the best gap to gd-lie-trotter (wider): −0.1000 nats per token" in lines[1]
+    assert lines[1].startswith("The best arm is sgd-euler.")
+    assert "minus that of gd-lie-trotter (wider) is −0.1000 nats per token" in lines[1]
     assert lines[-1].startswith("The exit code is 3: nothing was judged")
 
 

@@ -182,6 +182,13 @@ def test_each_unfinished_run_has_a_marked_line_and_enters_no_mean(where, runs):
     assert ("final-gaps" in figures) == (runs == 4)
 
 
+def test_a_run_that_has_just_started_is_not_buried_under_its_markers():
+    lines = figures_of(stopped(own_study(seeds=2), 40, "seed == 1"))["validation"].axes[0].lines
+    marked = [line.get_xdata() for line in lines if line.get_linestyle() == "None"]
+    assert len(marked) == 8
+    assert min(step for steps in marked for step in np.diff(steps)) > 100
+
+
 def test_unfinished_runs_of_a_sweep_are_drawn():
     rows = [run(loss=None, status="running", tuning=True, tuned=f"lr={lr}") for lr in (1, 2)]
     figures = figures_of(results(*rows, curves=pd.concat(curve(row, STEPS, 3.0) for row in rows)))

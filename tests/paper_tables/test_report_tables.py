@@ -132,6 +132,20 @@ def test_the_methods_paragraph_states_each_arms_size_and_tuning():
         assert sentence in text
 
 
+def test_the_methods_paragraph_says_if_a_sweep_did_not_fill_its_grid():
+    rows = [run(tuning=True, tuned=f"a={a}, b={b}") for a, b in ((1, 2), (2, 1), (2, 2))]
+    text = paragraph(results(*rows, run(tuned="a=1, b=2")))
+    assert "a over {1, 2} and b over {1, 2}" in text
+    assert "with 3 runs for each arm on a separate seed (of 4 possible combinations)" in text
+
+
+def test_a_speedup_row_names_its_own_arm_even_if_runs_have_no_ids():
+    rows = [run("a"), run("a", None, teleport="on"), run("b")]
+    study = Study(results(*(row | {"id": ""} for row in rows)))
+    (row,) = records(measured.speedup_table(list(speedups(study)), study))
+    assert row["Rule"] == "a +teleport"
+
+
 def test_the_methods_paragraph_names_an_arm_that_was_not_tuned():
     found = own_study()
     runs = found.runs[~found.runs["tuning"].eq(True) | (found.runs["control"] != "wider")]

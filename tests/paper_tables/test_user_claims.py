@@ -106,7 +106,10 @@ def test_the_summary_answers_the_users_question_with_one_sign():
     claims, measured = overview.tables
     assert claims.rows == [["mine wins", "mine beats gd-lie-trotter", "−0.0300 ± 0.0025", "holds"]]
     assert measured.rows[-1] == ["mine", "3", "2.970", "−0.0300 ± 0.0025"]
-    assert "mine has the best gap to gd-lie-trotter: −0.0300 ± 0.0025 nats per token" in overview.opening[1]
+    assert overview.opening[1] == (
+        "The best arm is mine. Its best validation loss minus that of gd-lie-trotter is −0.0300 ± 0.0025 "
+        "nats per token."
+    )
     assert overview.headline == 'Your claim "mine wins" holds.'
 
 
@@ -275,6 +278,13 @@ def test_an_inconclusive_claim_gets_its_seeds_their_cost_and_the_command():
         "--only teleport=off --only control=none --seeds 21"
     )
     assert "inflates the error rate" in overview.notes[-1]
+
+
+@pytest.mark.parametrize(("differences", "hopeless"), [((-0.1, -0.1, -0.1), False), ((-0.1, 0.1, 0), True)])
+def test_only_a_gap_that_is_lost_in_its_noise_is_called_undecidable(differences, hopeless):
+    (check,), overview, _ = judged(arm() + arm("mine", differences), MINE_WINS)
+    assert any(note.startswith("Even 1,000 seeds") for note in overview.notes) == hopeless
+    assert ("its noise is unknown" in check.note) != hopeless
 
 
 def test_one_seed_on_a_cpu_is_told_to_run_three_and_how_long_that_takes():
