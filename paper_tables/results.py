@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from paper_tables.arm_names import require_arm
-from paper_tables.errors import TableError as TableError
+from paper_tables.errors import TableError
 from paper_tables.names import BASELINE, DATASETS, LOSSES, RULES, SIZES, rank, setting_label
 
 REQUIRED = ("dataset", "size", "rule")

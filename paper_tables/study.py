@@ -32,7 +32,6 @@ from paper_tables.presentation import Presentation
 from paper_tables.results import UNFINISHED, Results, Run, parse_runs
 from paper_tables.sweeps import Sweep, sweep_key
 from paper_tables.table import join_distinct
-from paper_tables.thinning import CURVE_COLUMNS as CURVE_COLUMNS
 from paper_tables.thinning import curves_by_run
 
 OTHER_PROTOCOL = "not the paper's protocol"

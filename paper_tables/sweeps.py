@@ -53,7 +53,7 @@ class Sweep:
         """
         found = []
         for setting, value in chosen.items():
-            tried = sorted({_numbers_first(run.tuned[setting])[0] for run in self.runs} - {math.inf})
+            tried = sorted({_numbers_first(each)[0] for each in self.tried(setting)} - {math.inf})
             number = _numbers_first(value)[0]
             if len(tried) > 1 and number != 0 and number in (tried[0], tried[-1]):
                 found.append(setting)

@@ -15,7 +15,8 @@ from paper_tables.report.manifest import PAGE, replace_files
 from paper_tables.report.methods import methods
 from paper_tables.report.sections import Progress, build_page
 from paper_tables.results import Results
-from paper_tables.study import CURVE_COLUMNS, Study
+from paper_tables.study import Study
+from paper_tables.thinning import CURVE_COLUMNS
 
 AXES = ["id", "dataset", "size", "rule", "teleport", "seed"]
 LEADING_COLUMNS = [*AXES, "status", "protocol", "steps", *LOSSES, "batch_digest"]

@@ -6,8 +6,8 @@ from typing import Any
 
 from matplotlib.colors import is_color_like, to_hex
 
+from paper_tables.errors import TableError
 from paper_tables.names import TEMPLATES, split_rule
-from paper_tables.results import TableError
 from paper_tables.study import Arm
 
 # Colour-blind-safe colours, from the palettes of Okabe and Ito and of Paul Tol. Each has its own marker, so that a
@@ -15,8 +15,7 @@ from paper_tables.study import Arm
 PAPER_LOOKS = dict(zip(TEMPLATES, [("#000000", "o"), ("#0072b2", "s"), ("#d55e00", "^")], strict=True))
 MORE_COLOURS = ("#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#999933", "#332288", "#888888")
 MORE_MARKERS = ("D", "v", "P", "X", "p", "<", "h")  # One fewer than the colours, so that pairs repeat late.
-LINES = {"lie-trotter": "-", "euler": "--", "strang": "-.", "": "-"}
-FILLS = {"lie-trotter": "full", "euler": "full", "strang": "left", "": "full"}
+LINES = {"euler": "--", "strang": "-."}
 
 Style = dict[str, Any]  # Keyword arguments of matplotlib's `plot`.
 
@@ -45,10 +44,10 @@ class Styles:
         splitting = split_rule(arm.first.rule)[1]
         return {
             "color": colour,
-            "linestyle": LINES[splitting],
+            "linestyle": LINES.get(splitting, "-"),
             "marker": marker,
             # A point has no line style, so the marker's filling shows the splitting too.
-            "fillstyle": FILLS[splitting],
+            "fillstyle": "left" if splitting == "strang" else "full",
             "markerfacecolor": "white" if splitting == "euler" else colour,
             "markerfacecoloralt": "white",
         }
