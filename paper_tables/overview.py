@@ -85,7 +85,9 @@ def _lowest(setting: Setting, name_the_setting: bool) -> str:
     elif gap.estimate.mean < 0:
         text = f"The best arm is {gap.arm.name}. Its {LOSS_TITLES[gap.metric].lower()}"
     else:
-        text = f"No arm beats the baseline, and {gap.arm.name} is closest. Its {LOSS_TITLES[gap.metric].lower()}"
+        text = (
+            f"No arm beats the baseline, and {gap.arm.name} is closest. Its {LOSS_TITLES[gap.metric].lower()}"
+        )
     text += f" minus that of {gap.baseline.name} is {gap.text} nats per token"
     if gap.estimate.seeds == 1:
         text += ", from one seed"
