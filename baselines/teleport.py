@@ -18,10 +18,12 @@ from baselines.symmetry import Move, StateOf, act, gradient_grams, rescale, unit
 
 @dataclass(frozen=True)
 class Event:
-    """The norm of the whole model's gradient around one teleport. Both are equal if no move was accepted."""
+    """The norm of the whole model's gradient around one teleport, and whether a move was accepted."""
 
     grad_norm_before: float
     grad_norm_after: float
+    # Q and K can hold so little of the gradient that a move leaves its float32 norm as it was.
+    moved: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +82,7 @@ class Teleporter:
             ]
         if moves := _from_first_rank(moves):
             self.move(dict(zip(choices, moves, strict=True)))
-        return Event(before.item(), self._gradient_norm().item())
+        return Event(before.item(), self._gradient_norm().item(), bool(moves))
 
     def choices(self, step: int) -> dict[Sharing, Choice]:
         """One choice for each set of pairs that share a move. They all draw from the step's own generator."""

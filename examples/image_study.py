@@ -30,7 +30,7 @@ from baselines.oracles import Attention
 from baselines.settings import ModelSettings, OptimSettings, Positions, ScheduleSettings, TeleportSettings
 from baselines.teleport import Teleporter
 from examples.vision_teleport import PATCHES_PER_SIDE, TUNING_SEED, Split, VisionTransformer, as_patches
-from paper_tables import Results, judge, write_report
+from paper_tables import Results, UserClaim, judge, write_report
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 # The public code's setting for MNIST. It teleports on the first four steps.
@@ -42,6 +42,10 @@ LEARNING_RATES = (PUBLIC_LR, 0.05, 0.15, 0.5)
 ARMS = (("off", ""), ("on", ""), ("off", "larger-qk"))  # Each is a value of `teleport`, and a control.
 QK_SCALE = 2.0
 VALIDATIONS, VALIDATION_IMAGES = 20, 2000
+CLAIMS = (
+    UserClaim("Teleporting beats the baseline", "gd-lie-trotter:teleport=on", "gd-lie-trotter"),
+    UserClaim("Teleporting beats larger Q and K", "gd-lie-trotter:teleport=on", "larger-qk"),
+)
 
 
 def read_idx(folder: Path, name: str) -> NDArray[np.uint8]:
@@ -92,7 +96,9 @@ class Run:
 
     @property
     def id(self) -> str:
-        return hashlib.sha256(repr(self).encode()).hexdigest()[:12]
+        # With the constants in the digest, editing one trains new runs and never reuses the old ones.
+        constants = BATCH, TELEPORT.model_dump(), SCHEDULE.model_dump(), QK_SCALE, VALIDATIONS
+        return hashlib.sha256(repr((self, constants)).encode()).hexdigest()[:12]
 
 
 def batches(images: int, steps: int) -> tuple[Tensor, ...]:
@@ -102,7 +108,10 @@ def batches(images: int, steps: int) -> tuple[Tensor, ...]:
 
 
 def train(run: Run, training: Split, validation: Split) -> list[dict[str, float]]:
-    """Returns the validation curve. For one seed, all arms get the same weights and batches."""
+    """Returns the validation curve. For one seed, all arms get the same weights and batches.
+
+    The seconds are CPU time, so that other work on the machine does not count.
+    """
     torch.manual_seed(run.seed)
     shape = {"layers": run.layers, "heads": 4, "width": run.width, "context": PATCHES_PER_SIDE**2}
     settings = ModelSettings(**shape, positions=run.positions, activation="relu")
@@ -121,12 +130,12 @@ def train(run: Run, training: Split, validation: Split) -> list[dict[str, float]
 
     curve, seconds = [validated(0, 0.0)], 0.0
     for step, chosen in enumerate(batches(len(training[1]), run.steps), 1):
-        began = time.perf_counter()
+        began = time.process_time()
         F.cross_entropy(model(training[0][chosen]), training[1][chosen]).backward()
         if run.teleport == "on":
             teleporter(step)
         optimisers.step(rate_factor(SCHEDULE, step, run.steps))
-        seconds += time.perf_counter() - began
+        seconds += time.process_time() - began
         if step % math.ceil(run.steps / VALIDATIONS) == 0 or step == run.steps:
             curve.append(validated(step, seconds))
             if not math.isfinite(curve[-1]["val_loss"]):
@@ -182,7 +191,8 @@ class Study:
                     "final_val_loss": self.final_loss(run),
                 }
                 rows.append({"id": run.id, "optimiser": "sgd", **common, **asdict(run), **labels, **losses})
-        return Results(pd.DataFrame(rows), pd.concat(curves.values()).assign(train_loss=math.nan))
+        all_curves = pd.concat(curves.values()).assign(train_loss=math.nan)
+        return Results(pd.DataFrame(rows), all_curves, claims=CLAIMS)
 
 
 def _positive(text: str) -> int:

@@ -37,15 +37,22 @@ class Speedup:
 def speedups(study: Study) -> Iterator[Speedup]:
     for setting in study.settings:
         for on in setting.arms:
-            if on.first.teleport == "on" and (off := without_teleport(setting, on)):
+            if off := _timed_against(setting, on):
                 found = _speedup(study, setting, on, off)
                 if found.seeds:
                     yield found
 
 
-def without_teleport(setting: Setting, on: Arm) -> Arm | None:
+def _timed_against(setting: Setting, arm: Arm) -> Arm | None:
     """The arm with the same rule and no teleportation. One with the same control is preferred."""
-    return setting.partner(on, on.first.rule, on.first.control) or setting.partner(on, on.first.rule)
+    rule, control = arm.first.rule, arm.first.control
+    if arm.first.teleport == "on":
+        return setting.partner(arm, rule, control) or setting.partner(arm, rule)
+    # A control that never teleports shows how much of a speed-up can be had without teleporting.
+    teleported = {
+        run.control for each in setting.arms if (run := each.first).teleport == "on" and run.rule == rule
+    }
+    return setting.partner(arm, rule) if control and teleported and control not in teleported else None
 
 
 def _speedup(study: Study, setting: Setting, on: Arm, off: Arm) -> Speedup:

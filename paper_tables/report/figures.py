@@ -117,7 +117,8 @@ class Figures:
             for each in found:
                 if ratio := each.ratios.get(clock):
                     setting, arm = self._arms[_subject(each.on)]
-                    label = without_teleport_in(arm.title)
+                    teleports = arm.first.teleport == "on"
+                    label = without_teleport_in(arm.title) if teleports else f"{arm.title}, no teleport"
                     points.append(
                         Point(setting, arm, ratio.mean, ratio.interval, flags(each.on, each.off), label)
                     )

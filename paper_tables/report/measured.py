@@ -124,6 +124,8 @@ def speedup_table(found: Sequence[Speedup], study: Study) -> Table:
         "Reached counts the seeds on which the teleported run reached the target; on the others, both runs are "
         "timed to its own final loss."
     )
+    if any(each.on.first.teleport == "off" for each in found):
+        caption += " A control that does not teleport is timed in the same way."
     if any(ratio.interval for each in found for ratio in each.ratios.values()):
         caption += " Speed-ups are geometric means over seeds, with 95% t intervals."
     if any("seconds" in each.ratios for each in found):

@@ -48,7 +48,7 @@ def test_the_closed_form_accepts_and_chooses_as_a_pass_for_each_draw_does(change
         event = Teleporter(model, lambda _: {}, settings, STEPS)(step)
         for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
             torch.testing.assert_close((ours, ours.grad), (theirs, theirs.grad), rtol=1e-9, atol=1e-11)
-        assert (event.grad_norm_after > event.grad_norm_before) == (expected is not original)
+        assert event.moved == (event.grad_norm_after > event.grad_norm_before) == (expected is not original)
         outcomes.add(expected is not original)
     assert outcomes == {True, False}
 

@@ -32,7 +32,7 @@ def undisturbed(planned, tmp_path_factory):
 def accepted_steps(run):
     events = {line["step"]: line["teleport"] for line in run.metric_lines() if "teleport" in line}
     assert list(events) == list(range(3, 11))
-    return [step for step, event in events.items() if event["grad_norm_after"] > event["grad_norm_before"]]
+    return [step for step, event in events.items() if event["moved"]]
 
 
 def test_a_run_resumes_bit_for_bit_in_the_middle_of_a_burst(planned, undisturbed, tmp_path):

@@ -45,6 +45,23 @@ def test_a_speedup_in_time_that_may_be_timing_noise_is_left_out(seeds, pace, rea
     assert reason in found.untimed
 
 
+def test_a_control_that_never_teleports_is_timed_against_the_same_run():
+    paces = {
+        ("off", ""): 1,
+        ("on", ""): 1.25,
+        ("off", "larger-qk"): 2,
+        ("off", "wider"): 2,
+        ("on", "wider"): 3,
+    }
+    rows = [run(teleport=teleport, control=control) for teleport, control in paces]
+    curves = pd.concat(
+        curve(row, STEPS, falling(pace)) for row, pace in zip(rows, paces.values(), strict=True)
+    )
+    found = speedups(Study(results(*rows, curves=curves)))
+    ratios = {(each.on.first.teleport, each.on.first.control): each.ratios["step"].mean for each in found}
+    assert ratios == pytest.approx({("on", ""): 1.25, ("off", "larger-qk"): 2, ("on", "wider"): 1.5})
+
+
 def test_equal_runs_that_overfit_show_no_speedup():
     overfits = 1 + abs(STEPS - 70) / 100
     assert speedup(overfits, [overfits]).ratios["step"].mean == 1
