@@ -105,9 +105,3 @@ def gradient_grams(attention: Attention) -> tuple[Tensor, ...]:
         raise ValueError("teleporting needs the step's gradient: call backward() first")
     gradients = (view.double() for view in by_head(qkv, out, attention.heads))
     return tuple((g.mT @ g).cpu() for g in gradients)
-
-
-def squared_gradient_norm(left: Tensor, right: Tensor, matrix: Tensor) -> Tensor:
-    """Each head's squared gradient norm after moving a pair by `matrix`: tr(C_Q S⁻¹) + tr(C_K S), S = AAᵀ."""
-    s = matrix @ matrix.mT
-    return (left * s.inverse() + right * s).sum((-2, -1))

@@ -14,8 +14,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import webencodings
-
 from harness.errors import InputError
 from slurm.locks import confirm
 
@@ -117,6 +115,8 @@ def check_format(version: int, path: Path) -> None:
 
 def decode_text(content: bytes) -> str:
     """A user's text is UTF-8, unless its byte-order mark says otherwise."""
+    import webencodings  # It is late, so that the rest of this module needs only the standard library.
+
     return str(webencodings.decode(content, "utf-8", errors="strict")[0])
 
 

@@ -63,6 +63,9 @@ class Reference:
 
     def largest_deviation(self, curve: Curve) -> Deviation | None:
         """Looks at every step that both curves have, because a run with a wrong setting catches up later."""
+        # A loss that is not finite is wrong at any step.
+        if broken := [step for step, loss in curve.items() if not math.isfinite(loss)]:
+            return Deviation(min(broken), math.nan, self.curve.get(min(broken), math.nan), self)
         deviations = (
             Deviation(step, loss, self.curve[step], self)
             for step, loss in curve.items()

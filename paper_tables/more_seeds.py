@@ -40,6 +40,8 @@ class MoreRuns:
             units = ((3600, "hours"), (60, "minutes"))
             length, unit = next((each for each in units if self.seconds >= 2 * each[0]), (1, "seconds"))
             text += f" and about {_rounded(self.seconds / length)} {unit} of training"
+        if "--plugin" in self.command:
+            text += ". If the folder is not yours, read its plugins before you run this"
         return f"{text}: {self.command}" if self.command else f"{text}."
 
 

@@ -90,6 +90,8 @@ def read_curves(path: Path, own_names: Collection[str] = ()) -> tuple[Rows, list
     if not {"step", "val_loss"} <= columns or columns & {*LOSSES, "state"}:
         return None
     rows = {line: cells for line, cells in _cells(file).items() if _is_given(cells, "val_loss")}
+    if not rows:
+        raise TableError(f"{path} has no row with a val_loss. Add a row for each validation.")
     records = _parsed(file, rows, own_names, of_curves=True)
     for line, cells in rows.items():
         if not _is_given(cells, "step"):

@@ -17,7 +17,7 @@ def user_claim_checks(study: Study, paper: Paper) -> Iterator[Check]:
     """A claim gets a check in each setting that has both its arms, and an inconclusive one if none has."""
     claims = [(claim, _pairs(claim, study)) for claim in study.results.claims]
     # The Bonferroni correction covers all claims. It counts the comparisons that cannot be made yet too, so
-    # that a claim is no easier to win while other runs are unfinished or left out.
+    # that a claim is no easier to win while other runs are unfinished.
     count = sum(max(1, sum(map(len, pairs.values()))) for _, pairs in claims)
     for claim, by_setting in claims:
         if not by_setting:

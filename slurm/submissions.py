@@ -24,7 +24,6 @@ from slurm.states import Queue, Submitted
 RECENT_SECONDS = 60
 # After an sbatch that gave no answer, the job is looked for after each of these pauses.
 LOOK_AGAIN_SECONDS = [0, 2, 10, 30]
-__all__ = ["SubmissionLog", "Submitted"]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Runs that take a fraction of a second, for tests."""
 
+import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +9,12 @@ import pytest
 
 from harness import jobs
 from harness.launch.inputs import Inputs
+from harness.runs import metrics_log
 from harness.runs.output import Output
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import DataPaths, Selection
+from paper_tables.names import LOSSES
 from slurm.job import Interrupted, Job
 
 ROOT = Path(__file__).parent.parent
@@ -26,6 +29,8 @@ TINY = {
     "eval.every": 4,
     "eval.tokens": 256,
 }
+# The least that the result of a finished run holds.
+DONE = {"status": "done", "step": 0, "best_step": 0} | dict.fromkeys(LOSSES, 5.0)
 
 
 def as_options(settings):
@@ -88,3 +93,12 @@ def losses(run):
         )
         for line in run.metric_lines()
     ]
+
+
+def move_loss(run, step, key, change):
+    """Moves a loss in a finished run's log, and makes its result and its checksums agree with that."""
+    lines = run.metric_lines()
+    lines[step][key] += change
+    run.metrics.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    run.write_result(run.result() | metrics_log.summary(run.metric_bytes()))
+    run.write_checksums(run.result())

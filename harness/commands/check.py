@@ -10,7 +10,7 @@ import pandas as pd
 import paper_tables
 from harness.errors import InputError
 from harness.reporting.only import Only, chosen, matches, values_in
-from harness.reporting.results import judged, runs_in, runs_table, selected_runs
+from harness.reporting.results import collect, judged, runs_in, selected_runs
 from harness.runs.output import Output
 from harness.runs.status import Status
 from harness.terminal import print_json, print_lines, print_table, say
@@ -107,7 +107,7 @@ def _compared(path: Path, against: Path, options: CheckOptions) -> tuple[Results
     kept = [matches(values, options.only) or Run.from_row(row).key in places for row, values in rows]
     tolerance = paper_tables.DEFAULT_TOLERANCE if options.tolerance is None else options.tolerance
     checks = paper_tables.compare(now.runs, earlier.runs[kept], tolerance)
-    warnings = [*now.warnings, *earlier.warnings]
+    warnings = list(dict.fromkeys([*now.warnings, *earlier.warnings]))
     if options.as_json:  # Without --json, these open the summary.
         warnings += regression.cautions(checks)
     return Results(now.runs, warnings=warnings), checks
@@ -115,7 +115,7 @@ def _compared(path: Path, against: Path, options: CheckOptions) -> tuple[Results
 
 def _final_losses(path: Path, own_names: Collection[str], is_baseline: bool) -> Results:
     if path.is_dir():
-        return Results(runs_table(runs_in(Output.existing(path), jobs={})))
+        return collect(runs_in(Output.existing(path), jobs={}))
     return paper_tables.read_table(path, own_names, is_baseline=is_baseline)
 
 

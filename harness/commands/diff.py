@@ -100,7 +100,9 @@ def _in_words(found: Difference, tolerance: float) -> Iterator[str]:
     if found.batches.words:
         yield found.batches.words
     yield from (f"warning: {problem}" for problem in found.problems)
-    if parting := found.parting:
+    if (parting := found.parting) and not parting.loss:
+        yield f"They part at step {parting.step}, where only one of them diverged."
+    elif parting:
         first, second = ("not finite" if math.isnan(loss) else repr(loss) for loss in parting.values)
         yield f"Their losses part at step {parting.step}: the {_LOSS_NAMES[parting.loss]} is {first} → {second}."
         if not (found.settings or found.changed):

@@ -49,6 +49,10 @@ def verify(path: Path, replay_steps: int | None, selection: Selection, as_json: 
         planned for planned in once_each(listed) if replay_steps and runs[planned.id].metrics.exists()
     ]
     if grid and replay_steps:
+        if not to_replay:
+            raise InputError(
+                f"none of these runs in {output.shown} has started, so there is nothing to replay"
+            )
         require_plugins(grid, output, to_replay)
 
     for run_id in progress(runs, "checking runs"):

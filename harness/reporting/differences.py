@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from harness.data.tokens import cached_tokens, first_different_batch
+from harness.errors import InputError
 from harness.reporting.logs import every_step
 from harness.reporting.provenance import provenance
 from harness.runs import metrics_log
@@ -21,11 +22,14 @@ _BATCH_SETTINGS = {"seed", "model.context", "train.batch_size"}
 
 @dataclass(frozen=True)
 class Parting:
-    """The first loss in which two runs differ. A loss that was not finite is NaN."""
+    """The first loss in which two runs differ, which is NaN if it was not finite.
+
+    Without a loss, the runs part because only one of them diverged at this step.
+    """
 
     step: int
-    loss: str
-    values: tuple[float, float]
+    loss: str = ""
+    values: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -64,10 +68,10 @@ def difference(a: RunFolder, b: RunFolder, tolerance: float = 0.0) -> Difference
             problems.append(str(error))
     parting = last_shared = None
     if not problems and not (shared := logs[0].index.intersection(logs[1].index)).empty:
-        parting, last_shared = (
-            _parting(logs[0].loc[shared], logs[1].loc[shared], tolerance),
-            int(shared.max()),
-        )
+        last_shared = int(shared.max())
+        parting = _parting(logs[0].loc[shared], logs[1].loc[shared], tolerance)
+        if not parting and _diverged_at(a, last_shared) != _diverged_at(b, last_shared):
+            parting = Parting(last_shared)
     return Difference(settings, changed, parting, last_shared, a.finished and b.finished, batches, problems)
 
 
@@ -83,11 +87,14 @@ def _row(run: RunFolder, columns: dict[str, Any]) -> dict[str, Any]:
 
 
 def _losses(run: RunFolder) -> pd.DataFrame:
-    content = run.metric_bytes()
-    if problem := run.metrics_problem(content):
-        raise Damaged(problem)
+    content = run.checked_metric_bytes()
     with parsing(run.metrics):
         return every_step(content).set_index("step")[["train_loss", "val_loss"]]
+
+
+def _diverged_at(run: RunFolder, step: int) -> bool:
+    result = run.result()
+    return result is not None and (result["status"], result["step"]) == ("diverged", step)
 
 
 def _parting(a: pd.DataFrame, b: pd.DataFrame, tolerance: float) -> Parting | None:
@@ -108,10 +115,16 @@ def _batches(a: RunFolder, b: RunFolder) -> Batches:
     differing = next((step for step in shared if a_digests[step] != b_digests[step]), None)
     if differing is None and min(a.spec.train.steps, b.spec.train.steps) in shared:
         return same
-    if (a_files := cached_tokens(a.data_digest())) and (b_files := cached_tokens(b.data_digest())):
-        step = first_different_batch(a.spec, a_files, b.spec, b_files)
-        return same if step is None else Batches(f"Their batches first differ at step {step}.", step)
     remedy = "To find the first batch that differs, `yuriibench prepare` the token files of both runs."
+    if (a_files := cached_tokens(a.data_digest())) and (b_files := cached_tokens(b.data_digest())):
+        try:
+            a_files.verify()
+            b_files.verify()
+        except InputError as error:
+            remedy = f"The first batch that differs cannot be found, as {error}."
+        else:
+            step = first_different_batch(a.spec, a_files, b.spec, b_files)
+            return same if step is None else Batches(f"Their batches first differ at step {step}.", step)
     if differing is None:
         return Batches(remedy)
     earliest = max((step for step in shared if step < differing), default=0) + 1

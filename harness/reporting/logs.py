@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from harness.runs import metrics_log
-from harness.runs.folder import RunFolder
+from harness.runs.folder import Contradiction, RunFolder
 from harness.runs.losses import whole_lines
 from harness.storage import Damaged, parsing
 from paper_tables.curves import Curve
@@ -23,6 +23,7 @@ class Log:
     curve: pd.DataFrame = field(default_factory=pd.DataFrame)
     logged: pd.DataFrame = field(default_factory=pd.DataFrame)  # The numbers that a plugin logs.
     problem: str = ""
+    contradicts_result: bool = False
 
     @property
     def validations(self) -> Curve:
@@ -32,10 +33,8 @@ class Log:
 
 def read_log(run: RunFolder, validations_only: bool) -> Log:
     """Parsing every step takes most of the time, and only figures need the train losses and logged numbers."""
-    content = run.metric_bytes()
-    if problem := run.metrics_problem(content):
-        return Log(problem=problem)
     try:
+        content = run.checked_metric_bytes()
         with parsing(run.metrics):
             if not (validations := metrics_log.validation_lines(content)):
                 return Log()
@@ -44,7 +43,7 @@ def read_log(run: RunFolder, validations_only: bool) -> Log:
                 return Log(curve.astype(dict.fromkeys(CURVE_COLUMNS, float)))
             return Log(thinned(every_step(content)), _logged(validations))
     except Damaged as error:
-        return Log(problem=str(error))
+        return Log(problem=str(error), contradicts_result=isinstance(error, Contradiction))
 
 
 def every_step(content: bytes) -> pd.DataFrame:

@@ -89,8 +89,8 @@ def judged(
     return results, checks
 
 
-def runs_table(found: Sequence[FoundRun]) -> pd.DataFrame:
-    """A row for each run, in the same order. No log is read for it."""
+def _runs_table(found: Sequence[FoundRun]) -> pd.DataFrame:
+    """A row for each run, in the same order."""
     runs = [output.run(status.planned) for output, status in found]
     rows = zip(runs, found, provenance(runs), strict=True)
     return pd.DataFrame([_row(run, status, origin) for run, (_, status), origin in rows])
@@ -106,7 +106,7 @@ def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
         log = read_log(run, validations_only=not (for_figures or _verdict_needs_train_losses(status)))
         # A report gets passed on, so it names no path outside its folder.
         logs[run_id] = replace(log, problem=log.problem.replace(f"{output.path}/", ""))
-        result = _result(run, status) if for_figures else {}
+        result = _result(run, status) if for_figures and not log.contradicts_result else {}
         scalars += [
             (run_id, layer, name, value)
             for layer, values in enumerate(result.get("scalars", ()))
@@ -117,12 +117,17 @@ def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
             for depth, energy in enumerate(result.get("energies", ()))
         ]
 
+    # One of two records that disagree has been edited, so no table or verdict may rest on that run.
+    trusted = [
+        (output, replace(one, state="failed") if logs[one.planned.id].contradicts_result else one)
+        for output, one in found
+    ]
     outputs = list({output.path: output for output, _ in found}.values())
     # Where merged folders disagree, the first one wins.
     claims = {claim.name: claim for output in reversed(outputs) for claim in output.claims()}
     settings = reduce(ReportSettings.updated, (output.report_settings() for output in reversed(outputs)))
     return Results(
-        runs=runs_table(found).assign(metrics_warning=[logs[one.planned.id].problem for _, one in found]),
+        runs=_runs_table(trusted).assign(metrics_warning=[logs[one.planned.id].problem for _, one in found]),
         curves=_stacked({run_id: log.curve for run_id, log in logs.items()}),
         scalars=pd.DataFrame(scalars, columns=["id", "layer", "name", "value"]),
         energies=pd.DataFrame(energies, columns=["id", "depth", "log_interaction", "potential"]),
@@ -180,7 +185,9 @@ def _stacked(by_id: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
 
 def _warnings(status: Status, log: Log) -> Iterator[str]:
     planned = status.planned
-    if log.problem:
+    if log.contradicts_result:
+        yield f"{planned.title} counts as failed and is not judged, because {log.problem}."
+    elif log.problem:
         yield f"The curve of {planned.title} is left out, because {log.problem}."
     reference = cited_reference_for(planned)
     if reference and (deviation := reference.largest_deviation(log.validations)) and deviation.too_large:

@@ -70,7 +70,7 @@ class LossMonitor:
 
     def losses(self, status: Status) -> Losses:
         """A damaged log gives a warning, so that one file cannot hide the other runs."""
-        planned, latest = status.planned, LatestLosses()
+        planned, latest, gap = status.planned, LatestLosses(), None
         try:
             log = self._log(planned)
             # On a network disk, the log of a running run can lag behind the record of its progress.
@@ -79,10 +79,11 @@ class LossMonitor:
             latest = logged
             if latest.val_step is None:
                 return Losses(latest)
-            gap, reference = self._gap(planned, latest), self._reference(planned)
+            gap = self._gap(planned, latest)
+            reference = self._reference(planned)
             deviation = reference.largest_deviation(self._log(planned).curve()) if reference else None
         except Damaged as error:
-            return Losses(latest, warning=str(error))
+            return Losses(latest, gap, warning=str(error))
         return Losses(
             latest, gap, deviation, deviation.describe() if deviation and deviation.too_large else ""
         )
@@ -144,10 +145,12 @@ class LossMonitor:
         for other in sorted(
             self._earlier[_comparable(planned)], key=lambda other: other.spec.seed != spec.seed
         ):
-            if curve := self._log(other, self.against).curve():
-                tolerance = SAME_SEED_TOLERANCE if other.spec.seed == spec.seed else TOLERANCE
-                name = f"that of seed {other.spec.seed} in {self.against.shown}"
-                return Reference(name, curve, spec.train.steps, tolerance)
+            curve = self._log(other, self.against).curve()
+            tolerance = SAME_SEED_TOLERANCE if other.spec.seed == spec.seed else TOLERANCE
+            name = f"that of seed {other.spec.seed} in {self.against.shown}"
+            reference = Reference(name, curve, spec.train.steps, tolerance)
+            if max(curve, default=-1) >= reference.first_step:
+                return reference
         return None
 
 

@@ -17,8 +17,11 @@ from harness.storage import Damaged, decode_text, json_bytes, read_json
 from harness.terminal import progress
 
 LEFT_OUT = "..."
-# The folders at the start of an absolute path. Between quotes, their names may have spaces.
-_FOLDERS = re.compile(r"""(?<=["'])~?/[^"'\n]*/|(?<![\w:/.~*)\]-])~?/(?:[^\s"'/]+/)+""")
+# The folders at the start of an absolute path, also after `HOST:` or `file://`. Between quotes, their names
+# may have spaces.
+_FOLDERS = re.compile(
+    r"""(?<=["'])~?/[^"'\n]*/|(?<![\w:/.~*)\]-])(?:~\w*|file://|[\w.@-]+:)?/(?:[^\s"'/]+/)+"""
+)
 
 _README = """\
 These are the records of training runs made with yuriibench: each run's settings, losses at every step and
@@ -30,6 +33,7 @@ result, with the suite files and plugins in sources/. The weights are left out. 
     yuriibench plan . --out ../again    lists the runs, and what retraining them would cost
 
 None of these executes code from this folder. Retraining a plugin's runs needs --plugin FILE: read it first.
+To plan or retrain runs on text that is not built in, say where it is with --data NAME=PATH.
 """
 
 
@@ -73,13 +77,15 @@ class Anonymiser:
     def suite_file(self, content: bytes) -> bytes:
         """Host names go only from comments and the description, since a host may be called `laptop`."""
         text = self.paths(decode_text(content))
-        return re.sub(r"(?m)#.*|^description\b.*", lambda prose: self.prose(prose[0]), text).encode()
+        prose = r"""(?m)#.*|^description\s*=\s*("{3}|'{3})(?s:.*?)\1|^description\b.*"""
+        return re.sub(prose, lambda found: self.prose(found[0]), text).encode()
 
     def plugin(self, name: str, content: bytes) -> bytes:
         """Its code is part of its runs' ids, so only its comments and docstrings can change."""
         text = content.decode(errors="surrogateescape")
         in_comments = re.sub(r"#.*", lambda comment: self.prose(comment[0]), text)
-        for attempt in (self.prose(text), self.paths(in_comments), in_comments):
+        in_docstrings = re.sub(r'(?s)""".*?"""', lambda docstring: self.prose(docstring[0]), in_comments)
+        for attempt in (self.prose(text), self.paths(in_comments), in_docstrings, in_comments):
             changed = attempt.encode(errors="surrogateescape")
             if digest_of_plugin(changed) == digest_of_plugin(content):
                 content = changed
@@ -119,6 +125,10 @@ def _anonymous_command(command: Command, output: Output, anonymous: Anonymiser) 
     try:
         stored = command.read_sources(output.path)
     except Damaged as error:
+        if command not in output.latest_commands():  # Nothing can copy an earlier version of a file again.
+            warn(f"{error}, so the bundle lacks the files of that earlier command")
+            command = command.model_copy(update={"files": [], "plugins": [], "sources": sources_digest({})})
+            return _anonymous_command(command, output, anonymous)
         raise Damaged(
             f"{error}: repeat the `reproduce` command of {command.suite}, which copies it again"
         ) from None
@@ -129,9 +139,8 @@ def _anonymous_command(command: Command, output: Output, anonymous: Anonymiser) 
 
 
 def _run_files(run: RunFolder, anonymous: Anonymiser) -> Iterator[tuple[str, bytes]]:
-    log = run.metric_bytes()
-    if problem := run.metrics_problem(log):
-        raise Damaged(problem)
+    run.stored_spec()  # Without it, whoever gets the bundle could not verify the run.
+    log = run.checked_metric_bytes()
     if first_line(run.metrics):
         yield run.metrics.name, log
     # Checksums and ids cover these three, so they go in unchanged.

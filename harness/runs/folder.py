@@ -23,6 +23,15 @@ from slurm.locks import is_locked
 Outcome = Literal["done", "diverged", "interrupted", "failed"]
 WEIGHTS = ("best", "final")
 CHECKSUM_LENGTH = 16
+# What the result of each status must hold.
+_RESULT_KEYS = {
+    "done": {"step", "best_step", "best_val_loss", "final_val_loss", "final_train_loss"},
+    "diverged": {"step"},
+}
+
+
+class Contradiction(Damaged):
+    """A run's result and its log give different losses."""
 
 
 @dataclass
@@ -135,6 +144,9 @@ class RunFolder:
             with suppress(FileNotFoundError):
                 try:
                     read_json(file)
+                    # A job trains what this file says, so an edit would go into the tables under the wrong id.
+                    if file == self.spec_file and self.stored_spec().id != spec.id:
+                        raise Damaged(file)
                 except Damaged:
                     warn(f"{file} is damaged, and was renamed to {file.stem}.damaged")
                     file.replace(file.with_suffix(".damaged"))
@@ -155,7 +167,7 @@ class RunFolder:
             return None
         result = read_json(self.result_file)
         with parsing(self.result_file):
-            if result["status"] not in ("done", "diverged"):
+            if not _RESULT_KEYS[result["status"]] <= result.keys():
                 raise ValueError
         return result
 
@@ -166,10 +178,15 @@ class RunFolder:
         except Damaged:
             warn(f"{self.result_file} is damaged: {remedy}")
             return None
-        # The process that holds the run may be writing the result right now, or may just have done so.
-        if result is None and self.trained_to_the_end and not self.held and not self.result_file.exists():
+        if result is None and self.lost_result:
             warn(f"{self.result_file} is missing: {remedy}")
         return result
+
+    @property
+    def lost_result(self) -> bool:
+        ended = self.trained_to_the_end or any(last.outcome == "diverged" for last in self.attempts()[-1:])
+        # The process that holds the run may be writing the result right now, or may just have done so.
+        return ended and not self.held and not self.result_file.exists()
 
     @property
     def trained_to_the_end(self) -> bool:
@@ -234,30 +251,30 @@ class RunFolder:
         with parsing(self.metrics):
             return metrics_log.all_lines(self.metric_bytes())
 
-    def metrics_problem(self, content: bytes) -> str | None:
-        """Says why this content of the log cannot be trusted, or returns None if it can."""
+    def checked_metric_bytes(self) -> bytes:
+        """The content of the log. Raises Damaged if it cannot be trusted."""
+        # The log is read last, as it grows before the other files do. On a network disk it can still lag
+        # behind them while the run trains.
         result = self.result()
-        attempts = [] if result else self.attempts()
+        attempts = [] if result or self.held else self.attempts()
         last_step = result["step"] if result else attempts[-1].saved_step if attempts else 0
+        content = self.metric_bytes()
         if last_step and not metrics_log.has_every_step(content, last_step):
             fault = "has lost lines" if self.metrics.exists() else "is missing"
-            return f"{self.metrics} {fault}: restore it from a copy"
+            raise Damaged(f"{self.metrics} {fault}: restore it from a copy")
         if result is None:
-            return None
+            return content
         expected = self.checksums().get(self.metrics.name)
         if expected and expected != hashlib.sha256(content).hexdigest()[:CHECKSUM_LENGTH]:
-            return f"{self.metrics} has changed since the run finished: restore it from a copy"
-        try:
-            with parsing(self.metrics):
-                logged = metrics_log.summary(content) if result["status"] == "done" else {}
-        except Damaged as error:
-            return str(error)
+            raise Damaged(f"{self.metrics} has changed since the run finished: restore it from a copy")
+        with parsing(self.metrics):
+            logged = metrics_log.summary(content) if result["status"] == "done" else {}
         for key, value in logged.items():
             if result.get(key) != value:
-                return (
+                raise Contradiction(
                     f"{self.result_file} has {key} {result.get(key)}, but {self.metrics.name} gives {value}"
                 )
-        return None
+        return content
 
     def write_checksums(self, result: dict[str, Any], keep: Mapping[str, str] | None = None) -> None:
         """They have a file of their own, since the log's depends on timings and the result is reproducible."""

@@ -10,10 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 from harness.data.addresses import HubPath
 from harness.storage import Damaged, digest_of, write_bytes
 from harness.suites.downstream import Downstream
-from harness.suites.file import label
 from harness.suites.grid import Grid
 from harness.suites.reporting import Claim, ReportSettings
-from harness.suites.stored import StoredGrid
 
 # The record may be someone else's, so a name in it must not lead out of its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^[^/\x00]*[^/\x00.][^/\x00]*$")]
@@ -30,7 +28,6 @@ class Command(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     suite: str
-    from_folder: bool = False  # Whether SUITE was an output folder, which `suite` had made.
     files: list[FileName] = []  # The suite's own file comes last, after those that it extends.
     plugins: list[FileName] = []
     sources: FileName
@@ -53,7 +50,6 @@ class Command(BaseModel):
         plugins = _read_into(contents, [*suite.plugins, *selection.plugins])
         return cls(
             suite=suite.name,
-            from_folder=isinstance(grid, StoredGrid),
             files=files,
             plugins=plugins,
             sources=sources_digest(contents),
@@ -70,14 +66,6 @@ class Command(BaseModel):
             downstream=suite.downstream,
             contents=contents,
         )
-
-    def options(self) -> list[str]:
-        """The words of the command line after SUITE, apart from --plugin."""
-        pairs = [("--only", f"{axis}={','.join(values)}") for axis, values in self.only.items()]
-        pairs += [("--set", f"{key}={label(value)}") for key, value in self.settings.items()]
-        pairs += [("--seeds", str(self.seeds))] if self.seeds else []
-        pairs += [("--data", f"{name}={source}") for name, source in self.data.items()]
-        return [word for pair in pairs for word in pair]
 
     def stored(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

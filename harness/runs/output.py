@@ -75,10 +75,11 @@ class Output:
                 # Weights & Biases makes links of its own, and we write nothing through them.
                 if not path.is_symlink() or "wandb" in path.relative_to(self.path).parts[:-1]:
                     continue
-                if not (target := Path(os.path.realpath(path))).is_relative_to(self.path):
+                # A folder that is reached through a link is not searched, and may hold further links.
+                if (target := Path(os.path.realpath(path))).is_dir() or not target.is_relative_to(self.path):
                     raise InputError(
-                        f"{path} is a link to {target}, outside the output folder, and this command does not "
-                        "write through it: remove the link, or write elsewhere with --out"
+                        f"{path} is a link to {target}, through which this command could write outside the "
+                        "output folder: remove the link, or write elsewhere with --out"
                     )
 
     def run(self, planned: PlannedRun) -> RunFolder:

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.runs.damage import warn
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
-from harness.storage import replacing
+from harness.storage import Damaged, replacing
 from harness.suites.planned import PlannedRun
 from slurm.locks import Busy, locked
 
@@ -30,9 +30,12 @@ def _is_finished_and_whole(run: RunFolder) -> bool:
     """The weights are too large to be read here. Their checksums come along, and every use checks them."""
     if not run.finished:
         return False
-    if problem := run.metrics_problem(run.metric_bytes()):
-        warn(f"a run is not reused, because {problem}")
-    return problem is None
+    try:
+        run.checked_metric_bytes()
+    except Damaged as error:
+        warn(f"a run is not reused, because {error}")
+        return False
+    return True
 
 
 def _is_worth_copying(file: Path) -> bool:

@@ -89,7 +89,9 @@ def _check_report(output: Output) -> None:
         return
     runs = {run.path.name: run for run in output.all_runs()}
     try:
-        for row in csv.DictReader(io.StringIO(table.read_text(errors="replace"))):
+        if not (rows := list(csv.DictReader(io.StringIO(table.read_text(errors="replace"))))):
+            raise ValueError
+        for row in rows:
             result = runs[row["id"]].result() if row["id"] in runs and row["status"] == "done" else None
             for key in _LOSSES:
                 if result and not math.isclose(float(row[key]), result[key], rel_tol=1e-9):
@@ -108,8 +110,7 @@ def _check_spec(run: RunFolder) -> None:
 
 
 def _check_log(run: RunFolder) -> None:
-    if problem := run.metrics_problem(run.metric_bytes()):
-        raise Damaged(problem)
+    run.checked_metric_bytes()
     if result := run.result():
         with parsing(run.metrics):
             if [line["step"] for line in run.metric_lines()] != list(range(result["step"] + 1)):
@@ -119,7 +120,7 @@ def _check_log(run: RunFolder) -> None:
 def _check_result(run: RunFolder) -> None:
     result = run.stored_result()
     if result is None:
-        if run.trained_to_the_end and not run.held and not run.finished:
+        if run.lost_result:
             raise Damaged(f"{run.result_file} is missing: `yuriibench reproduce` rebuilds it")
         return
     if result.get("id") != run.path.name:

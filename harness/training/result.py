@@ -100,6 +100,8 @@ def rebuild_result(attempt_log: AttemptLog, files: TokenFiles, model: GPT) -> No
         del result["train_data"], result["validation_data"]
     elif recorded := run.checksums():
         run.write_checksums(result, keep=recorded)
+    elif attempt_log.earlier and all(old.outcome != "done" for old in attempt_log.earlier):
+        run.write_checksums(result)  # The last attempt was killed before it had written any.
     attempt_log.withdraw(notice)
     run.write_result(result)
     run.discard_checkpoints()

@@ -66,6 +66,12 @@ def test_symplectic_euler_is_of_first_order_and_keeps_its_modified_energy():
         assert x**2 + velocity**2 - 0.1 * x * velocity == pytest.approx(1, abs=1e-6)
 
 
+@pytest.mark.parametrize("rule", ["imex-1", "imex-2"])
+def test_imex_is_of_first_order(rule):
+    found = order(lambda steps: abs(oscillate(rule, 1 / steps, steps)[0] - math.cos(1)))
+    assert found == pytest.approx(1, abs=0.05)
+
+
 def test_verlet_strang_costs_half_as_much_again_as_the_baseline_in_its_blocks():
     small, info = ModelSettings(), BUILT_IN_RULES["verlet-strang"]
     ours, plain = (

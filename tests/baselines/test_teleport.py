@@ -7,12 +7,18 @@ from baselines.optimisers import Optimisers
 from baselines.rule_info import PAPER_RULES
 from baselines.selectors import SELECTORS, Choice
 from baselines.settings import OptimSettings, TeleportSettings
-from baselines.symmetry import Move, act, gradient_grams, is_rotary, rotary_blocks, squared_gradient_norm
+from baselines.symmetry import Move, act, gradient_grams, is_rotary, rotary_blocks
 from baselines.teleport import Teleporter
 from tests.baselines.models import POSITIONS, batch, gradients, small_model
 
 SEEDS = st.integers(0, 10_000)
 HEADS, HEAD_WIDTH = 2, 4
+
+
+def squared_gradient_norm(left, right, matrix):
+    """Each head's squared gradient norm after moving a pair by `matrix`: tr(C_Q S⁻¹) + tr(C_K S), S = AAᵀ."""
+    s = matrix @ matrix.mT
+    return (left * s.inverse() + right * s).sum((-2, -1))
 
 
 def element(seed, group, permute=False):

@@ -50,6 +50,8 @@ def test_the_published_curves(name, verdict, code, last_step, shared, tmp_path):
         ({1000: CITED[1000] + 0.16}, "mismatch", 1),
         ({1000: CITED[1000] - 0.16}, "mismatch", 1),
         ({1000: CITED[1000], 2000: "nan"}, "mismatch", 1),
+        ({1000: CITED[1000], 1250: "nan"}, "mismatch", 1),
+        ({200: "nan"}, "mismatch", 1),
         ({100: 5.0, 1000: CITED[1000]}, "match", 0),
         ({100: 5.0}, "not-comparable", 3),
         ({999: 9.0}, "not-comparable", 3),
@@ -84,3 +86,8 @@ def test_each_seed_is_judged_alone_and_two_runs_are_never_mixed(tmp_path):
         "row 3: gd-lie-trotter has a second loss"
         in check(tmp_path, [HEADER, *rows(good), *rows(bad)], code=2).err
     )
+
+
+def test_a_table_of_curves_without_any_loss_is_refused(tmp_path):
+    (tmp_path / "curves.csv").write_text("\n".join([HEADER, *rows({1000: ""})]))
+    assert "no row with a val_loss" in command("check", tmp_path / "curves.csv", code=2).err

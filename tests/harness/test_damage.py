@@ -15,6 +15,7 @@ from harness import storage
 from harness.errors import InputError
 from harness.launch.local import LocalMachine
 from harness.launch.rounds import Launch
+from harness.reporting.logs import read_log
 from harness.reporting.report import refresh_report
 from harness.reporting.results import collect, runs_in
 from harness.runs import damage, snapshot
@@ -116,7 +117,7 @@ def reproduced(out):
     with jobs_here():
         Launch(GRID, output, LocalMachine()).run()
     [run], [code] = output.all_runs(), output.path.glob("code/*")
-    print(run.metrics_problem(run.metric_bytes()), [attempt.cause for attempt in run.attempts()])
+    print(read_log(run, validations_only=True).problem, [attempt.cause for attempt in run.attempts()])
     result = run.result() and run.result() | {"seconds": 0}
     return result, losses(run), run.spec, snapshot.is_whole(code), output.commands()[0].read_sources(out)
 
@@ -184,6 +185,41 @@ def test_a_cleaned_runs_result_is_rebuilt_from_its_log(finished):
     run.result_file.unlink()
     assert "lacks the learned scalars" in yuriibench("reproduce", *OPTIONS, "--out", finished.path).out
     assert run.result() == {key: result[key] for key in result.keys() - {"scalars", "energies"}}
+
+
+def test_a_run_that_was_killed_before_its_checksums_gets_them(finished):
+    [run] = finished.all_runs()
+    attempts = run.attempts()
+    attempts[-1].outcome = None
+    run.write_attempts(attempts)
+    run.result_file.unlink()
+    run.checksums_file.unlink()
+    yuriibench("reproduce", *OPTIONS, "--out", finished.path)
+    yuriibench("verify", finished.path)
+
+
+def test_a_diverged_runs_lost_result_is_named(tmp_path):
+    train_in_process(tmp_path, tiny_run(**{"optim.adamw_lr": 1e30}))
+    [run] = Output(tmp_path).all_runs()
+    assert run.result()["status"] == "diverged"
+    run.result_file.unlink()
+    assert "result.json is missing" in yuriibench("verify", tmp_path, code=1).out
+
+
+def test_an_edited_spec_is_never_trained_under_the_old_id(folders, tmp_path):
+    output = Output(tmp_path)
+    output.add(GRID.expand().planned_runs)
+    [run] = output.all_runs()
+    run.spec_file.write_text(run.spec_file.read_text().replace('"clip": 1.0', '"clip": 0.001'))
+    assert "spec.json is damaged" in yuriibench("reproduce", *OPTIONS, "--out", tmp_path).err
+    assert losses(run) == losses(Output(folders["finished"]).all_runs()[0])
+
+
+def test_verify_passes_neither_an_emptied_table_nor_a_replay_of_nothing(finished, tmp_path):
+    HARMS["emptied"](finished.report / "results.csv")
+    assert "results.csv is damaged" in yuriibench("verify", finished.path, code=1).out
+    Output(tmp_path / "new").add(GRID.expand().planned_runs)
+    assert "nothing to replay" in yuriibench("verify", tmp_path / "new", "--replay", 2, code=2).err
 
 
 def test_missing_cleaned_and_damaged_weights_are_told_apart(finished):
@@ -322,7 +358,13 @@ def test_a_write_that_fails_names_its_file(tmp_path, monkeypatch):
     "name", ["suite.json", "spec.json", "attempts.json", "result.json", "checksums.json"]
 )
 @pytest.mark.parametrize(
-    "content", [[], {"format": 1}, {"format": 1, "runs": [1], "attempts": [1], "sha256": 1}]
+    "content",
+    [
+        [],
+        {"format": 1},
+        {"format": 1, "status": "done"},
+        {"format": 1, "runs": [1], "attempts": [1], "sha256": 1},
+    ],
 )
 def test_json_of_another_shape_is_a_problem_and_no_traceback(name, content, finished):
     next(finished.path.rglob(name)).write_text(json.dumps(content))

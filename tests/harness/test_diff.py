@@ -128,6 +128,27 @@ def test_without_the_token_files_the_first_different_batch_is_narrowed_down(made
     assert f"between steps {validation + 1} and {validation + 4}" in command("diff", base, other, code=1).out
 
 
+def test_damaged_token_files_never_decide_the_first_different_batch(made, tmp_path, monkeypatch):
+    base, other = made("base"), other_train(made)
+    for out in (base, other):
+        folder = cached_tokens(run_in(out).data_digest()).folder
+        copy = shutil.copytree(folder, tmp_path / "tokens" / folder.name)
+    (copy / "train.bin").write_bytes(b"")
+    monkeypatch.setenv("YURIIBENCH_CACHE", str(tmp_path))
+    assert diff(base, other)["first_different_batch"] is None
+    assert "train.bin has changed" in command("diff", base, other, code=1).out
+
+
+def test_a_run_that_diverged_does_not_agree_with_one_that_went_on(made, tmp_path):
+    copy = copied(made("base"), tmp_path)
+    run = run_in(copy)
+    run.metrics.write_text("".join(run.metrics.read_text().splitlines(keepends=True)[:6]))
+    run.write_result(run.result() | {"status": "diverged", "step": 5})
+    run.write_checksums(run.result())
+    assert diff(made("base"), copy)["first_different_step"] == 5
+    assert diff(copy, copy, code=0)["agree"]
+
+
 def test_check_says_when_the_losses_match_although_the_data_differs(made):
     # Only 16 blocks are validated on, and the last character is in none of them.
     base, other = made("base"), made("other-validation", validation=TEXT[10_000:-1] + "#")

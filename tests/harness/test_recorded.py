@@ -10,7 +10,7 @@ from harness.runs.output import Output
 from harness.storage import read_json
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
-from tests.tiny import train_in_process
+from tests.tiny import move_loss, train_in_process
 
 RUNS = Grid(load_suite("quick")).expand().planned_runs
 
@@ -42,8 +42,8 @@ def test_a_loss_that_moved_fails_reproduce(output, cli):
     assert [check.verdict for check in checks_of(output)] == ["match"] * 3
     assert "All 3 losses match the ones recorded for this release." in cli("check", output.path).out
     run = output.run(RUNS[0])
-    run.write_result(run.result() | {"final_val_loss": run.result()["final_val_loss"] + 0.05})
-    assert [check.metric for check in checks_of(output) if check.fails()] == ["final_val_loss"]
+    move_loss(run, -1, "train_loss", 0.05)
+    assert [check.metric for check in checks_of(output) if check.fails()] == ["final_train_loss"]
     cli("reproduce", "--out", output.path, "--only", "rule=gd-lie-trotter", "--only", "teleport=off", code=1)
 
 
@@ -58,5 +58,8 @@ def test_an_unrecorded_platform_gets_the_wider_tolerance(output):
 
 def test_a_run_on_other_text_is_not_compared_with_the_record(output):
     run = output.run(RUNS[0])
-    run.write_result(run.result() | {"data_digest": "other", "final_val_loss": 9.0})
+    [attempt] = run.attempts()
+    attempt.data_digest = "other"
+    run.write_attempts([attempt])
+    run.write_result(run.result() | {"data_digest": "other"})
     assert checks_of(output) == []

@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 
 import paper_tables
+from harness.reporting.results import collect, runs_in
 from harness.runs import snapshot
 from harness.runs.bundle import Anonymiser
 from harness.runs.folder import Attempt
 from harness.runs.output import Output
 from tests.in_process import yuriibench
-from tests.tiny import StopsAfter, as_options, losses
+from tests.tiny import StopsAfter, as_options, losses, move_loss
 
 OPTIONS = as_options({"train.steps": 4, "train.batch_size": 4, "eval.every": 2, "eval.tokens": 64})
 SUITE = """\
@@ -120,7 +121,7 @@ def test_the_folder_records_the_suite_file_the_options_and_the_plugins(author):
         ["quick.toml", "study.toml"],
         ["mine.py"],
     )
-    assert command.options() == [*OPTIONS, "--data", f"notes={author}/notes.jsonl"]
+    assert (as_options(command.settings), command.data) == (OPTIONS, {"notes": f"{author}/notes.jsonl"})
     assert command.read_sources(output.path)["study.toml"] == (author / "study.toml").read_bytes()
     assert command.sweeps[0].values == {"optim.muon_lr": [1e-6, 0.03]}
 
@@ -166,11 +167,30 @@ def test_a_bundle_has_no_weights_paths_or_host_names_and_reads_like_the_folder(a
         ("cannot write /scratch/ada/out/log.txt on gpu7", "cannot write .../log.txt on HOST"),
         ('x = "/home/Ada Lovelace/text.jsonl"', 'x = ".../text.jsonl"'),
         ("in ~/ada/study and on gpu7.example.org.", "in .../study and on HOST."),
+        ("login1:/lustre/ada/x, file:///lustre/ada/y or ~ada/corpus/z", ".../x, .../y or .../z"),
+        ("https://example.org/ada/notes", "https://example.org/ada/notes"),
         ("hf://datasets/ada/notes, 3/4 of gpu77, a/b/c", "hf://datasets/ada/notes, 3/4 of gpu77, a/b/c"),
     ],
 )
 def test_paths_and_host_names_are_taken_out_of_text(text, expected):
     assert Anonymiser(Path(), [Attempt("1", "code", host="gpu7.example.org")]).prose(text) == expected
+
+
+def test_host_names_go_from_a_long_description_and_from_a_docstring_beside_a_path():
+    anonymous = Anonymiser(Path(), [Attempt("1", "code", host="gpu7")])
+    assert b"gpu7" not in anonymous.suite_file(b'description = """\nRun on\ngpu7."""\nextends = "quick"')
+    assert anonymous.plugin("p.py", b'"""On gpu7."""\nX = "/a/b"') == b'"""On HOST."""\nX = "/a/b"'
+
+
+def test_a_lost_file_of_an_earlier_command_does_not_block_the_bundle(author, copy, tmp_path):
+    [first] = copy.commands()
+    shutil.copy(author / "mine.py", tmp_path)
+    (tmp_path / "study.toml").write_text((author / "study.toml").read_text() + "# One more comment.")
+    yuriibench("reproduce", tmp_path / "study.toml", *OPTIONS, "--out", copy.path)
+    (first.folder(copy.path) / "study.toml").unlink()
+    assert "lacks the files" in yuriibench("bundle", copy.path, tmp_path / "b.zip").err
+    shutil.unpack_archive(tmp_path / "b.zip", tmp_path / "b")
+    yuriibench("verify", tmp_path / "b")
 
 
 @pytest.mark.parametrize("kind", ["copy", "unpacked"])
@@ -187,8 +207,11 @@ def test_reading_runs_none_of_their_code_and_writes_nothing(kind, request, tmp_p
     assert [run["id"] for run in planned] == [one.id for one in theirs.planned_runs()]
     for command in (["status"], ["verify"], ["diff", theirs.path]):
         yuriibench(*command, theirs.path)
-    yuriibench("check", theirs.path, code=3)  # One seed leaves the claim inconclusive.
+    # One seed leaves the claim inconclusive, and the command for more seeds names the plugin.
+    assert "read its plugins" in " ".join(yuriibench("check", theirs.path, code=3).out.split())
     data = ["--data", f"notes={tmp_path}"]
+    if kind == "copy":
+        assert "--plugin" in yuriibench("sample", tuned_run(theirs).path, code=2).err
     for command in (["reproduce", "--out", "mine", *data], ["verify", "--replay", 1]):
         refusal = yuriibench(*command, theirs.path, code=2).err
         assert "--plugin" in refusal
@@ -211,6 +234,17 @@ def test_nothing_is_written_through_a_link_in_their_folder(command, link, unpack
     assert not (tmp_path / "elsewhere").exists()
 
 
+def test_a_linked_folder_cannot_hide_a_link_out(unpacked, tmp_path):
+    run = tuned_run(unpacked)
+    hidden = Path(shutil.move(run.path, unpacked.path / "wandb"))
+    (hidden / "log.txt").symlink_to(tmp_path / "elsewhere")
+    run.path.symlink_to(hidden)
+    assert (
+        "outside the output folder"
+        in yuriibench("reproduce", unpacked.path, "--only", "rule=gd-euler", code=2).err
+    )
+
+
 def test_a_recorded_file_name_cannot_lead_out_of_the_folder(copy, tmp_path):
     edit(copy.list_file, lambda listed: listed["commands"][0]["files"].append("../../../secret"))
     assert "suite.json is damaged" in yuriibench("bundle", copy.path, tmp_path / "b.zip", code=2).err
@@ -223,10 +257,14 @@ def lower_the_loss(output):
     )
 
 
-def test_a_lowered_result_is_named_in_the_tables_too(copy):
+def test_a_lowered_result_reaches_no_table_and_no_verdict(author, copy):
     lower_the_loss(copy)
-    call = yuriibench("check", copy.path, code=3)
-    assert "result.json has final_val_loss" in (call.out + call.err)
+    for options, code in (([], 3), (["--against", author / "out"], 1), (["--against", copy.path], 3)):
+        call = yuriibench("check", copy.path, *options, code=code)
+        assert "result.json has final_val_loss" in " ".join((call.out + call.err).split())
+    row = collect(runs_in(copy, {})).runs.set_index("id").loc[tuned_run(copy).path.name]
+    assert row["status"] == "failed"
+    assert row[["best_val_loss", "final_val_loss"]].isna().all()
 
 
 @pytest.mark.parametrize(
@@ -264,21 +302,13 @@ def test_verify_notices_a_dropped_run_an_edited_plugin_and_swapped_weights(copy)
         assert words in text
 
 
-def forge(run, change):
-    """Moves a loss in the log, and makes the checksums agree with that."""
-    lines = run.metric_lines()
-    lines[1]["train_loss"] += change
-    run.metrics.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    run.write_checksums(run.result())
-
-
 def test_a_replay_is_exact_on_the_same_hardware_and_within_a_band_on_another(unpacked):
     run, options = tuned_run(unpacked), ["--replay", 3, *TUNED_RUN, "--plugin", plugin_of(unpacked)]
     assert (
         "1 run(s) repeat their first 3 step(s) bit for bit"
         in yuriibench("verify", unpacked.path, *options).out
     )
-    forge(run, 1e-6)
+    move_loss(run, 1, "train_loss", 1e-6)
     yuriibench("verify", unpacked.path)
     [(run_id, message)] = problems(unpacked, *options)
     assert (run_id, message[:37]) == (run.path.name, "at step 1, the log has the train_loss")
@@ -286,7 +316,7 @@ def test_a_replay_is_exact_on_the_same_hardware_and_within_a_band_on_another(unp
     edit(run.attempts_file, lambda log: log["attempts"][0].update(hardware="another"))
     said = yuriibench("verify", unpacked.path, *options).out
     assert "to 1e-06 nats. Up to 0.001 is allowed, as the replay differs in: hardware" in said
-    forge(run, 0.002)
+    move_loss(run, 1, "train_loss", 0.002)
     assert "at most 0.001 is allowed" in problems(unpacked, *options)[0][1]
 
 

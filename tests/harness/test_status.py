@@ -13,7 +13,7 @@ from paper_tables.curves import cited_reference
 from slurm.locks import locked
 from slurm.submissions import SubmissionLog
 from tests.harness.watched import command, listed, log
-from tests.tiny import tiny_run
+from tests.tiny import DONE, tiny_run
 
 BASELINE, NESTEROV = "gd-lie-trotter", "nesterov-lie-trotter"
 CITED = cited_reference("openwebtext", "small", BASELINE).curve
@@ -127,6 +127,19 @@ def test_against_compares_with_the_users_own_curves_instead(tmp_path):
     assert "2 run(s) could not be compared" in command(*words).out
 
 
+def test_against_passes_over_a_curve_that_is_too_short_and_survives_a_damaged_one(tmp_path):
+    short, long = listed(tmp_path / "earlier", [BASELINE], seeds=2)
+    log(short, cited(100))
+    log(long, cited(1000))
+    [run] = listed(tmp_path / "now", [BASELINE])
+    log(run, cited(1000, plus=1.4))
+    words = ["status", tmp_path / "now", "--against", tmp_path / "earlier", "--json"]
+    assert "1.400 nats above that of seed 1" in command(*words).json["runs"][0]["warning"]
+    long.metrics.write_text(long.metrics.read_text().replace('"val_loss": ', '"val_loss": x', 2))
+    [found] = command(*words).json["runs"]
+    assert (found["gap"], "metrics.jsonl" in found["warning"]) == (0, True)
+
+
 def test_watch_follows_a_run_until_it_ends_and_rarely_asks_slurm(tmp_path, monkeypatch):
     [run] = listed(tmp_path, [BASELINE])
     curve, asked = {100: 9.0}, []
@@ -152,7 +165,7 @@ def test_watch_waits_for_the_runs_that_follow_a_sweep_and_ends_quietly_at_ctrl_c
     output = Output(tmp_path)
     sweep = replace(tiny_run(), tuning=True, tuned="optim.muon_lr=0.02")
     output.add([sweep])
-    output.run(sweep).write_result({"status": "done", "step": 0})
+    output.run(sweep).write_result(DONE)
 
     def plan_next_round_then_press_ctrl_c(_):
         if len(output.planned_runs()) > 1:

@@ -117,6 +117,7 @@ def test_an_id_follows_what_changes_the_result_and_nothing_else():
         ("rule.beta=0", ["rule.beta=0.0"], []),
         ("rule.v0=zero", ["rule.v0=zero"], []),
         ("data.documents=10", ["data.documents=10"], []),
+        ("data.validation=held-out", [], ["data.validation=held-out"]),
     ],
 )
 def test_only_a_changed_assumption_keeps_a_run_comparable(setting, deviations, assumptions):

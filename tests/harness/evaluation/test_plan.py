@@ -119,7 +119,7 @@ def test_a_bad_path_is_an_error(run, data, tmp_path, name):
 
 def test_other_data_sets_and_diverged_runs_need_nothing(run, offline):
     assert evaluations_for(run, {}, Downstream(datasets=("openwebtext",))) == ([], [])
-    run.write_result({"status": "diverged"})
+    run.write_result({"status": "diverged", "step": 1})
     assert evaluations_for(run, {}) == ([], [])
     assert not offline
 
