@@ -1,5 +1,7 @@
 import pytest
 
+from harness.doctor.checks import CHECKS
+
 pytestmark = pytest.mark.slurm
 
 
@@ -15,7 +17,7 @@ def doctor(trial):
 
 def test_a_good_profile_passes_and_its_speed_reaches_plan(doctor, trial):
     shown = doctor(code=0, nodes=2)
-    assert shown.count("ok  ") == 14
+    assert shown.count("ok  ") == len(["profile", "site", *CHECKS])
     assert "2 ranks agree" in shown
     planned = trial.cli(
         "plan", "--cluster", trial.profile(), "--json", env={"YURIIBENCH_CACHE": trial.folder / "cache"}
