@@ -58,7 +58,7 @@ def test_the_protocol_is_the_papers():
 @pytest.mark.parametrize("name", built_in_suites())
 def test_each_built_in_suite_has_its_size(name):
     expected = {"quick": 12, "laptop": 48, "paper": 48, "published": 18, "appendix": 33, "appendix-small": 33}
-    expected |= {"teleport": 220, "teleport-small": 220, "controls": 108, "controls-small": 96}
+    expected |= {"teleport": 220, "teleport-small": 220, "controls": 124, "controls-small": 96}
     assert len(Grid(load_suite(name)).expand(lambda planned: 1.0).planned_runs) == expected[name]
 
 
