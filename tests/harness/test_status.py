@@ -161,6 +161,17 @@ def test_watch_follows_a_run_until_it_ends_and_rarely_asks_slurm(tmp_path, monke
     assert len(asked) == 1
 
 
+def test_on_a_terminal_watch_redraws_one_screen_and_passes_on_no_control_character(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    status_command._watch_on_terminal(iter([["[red]one", "9.0000"], ["two\x1b]0;title\x07", "2.0000"]]))
+    first, rest = capsys.readouterr().out.split("9.0000")
+    assert "[red]one" in first
+    assert "\x1b[1A" in rest.partition("two")[0]  # The cursor goes back up over the first screen.
+    assert "2.0000" in rest
+    assert "\x1b]" not in rest
+
+
 def test_watch_waits_for_the_runs_that_follow_a_sweep_and_ends_quietly_at_ctrl_c(tmp_path, monkeypatch):
     output = Output(tmp_path)
     sweep = replace(tiny_run(), tuning=True, tuned="optim.muon_lr=0.02")
