@@ -43,7 +43,7 @@ GUIDE: Style = {"color": "#888888", "linewidth": 0.6, "zorder": 0}
 
 WIDTH, EDGE, RIGHT = 3.25, 0.04, 0.17
 TEXT_LINE, PANEL, BETWEEN = 0.125, 1.2, 0.26
-X_TICKS, Y_TICKS, LEGEND_HANDLE = 0.25, 0.52, 0.42
+X_TICKS, Y_TICKS, LEGEND_HANDLE, LABEL_GAP = 0.25, 0.52, 0.42, 0.06
 DPI = 200
 
 # A final gap of 0.005 nats must be visible, which we take to mean 3% of the axis away from zero.
@@ -115,6 +115,8 @@ class Canvas:
         self.figure.text(x / WIDTH, y / self.figure.get_figheight(), text, **options)
 
     def render(self, name: str, caption: str, dpi: int = DPI) -> RenderedFigure:
+        for panel in self.panels:
+            _hide_crowded_labels(panel)
         # Without dates and versions in the files, the same results give the same bytes.
         png, pdf = io.BytesIO(), io.BytesIO()
         self.figure.savefig(png, format="png", dpi=dpi, metadata={"Software": None})
@@ -122,6 +124,21 @@ class Canvas:
             pdf, format="pdf", metadata=dict.fromkeys(("CreationDate", "Creator", "Producer"))
         )
         return RenderedFigure(name, caption, png.getvalue(), pdf.getvalue())
+
+
+def _hide_crowded_labels(panel: Axes) -> None:
+    """Labels that touch would read as one number, as −0.01 and 0 do as −0.010. The one nearer to zero stays."""
+    low, high = panel.get_xlim()
+    kept: list[tuple[float, float]] = []
+    for value, label in sorted(
+        zip(panel.get_xticks(), panel.get_xticklabels(), strict=True), key=lambda tick: abs(tick[0])
+    ):
+        x = panel.transData.transform((value, 0))[0] / panel.figure.dpi
+        reach = (text_width(label.get_text()) + LABEL_GAP) / 2
+        if any(abs(x - other) < reach + other_reach for other, other_reach in kept):
+            label.set_visible(False)
+        elif low <= value <= high:
+            kept.append((x, reach))
 
 
 @cache

@@ -1,6 +1,7 @@
 """What the figures show. The tests read matplotlib's own objects, or the pixels where only those can tell."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -119,6 +120,26 @@ def test_a_final_gap_of_five_thousandths_lies_clear_of_zero(largest):
         panel.autoscale_view()
         zero, gap = panel.transData.transform([(0, 0), (-0.005, -0.005)])[:, axis]
         assert 72 * (zero - gap) / figures[name].dpi > 2, name
+
+
+@pytest.mark.parametrize("gaps", [(-0.34, -0.008, 0.14), (-0.0004, 0.0001, 0.0004)], ids=["log", "linear"])
+def test_the_labels_of_a_narrow_axis_do_not_touch(gaps, monkeypatch):
+    figures, render = [], Canvas.render
+
+    def keep_figure(canvas, *arguments, **options):
+        figures.append(canvas.figure)
+        return render(canvas, *arguments, **options)
+
+    monkeypatch.setattr(Canvas, "render", keep_figure)
+    found = with_gaps(**{f"{LONG} {number}": gap for number, gap in enumerate(gaps)})
+    Figures(Study(found)).final_gaps([])
+    (panel,) = figures[0].axes
+    renderer = FigureCanvasAgg(figures[0]).get_renderer()
+    labels = panel.get_xticklabels()
+    boxes = [label.get_window_extent(renderer).padded(2) for label in labels]
+    assert not any(left.overlaps(right) for left, right in pairwise(boxes))
+    assert 0 in [label.get_position()[0] for label in labels]
+    assert len(labels) >= 3
 
 
 def test_gap_axes_name_their_baseline_and_their_unit(own, styled):
