@@ -111,20 +111,20 @@ class Figures:
 
     @in_our_style
     def speedups(self, found: Sequence[Speedup]) -> list[RenderedFigure]:
-        figures = []
+        figures, all_teleport = [], all(each.on.first.teleport == "on" for each in found)
         for clock, unit in {"step": "steps", "seconds": "time"}.items():
             points = []
             for each in found:
                 if ratio := each.ratios.get(clock):
                     setting, arm = self._arms[_subject(each.on)]
-                    teleports = arm.first.teleport == "on"
-                    label = without_teleport_in(arm.title) if teleports else f"{arm.title}, no teleport"
+                    label = without_teleport_in(arm.title) if all_teleport else arm.title
                     points.append(
                         Point(setting, arm, ratio.mean, ratio.interval, flags(each.on, each.off), label)
                     )
             if points:
-                canvas = self._plot(points, f"Speed-up from teleportation, in {unit}", centre=1)
-                caption = f"Speed-up from teleportation in {unit}. Right of the line is faster."
+                quantity = "Speed-up from teleportation" if all_teleport else "Speed-up over the rule alone"
+                canvas = self._plot(points, f"{quantity}, in {unit}", centre=1)
+                caption = f"{quantity} in {unit}. Right of the line is faster."
                 figures.append(canvas.render(f"speedup-{unit}", caption + _explanation(points)))
         return figures
 

@@ -13,6 +13,7 @@ from matplotlib.text import Text
 from paper_tables import ReportSettings, TableError, judge
 from paper_tables.report.canvas import Canvas
 from paper_tables.report.figures import Figures
+from paper_tables.speedup import speedups
 from paper_tables.study import Study
 from tests.paper_tables.own_study import own_study, stopped
 from tests.paper_tables.synthetic import curve, published_rows, results, run
@@ -32,6 +33,7 @@ def figures_of(found):
         draw = Figures(study)
         draw.final_gaps(judge(found))
         draw.of_sweeps()
+        draw.speedups(list(speedups(study)))
         for setting in study.compared:
             draw.of_setting(setting)
     return {
@@ -214,3 +216,13 @@ def test_unfinished_runs_of_a_sweep_are_drawn():
     rows = [run(loss=None, status="running", tuning=True, tuned=f"lr={lr}") for lr in (1, 2)]
     figures = figures_of(results(*rows, curves=pd.concat(curve(row, STEPS, 3.0) for row in rows)))
     assert sum(line.get_marker() == ">" for line in figures["sweep-validation"].axes[0].lines) == 2
+
+
+def test_a_speedup_says_which_arms_teleport_if_not_all_do():
+    def labels(*arms):
+        rows = [run(teleport=teleport, control=control) for teleport, control in [("off", ""), *arms]]
+        curves = pd.concat(curve(row, STEPS, 5 - STEPS / 100) for row in rows)
+        return text_of(figures_of(results(*rows, curves=curves))["speedup-steps"])
+
+    assert "+teleport" not in labels(("on", ""))
+    assert labels(("on", ""), ("off", "larger-qk")).count("+teleport") == 1
