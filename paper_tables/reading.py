@@ -89,6 +89,12 @@ def read_curves(path: Path, own_names: Collection[str] = ()) -> tuple[Rows, list
     columns = set(file.header)
     if not {"step", "val_loss"} <= columns or columns & {*LOSSES, "state"}:
         return None
+    # The first release wrote these columns for miniatures too, which must not be judged as the paper's runs.
+    if {"id", "control", "tuning"} <= columns and "protocol" not in columns:
+        raise TableError(
+            f"{path} does not say whether its runs follow the paper's protocol. If an earlier release wrote it, "
+            "run `yuriibench report` on its output folder. Otherwise add a protocol column: paper or modified."
+        )
     rows = {line: cells for line, cells in _cells(file).items() if _is_given(cells, "val_loss")}
     if not rows:
         raise TableError(f"{path} has no row with a val_loss. Add a row for each validation.")

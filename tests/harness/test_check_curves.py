@@ -91,3 +91,8 @@ def test_each_seed_is_judged_alone_and_two_runs_are_never_mixed(tmp_path):
 def test_a_table_of_curves_without_any_loss_is_refused(tmp_path):
     (tmp_path / "curves.csv").write_text("\n".join([HEADER, *rows({1000: ""})]))
     assert "no row with a val_loss" in command("check", tmp_path / "curves.csv", code=2).err
+
+
+def test_the_first_releases_curves_are_not_taken_for_the_papers_runs(tmp_path):
+    lines = [f"{HEADER},id,control,tuning", *rows({1000: 9.0}, ",0123456789ab,,")]
+    assert "run `yuriibench report`" in check(tmp_path, lines, code=2).err
