@@ -173,6 +173,9 @@ def _score_flags(setting: Setting, arm: Arm, score: Score) -> str:
         found.append(f"scored on other {'items' if score.is_accuracy else 'tokens'}")
     if score.is_accuracy and not arm.scored_on_all_of(score.scored_on.rsplit("_", 2)[0]):
         found.append("part of the task")
+    # Unlike the table of a second corpus, that of the accuracies has no column of seeds.
+    if score.is_accuracy and 0 < (scored := len(arm.values(score.column))) < len(arm.done):
+        found.append(f"scored on {scored} of {len(arm.done)} seeds")
     return join_distinct(found)
 
 

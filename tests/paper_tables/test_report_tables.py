@@ -98,6 +98,9 @@ def test_accuracies_come_with_their_gaps_their_errors_and_their_coverage():
     baseline, mine = measured.accuracy_table(study.compared[0], study.scores).rows
     assert mine == ["ARC-Easy 5-shot", "mine", "25.0", "32.0 ± 2.0", "+2.0", "500", "part of the task"]
     assert [isinstance(row[3], Best) for row in (baseline, mine)] == [False, True]
+    study = Study(results(scored("mine", 0.32), run("mine", seed=1)))
+    [mine] = measured.accuracy_table(study.compared[0], study.scores).rows
+    assert "scored on 1 of 2 seeds" in mine[-1]
 
 
 def test_a_claims_gap_has_the_sign_of_the_paired_tables():
