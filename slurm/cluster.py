@@ -58,6 +58,11 @@ class SlurmExecutor(Executor):
             if found and found.job and is_live and task.key not in waiting and found.lacks_task_file:
                 commands.cancel([found.job])
                 is_live = False
+            # After scancel, a job stays in the queue while it saves. If it is being requeued instead, the note
+            # makes it leave the task to the new job.
+            if found and found.job and is_live and not found.job.goes_on:
+                found.note("superseded")
+                is_live = False
             # An earlier job would not wait for a dependency that is queued only now.
             if found and is_live and new.isdisjoint(task.after):
                 attached[task.key.stage] += 1

@@ -16,9 +16,18 @@ SHORTEST_KILL_WAIT_SECONDS = 15
 def advice(asked: Resources) -> list[str]:
     """One sentence for each thing that the site does and the request does not allow for."""
     cluster = asked.cluster.partition(",")[0]
-    found = [*_on_limits(asked, cluster)]
-    for partition in _partitions(asked, cluster):
+    partitions, associations = _partitions(asked, cluster), _associations(asked, cluster)
+    job_qos = {asked.qos or default for _, default in associations} | {asked.qos}
+    qos_rows = [row for row in _accounting("qos", "format=Name,MaxSubmitPU,PreemptMode") if len(row) == 3]
+    # A partition's own QOS limits its jobs too, but does not decide how they are preempted.
+    limiting = job_qos | {partition.get("QoS") for partition in partitions}
+    limits = [limit for limit, _ in associations] + [limit for name, limit, _ in qos_rows if name in limiting]
+    qos_modes = [mode.upper() for name, _, mode in qos_rows if name in job_qos and mode != "cluster"]
+    found = [*_on_limits(asked, limits)]
+    for partition in partitions:
         settings = commands.configuration(cluster) | partition
+        if qos_modes and settings.get("PreemptType") == "preempt/qos":
+            settings["PreemptMode"] = ",".join(qos_modes)
         found += [*_on_whole_nodes(asked, cluster, settings), *_on_preemption(asked, settings)]
     return list(dict.fromkeys(found))
 
@@ -28,6 +37,17 @@ def _output_of(*command: str) -> str:
     with suppress(SlurmError):
         return commands.run(*command)
     return ""
+
+
+def _accounting(*query: str) -> list[list[str]]:
+    return [line.split("|") for line in _output_of("sacctmgr", "-n", "-P", "show", *query).splitlines()]
+
+
+def _associations(asked: Resources, cluster: str) -> list[list[str]]:
+    """The submit limit and the default QOS of each account that the user may submit under."""
+    where = [f"user={getpass.getuser()}", f"cluster={cluster or commands.own_cluster()}"]
+    where += [f"account={asked.account}"] if asked.account else []
+    return [row for row in _accounting("assoc", *where, "format=MaxSubmit,DefaultQOS") if len(row) == 2]
 
 
 def _partitions(asked: Resources, cluster: str) -> list[dict[str, str]]:
@@ -66,17 +86,7 @@ def _on_preemption(asked: Resources, settings: dict[str, str]) -> Iterator[str]:
         )
 
 
-def _on_limits(asked: Resources, cluster: str) -> Iterator[str]:
-    def rows(*query: str) -> list[list[str]]:
-        return [line.split("|") for line in _output_of("sacctmgr", "-n", "-P", "show", *query).splitlines()]
-
-    where = [f"user={getpass.getuser()}", f"cluster={cluster or commands.own_cluster()}"]
-    where += [f"account={asked.account}"] if asked.account else []
-    associations = [row for row in rows("assoc", *where, "format=MaxSubmit,DefaultQOS") if len(row) == 2]
-    names = {asked.qos or default for _, default in associations} | {asked.qos}
-    names |= {partition.get("QoS") for partition in _partitions(asked, cluster)}
-    limits = [limit for limit, _ in associations]
-    limits += [row[-1] for row in rows("qos", "format=Name,MaxSubmitPU") if row[0] in names]
+def _on_limits(asked: Resources, limits: list[str]) -> Iterator[str]:
     limit = min((int(limit) for limit in limits if limit.isdigit()), default=None)
     if limit is not None and (asked.submit_limit is None or asked.submit_limit > limit):
         yield f"you may have {limit} jobs in the queue: set submit_limit = {limit}"

@@ -174,6 +174,18 @@ def test_scancel_of_all_jobs_also_ends_the_tasks_that_wait(site):
     assert [len(site.starts(name)) for name in "abc"] == [1, 1, 0]
 
 
+def test_a_task_whose_cancelled_job_is_still_ending_gets_a_new_job(site):
+    site.submit("a", hold="a")
+    job, pid, *_ = site.started("a")
+    os.kill(int(pid), signal.SIGSTOP)  # The job now lingers, as one does that saves a large checkpoint.
+    slurm("scancel", job)
+    assert "COMPLETING" in slurm("squeue", "-h", "-o", "%T")
+    site.submit("a")
+    assert site.started("a", times=2)[0] != job
+    site.release("a")
+    assert site.drained() == "a"
+
+
 @pytest.mark.parametrize(
     "keys",
     [
@@ -301,9 +313,21 @@ def test_waiting_asks_only_for_our_jobs_and_not_between_polls(site):
 
 
 def test_the_sites_configuration_suggests_keys(site):
-    site.wrap("sacctmgr", '[[ $* == *assoc* ]] && echo "50|normal" || printf "normal|20\\nlong|2\\n"')
+    site.wrap(
+        "sacctmgr", '[[ $* == *assoc* ]] && echo "50|normal" || printf "normal|20|cancel\\nlong|2|cluster\\n"'
+    )
     assert site_advice.advice(Resources(submit_limit=20)) == []
     found = " ".join(site_advice.advice(Resources(partition=["whole", "cancel"])))
     assert all(
         words in found for words in ("submit_limit = 20", "node_gpus = 2", "on cancel ends a job for good")
     )
+
+
+def test_a_qos_decides_the_preemption_mode_where_the_site_preempts_by_qos(site):
+    site.wrap(
+        "sacctmgr", '[[ $* == *assoc* ]] && echo "|normal" || printf "normal||cluster\\nspot||cancel\\n"'
+    )
+    site.wrap("scontrol", '"$real" "$@" | sed s,preempt/partition_prio,preempt/qos,')
+    assert site_advice.advice(Resources()) == []
+    [sentence] = site_advice.advice(Resources(qos="spot"))
+    assert "ends a job for good" in sentence
