@@ -1,26 +1,22 @@
 """`check`: judges results against the paper or against earlier results, and curves against the cited one."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
 
 import pandas as pd
 
 import paper_tables
+from harness.commands.verdicts import print_summary
 from harness.errors import InputError
-from harness.reporting.only import Only, chosen, matches, values_in
-from harness.reporting.results import collect, judged, runs_in, selected_runs
+from harness.reporting.checking import compared, judged_selection
+from harness.reporting.only import Only, chosen, values_in
 from harness.runs.output import Output
-from harness.runs.status import Status
-from harness.terminal import print_json, print_lines, print_table, say
-from paper_tables import Check, Paper, Results, Summary, regression
+from harness.terminal import print_json, say
+from paper_tables import Check, Results
 from paper_tables.curve_checks import Rows, curve_checks, curve_summary
 from paper_tables.reading import read_curves
-from paper_tables.results import Run
-
-FAILED = 1
-UNFINISHED = 3
 
 
 @dataclass(frozen=True)
@@ -33,27 +29,6 @@ class CheckOptions:
     own_names: Collection[str] = ()
     strict: bool = False
     as_json: bool = False
-
-
-def print_summary(summary: Summary, explain_exit: bool = False) -> None:
-    """The answer comes first, as in the report."""
-    print_lines([*summary.opening, summary.headline])
-    for table in summary.tables:
-        print_table(table.header, table.rows, table.title)
-        print_lines(filter(None, [table.caption]))
-    if summary.notes:
-        print_lines(["", *summary.notes])
-    if explain_exit and summary.exit_reason:
-        print_lines(["", summary.exit_reason])
-
-
-def show_verdicts(output: Output, found: Sequence[Status]) -> bool:
-    """Prints the verdicts on these runs, and returns whether one of them fails."""
-    results, checks = judged([(output, status) for status in found])
-    fails = any(check.fails() for check in checks)
-    print()
-    print_summary(paper_tables.summary(results, checks), explain_exit=fails)
-    return fails
 
 
 def check(path: Path, options: CheckOptions) -> int:
@@ -72,9 +47,10 @@ def check(path: Path, options: CheckOptions) -> int:
         return _check_curves(path, *curves, options)
     paper = paper_tables.load_paper(options.paper)
     if options.against is None:
-        results, checks = _judged(path, paper, options)
+        results, checks = judged_selection(_opened(path, options), options.only, paper, options.baseline)
     else:
-        results, checks = _compared(path, options.against, options)
+        now, earlier = _opened(path, options), _opened(options.against, options, is_baseline=True)
+        results, checks = compared(now, earlier, options.only, options.tolerance, options.as_json)
     if options.as_json:
         _print_as_json(checks, [*results.warnings, *paper.warnings])
     else:
@@ -88,39 +64,10 @@ def _print_as_json(checks: Sequence[Check], warnings: Sequence[str]) -> None:
     print_json({"checks": [found.as_dict() for found in checks]})
 
 
-def _judged(path: Path, paper: Paper, options: CheckOptions) -> tuple[Results, list[Check]]:
+def _opened(path: Path, options: CheckOptions, is_baseline: bool = False) -> Output | Results:
     if path.is_dir():
-        found = selected_runs(runs_in(Output.existing(path), jobs={}), options.only)
-        return judged(found, paper, baseline=options.baseline)
-    results = _selected(paper_tables.read_table(path, options.own_names), options.only)
-    if options.baseline is not None:
-        results = results.with_baseline(options.baseline)
-    return results, paper_tables.judge(results, paper)
-
-
-def _compared(path: Path, against: Path, options: CheckOptions) -> tuple[Results, list[Check]]:
-    now = _selected(_final_losses(path, options.own_names, is_baseline=False), options.only)
-    earlier = _final_losses(against, options.own_names, is_baseline=True)
-    # A chosen run keeps its counterpart even if --only names an id or a setting that has changed since.
-    places = {Run.from_row(row).key for row in now.runs.to_dict("records")}
-    rows = zip(earlier.runs.to_dict("records"), values_in(earlier.runs), strict=True)
-    kept = [matches(values, options.only) or Run.from_row(row).key in places for row, values in rows]
-    tolerance = paper_tables.DEFAULT_TOLERANCE if options.tolerance is None else options.tolerance
-    checks = paper_tables.compare(now.runs, earlier.runs[kept], tolerance)
-    warnings = list(dict.fromkeys([*now.warnings, *earlier.warnings]))
-    if options.as_json:  # Without --json, these open the summary.
-        warnings += regression.cautions(checks)
-    return Results(now.runs, warnings=warnings), checks
-
-
-def _final_losses(path: Path, own_names: Collection[str], is_baseline: bool) -> Results:
-    if path.is_dir():
-        return collect(runs_in(Output.existing(path), jobs={}))
-    return paper_tables.read_table(path, own_names, is_baseline=is_baseline)
-
-
-def _selected(results: Results, only: Only) -> Results:
-    return replace(results, runs=results.runs[chosen(values_in(results.runs), only)]) if only else results
+        return Output.existing(path)
+    return paper_tables.read_table(path, options.own_names, is_baseline=is_baseline)
 
 
 def _check_curves(path: Path, rows: Rows, warnings: list[str], options: CheckOptions) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import paper_tables
-from harness.commands.check import print_summary
+from harness.commands.verdicts import print_summary
 from harness.reporting.only import Only
 from harness.reporting.report import write_custom_report
 from harness.reporting.results import merged_runs, selected_runs

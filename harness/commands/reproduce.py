@@ -3,8 +3,8 @@
 import shlex
 import signal
 
-from harness.commands.check import FAILED, UNFINISHED, show_verdicts
 from harness.commands.status import explain_trouble
+from harness.commands.verdicts import FAILED, UNFINISHED, show_verdicts
 from harness.launch.rounds import Launch
 from harness.reporting.report import refresh_report
 from harness.runs.as_suite import require_safe_to_train, source_folder
