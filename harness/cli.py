@@ -226,6 +226,14 @@ def check(
             metavar="NAME", help="A rule, data set or size in a CSV that is yours, and no typo. Repeatable."
         ),
     ] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(metavar="OURS=THEIRS", help="Name a CSV's column, as in val_loss=eval_loss. Repeatable."),
+    ] = None,
+    label: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="Give every row of a CSV a value, as in size=small. Repeatable."),
+    ] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on `close` too.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -234,7 +242,16 @@ def check(
     from harness.suites.selection import parse_only
 
     options = CheckOptions(
-        against, tolerance, paper, parse_only(only or ()), baseline, own or (), strict, as_json
+        against=against,
+        tolerance=tolerance,
+        paper=paper,
+        only=parse_only(only or ()),
+        baseline=baseline,
+        own_names=own or (),
+        columns=column or (),
+        labels=label or (),
+        strict=strict,
+        as_json=as_json,
     )
     raise typer.Exit(check(results, options))
 

@@ -1,10 +1,10 @@
-"""What the columns of a table of results are called, and how their cells become values."""
+"""What the columns of a CSV mean: their names, the values of their cells, and the paper's value of each setting."""
 
 import math
 import re
 import shlex
 import unicodedata
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -21,8 +21,8 @@ from paper_tables.names import (
 from paper_tables.results import REQUIRED, STATUSES
 
 NOT_GIVEN = {"", "?", "-", "--", "–", "—", "na", "n/a", "#n/a", "none", "null"}
-YES_OR_NO = dict.fromkeys(("on", "true", "yes", "y", "1"), True)
-YES_OR_NO |= dict.fromkeys(("off", "false", "no", "n", "0"), False)
+YES_OR_NO = dict.fromkeys(("on", "true", "yes", "y", "1", "1.0"), True)
+YES_OR_NO |= dict.fromkeys(("off", "false", "no", "n", "0", "0.0"), False)
 # The states of a run in W&B, MLflow and SLURM, as our statuses.
 STATES = {
     **{status: status for status in STATUSES},
@@ -31,9 +31,20 @@ STATES = {
     **dict.fromkeys(("preempted", "preempting", "stopped", "paused"), "interrupted"),
     "scheduled": "queued",
 }
+# A column of one of these names holds yes or no. Each maps to the answer that matters, and what that answer means.
+YES_OR_NO_COLUMNS = {
+    **dict.fromkeys(
+        ("useteleport", "useteleportation", "teleported", "teleportenabled", "teleportationenabled"),
+        (True, "teleport", "on"),
+    ),
+    **dict.fromkeys(("finished", "completed", "done"), (False, "status", "interrupted")),
+    **dict.fromkeys(("crashed", "failed"), (True, "status", "failed")),
+    "diverged": (True, "status", "diverged"),
+}
 
 
-def name_in(column: str, cell: str, own_names: Collection[str]) -> str:
+@cache
+def name_in(column: str, cell: str, own_names: tuple[str, ...]) -> str:
     """A data set, size or rule. The user's `own_names` are never taken for typos or abbreviations."""
     known = SPELLINGS[column]
     if not cell:
@@ -87,7 +98,7 @@ def _count(cell: str) -> int:
 
 
 def _flag(cell: str) -> bool:
-    if (word := cell.casefold().removesuffix(".0")) not in YES_OR_NO:
+    if (word := cell.casefold()) not in YES_OR_NO:
         raise ValueError("is neither on nor off. Write on, off, true or false.")
     return YES_OR_NO[word]
 
@@ -121,15 +132,28 @@ TEXTS = (
     *("settings", "plugin", "train_data", "validation_data", "metrics_warning"),
 )
 COUNTS = (
-    *("seed", "steps", "best_step", "warmup_steps", "attempts", "layers", "heads", "width", "context"),
+    *(
+        "seed",
+        "steps",
+        "step",
+        "best_step",
+        "warmup_steps",
+        "attempts",
+        "layers",
+        "heads",
+        "width",
+        "context",
+    ),
     *("batch_size", "parameters", "tokens", *(benchmark.column("items") for benchmark in BENCHMARKS)),
 )
+# The losses at one step, which do not say whether they are a run's best or its last.
+LOGGED = ("val_loss", "train_loss")
 SCORES = ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr")
 PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(TEXTS, str),
     **dict.fromkeys(COUNTS, _count),
-    **dict.fromkeys(LOSSES, _loss),
-    **dict.fromkeys(("oracle_calls", "flops_per_step", "seconds", "gpu_hours"), number),
+    **dict.fromkeys((*LOSSES, *LOGGED), _loss),
+    **dict.fromkeys(("oracle_calls", "flops_per_step", "seconds", "gpu_hours", "epochs"), number),
     **dict.fromkeys(("tuning", *(f"{task}_complete" for task in TASKS)), _flag),
     **{benchmark.column(score): _accuracy for benchmark in BENCHMARKS for score in SCORES},
     "teleport": lambda cell: "on" if _flag(cell) else "off",
@@ -137,18 +161,14 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "state": _status,
     "protocol": partial(_one_of, ("paper", "modified")),
 }
-# In a table of results these are not read, because they do not say whether they hold the best loss or the last.
-CURVE_PARSERS: dict[str, Callable[[str], Any]] = {"step": _count, "val_loss": _loss, "train_loss": _loss}
 COLUMNS = spellings(
-    [*PARSERS, *CURVE_PARSERS],
+    PARSERS,
     modelsize="size",
     updaterule="rule",
     teleportation="teleport",
     runstate="state",
     **{normalise(loss).removesuffix("loss"): loss for loss in LOSSES},
 )
-
-
 # The columns of a second corpus or a task, whose names the user chose.
 SCORE_PARSERS: dict[str, Callable[[str], Any]] = {
     r"loss_on_.+": _loss,
@@ -173,3 +193,105 @@ def column_name(title: str) -> str:
     without_unit = re.sub(r"[(\[].*[)\]]", "", title)
     spelling = normalise(without_unit).replace("validation", "val").replace("training", "train")
     return COLUMNS.get(spelling) or COLUMNS.get(normalise(title), title)
+
+
+# Each setting with the names that other training code has for it. The harness logs those with a dot to W&B.
+OTHER_NAMES = {
+    "steps": "train.steps max_iters max_steps num_steps n_steps total_steps train_steps num_iterations n_iters",
+    "step": "iter iters iter_num iteration iterations global_step trainer/global_step last_step",
+    "warmup_steps": "warmup_iters",
+    "tokens": "train_tokens total_tokens tokens_seen",
+    "layers": "model.layers n_layer n_layers num_layers num_hidden_layers depth",
+    "heads": "model.heads n_head n_heads num_heads",
+    "width": "model.width n_embd d_model hidden_size",
+    "context": "model.context block_size seq_len sequence_length max_seq_len context_length",
+    "batch_size": "train.batch_size global_batch_size total_batch_size",
+    "accumulation": "gradient_accumulation_steps grad_accum_steps grad_accum",
+    "muon_lr": "optim.muon_lr",
+    "adamw_lr": "optim.adamw_lr",
+    "lr": "learning_rate max_lr peak_lr base_lr",
+    "clip": "optim.clip grad_clip",
+    "dropout": "model.dropout",
+    "documents": "data.documents",
+    "optimiser": "optim.name optimizer",
+    "tokenizer": "data.tokenizer tokeniser",
+    "positions": "model.positions positional_encoding",
+}
+_SETTING_OF = {
+    normalise(name): setting for setting, names in OTHER_NAMES.items() for name in (setting, *names.split())
+}
+# The paper's choice, in the ways that people spell it.
+CHOICES = {
+    "optimiser": ("muon", "muonadamw", "adamwmuon", "muonadam"),
+    "tokenizer": ("gpt2", "gpt2bpe", "r50kbase"),
+    "positions": ("learned", "learnt", "absolute"),
+}
+SEQUENCES, CONTEXT = 480, 1024
+STEPS = {"tinystories": 10_000, "openwebtext": 30_000}
+SHAPES = {"small": (12, 12, 768), "medium": (24, 16, 1024)}
+MUON_LR = {("tinystories", "small"): 0.02, ("openwebtext", "small"): 0.004, ("openwebtext", "medium"): 0.006}
+# A count of steps may start at zero, and a count of tokens is usually rounded.
+SLACK = {"steps": 0.001, "step": 0.001, "tokens": 0.025}
+PROGRESS = ("step", "tokens")  # These say how far a run has come.
+
+
+@cache
+def setting_in(column: str) -> str | None:
+    # W&B's own `_step` counts calls of `log`, and not training steps.
+    return None if column == "_step" else _SETTING_OF.get(normalise(column))
+
+
+def paper_settings(dataset: str, size: str) -> dict[str, float]:
+    """The numbers of the paper's protocol. The ones that we had to assume are left out, as a run may change them."""
+    steps = STEPS[dataset]
+    settings: dict[str, float] = {
+        "steps": steps,
+        "step": steps,
+        "warmup_steps": steps // 10,
+        "tokens": steps * SEQUENCES * CONTEXT,
+        **dict(zip(("layers", "heads", "width"), SHAPES[size], strict=True)),
+        "context": CONTEXT,
+        "batch_size": SEQUENCES,
+        "clip": 1.0,
+        "dropout": 0.0,
+        "documents": math.inf,
+    }
+    if (dataset, size) in MUON_LR:
+        settings["muon_lr"] = MUON_LR[dataset, size]
+    if (dataset, size) != ("openwebtext", "small"):
+        settings["adamw_lr"] = 6e-4
+    return settings
+
+
+def departures(dataset: str, size: str, given: Mapping[str, Sequence[Any]], finished: bool) -> list[str]:
+    """The cells that contradict the paper's protocol, as `column=value`. `given` has each column's values in a run."""
+    if dataset not in STEPS or size not in SHAPES:
+        return []
+    paper = paper_settings(dataset, size)
+    counts = [value for column in given if setting_in(column) == "accumulation" for value in given[column]]
+
+    def agrees(setting: str, value: Any, changes: bool) -> bool:
+        if setting in CHOICES:
+            return normalise(str(value)) in CHOICES[setting]
+        if setting == "lr":
+            # It may be either optimiser's, and a tracker holds its last, decayed value. Muon's peak bounds them all.
+            return isinstance(value, str) or bool(value <= paper.get("muon_lr", math.inf))
+        if setting not in paper:
+            return True
+        if isinstance(value, str):
+            return False
+        if setting == "batch_size":
+            # It may count sequences or tokens, and in nanoGPT it is the size of a micro-batch.
+            return value in (SEQUENCES, SEQUENCES * CONTEXT) or any(value * n == SEQUENCES for n in counts)
+        # A schedule may be logged on either side of its peak, and an unfinished run has yet to reach its length.
+        may_be_lower = (changes and setting.endswith("_lr")) or (setting in PROGRESS and not finished)
+        is_close = math.isclose(value, paper[setting], rel_tol=SLACK.get(setting, 1e-6))
+        return is_close or (may_be_lower and value < paper[setting])
+
+    found = []
+    for column, values in given.items():
+        setting = setting_in(column) or ""
+        counted = values[-1:] if setting in PROGRESS else values
+        if wrong := [value for value in counted if not agrees(setting, value, len(set(values)) > 1)]:
+            found.append(f"{column}={wrong[0]}")
+    return found

@@ -3,23 +3,25 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import charset_normalizer
+import webencodings
 
+from paper_tables.cells import column_name, parser_of, setting_in
 from paper_tables.errors import TableError
-from paper_tables.names import normalise
+from paper_tables.names import LOSSES, normalise
+from paper_tables.results import REQUIRED
 from paper_tables.table import join_distinct
 
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 # If a header has several of these, the first is its delimiter. Commas and spaces also occur inside names.
 DELIMITERS = "\t;|, "
 # A spreadsheet would run text that starts with one of these as a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 INVISIBLE = "\u200b\u200e\u200f\u202a\u202c\u2060\ufeff"  # Pasted text often carries these characters.
-Row = tuple[int, list[str]]  # A line number and the cells on that line.
+UNDECODED = "\ufffd"  # It stands for bytes that are not UTF-8, which do no harm in a cell that nothing reads.
+TITLE_LINES = 200  # The header is looked for in this many lines.
+Cells = dict[str, str]  # One row, by our names for its columns.
 
 
 def escape_formula(cell: str) -> str:
@@ -27,45 +29,71 @@ def escape_formula(cell: str) -> str:
     return f"'{cell}" if cell.lstrip("'").startswith(FORMULA_STARTS) else cell
 
 
-@dataclass
 class CsvFile:
-    """A CSV whose header is the first line that names all the required columns."""
+    """`named` maps our name for a column to its title in the file, and `labels` are cells that every row gets."""
 
-    path: Path
-    column_name: Callable[[str], str]  # Gives the name of the column that a cell of the header stands for.
-    lines: list[str]
-    header_line: int
-    delimiter: str
-    titles: list[str]  # The header as it was written.
-    left_out: list[int] = field(default_factory=list)  # Titles, comments and footnotes, by line number.
-    unnamed: set[int] = field(default_factory=set)  # The columns that have cells but no name, counted from 1.
+    def __init__(self, path: Path, named: Mapping[str, str], labels: Mapping[str, str]) -> None:
+        self.path = path
+        self.named = {_known(ours): theirs for ours, theirs in named.items()}
+        self.labels = {_known(ours): value for ours, value in labels.items()}
+        self.lines = io.StringIO(_text(path), newline=None).readlines()
+        self.header_line, self.delimiter, self.titles = self._header()
+        self.places = self._places()  # Each column's index in a row.
+        self.columns = [*self.places, *self.labels]
+        self.left_out: list[int] = []  # Titles, comments and footnotes, by line number.
+        self.unnamed: set[int] = set()  # The columns that have cells but no name, counted from 1.
 
-    @classmethod
-    def open(cls, path: Path, required: Sequence[str], column_name: Callable[[str], str]) -> "CsvFile":
-        lines = io.StringIO(_text(path), newline=None).readlines()
-        sniffer, fewest_missing = csv.Sniffer(), list(required)
+    def _header(self) -> tuple[int, str, list[str]]:
+        """The first line that names the columns that we need, or else the one that names most of them."""
+        needed = set(REQUIRED) - {*self.named, *self.labels} | set(self.named.values())
+        found: dict[tuple[int, int], tuple[int, str, list[str]]] = {}
+        sniffer = csv.Sniffer()
         sniffer.preferred = list(DELIMITERS)
-        for start, line in enumerate(lines):
-            if not any(normalise(name) in normalise(line) for name in required):
-                continue
+        for start, line in enumerate(self.lines[:TITLE_LINES]):
             try:
                 delimiter = sniffer.sniff(line.strip("\n "), DELIMITERS).delimiter
             except csv.Error:
                 continue  # The line has only one cell.
-            _, titles = next(_split(path, lines, start, delimiter))
-            missing = [name for name in required if name not in map(column_name, titles)]
-            if not missing:
-                return cls(path, column_name, lines, start + 1, delimiter, titles)
-            fewest_missing = min(fewest_missing, missing, key=len)
-        noun = "column" if len(fewest_missing) == 1 else "columns"
-        raise TableError(
-            f"{path}: no header row has the {noun} {', '.join(fewest_missing)}. "
-            f"Start the table with a row that names {', '.join(required)} and the loss, such as best_val_loss."
-        )
+            _, titles = next(self._split(start, delimiter))
+            names = {*titles, *map(column_name, titles)}
+            fit = len(needed & names), min(2, sum(bool(parser_of(column_name(title))) for title in titles))
+            found.setdefault(fit, (start + 1, delimiter, titles))
+            if fit == (len(needed), 2):
+                break
+        if not found:
+            raise TableError(f"{self.path} has no header. Start it with a row that names its columns.")
+        return found[max(found)]
 
-    @property
-    def header(self) -> list[str]:
-        return [self.column_name(title) for title in self.titles]
+    def _places(self) -> dict[str, int]:
+        places = {}
+        for ours, theirs in self.named.items():
+            if self.titles.count(theirs) != 1 or ours in self.labels:
+                raise TableError(
+                    f"{self.path}: --column {ours}=THEIRS takes the one column that holds {ours}, and no --label "
+                    f"beside it. {theirs!r} was given, and the columns are ({', '.join(self.titles)})."
+                )
+            places[ours] = self.titles.index(theirs)
+        replaced = {setting_in(ours) or ours for ours in (*self.named, *self.labels)}
+        # A setting that tells runs apart, as with `--column variant=n_layer`, is still a setting.
+        taken = {theirs for ours, theirs in self.named.items() if setting_in(ours) or not setting_in(theirs)}
+        for index, title in enumerate(self.titles):
+            if not (name := column_name(title)) or title in taken:
+                continue
+            if (setting_in(name) or name) in replaced:
+                name = f"{title} (replaced)"
+            if places.setdefault(name, index) != index:
+                raise self.error(
+                    self.header_line, f"two columns mean {name}. Choose one: --column {name}=THEIRS."
+                )
+        # In the W&B export of the harness's own runs, we know that these columns hold the last value.
+        if (
+            {"state", "train.steps"} <= set(places)
+            and not {*LOSSES} & {*places}
+            and "val_loss" not in self.named
+        ):
+            final = {"val_loss": "final_val_loss", "train_loss": "final_train_loss"}
+            return {final.get(name, name): index for name, index in places.items()}
+        return places
 
     @property
     def ends_with_line_break(self) -> bool:
@@ -81,32 +109,32 @@ class CsvFile:
             "give the row all its cells and end it with a line break.",
         )
 
-    def rows(self, first_column_is_free_text: bool) -> dict[int, dict[str, str]]:
+    def rows(self) -> dict[int, Cells]:
         """The rows under the header, by line number. A row that ends early lacks the last columns."""
-        header = self.header
-        if twice := [name for name in header if name and header.count(name) > 1]:
-            raise self.error(self.header_line, f"two columns mean {twice[0]}. Keep one.")
-        width = max(index for index, name in enumerate(header) if name) + 1
+        header = list(map(column_name, self.titles))
+        width = max(self.places.values()) + 1
+        first = min(self.places, key=self.places.__getitem__)
+        first_column_is_free_text = first not in REQUIRED and parser_of(first) in (None, str)
         above = enumerate(self.lines[: self.header_line - 1], start=1)
         self.left_out = [line for line, text in above if normalise(text) not in ("", "sep")]
-        _, *body = _split(self.path, self.lines, self.header_line - 1, self.delimiter)
+        _, *body = self._split(self.header_line - 1, self.delimiter)
         row_starts = {next(filter(None, cells)) for _, cells in body if sum(map(bool, cells)) > 1}
         rows = {}
         for line, cells in body:
             filled = [cell for cell in cells if cell]
             is_ruled = all(re.fullmatch(r"[-=:+ \x1a]+", cell) for cell in filled)
-            if is_ruled or all(
-                self.column_name(cell) == name for cell, name in zip(cells, header, strict=False)
-            ):
+            if is_ruled or all(column_name(cell) == name for cell, name in zip(cells, header, strict=False)):
                 continue  # An empty row, a ruled line, or the header again.
             if filled[0].startswith("#") and self._is_comment(line, cells, width, first_column_is_free_text):
                 self.left_out.append(line)
-            elif len(filled) == 1:
+            elif len(filled) == 1 and not (len(cells) >= width and filled[0].isdecimal()):  # Not a lone step.
                 self._require_footnote(line, filled[0], width, row_starts)
                 self.left_out.append(line)
             else:
                 self._require_row(line, cells, width)
-                rows[line] = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                rows[line] = {
+                    name: cells[at] for name, at in self.places.items() if at < len(cells)
+                } | self.labels
                 self.unnamed |= {index + 1 for index, cell in enumerate(cells) if cell and not header[index]}
         return rows
 
@@ -156,30 +184,35 @@ class CsvFile:
     def _is_unended(self, line: int) -> bool:
         return line == len(self.lines) and not self.ends_with_line_break
 
+    def _split(self, start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+        """Each row from this line on, with its line number."""
+        reader = csv.reader(self.lines[start:], delimiter=delimiter, skipinitialspace=True)
+        try:
+            for cells in reader:
+                yield start + reader.line_num, [_clean(cell) for cell in cells]
+        except csv.Error as error:
+            raise self.error(start + reader.line_num, f"{error}. Save it as CSV again.") from error
+
+
+def _known(ours: str) -> str:
+    if parser_of(name := column_name(ours)) or setting_in(name):
+        return name
+    raise TableError(
+        f"{ours!r} is not one of our columns. Before the =, --column and --label take a name such as "
+        "dataset, size, rule, seed, step, val_loss or best_val_loss."
+    )
+
 
 def _text(path: Path) -> str:
     try:
-        raw = path.read_bytes()
+        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors="replace")[0]
     except OSError as error:
         raise TableError(f"{path} cannot be read: {error.strerror}. Give the path of a CSV file.") from error
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise TableError(f"{path} is a workbook or an archive, not text. Save the sheet as CSV.")
-    # A table is mostly digits and punctuation, which the default threshold would reject as garbled text.
-    readings = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=10.0)
-    if not readings:
-        raise TableError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
-    # The readings are sorted by how much they look like prose, so `β₂` can lose to `Î²â‚‚`. But text is never
-    # valid UTF-8 by chance, except for UTF-16, whose zero bytes give it away.
-    return str(max(readings, key=lambda reading: reading.encoding == "utf_8" and b"\0" not in raw))
-
-
-def _split(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            yield start + reader.line_num, [_clean(cell) for cell in cells]
-    except csv.Error as error:
-        raise TableError(f"{path}, row {start + reader.line_num}: {error}. Save it as CSV again.") from error
+    if "\0" in text:
+        raise TableError(
+            f"{path} is a workbook, an archive or text in another encoding. Save it as CSV in UTF-8."
+        )
+    return text
 
 
 def _clean(cell: str) -> str:

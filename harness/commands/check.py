@@ -2,21 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from pathlib import Path
-
-import pandas as pd
 
 import paper_tables
 from harness.commands.verdicts import print_summary
 from harness.errors import InputError
 from harness.reporting.checking import compared, judged_selection
-from harness.reporting.only import Only, chosen, values_in
+from harness.reporting.only import Only
 from harness.runs.output import Output
 from harness.terminal import print_json, say
-from paper_tables import Check, Results
-from paper_tables.curve_checks import Rows, curve_checks, curve_summary
-from paper_tables.reading import read_curves
+from paper_tables import Results, Summary
+from paper_tables.curve_checks import curve_checks, with_curves
 
 
 @dataclass(frozen=True)
@@ -27,6 +23,8 @@ class CheckOptions:
     only: Only = field(default_factory=dict)
     baseline: str | None = None
     own_names: Collection[str] = ()
+    columns: Sequence[str] = ()
+    labels: Sequence[str] = ()
     strict: bool = False
     as_json: bool = False
 
@@ -43,45 +41,54 @@ def check(path: Path, options: CheckOptions) -> int:
     for given in filter(None, (path, options.against)):
         if not given.exists():
             raise InputError(f"{given} does not exist: pass an output folder or a CSV file of results")
-    if path.is_file() and (curves := read_curves(path, options.own_names)):
-        return _check_curves(path, *curves, options)
-    paper = paper_tables.load_paper(options.paper)
-    if options.against is None:
-        results, checks = judged_selection(_opened(path, options), options.only, paper, options.baseline)
+    source, earlier = _opened(path, options)
+    paper, curves = paper_tables.load_paper(options.paper), []
+    if earlier is not None:
+        results, checks = compared(source, earlier, options.only, options.tolerance, options.as_json)
     else:
-        now, earlier = _opened(path, options), _opened(options.against, options, is_baseline=True)
-        results, checks = compared(now, earlier, options.only, options.tolerance, options.as_json)
+        results, checks = judged_selection(source, options.only, paper, options.baseline)
+        if isinstance(source, Results) and not source.curves.empty:
+            curves = curve_checks(results)
+    # The early part of a log is checked to learn whether the run should go on, so its end is not missed.
+    too_early = bool(curves) and not results.runs["status"].isin(("done", "diverged", "failed")).any()
+    checks, runs = (curves, results.runs[:0]) if too_early else ([*checks, *curves], results.runs)
     if options.as_json:
-        _print_as_json(checks, [*results.warnings, *paper.warnings])
+        for text in (*results.warnings, *paper.warnings):
+            say(f"warning: {text}")
+        print_json({"checks": [found.as_dict() for found in checks]})
     else:
-        print_summary(paper_tables.summary(results, checks, paper, options.strict), explain_exit=True)
-    return paper_tables.exit_code(checks, results.runs, options.strict)
+        if too_early:
+            summary = Summary(
+                "No run is finished, so no best or final loss is judged.", [], [*results.warnings]
+            )
+        else:
+            summary = paper_tables.summary(results, checks, paper, options.strict)
+        print_summary(with_curves(summary, curves) if curves else summary, explain_exit=True)
+    return paper_tables.exit_code(checks, runs, options.strict)
 
 
-def _print_as_json(checks: Sequence[Check], warnings: Sequence[str]) -> None:
-    for text in warnings:
-        say(f"warning: {text}")
-    print_json({"checks": [found.as_dict() for found in checks]})
+def _opened(path: Path, options: CheckOptions) -> tuple[Output | Results, Output | Results | None]:
+    """What is checked, and what it is checked against. --column and --label describe the first that is a CSV."""
+    described = next((given for given in (path, options.against) if given and not given.is_dir()), None)
+    columns, labels = _assignments("--column", options.columns), _assignments("--label", options.labels)
+    if (columns or labels) and described is None:
+        raise InputError("--column and --label describe a CSV file, and do not apply to an output folder")
+
+    def opened(given: Path, is_baseline: bool = False) -> Output | Results:
+        if given.is_dir():
+            return Output.existing(given)
+        names = {"columns": columns, "labels": labels} if given == described else {}
+        return paper_tables.read_table(given, options.own_names, is_baseline=is_baseline, **names)
+
+    return opened(path), opened(options.against, is_baseline=True) if options.against else None
 
 
-def _opened(path: Path, options: CheckOptions, is_baseline: bool = False) -> Output | Results:
-    if path.is_dir():
-        return Output.existing(path)
-    return paper_tables.read_table(path, options.own_names, is_baseline=is_baseline)
-
-
-def _check_curves(path: Path, rows: Rows, warnings: list[str], options: CheckOptions) -> int:
-    if options.against or options.baseline or options.paper:
-        raise InputError(
-            f"{path} is a table of curves, which is compared with the cited curve only, so it takes no --against, "
-            "--baseline or --paper. `status OUT --against EARLIER` compares runs with your own curves"
-        )
-    if options.only:
-        wanted = chosen(values_in(pd.DataFrame(list(rows.values()))), options.only)
-        rows = dict(compress(rows.items(), wanted))
-    checks = curve_checks(path, rows)
-    if options.as_json:
-        _print_as_json(checks, warnings)
-    else:
-        print_summary(curve_summary(checks, warnings))
-    return paper_tables.exit_code(checks, pd.DataFrame(), options.strict)
+def _assignments(option: str, arguments: Sequence[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for argument in arguments:
+        ours, _, theirs = (part.strip() for part in argument.partition("="))
+        if not (ours and theirs):
+            raise InputError(f"{option} takes one of our columns, = and a value, not {argument!r}")
+        if found.setdefault(ours, theirs) != theirs:
+            raise InputError(f"{option} gives {ours} twice. Check one run of such a file at a time")
+    return found

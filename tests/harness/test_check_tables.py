@@ -33,3 +33,13 @@ def test_warnings_go_beside_the_json_and_not_into_it(table):
     assert {check["verdict"] for check in levels} == {"not-comparable", "no-reference"}
     assert "because of max_iters=3000" in answer.err
     assert "change no verdict: notes." in answer.err
+
+
+def test_columns_and_labels_describe_a_table_of_results_and_replace_its_own(tmp_path):
+    (tmp_path / "runs.csv").write_text("method,size,lowest\ngd-lie-trotter,124M,2.991\n")
+    columns = ("--column", "rule=method", "--column", "best_val_loss=lowest")
+    labels = ("--label", "dataset=owt", "--label", "size=small")
+    answer = command("check", tmp_path / "runs.csv", *columns, *labels, "--json")
+    assert [check["verdict"] for check in answer.json["checks"] if check["kind"] == "level"] == ["match"]
+    assert "change no verdict: size (replaced)." in answer.err
+    assert "do not apply to an output folder" in command("check", tmp_path, *labels, code=2).err

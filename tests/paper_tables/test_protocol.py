@@ -2,7 +2,7 @@
 
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
-from paper_tables import protocol
+from paper_tables import cells
 
 
 def test_every_run_of_the_paper_suite_follows_the_readers_protocol():
@@ -11,8 +11,11 @@ def test_every_run_of_the_paper_suite_follows_the_readers_protocol():
         given = {
             key: value
             for key, value in spec.settings().items()
-            if protocol.setting_in(key) and value is not None
+            if cells.setting_in(key) and value is not None
         }
         given |= {"tokens": spec.tokens, "warmup_steps": spec.schedule.warmup_steps(spec.train.steps)}
         assert {"train.steps", "model.width", "optim.muon_lr", "optim.name"} <= set(given)
-        assert protocol.departures(spec.dataset, spec.size, given) == []
+        assert (
+            cells.departures(spec.dataset, spec.size, {key: [given[key]] for key in given}, finished=True)
+            == []
+        )

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paper_tables import Results, TableError, exit_code, judge, read_results, read_table
-from paper_tables.reading import read_curves
 from paper_tables.report.formats import csv_text
 from tests.paper_tables.synthetic import verdicts
 
@@ -40,7 +39,7 @@ def read(tmp_path):
         HEADER + "ｏｗｔ,small,nesterov-lie-trotter\u200b, ２．９４１３\u00a0\n",
         (HEADER + ROW).replace(",", "\t").encode("utf-16"),
         (HEADER + ROW).encode("utf-8-sig"),
-        (HEADER + "owt,small,Nesterov+Lie–Trotter,2.9413").encode("cp1252"),
+        ("Größe – März\n" + HEADER + ROW).encode("cp1252"),
     ],
 )
 def test_every_way_of_saving_a_table_reads_the_same(read, content):
@@ -64,8 +63,8 @@ def test_every_way_of_saving_a_table_reads_the_same(read, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no header row has the columns dataset, size, rule"),
-        ("dataset,size,best_val_loss\nowt,small,3\n", "no header row has the column rule"),
+        ("", "has no header"),
+        ("dataset,size,best_val_loss\nowt,small,3\n", "--label rule=VALUE.*--column rule=THEIRS"),
         (HEADER, "no rows"),
         ("dataset,size,rule,loss\n" + ROW, "says which loss it holds"),
         ("dataset,size,rule,best_val_los\n" + ROW, "Did you mean best_val_loss"),
@@ -100,7 +99,12 @@ def test_every_way_of_saving_a_table_reads_the_same(read, content):
             "dataset size  rule     best_val_loss final_val_loss\nowt     small gd-euler               3.02\n",
             "row 2: a cell is missing",
         ),
-        (b"PK\x03\x04", "Save the sheet as CSV"),
+        (b"PK\x03\x04\x14\x00", "workbook.*Save it as CSV"),
+        ((HEADER + ROW).encode("utf-16-le"), "another encoding"),
+        ((HEADER + ROW).encode("utf-32"), "another encoding"),
+        ((HEADER + "owt,small,règle,2.9\n").encode("cp1252"), "row 2: rule .* not UTF-8"),
+        (("dataset,size,rule,best_val_loss (×100)\n" + ROW).encode("cp1252"), "not a loss in nats"),
+        ("loss," + HEADER + "NaN," + ROW, "row 2: loss is not finite.*--column train_loss=loss"),
     ],
 )
 def test_a_refusal_names_the_file_the_row_and_the_cause(read, content, message):
@@ -197,7 +201,6 @@ def test_the_wandb_export_of_our_own_runs_gives_final_losses_and_shows_a_paused_
         ["done", "paper", 3.01],
         ["interrupted", "paper", 4.7],
     ]
-    assert read_curves(tmp_path / "theirs.csv") is None
 
 
 @pytest.mark.parametrize(
@@ -247,9 +250,30 @@ def test_a_learning_rate_without_its_optimiser_is_judged_with_a_warning(tmp_path
     assert "Name it muon_lr or adamw_lr" in found.warnings[0]
 
 
-def test_a_typed_baseline_that_may_be_cut_in_its_last_cell_gets_a_warning(tmp_path):
+def test_a_typed_baseline_that_may_be_cut_in_its_last_cell_is_refused(tmp_path):
+    """Cut to 2.94, it would pass a run whose loss has moved there."""
     assert not table(tmp_path, HEADER + ROW, is_baseline=True).warnings
-    assert "may be cut off in row 2" in table(tmp_path, HEADER + ROW[:-3], is_baseline=True).warnings[0]
+    assert not table(tmp_path, HEADER + 'owt,small,gd-euler,"2.9413"', is_baseline=True).warnings
+    with pytest.raises(TableError, match=r"row 2: .* cut off.*end it with a line break"):
+        table(tmp_path, HEADER + ROW[:-3], is_baseline=True)
+
+
+def test_windows_1252_does_no_harm_in_cells_that_are_not_read(read):
+    assert list(read(f"Größe,{HEADER}très bien,{ROW}".encode("cp1252"))["best_val_loss"]) == [2.9413]
+
+
+@pytest.mark.parametrize("column", ["val_loss", "train_loss"])
+def test_a_run_whose_last_loss_is_nan_has_diverged_whatever_its_best_was(read, column):
+    assert list(read(f"{column},{HEADER}NaN,{ROW}")["status"]) == ["diverged"]
+
+
+def test_a_new_column_of_our_own_table_arrives_unchanged_and_is_no_setting(tmp_path):
+    row = {"id": "a1", "dataset": "openwebtext", "size": "small", "rule": "gd-euler", "best_val_loss": 3.0}
+    row |= {"control": "", "tuning": False, "recipe": "r", "protocol": "paper", "epochs": 1.5}
+    row |= {"iterations": 7, "best_val_losses": '{"100": 3.5, "200": NaN}', "declared": "none"}
+    found = table(tmp_path, csv_text(pd.DataFrame([row])))
+    assert found.runs[list(row)].to_dict("records") == [row]
+    assert not found.warnings
 
 
 @pytest.mark.parametrize("name", ["β₂=0.9", "lr−0.1", "−0.1", "我的规则"])
@@ -302,17 +326,18 @@ def test_a_baseline_that_is_cut_anywhere_in_a_row_is_refused(tmp_path, quote):
 def test_a_table_of_curves_has_a_row_for_each_validation(tmp_path):
     path = tmp_path / "curves.csv"
     path.write_text("Dataset;Size;Rule;Step;Val loss\nOWT;small;GD+Euler;50;\nOWT;small;GD+Euler;100;9,56\n")
-    rows, warnings = read_curves(path)
-    assert [
-        (line, row["rule"], row["step"], row["val_loss"], row["protocol"]) for line, row in rows.items()
-    ] == [(3, "gd-euler", 100, 9.56, "paper")]
-    assert not warnings
+    found = read_table(path)
+    assert found.runs[["rule", "status", "protocol"]].to_numpy().tolist() == [
+        ["gd-euler", "running", "paper"]
+    ]
+    assert found.curves[["step", "val_loss"]].to_numpy().tolist() == [[100, 9.56]]
+    assert not found.warnings
 
 
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @given(
     name=st.sampled_from(["règle", "größe", "µ-step", "a–b", "naïve (v2)"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     delimiter=st.sampled_from(",;\t|"),
     seeds=st.integers(1, 60),
 )
