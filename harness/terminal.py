@@ -7,6 +7,8 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from slurm.secrets import redacted
+
 Item = TypeVar("Item")
 
 QUIET_SECONDS = 2
@@ -24,7 +26,7 @@ def harmless(text: str) -> str:
 
 
 def say(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
+    print(harmless(redacted(text)), file=sys.stderr, flush=True)
 
 
 def progress(items: Collection[Item], what: str) -> Iterator[Item]:
@@ -60,7 +62,7 @@ def print_json(content: object) -> None:
 
 def print_lines(lines: Iterable[str]) -> None:
     for line in lines:
-        print(harmless(line))
+        print(harmless(redacted(line)))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from slurm import secrets
+
 TIMEOUT_SECONDS = 120
 ENDED = frozenset(
     {
@@ -98,14 +100,20 @@ def run(*command: str, script: str = "") -> str:
         raise SlurmError(f"`{command[0]}` gave no answer in {TIMEOUT_SECONDS} seconds") from None
     if done.returncode:
         # A site's wrapper may explain its refusal on standard output.
-        raise SlurmError(" ".join(f"{done.stderr} {done.stdout}".split()) or f"`{command[0]}` failed")
+        words = " ".join(f"{done.stderr} {done.stdout}".split())
+        raise SlurmError(secrets.redacted(words) or f"`{command[0]}` failed")
     return done.stdout
 
 
 def _run_here(command: Sequence[str], script: str) -> subprocess.CompletedProcess[str]:
     env = {name: value for name, value in os.environ.items() if name in _KEPT or not name.startswith(_HIDDEN)}
     return subprocess.run(
-        command, input=script, env=env, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
+        command,
+        input=secrets.revealed(script),
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_SECONDS,
     )
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from slurm import commands
+from slurm import commands, secrets
 from slurm.backlog import Entry
 from slurm.commands import NotQueued, QueuedJob, SlurmError
 from slurm.executor import TaskKey
@@ -96,13 +96,18 @@ class Dispatcher:
                 self.backlog.obstacle = self.backlog.obstacle or "waiting for room in the queue"
                 return
         self.backlog.obstacle = ""
+        if not all(_has_hidden_values(self.backlog.entries[key]) for key in self.queue.waiting):
+            self.backlog.obstacle = "only another command's jobs have their secrets and set-up lines"
+            if not self.queue.jobs:
+                raise NotQueued(f"some tasks have no job, and {self.backlog.obstacle}: repeat that command")
 
     def _next_group(self) -> list[Entry]:
         """The first waiting task that can be queued, and those of its stage that can share its script."""
         waiting, earlier, ready = set(self.queue.waiting), set[TaskKey](), []
         for key, entry in self.backlog.entries.items():
             if key in waiting:
-                if earlier.isdisjoint([*entry.needs, *entry.after]) and self._cluster_for(entry) is not None:
+                has_turn = earlier.isdisjoint([*entry.needs, *entry.after])
+                if has_turn and _has_hidden_values(entry) and self._cluster_for(entry) is not None:
                     ready.append(entry)
                 earlier.add(key)
         group = [entry for entry in ready if self._script_inputs(entry) == self._script_inputs(ready[0])]
@@ -199,6 +204,10 @@ class Dispatcher:
         here = {job for job in jobs if not cluster or job.cluster in ("", *cluster.split(","))}
         partly = {job.name for job in self.queue.jobs if job not in here}
         return sorted({job.id if job.name in partly else job.id.partition("_")[0] for job in here})
+
+
+def _has_hidden_values(entry: Entry) -> bool:
+    return secrets.are_at_hand(str(entry.request))
 
 
 def _dispatch_once(log: SubmissionLog) -> bool:

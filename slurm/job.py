@@ -9,6 +9,8 @@ from pathlib import Path
 from types import FrameType
 
 LOOPBACK = "127.0.0.1"
+# No task inherits these. They often name the scratch folder of a job that has ended, which torch then fails to make.
+COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 class Interrupted(Exception):

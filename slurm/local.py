@@ -3,6 +3,7 @@
 import os
 import pickle
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -13,9 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slurm.executor import Executor, Outcome, Task, TaskKey, ignore
+from slurm.job import COMPILER_CACHES
 
 POLL_SECONDS = 0.25
 TAKEN_RETRY_SECONDS = 2
+# This ends a worker even if it hangs. Unlike SIGKILL, it shows that the task was cancelled and has not failed.
+END_NOW = signal.SIGUSR1
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,8 @@ class _Worker:
     def __init__(self, slot: Slot, code: Path) -> None:
         self.slot, self.code = slot, code
         path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
-        env = {**os.environ, **(slot.gpu or {}), "PYTHONPATH": path}
+        env = {name: value for name, value in os.environ.items() if name not in COMPILER_CACHES}
+        env |= {**(slot.gpu or {}), "PYTHONPATH": path}
         # -P keeps the working folder, which may hold a `baselines.py` of its own, off the import path.
         command = [sys.executable, "-P", "-u", "-m", "slurm.worker", str(slot.cpus)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
@@ -51,7 +56,8 @@ class _Worker:
         kind, _, cause = self.replies.readline().decode(errors="replace").strip().partition(" ")
         if kind in ("finished", "interrupted", "failed"):
             return Outcome(kind, cause, log)  # type: ignore[arg-type]
-        status = self.process.wait()
+        if (status := self.process.wait()) == -END_NOW:
+            return Outcome("interrupted", log=log)
         hint = " (perhaps the machine ran out of memory)" if status == -9 else ""
         return Outcome("failed", f"its process died with status {status}{hint}", log)
 

@@ -19,6 +19,8 @@ from pydantic import (
     model_validator,
 )
 
+from slurm import secrets
+
 # sbatch options that the submission itself must control, with the key that a user wants instead, if any.
 RESERVED = {
     "array": "max_jobs",
@@ -50,6 +52,14 @@ def _minutes(limit: object) -> object:
 
 def _listed(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def shell_word(value: str) -> str:
+    """Quotes a value so that the job's shell expands `~`, `$NAME`, `${…}` and `$(…)` in it, and nothing else."""
+    value = re.sub(r"^~(?=/|$)", "$HOME", value)
+    if "$" not in value:
+        return shlex.quote(value)
+    return '"' + re.sub(r'\\\$|([\\"`]|\$(?![A-Za-z_{(]))', lambda m: "\\" * bool(m[1]) + m[0], value) + '"'
 
 
 Lines = Annotated[tuple[str, ...], BeforeValidator(_listed)]
@@ -85,6 +95,8 @@ class Resources(BaseModel):
     submit_limit: Annotated[int, Field(ge=2)] | None = None
     poll_seconds: PositiveFloat = 60
     environment: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = {}
+    # The submitter's variables that jobs need. This is no key of a profile's file.
+    inherited: dict[str, str] = {}
     setup: Lines = ()
     launcher: str = ""
     python: str = sys.executable
@@ -111,6 +123,10 @@ class Resources(BaseModel):
             if option in RESERVED:
                 remedy = f"use `{RESERVED[option]}`" if RESERVED[option] else "remove it"
                 raise ValueError(f"the sbatch option `{option}` is set by the submission itself: {remedy}")
+        options = {"sbatch": [f"--{name}={value}" for name, value in self.sbatch.items()], "srun": self.srun}
+        for key, words in options.items():
+            if secrets.redacted(text := " ".join(words)) != text:
+                raise ValueError(f"other users can read `{key}` options: move the secret to `environment`")
         return self
 
     @property
@@ -149,7 +165,12 @@ class Resources(BaseModel):
             return {}
         count = {"gpus": per_node * self.nodes, "gpus-per-task": 1}.get(self.gpu_request, per_node)
         parts = ["gpu" if self.gpu_request == "gres" else None, self.gpu_type, str(count)]
-        return {self.gpu_request: ":".join(filter(None, parts))}
+        option: dict[str, str] = {self.gpu_request: ":".join(filter(None, parts))}
+        if (
+            self.gpu_request == "gpus" and self.nodes > 1
+        ):  # A total alone may be spread unevenly over the nodes.
+            option["gpus-per-node"] = ":".join(filter(None, [self.gpu_type, str(per_node)]))
+        return option
 
     def without_gpu_options(self) -> Self:
         """Sites refuse options such as --mem-per-gpu in a job that has no GPU."""
@@ -200,14 +221,39 @@ def _options_as_keys(values: dict[str, Any]) -> dict[str, Any]:
     if "requeue" in options:
         keys["requeue"] = options.pop("requeue")
     per_node = values["node_gpus"] or values["gpus"]
-    counts = {"gres": per_node, "gpus-per-node": per_node, "gpus-per-task": 1}
-    for name, count in (counts | {"gpus": per_node} if values["nodes"] == 1 else counts).items():
+    counts = {
+        "gres": per_node,
+        "gpus-per-node": per_node,
+        "gpus-per-task": 1,
+        "gpus": per_node * values["nodes"],
+    }
+    for name, count in counts.items():
         parts = str(options.get(name, "")).split(",")
         pattern = re.compile(rf"{'gpu:' if name == 'gres' else ''}(?:([^:]+):)?{count}")
         if values["gpus"] and (same := next(filter(None, map(pattern.fullmatch, parts)), None)):
             keys |= {"gpu_request": name, "gpu_type": same[1] or values["gpu_type"]}
             options[name] = ",".join(part for part in parts if part != same[0]) or False
     return values | keys | {"sbatch": options}
+
+
+def _without_secrets(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """A profile's or an override's keys, with placeholders for the shell text that might hold a secret."""
+    found = dict(keys)
+    for table, quote in (("inherited", shlex.quote), ("environment", shell_word)):
+        if table in keys:
+            found[table] = {
+                name: value if secrets.is_harmless(name, value) else secrets.hidden(quote(value))
+                for name, value in keys[table].items()
+            }
+    if "setup" in keys:
+        lines = (line for text in _listed(keys["setup"]) for line in str(text).split("\n"))
+        found["setup"] = list(map(secrets.hidden_line, lines))
+    # A job quotes the launcher again, so it comes from its variable and not through a placeholder.
+    launcher = keys.get("launcher", "")
+    variables = re.findall(r"\b([A-Z]\w*)=(\S*)", launcher)
+    if secrets.redacted(launcher) != launcher or not all(secrets.is_harmless(*pair) for pair in variables):
+        found["launcher"] = f"""bash -c "${secrets.keep(launcher)}"' "$@"' launcher"""
+    return found
 
 
 class Override(BaseModel):
@@ -233,6 +279,11 @@ class Profile(Resources):
     """The default request, with overrides for the tasks whose labels match."""
 
     override: tuple[Override, ...] = ()
+
+    def without_secrets(self) -> Self:
+        """The profile as it may be stored and printed. It works in this process, and in the jobs that follow."""
+        keys = _without_secrets(self.model_dump())
+        return self.model_validate(keys | {"override": list(map(_without_secrets, keys["override"]))})
 
     def resources(self, labels: Mapping[str, str], stage_needs: Mapping[str, Any] | None = None) -> Resources:
         """Applies, in this order: overrides that name no stage, `stage_needs`, and overrides that name one."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from slurm.job import Interrupted, Job, NodeFault
+from slurm.secrets import redact_output, redacted
 
 
 def run(call: Callable[[Job], object]) -> None:
@@ -25,6 +26,7 @@ def run(call: Callable[[Job], object]) -> None:
         job.host = env.get("JOB_HOST") or env["SLURMD_NODENAME"]
     # These replace submitit's handlers, which ignore SIGTERM and would requeue in the middle of a step.
     job.catch_signals()
+    redact_output()
     job.note("started")
     status = 0
     try:
@@ -35,7 +37,7 @@ def run(call: Callable[[Job], object]) -> None:
     except Exception as error:
         traceback.print_exc()
         kind = "fault" if isinstance(error, NodeFault) else "error"
-        job.note(f"{kind}.{job.rank}", " ".join(str(error).split()) or type(error).__name__)
+        job.note(f"{kind}.{job.rank}", redacted(" ".join(str(error).split())) or type(error).__name__)
         status = 1
     # Skip the exit hooks. They can hang, on a broken process group or on a tracker's upload.
     sys.stdout.flush()

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slurm.profile import Resources, asks_for_gpus
+from slurm import secrets
+from slurm.job import COMPILER_CACHES
+from slurm.profile import Resources, asks_for_gpus, shell_word
 
 # Any shell or launcher between srun and Python inherits the trap, so a signal cannot end it before the task saves.
 # The step's id lets the supervisor kill this task alone.
-_RANK = ("bash", "-c", 'trap "" TERM USR2; echo "$SLURM_STEP_ID" >"$JOB_NOTES/step"; exec "$@"', "rank")
-_STOP_AT_A_FAILED_LINE = """trap 'echo "error: the set-up line failed: $BASH_COMMAND" >&2; exit 1' ERR"""
+_RANK = (
+    'trap "" TERM USR2; echo "$SLURM_STEP_ID" >"$JOB_NOTES/step"; '
+    '[[ $JOB_GPUS ]] && export CUDA_VISIBLE_DEVICES=$JOB_GPUS; exec "$@"'
+)
 # A login shell's values of these suit the login node, not the job.
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 
@@ -44,8 +48,7 @@ class Script:
         if asked.tasks_per_job > 1:
             # Each task takes only its own CPUs and GPUs. With --mem=0 the tasks share the job's memory.
             srun += ["--exact", "--mem=0", f"--ntasks={asked.gpus}", f"--ntasks-per-node={asked.gpus}"]
-            gpus = asked.gpu_option(asked.gpus) or {"gres": f"gpu:{asked.gpus}"}
-            srun += [f"--{name}={value}" for name, value in gpus.items()]
+            srun += [f"--{name}={value}" for name, value in asked.gpu_option(asked.gpus).items()]
         if asked.gpus > 1 and asked.gpu_request == "gpus-per-task":
             srun.append("--gpu-bind=none")  # NCCL needs each rank to see the other ranks' GPUs.
         return [*srun, *asked.srun_arguments]
@@ -75,11 +78,15 @@ class Script:
             "billed_gpus": asked.billed_ranks,
             "dispatch": self._dispatch(),
         }
+        srun = shlex.join(["--", *self._srun()])
+        if asked.tasks_per_job > 1 and asked.gpu_request == "none":
+            # Only the job knows whether SLURM counts its GPUs. If not, the supervisor shares them out.
+            srun += f" ${{SLURM_JOB_GPUS:+--gres=gpu:{asked.gpus}}}"
         lines = [
             shlex.join(["exec", "bash", str(self.supervisor / "slurm" / "supervise.sh")]),
             *(f"{name}={shlex.quote(str(value))}" for name, value in settings.items()),
-            shlex.join(["--", *self._srun()]),
-            shlex.join(_RANK),
+            srun,
+            shlex.join(["bash", "-c", _RANK, "rank"]),
             f"{self._python(self.code)} -m submitit.core._submit",
         ]
         return " \\\n  ".join(lines)
@@ -109,10 +116,25 @@ class Script:
             options["gres"] = f"{gpus['gres']},{own['gres']}"
         return options
 
+    def _setup(self) -> list[str]:
+        asked = self.resources
+        literal = dict.fromkeys(_THREAD_COUNTS, str(asked.cpus)) | asked.inherited
+        # A command inside a sourced file may fail. The failed line is quoted from the copy without secrets.
+        stored = shlex.quote(str(self.folder / "submission.sh"))
+        return [
+            secrets.EXPORTS,
+            "exec {BASH_XTRACEFD}>/dev/null  # `set -x` would copy secrets to the log.",
+            "trap : USR2",
+            f'setup_failed() {{ echo "error: the set-up line failed: $(sed -n "$1p" {stored})" >&2; exit 1; }}',
+            "trap '((${#BASH_SOURCE[@]} > 1)) || setup_failed $LINENO' ERR",
+            f"unset {' '.join(COMPILER_CACHES)}",
+            *(f"export {name}={shlex.quote(value)}" for name, value in literal.items()),
+            *(f"export {name}={shell_word(value)}" for name, value in asked.environment.items()),
+            *asked.setup,
+        ]
+
     def _parameters(self) -> dict[str, Any]:
         asked = self.resources
-        environment = dict.fromkeys(_THREAD_COUNTS, str(asked.cpus)) | asked.environment
-        exports = [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
         return {
             "job_name": self.name,
             "partition": ",".join(asked.partition) or None,
@@ -128,7 +150,7 @@ class Script:
             "wckey": None,  # sites that enforce keys refuse submitit's own
             "stderr_to_stdout": True,
             "use_srun": False,
-            "setup": ["trap : USR2", _STOP_AT_A_FAILED_LINE, *exports, *asked.setup],
+            "setup": self._setup(),
             "additional_parameters": self._options(),
         }
 

@@ -61,6 +61,8 @@ def _partitions(asked: Resources, cluster: str) -> list[dict[str, str]]:
 def _on_whole_nodes(asked: Resources, cluster: str, settings: dict[str, str]) -> Iterator[str]:
     is_exclusive = (
         settings.get("OverSubscribe") == "EXCLUSIVE"
+        or settings.get("Exclusive") in ("NODE", "TOPO")  # This is how SLURM 26.05 says it.
+        or settings.get("ExclusiveTopo") == "YES"
         or settings.get("SelectType") == "select/linear"
         or "exclusive" in asked.sbatch_options
     )

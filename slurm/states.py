@@ -8,10 +8,13 @@ from pathlib import Path
 from slurm.backlog import Backlog
 from slurm.commands import QueuedJob
 from slurm.executor import Outcome, TaskKey
+from slurm.secrets import redacted
 
 _ERROR_LINE = re.compile(r"error|not found|no such file|denied|cancelled", re.IGNORECASE)
 # These lines only say that a rank has ended, and not why.
 _ECHO_LINE = re.compile(r"supervisor:|srun: (?!error|fatal)|srun: error: \S+: tasks? [\d,-]+:")
+# From SLURM 25.05 on, the step daemon's lines begin with a time instead of its name.
+_LINE_OF_SLURM = re.compile(r"srun:|slurmstepd|\[\d{4}-\d\d-\d\dT[\d:.+-]+\] error:")
 
 
 @dataclass(frozen=True)
@@ -112,8 +115,8 @@ class Submitted:
         own = [line for line in lines if line.strip() and not _ECHO_LINE.match(line)]
         errors = [line for line in own if _ERROR_LINE.search(line)]
         # When a rank has said what went wrong, srun's own errors merely follow from that.
-        of_ranks = [line for line in errors if not line.startswith(("srun:", "slurmstepd"))]
-        return (of_ranks or errors or own or ["its log is empty"])[-1].strip()
+        of_ranks = [line for line in errors if not _LINE_OF_SLURM.match(line)]
+        return redacted((of_ranks or errors or own or ["its log is empty"])[-1].strip())
 
 
 @dataclass(frozen=True)

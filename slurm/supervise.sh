@@ -42,15 +42,34 @@ is_running() {
 # Succeeds if the site has ended this job, and not the user.
 was_ended_by_site() { grep '\*\*\* JOB ' "$job_log" | tail -n 1 | grep -qE 'DUE TO (PREEMPTION|NODE FAILURE)'; }
 
+# Prints a stored script as sbatch needs it, with the hidden values that this job has: see secrets.py.
+reveal() {
+  local script name exports= marker='# The script that sbatch gets exports the hidden values here.'
+  script=$(<"$1")
+  for name in "${!JOB_HIDDEN_@}"; do
+    script=${script//"@$name@"/"${!name}"}
+    exports+=$(printf 'export %s=%q; ' "$name" "${!name}")
+  done
+  printf '%s\n' "${script/"$marker"/"$exports"}"
+}
+
 # Runs a SLURM command that Python has asked for in the given folder: see commands.py.
 run_requested_command() {
   local result
   mv "$1/command" "$1/command.sh"
   # The reply must come before Python stops waiting, or it would be taken for that of the next command.
-  timeout 100 bash "$1/command.sh" <"$1/command.in" >"$1/command.out" 2>"$1/command.err"
+  reveal "$1/command.in" | timeout 100 bash "$1/command.sh" >"$1/command.out" 2>"$1/command.err"
   result=$?
   ((result == 124)) && echo "the command timed out" >>"$1/command.err"
   echo "$result" >"$1/command.status"
+}
+
+# Prints the GPUs of a task that shares its job, if SLURM does not count GPUs here and so cannot share them out.
+gpus_of() {
+  local IFS=, all
+  ((per_job > 1)) && [[ ! ${SLURM_JOB_GPUS:-} ]] || return
+  read -ra all <<<"${CUDA_VISIBLE_DEVICES:-$(seq -s , 0 $((billed_gpus - 1)))}"
+  echo "${all[*]:$1 % per_job * task_gpus:task_gpus}"
 }
 
 start() {
@@ -58,7 +77,7 @@ start() {
   notes[i]=$(mktemp -d "$folder/notes/$i/attempt-XXXXXX") || exit 1
   # submitit looks for the task under the job's id, which nobody knew when the task was written.
   cp "$folder/task-$i.pkl" "${notes[i]}/${job}_submitted.pkl" || exit 1
-  JOB_NOTES=${notes[i]} "${launch[@]}" "${notes[i]}" >>"${log[i]}" 2>&1 &
+  JOB_NOTES=${notes[i]} JOB_GPUS=$(gpus_of "$i") "${launch[@]}" "${notes[i]}" >>"${log[i]}" 2>&1 &
   step[i]=$! beat[i]= quiet[i]=0
 }
 

@@ -1,7 +1,4 @@
-"""A local worker process. It runs the tasks that arrive on standard input, and dies with its parent.
-
-Later releases start this file in old code snapshots, so its pipe protocol is fixed: see docs/formats.md.
-"""
+"""A local worker process. It runs the tasks that arrive on standard input, and dies with its parent."""
 
 import os
 import pickle
@@ -14,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from slurm.job import Interrupted, Job
+from slurm.secrets import redact_output, redacted
 
 
 def _receive(inbox: queue.SimpleQueue[tuple[bytes, str]]) -> None:
@@ -33,7 +31,7 @@ def _attempt(call: Callable[[Job], object], job: Job) -> str:
     except Exception as error:
         with suppress(OSError):  # on a full disk, only the reply can still carry the cause
             traceback.print_exc()
-        return f"failed {' '.join(str(error).split()) or type(error).__name__}"
+        return f"failed {redacted(' '.join(str(error).split())) or type(error).__name__}"
     return "finished"
 
 
@@ -41,6 +39,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     job = Job(cpus=int(sys.argv[1]))
     job.catch_signals()
+    redact_output()
     replies = os.fdopen(os.dup(1), "w", buffering=1, errors="replace")
     inbox: queue.SimpleQueue[tuple[bytes, str]] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(inbox,), daemon=True).start()

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from slurm.job import Interrupted, Job
+from slurm.secrets import redacted
 
 if TYPE_CHECKING:
     import torch
@@ -381,7 +382,8 @@ def rehearse(job: Job, *, rehearsal: Rehearsal) -> None:
         except Exception as error:
             # When one rank fails, the others lose their connection. The first failure names the real cause.
             if not (earlier := rehearsal.finding(check.name)) or earlier.status != "failed":
-                rehearsal.record(check.name, Finding(" ".join(str(error).split()) or repr(error), "failed"))
+                cause = redacted(" ".join(str(error).split()) or repr(error))
+                rehearsal.record(check.name, Finding(cause, "failed"))
             raise
         if job.rank == 0:
             rehearsal.record(check.name, finding)

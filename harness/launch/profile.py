@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -37,8 +37,6 @@ _ONE_RANK: Mapping[str, Any] = {"nodes": 1, "ranks": None, "stall_minutes": 0}
 # A site may start jobs without the submitter's environment, so the script sets these variables itself.
 _FOR_JOBS = re.compile(r"YURIIBENCH_|HF_|WANDB_|NCCL_|GLOO_|XDG_CACHE_HOME$|PYTHONDONTWRITEBYTECODE$")
 _FOR_OWN_PYTHON = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
-# The script is stored in the output folder, where others may read it.
-_SECRET = re.compile(r"TOKEN|KEY|SECRET|PASSWORD")
 
 
 def _from_environment(profile: Profile) -> Profile:
@@ -47,13 +45,12 @@ def _from_environment(profile: Profile) -> Profile:
     inherited = {
         name: value
         for name, value in sorted(os.environ.items())
-        if (_FOR_JOBS.match(name) and name.isidentifier() and not _SECRET.search(name))
-        or (is_own_python and name in _FOR_OWN_PYTHON)
+        if (_FOR_JOBS.match(name) and name.isidentifier()) or (is_own_python and name in _FOR_OWN_PYTHON)
     }
     cluster = profile.cluster or os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
     if not cluster and any(override.names_a_cluster for override in profile.override):
         cluster = commands.own_cluster()  # Otherwise a job would follow its dependencies to their cluster.
-    return profile.model_copy(update={"environment": inherited | profile.environment, "cluster": cluster})
+    return profile.model_copy(update={"inherited": inherited, "cluster": cluster})
 
 
 def labels_for(stage: str, planned: PlannedRun) -> dict[str, str]:
@@ -91,7 +88,7 @@ class ClusterProfile:
         except ValidationError as error:
             raise invalid(error, str(path), Profile.model_fields) from None
         cluster._check_overrides()
-        return cluster
+        return replace(cluster, profile=cluster.profile.without_secrets())
 
     def _check_overrides(self) -> None:
         """Applies each override to a job that it selects, so that a fault shows even if no run matches yet."""
@@ -141,7 +138,8 @@ class ClusterProfile:
     @cached_property
     def doctor_record(self) -> DoctorRecord:
         # --jobs changes max_jobs, and each shell has its own variables. Neither calls for another `doctor`.
-        return DoctorRecord(self.name, self.profile.model_dump_json(exclude={"max_jobs", "environment"}))
+        setup = self.profile.model_dump_json(exclude={"max_jobs", "environment", "inherited"})
+        return DoctorRecord(self.name, setup)
 
     def gpu_type(self, planned: PlannedRun) -> str | None:
         resources = self.resources("train", planned.labels())

@@ -10,6 +10,7 @@ from harness.runs.output import Output
 from harness.storage import Damaged, naming
 from slurm.job import Interrupted, Job, NodeFault
 from slurm.locks import Busy, locked
+from slurm.secrets import redacted
 
 LOCAL_WRITE_SECONDS = 0.5
 CLUSTER_WRITE_SECONDS = 2.0
@@ -65,6 +66,7 @@ class AttemptLog:
         self.job.saved_progress()
 
     def notice(self, text: str) -> None:
+        text = redacted(text)
         print(f"warning: {text}")
         self.attempt.notices.append(text)
 
@@ -79,7 +81,7 @@ class AttemptLog:
         return hours_left <= 0
 
     def end(self, outcome: Outcome, cause: str = "") -> None:
-        self.attempt.outcome, self.attempt.cause = outcome, cause
+        self.attempt.outcome, self.attempt.cause = outcome, redacted(cause)
         self.write()
 
     def withdraw(self, notice: str) -> None:

@@ -15,6 +15,7 @@ from harness.runs.output import Output
 from harness.runs.snapshot import BUNDLED_CODE, digest_of_plugin, plugin_copies
 from harness.storage import Damaged, decode_text, json_bytes, read_json
 from harness.terminal import progress
+from slurm.secrets import redacted
 
 LEFT_OUT = "..."
 # The folders at the start of an absolute path, also after `HOST:` or `file://`. Between quotes, their names
@@ -43,7 +44,7 @@ def _any_of(names: Iterable[str]) -> re.Pattern[str]:
 
 
 class Anonymiser:
-    """Takes the folders out of absolute paths, and the names of the machines that the runs used."""
+    """Takes out secrets, the folders of absolute paths, and the names of the machines that the runs used."""
 
     def __init__(self, out: Path, attempts: Iterable[Attempt]) -> None:
         hosts = {socket.gethostname(), *(attempt.host for attempt in attempts)}
@@ -54,7 +55,7 @@ class Anonymiser:
         self.home = _any_of(str(folder) for folder in folders if folder.name)
 
     def paths(self, text: str) -> str:
-        return _FOLDERS.sub(f"{LEFT_OUT}/", self.home.sub("~", text))
+        return _FOLDERS.sub(f"{LEFT_OUT}/", self.home.sub("~", redacted(text)))
 
     def prose(self, text: str) -> str:
         return self._hosts.sub("HOST", self.paths(text))

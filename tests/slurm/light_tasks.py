@@ -1,10 +1,20 @@
 """Tasks that import nothing heavy, so that a test of many jobs stays quick."""
 
+import json
 import os
 import time
 from pathlib import Path
 
 from slurm.job import Interrupted
+
+
+def note_variables(job, *, folder, name, variables):
+    """Works, and writes down the values that it was given. It prints them too, as a library might."""
+    values = {variable: os.environ.get(variable) for variable in variables}
+    with Path(folder, f"variables-{name}").open("a") as file:
+        print(json.dumps(values), file=file)
+    print(values["HF_ENDPOINT"], values["WANDB_API_KEY"])
+    work(job, folder=folder, name=name)
 
 
 def work(job, *, folder, name):

@@ -59,6 +59,8 @@ def test_overrides_go_by_axis_and_by_stage():
         ("sbatch = { no-requeue = true }", "use `requeue = false`"),
         ('sbatch = { clusters = "all" }', "name the clusters"),
         ("nodes = 0", "nodes = 0"),
+        ("sbatch = { export = 'ALL,HF_TOKEN=hush' }", "move the secret to `environment`"),
+        ("srun = ['--container-image=docker://me:hush@host/image']", "move the secret to `environment`"),
         ("nodes = 100\ngpus = 8", "800 ranks, more than the 480 sequences"),
         ("sbatch = { time = 5 }", "use `time_limit`"),
         ('[[override]]\nwhen = { size = "medium" }\ngpu = 2', "Did you mean gpus"),
@@ -123,7 +125,8 @@ def about_gpus(options):
             "--gpus-per-node=a100:1",
             "",
         ),
-        ("gpus = 2\nnodes = 2\ngpu_request = 'gpus'", "--gpus=4", "--gpus=1", ""),
+        ("gpus = 2\nnodes = 2\ngpu_request = 'gpus'", "--gpus=4 --gpus-per-node=2", "--gpus=1", ""),
+        ("gpus = 4\nnodes = 2\nsbatch = { gpus = 8 }", "--gpus=8 --gpus-per-node=4", "--gpus=1", ""),
         (
             "gpus = 2\ngpu_request = 'gpus-per-task'",
             "--gpus-per-task=1 --gpu-bind=none",

@@ -1,5 +1,6 @@
 """What real sites do to a submission, done on the local SLURM with tasks that take no time."""
 
+import json
 import os
 import signal
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.launch.profile import ClusterProfile
 from slurm import commands, submissions
 from slurm import site as site_advice
 from slurm.cluster import SlurmExecutor
@@ -18,7 +20,7 @@ from slurm.profile import Resources
 from slurm.states import Submitted
 from slurm.submissions import SubmissionLog
 from tests.slurm.conftest import preempt, slurm
-from tests.slurm.light_tasks import work
+from tests.slurm.light_tasks import note_variables, work
 from tests.slurm.site import limit_submissions, wrap
 from tests.tiny import ROOT
 from tests.waiting import until
@@ -109,6 +111,64 @@ def test_each_task_runs_once_whatever_sbatch_answers(body, site):
     assert set(site.wait().values()) == {"finished"}
     assert site.drained() == "ab"
     assert [len(site.starts(name)) for name in ("a", "b", "last")] == [1, 1, 1]
+
+
+SECRET_PROFILE = r"""
+gpus = 0
+cpus = 1
+submit_limit = 2
+poll_seconds = 2
+launcher = "env LAUNCHER_TOKEN=FAKE-launcher"
+setup = ["set -x", "if true; then", "  export OWN='FAKE & set-up'", "fi"]
+environment = { WANDB_API_KEY = "FAKE-profile's" }
+[[override]]
+when = { stage = "report" }
+environment = { OWN_TOO = "FAKE-$SLURM_JOB_NUM_NODES" }
+"""
+
+
+def test_secrets_reach_every_job_and_no_file(site, monkeypatch):
+    """The site passes no environment on. One job is requeued, and the later ones are queued by jobs."""
+    site.wrap(
+        "sbatch", f"submit --export=PATH={site.bin}:/usr/bin:/bin,SLURM_CONF={os.environ['SLURM_CONF']}"
+    )
+    (site.folder / "site.toml").write_text(SECRET_PROFILE)
+    expected = {
+        "HF_ENDPOINT": "http://me:FAKE-$mirror@127.0.0.1:9",
+        "WANDB_API_KEY": "FAKE-profile's",
+        "LAUNCHER_TOKEN": "FAKE-launcher",
+        "OWN": "FAKE & set-up",
+        "OWN_TOO": None,
+    }
+    monkeypatch.setenv("HF_ENDPOINT", expected["HF_ENDPOINT"])
+    call = partial(note_variables, folder=str(site.folder), variables=list(expected))
+    keys = [TaskKey("train", "a"), TaskKey("train", "b"), LAST]
+    site.log = SubmissionLog(site.folder / "out" / "slurm")
+    (site.folder / "hold-a").touch()
+    executor = SlurmExecutor(site.log, ClusterProfile.load(str(site.folder / "site.toml")).resources)
+    executor.submit([Task(key, partial(call, name=key.name), ROOT) for key in keys])
+    assert site.log.queue().waiting == [LAST]
+    slurm("scancel", "--batch", "--signal=USR2", site.started("a")[0])
+    site.started("a", times=2)
+    site.release("a")
+    site.drained()
+
+    def seen(name):
+        return list(map(json.loads, (site.folder / f"variables-{name}").read_text().splitlines()))
+
+    assert seen("a") == [expected] * 2
+    assert seen("last") == [expected | {"OWN_TOO": "FAKE-1"}]
+    files = [file for file in (site.folder / "out").rglob("*") if file.is_file()]
+    assert [file for file in files if b"FAKE" in file.read_bytes()] == []
+
+
+def test_tasks_share_out_the_gpus_of_a_site_that_does_not_count_them(site):
+    site.wrap(
+        "srun", '[[ $* != *--gres* ]] || { echo "srun: error: Invalid GRES" >&2; exit 1; }; exec "$real" "$@"'
+    )
+    site.submit("ab", gpus=2, node_gpus=4, gpu_request="none", setup=["unset CUDA_VISIBLE_DEVICES"])
+    assert site.drained() == "ab"
+    assert [site.starts(name)[0][2] for name in "ab"] == ["0,1", "2,3"]
 
 
 def test_a_job_that_appears_after_its_retry_does_nothing(site):
