@@ -2,9 +2,9 @@
 
     python -m tools.full_size TINYSTORIES [--out DIR] [further options of `reproduce`]
 
-It trains the baseline and Nesterov on two CPU ranks, compiled and in bf16. Only the steps, the batch size and the
-validation tokens are cut. It exits 1 unless the losses fall, and the requeued run equals an undisturbed one bit
-for bit.
+It trains the baseline and Nesterov on two CPU ranks, compiled and in bf16, or in float32 where bf16 is slow. Only
+the steps, the batch size and the validation tokens are cut. It exits 1 unless the losses fall, and the requeued run
+equals an undisturbed one bit for bit.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from harness.runs.output import Output
 from harness.storage import file_digest, readable_size
 from harness.suites.grid import MAIN_PAIR
 from harness.terminal import duration, print_table
+from harness.training.devices import has_fast_bf16, open_device
 from harness.training.memory import linux_bytes
 
 BASELINE, NESTEROV = MAIN_PAIR
@@ -93,6 +94,9 @@ def main() -> int:
     folder = Path(tempfile.mkdtemp(prefix="trial-", dir=arguments.out))
     (folder / "profile.toml").write_text(PROFILE)
     options = ["published", "--only", "dataset=tinystories", "--data", f"tinystories={arguments.tinystories}"]
+    if not has_fast_bf16(open_device("cpu")):
+        print("This CPU has no fast bf16 matmuls, so the runs train in float32.")
+        options.append("--set=train.precision=float32")
     options += ["--cluster", str(folder / "profile.toml"), *(f"--set={one}" for one in SETTINGS), *further]
 
     began, pair, alone = time.monotonic(), Output(folder / "pair"), Output(folder / "undisturbed")

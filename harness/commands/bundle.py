@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.runs.bundle import bundled_files
+from harness.runs.bundle import bundled_files, is_bundle
 from harness.runs.output import Output
 from harness.storage import readable_size, replacing
 
@@ -13,6 +13,8 @@ def bundle(path: Path, archive: Path) -> None:
     output = Output.existing(path)
     if archive.suffix.lower() != ".zip":
         raise InputError(f"a bundle is a zip archive, so name it {archive.name}.zip, not {archive.name}")
+    if archive.exists() and not is_bundle(archive):
+        raise InputError(f"{archive} holds something other than a bundle: choose another name, or remove it")
     with replacing(archive) as draft, zipfile.ZipFile(draft, "w") as opened:
         for name, content in bundled_files(output):
             # A member made this way has a fixed date, so the same folder always gives the same bytes.

@@ -1,41 +1,44 @@
 """`clean`: frees disk space. It keeps the results, and everything that an unfinished run needs to resume."""
 
-import itertools
-import shutil
+import re
 import sys
-from collections.abc import Container, Iterator
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.runs.folder import WEIGHTS, RunFolder
+from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.runs.scores import awaiting_scores
-from harness.storage import DRAFT_SUFFIX, bytes_under, readable_size
+from harness.storage import readable_size
 from harness.terminal import notice, print_table
 
-_DRAFTS = f".*{DRAFT_SUFFIX}"
+# The names of the weights and checkpoints that training writes, and of their drafts. Any other file is the user's.
+_OURS = re.compile(r"(best|final|step-\d{9}-[0-9a-f]{16})\.safetensors|\.(best|final|step-).*\.draft")
 
 
-def _removable(output: Output, keeping_best: Container[str]) -> Iterator[tuple[Path, list[Path]]]:
-    """Yields each folder that has something to remove, with the paths to remove from it."""
+def _removable(output: Output, keeping_best: Container[str]) -> Iterator[tuple[RunFolder, list[Path]]]:
+    """Yields each run that has something to remove, with those files."""
     live = {key.name for key, job in output.submissions.latest().items() if job.live}
-    runs = output.all_runs()
-    for run in runs:
-        if run.finished and not run.held and run.path.name not in live:
-            kept = run.weights("best") if run.path.name in keeping_best else None
-            ours = [
-                *map(run.weights, WEIGHTS),
-                *run.checkpoints.glob("step-*"),
-                *run.checkpoints.glob(_DRAFTS),
-            ]
-            if files := [file for file in ours if file != kept and file.is_file()]:
-                yield run.path, files
-    if not live and not any(run.held for run in runs) and (output.path / "compiler").exists():
-        yield output.path / "compiler", [output.path / "compiler"]
+    for run in output.all_runs():
+        if not run.finished or run.held or run.path.name in live:
+            continue
+        kept = run.weights("best") if run.path.name in keeping_best else None
+        ours = (file for file in sorted(run.checkpoints.glob("*")) if _OURS.fullmatch(file.name))
+        files = [file for file in ours if file != kept and file.is_file() and not file.is_symlink()]
+        if files and run.checkpoints.resolve() != run.checkpoints:
+            notice(
+                [f"{run.path.name} keeps its weights, as a link leads to them: {run.checkpoints.resolve()}"]
+            )
+        elif files:
+            yield run, files
 
 
-def _size(paths: list[Path]) -> int:
-    return sum(bytes_under(path) if path.is_dir() else path.stat().st_size for path in paths)
+def _freed_bytes(files: Sequence[Path]) -> int:
+    """A file's space is freed only with its last hard link, and `--reuse` makes such links."""
+    stats = (file.stat() for file in files)
+    links = Counter((stat.st_dev, stat.st_ino, stat.st_nlink, stat.st_size) for stat in stats)
+    return sum(size for (_, _, existing, size), removed in links.items() if removed == existing)
 
 
 def _keeping_best(output: Output, keep_best: bool, drop_unscored: bool) -> set[str]:
@@ -57,13 +60,19 @@ def clean(path: Path, keep_best: bool, drop_unscored: bool, dry_run: bool, yes: 
         print("Nothing to remove: weights are only removed from finished runs that no job is using.")
         return
     rows = (
-        [owner.name, ", ".join(p.name for p in paths), readable_size(_size(paths))]
-        for owner, paths in found.items()
+        [run.path.name, ", ".join(file.name for file in files), readable_size(_freed_bytes(files))]
+        for run, files in found.items()
     )
-    print_table(["from", "remove", "size"], rows)
-    total = readable_size(sum(map(_size, found.values())))
+    print_table(["from", "remove", "frees"], rows)
+    every_file = [file for files in found.values() for file in files]
+    if linked := sum(file.stat().st_nlink > 1 for file in every_file):
+        notice(
+            [
+                f"{linked} file(s) have other hard links, as after --reuse. Only the last link frees their space"
+            ]
+        )
     print(
-        f"\nThis frees {total}. Losses, scores and reports stay; "
+        f"\nThis frees {readable_size(_freed_bytes(every_file))}. Losses, scores and reports stay; "
         "`eval`, `sample` and `export` need the weights (see --keep-best)."
     )
     if dry_run:
@@ -73,12 +82,10 @@ def clean(path: Path, keep_best: bool, drop_unscored: bool, dry_run: bool, yes: 
             raise InputError("nothing was removed: add --yes to confirm")
         if input("Remove them? [y/N] ").strip().lower() not in ("y", "yes"):
             return
-    for owner, paths in found.items():
-        if (run := RunFolder(owner)).finished:
-            run.record_removal(paths, "was cleaned")
-    for unneeded in itertools.chain(*found.values()):
-        if unneeded.is_dir():
-            shutil.rmtree(unneeded)
-        else:
-            unneeded.unlink(missing_ok=True)
-    print(f"Freed {total}.")
+    freed = 0
+    for run, files in found.items():
+        run.record_removal(files, "was cleaned")
+        for file in filter(Path.exists, files):
+            freed += _freed_bytes([file])
+            file.unlink()
+    print(f"Freed {readable_size(freed)}.")

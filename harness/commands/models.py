@@ -133,7 +133,7 @@ def evaluate(
         return
     output = Output.existing(out) if out else None
     if output:
-        output.refuse_links_out("references")
+        output.refuse_links_out("references", "references.stored")
     # This may be a long download, so it comes after the other inputs have been checked.
     opened = open_named(model, weights, plugins, best_device(), paths.gpt2)
     _tell_step(weights, opened.step)

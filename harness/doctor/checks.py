@@ -327,7 +327,8 @@ CHECKS = (
         "driver",
         _driver,
         "ask for GPUs with bf16 in the profile, give a container --nv, and install a build of torch that "
-        "supports the GPU and its driver; for a cluster without GPUs set gpus = 0",
+        "supports the GPU and its driver; for a cluster without GPUs set gpus = 0. Without fast bf16, pass "
+        "--set train.precision=float32",
     ),
     Check(
         "memory",

@@ -5,12 +5,15 @@ bf16 makes on the same weights, batch and device.
 """
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from baselines.model import GPT
 from baselines.seeding import generator
@@ -18,6 +21,7 @@ from harness.data.tokenizers import Tokens
 from harness.rules import RuleRegistry
 from harness.spec import ExecSettings, RunSpec
 from harness.training import execution
+from harness.training.devices import has_fast_bf16
 from harness.training.ranks import Ranks
 from harness.training.trainer import Trainer
 from harness.training.weights import build_model
@@ -69,6 +73,15 @@ def _gradients(model: GPT) -> dict[str, Tensor]:
     found = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in model.named_parameters()}
     model.zero_grad()
     return found
+
+
+class _Float32Matmuls(TorchDispatchMode):
+    """Gives a bf16 matmul's result at float32's speed. Both add up in float32, and round once at the end."""
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+            return operation(args[0].float(), args[1].float()).to(args[0].dtype)
+        return operation(*args, **(kwargs or {}))
 
 
 def _eager_pass(model: GPT, batch: Tokens, at_once: int, bf16: bool) -> tuple[Tensor, dict[str, Tensor]]:
@@ -126,7 +139,9 @@ def compare_with_float32(
 
     at_once = max(1, min(LARGEST_REFERENCE_BATCH, options.micro_batch_size // 4))
     exact_losses, exact = _eager_pass(model, batch, at_once, bf16=False)
-    bf16_losses, bf16_gradients = _eager_pass(model, batch, at_once, bf16=True)
+    # A float32 run takes its tolerance from bf16 too, which must not crawl where that is slow.
+    with nullcontext() if has_fast_bf16(ranks.device) else _Float32Matmuls():
+        bf16_losses, bf16_gradients = _eager_pass(model, batch, at_once, bf16=True)
     measured = _distances(bf16_gradients, exact)
     del bf16_gradients
     sizes = {name: gradient.norm().item() for name, gradient in exact.items()}

@@ -22,10 +22,11 @@ from harness.runs.scores import (
     reference_file,
     score_file,
     store_accuracy,
+    write_score,
 )
 from harness.runs.snapshot import own_snapshot, plugins_in
 from harness.spec import RunSpec
-from harness.storage import write_json
+from harness.storage import digest_of, write_json
 from harness.training.ranks import joined
 from slurm.job import Job
 from slurm.locks import alone
@@ -41,13 +42,18 @@ class CheckpointedMean(RunningMean):
         self.job, self.inputs_digest, self.file = job, inputs_digest, score.with_suffix(".partial")
         self.saved_at = time.monotonic()
         saved = read_or_warn(self.file, "this score is computed from the start")
-        if saved and saved["subject"] == inputs_digest:
+        if saved and saved.get("subject") == self._digest(saved.get("done"), saved.get("sums")):
             self.done, self.sums = saved["done"], saved["sums"]
+
+    def _digest(self, done: object, sums: object) -> str:
+        """It covers the sums too, so that damaged ones never reach a score."""
+        return digest_of([self.inputs_digest, done, sums])
 
     def after_chunk(self, total: int) -> None:
         self.job.beat()
         if self.job.stop_requested or time.monotonic() - self.saved_at >= SAVE_SECONDS:
-            write_json(self.file, {"subject": self.inputs_digest, "done": self.done, "sums": self.sums})
+            subject = self._digest(self.done, self.sums)
+            write_json(self.file, {"subject": subject, "done": self.done, "sums": self.sums})
             print(f"{self.file.stem}: {self.done:,} of {total:,}", flush=True)
             self.saved_at = time.monotonic()
             self.job.saved_progress()
@@ -120,5 +126,5 @@ def store_reference_loss(
     loss = mean_loss(model, blocks, mean)
     inputs = {"dataset": spec.dataset, "model": name, "data_digest": files.digest}
     score = {"val_loss": loss, "blocks": len(blocks), "context": spec.model.context}
-    write_json(reference_file(output, name, spec), inputs | score)
+    write_score(reference_file(output, name, spec), inputs | score)
     return loss

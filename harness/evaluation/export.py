@@ -5,6 +5,7 @@ learned or sinusoidal positions the baseline is GPT-2, and with rotary ones GPT-
 """
 
 import json
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,9 @@ from baselines.positions import WAVELENGTH_BASE
 from harness.data.texts import SEPARATOR
 from harness.data.tokenizers import fetch_gpt2
 from harness.errors import InputError
-from harness.runs.folder import RunFolder
+from harness.runs.folder import RunFolder, checksum
 from harness.spec import RunSpec, token_count
-from harness.storage import read_json, require_space, write_bytes, write_json
+from harness.storage import DRAFT_SUFFIX, read_json, require_space, write_bytes, write_json
 from harness.training.weights import load_with_step, model_weights, write_tensors
 
 Weights = dict[str, Tensor]
@@ -40,26 +41,38 @@ _PARTS = (
 def export_run(run: RunFolder, folder: Path, which: str, plugins: Iterable[Path]) -> bool:
     """Returns whether `transformers` can load the folder."""
     (model, step), spec = load_with_step(run.path, which, plugins), run.spec
-    _require_unused(folder, spec)
+    earlier, is_loadable = _earlier_checksums(folder, spec), spec.rule == "gd-lie-trotter"
     origin = {"id": spec.id, "weights": which, "step": step}
-    write_json(folder / "export.json", {**origin, "spec": spec.model_dump(mode="json")})
-    write_tensors(folder / "weights.safetensors", model_weights(model), origin)
-    if spec.rule != "gd-lie-trotter":
-        return False
-    _write_model(model, spec, folder)
-    _write_tokenizer(spec, folder)
-    return True
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(DRAFT_SUFFIX, ".export.", folder) as name:
+        draft = Path(name)
+        write_tensors(draft / "weights.safetensors", model_weights(model), origin)
+        if is_loadable:
+            _write_model(model, spec, draft)
+            _write_tokenizer(spec, draft)
+        checksums = {file.name: checksum(file) for file in sorted(draft.iterdir())}
+        # Fine-tuning with `transformers`, for one, saves under the same names.
+        for name, new in checksums.items():
+            if (folder / name).exists() and checksum(folder / name) not in (new, earlier.get(name)):
+                raise InputError(f"{folder / name} is not as an export wrote it: pass a new folder as --out")
+        write_json(
+            folder / "export.json", {**origin, "spec": spec.model_dump(mode="json"), "sha256": checksums}
+        )
+        for name in checksums:
+            (draft / name).replace(folder / name)
+    return is_loadable
 
 
-def _require_unused(folder: Path, spec: RunSpec) -> None:
-    """An export must neither overwrite a user's files nor be mixed with another model's."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
+def _earlier_checksums(folder: Path, spec: RunSpec) -> dict[str, str]:
+    """Those of an earlier export of this run. It refuses other folders, since two models must not be mixed."""
     record = folder / "export.json"
-    if not (record.is_file() and read_json(record)["id"] == spec.id):
+    if record.is_file() and (earlier := read_json(record)).get("id") == spec.id:
+        return dict(earlier.get("sha256", {}))
+    if folder.is_file() or any(file.suffix != DRAFT_SUFFIX for file in folder.glob("*")):
         raise InputError(
             f"{folder} holds something other than an export of this run: pass a new folder as --out"
         )
+    return {}
 
 
 def _layer(name: str, weight: Tensor, outputs: int) -> Weights:

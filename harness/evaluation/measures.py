@@ -15,7 +15,6 @@ from harness.evaluation.tasks import FewShotTask
 from harness.evaluation.text import text_blocks
 from harness.runs import scores
 from harness.runs.folder import RunFolder
-from harness.storage import write_json
 from harness.terminal import notice, say
 
 SHOW_SECONDS = 30.0
@@ -120,4 +119,4 @@ class Loss:
 
     def store(self, run: RunFolder, score: Score) -> None:
         file, digest = self._file_and_digest(run)
-        write_json(file, {"name": self.name, "digest": digest, **score})
+        scores.write_score(file, {"name": self.name, "digest": digest, **score})

@@ -66,9 +66,16 @@ class LocalMachine:
             )
 
     def refuse_impossible(self, suite: Suite, output: Output, planned_runs: Sequence[PlannedRun]) -> None:
-        for_gpu = [planned for planned in planned_runs if planned.execution.device != "cpu"]
-        if not for_gpu or self.gpus:
-            return
+        on_cpu = [planned for planned in planned_runs if planned.execution.device == "cpu" or not self.gpus]
+        self._refuse_gpu_work(suite, [planned for planned in on_cpu if planned.execution.device != "cpu"])
+        if in_bf16 := [planned for planned in on_cpu if planned.spec.train.precision == "bf16"]:
+            from harness.training.devices import open_device, require_precision
+
+            for planned in in_bf16:
+                require_precision(planned.spec, open_device("cpu"))
+
+    def _refuse_gpu_work(self, suite: Suite, for_gpu: Sequence[PlannedRun]) -> None:
+        """Refuses runs that want a GPU, and that would take this machine's CPU too long."""
         self.require_gpu_if_asked(for_gpu)
         flops = sum(planned.flops_per_step * planned.spec.train.steps for planned in for_gpu)
         seconds = flops / ASSUMED_CORE_FLOPS / places.usable_cpus()

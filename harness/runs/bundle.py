@@ -2,7 +2,9 @@
 
 import re
 import socket
+import zipfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from harness.runs.folder import WEIGHTS, Attempt, RunFolder
 from harness.runs.history import Command, sources_digest
 from harness.runs.metrics_log import first_line
 from harness.runs.output import Output
+from harness.runs.scores import checked_score, receipt, stored_files
 from harness.runs.snapshot import BUNDLED_CODE, digest_of_plugin, plugin_copies
 from harness.storage import Damaged, decode_text, json_bytes, read_json
 from harness.terminal import progress
@@ -36,6 +39,17 @@ result, with the suite files and plugins in sources/. The weights are left out. 
 None of these executes code from this folder. Retraining a plugin's runs needs --plugin FILE: read it first.
 To plan or retrain runs on text that is not built in, say where it is with --data NAME=PATH.
 """
+
+
+_OWN_NAMES = re.compile(r"README\.txt|suite(\.backup)?\.json|(sources|code|references(\.stored)?|runs)/.+")
+
+
+def is_bundle(archive: Path) -> bool:
+    """False also for a bundle to which someone has added files, or whose README they have written."""
+    with suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(archive) as opened:
+        is_ours = opened.read("README.txt") == _README.encode()
+        return is_ours and all(map(_OWN_NAMES.fullmatch, opened.namelist()))
+    return False
 
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:
@@ -116,8 +130,7 @@ def bundled_files(output: Output) -> Iterator[tuple[str, bytes]]:
     }.items():
         if not copy.is_symlink():
             yield f"code/{BUNDLED_CODE}/plugins/{name}", anonymous.plugin(name, copy.read_bytes())
-    for file in sorted(output.path.glob("references/*.json")):
-        yield f"references/{file.name}", json_bytes(anonymous.values(read_json(file)))
+    yield from _score_files(output)
     for run in progress(runs, "bundling runs"):
         yield from ((f"runs/{run.path.name}/{name}", content) for name, content in _run_files(run, anonymous))
 
@@ -139,6 +152,14 @@ def _anonymous_command(command: Command, output: Output, anonymous: Anonymiser) 
     return command.model_copy(update={**values, "contents": contents, "sources": sources_digest(contents)})
 
 
+def _score_files(owner: RunFolder | Output) -> Iterator[tuple[str, bytes]]:
+    """A score holds no path, and its checksum covers it, so it goes in unchanged."""
+    for file in stored_files(owner):
+        checked_score(file)
+        for part in filter(Path.exists, (file, receipt(file))):
+            yield part.relative_to(owner.path).as_posix(), part.read_bytes()
+
+
 def _run_files(run: RunFolder, anonymous: Anonymiser) -> Iterator[tuple[str, bytes]]:
     run.stored_spec()  # Without it, whoever gets the bundle could not verify the run.
     log = run.checked_metric_bytes()
@@ -153,8 +174,7 @@ def _run_files(run: RunFolder, anonymous: Anonymiser) -> Iterator[tuple[str, byt
             yield file.name, content
     if attempts := [asdict(anonymous.attempt(attempt)) for attempt in run.attempts()]:
         yield run.attempts_file.name, json_bytes({"attempts": attempts})
-    for file in sorted(run.path.glob("scores/*.json")):
-        yield f"scores/{file.name}", json_bytes(anonymous.values(read_json(file)))
+    yield from _score_files(run)
     weights = list(map(run.weights, WEIGHTS)) if run.finished else run.newest_checkpoints()
     left_out = {file.name: "was bundled without them" for file in weights}
     yield run.removed_file.name, json_bytes({"files": left_out | run.removed()})

@@ -2,18 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.runs.damage import read_or_warn
+from harness.runs.damage import warn
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.spec import RunSpec
-from harness.storage import digest_of, write_json
+from harness.storage import Damaged, digest_of, read_json, write_bytes, write_json
 from harness.suites.downstream import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES, Downstream
 from harness.suites.planned import PlannedRun
 
 ACCURACY_COLUMNS = ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items")
+# The name of each kind of score, with what such a file must hold.
+_RUN_SCORES = {
+    **{f"{task}-*shot": {*ACCURACY_COLUMNS, "shots", "limit", "exam", "complete"} for task in BENCHMARKS},
+    "loss-on-*": {"name", "digest", "loss", "blocks", "tokens"},
+}
+_REFERENCE_SCORES = {f"{model}-*": {"dataset", "model", "data_digest", "val_loss"} for model in REFERENCES}
 
 
 def trained_successfully(run: RunFolder) -> bool:
@@ -33,8 +40,73 @@ def loss_file(run: RunFolder, corpus: str) -> Path:
     return run.path / "scores" / f"loss-on-{corpus}.json"
 
 
+def receipt(file: Path) -> Path:
+    """An empty file which shows that a score was stored. It lies outside the scores' folder, and so outlasts it."""
+    return file.parent.with_suffix(".stored") / file.name
+
+
+def _checksum(file: Path, score: dict[str, Any]) -> str:
+    """It covers the run's id and the file's name too, so that a score cannot pass for another."""
+    run_id = file.parent.parent.name if file.parent.name == "scores" else None
+    return digest_of([run_id, file.name, score], 16)
+
+
+def write_score(file: Path, score: dict[str, Any]) -> None:
+    write_json(file, score | {"checksum": _checksum(file, score)})
+    write_bytes(receipt(file), b"")
+
+
+def checked_score(file: Path) -> dict[str, Any] | None:
+    """Returns None if the score was never stored, and raises Damaged if it is lost or has changed."""
+    was_stored = receipt(file).exists()
+    with suppress(FileNotFoundError, Damaged):
+        score = read_json(file)
+        if "checksum" in score:
+            if score.pop("checksum") == _checksum(file, score):
+                return score
+        elif not was_stored:  # Format 1 has neither checksums nor receipts.
+            kinds = (_RUN_SCORES | _REFERENCE_SCORES).items()
+            if all(keys <= score.keys() for name, keys in kinds if file.match(f"{name}.json")):
+                return score
+    if not (was_stored or file.exists()):
+        return None
+    raise Damaged(
+        f"{file} is {'damaged' if file.exists() else 'missing'}: the score is left out until `reproduce` or "
+        "`eval` computes it again"
+    )
+
+
 def _read_score(file: Path) -> dict[str, Any] | None:
-    return read_or_warn(file, "the score is left out until `reproduce` or `eval` computes it again")
+    try:
+        return checked_score(file)
+    except Damaged as error:
+        warn(str(error))
+        return None
+
+
+def _files_in(folder: Path, names: Iterable[str]) -> list[Path]:
+    places = (folder, folder.with_suffix(".stored"))
+    return sorted(
+        {folder / file.name for one in places for name in names for file in one.glob(f"{name}.json")}
+    )
+
+
+def stored_files(owner: RunFolder | Output) -> list[Path]:
+    """The files of a run's scores or of a folder's reference losses, including those that have been lost."""
+    if isinstance(owner, Output):
+        return _files_in(owner.path / "references", _REFERENCE_SCORES)
+    return _files_in(owner.path / "scores", _RUN_SCORES)
+
+
+def score_problems(owner: RunFolder | Output) -> list[str]:
+    """A sentence for each score that is lost or damaged."""
+    problems = []
+    for file in stored_files(owner):
+        try:
+            checked_score(file)
+        except Damaged as error:
+            problems.append(str(error))
+    return problems
 
 
 def current_score(file: Path, key: str, value: object) -> dict[str, Any] | None:
@@ -47,7 +119,7 @@ def store_accuracy(
     run: RunFolder, task: str, shots: int, limit: int | None, items_digest: str, score: dict[str, Any]
 ) -> None:
     inputs = {"task": task, "shots": shots, "limit": limit, "exam": items_digest}
-    write_json(score_file(run, task, shots), inputs | score)
+    write_score(score_file(run, task, shots), inputs | score)
 
 
 def has_score_on_items(run: RunFolder, task: str, shots: int, items_digest: str) -> bool:
@@ -72,17 +144,18 @@ def unscored_tasks(run: RunFolder, downstream: Downstream | None = None) -> list
 
 
 def awaiting_scores(output: Output) -> set[str]:
-    """The ids of the runs that lack a score which their suite asks for."""
+    """The ids of the runs that lack a score which their suite asks for, or that have lost one."""
     datasets = output.scored_datasets()
     return {
         planned.id
         for planned in output.planned_runs()
-        if planned.spec.dataset in datasets and not planned.tuning and unscored_tasks(output.run(planned))
+        if (planned.spec.dataset in datasets and not planned.tuning and unscored_tasks(output.run(planned)))
+        or score_problems(output.run(planned))
     }
 
 
 def _read_scores(run: RunFolder, pattern: str) -> list[dict[str, Any]]:
-    return list(filter(None, map(_read_score, sorted(run.path.glob(f"scores/{pattern}.json")))))
+    return list(filter(None, map(_read_score, _files_in(run.path / "scores", [pattern]))))
 
 
 def score_columns(run: RunFolder) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from harness.errors import InputError
 from harness.runs.folder import WEIGHTS, RunFolder, checkpoint_is_whole, result_checksum
 from harness.runs.metrics_log import first_line
 from harness.runs.output import Output
+from harness.runs.scores import checked_score, stored_files
 from harness.runs.snapshot import BUNDLED_CODE, is_whole
 from harness.storage import Damaged, parsing, read_json
 from harness.suites.planned import LABELS
@@ -41,7 +42,7 @@ def folder_problems(output: Output) -> list[str]:
             partial(_check_list, output),
             *(partial(command.read_sources, output.path) for command in output.commands()),
             *(partial(_check_snapshot, snapshot) for snapshot in snapshots),
-            *(partial(read_json, file) for file in sorted(output.path.glob("references/*.json"))),
+            *(partial(checked_score, file) for file in stored_files(output)),
             partial(_check_report, output),
         ]
     )
@@ -53,7 +54,7 @@ def run_problems(run: RunFolder) -> list[str]:
             *(partial(check, run) for check in (_check_spec, _check_log, _check_result, _check_data)),
             *(partial(_check_weights, run, which) for which in WEIGHTS),
             partial(_check_checkpoints, run),
-            *(partial(read_json, file) for file in sorted(run.path.glob("scores/*.json"))),
+            *(partial(checked_score, file) for file in stored_files(run)),
         ]
     )
 

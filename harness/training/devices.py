@@ -13,6 +13,8 @@ from slurm.job import NodeFault
 
 # What CUDA and ROCm say when torch was built without code for the GPU.
 _NO_KERNELS = ("no kernel image", "invalid device function")
+# torch's fallback for bf16 manages 1 to 3 GFLOP/s on a CPU, so it gets through this much work in about a minute.
+_MOST_FLOPS_IN_SLOW_BF16 = 1e11
 
 
 def open_device(kind: str, index: int = 0) -> torch.device:
@@ -51,14 +53,28 @@ def _require_kernels(device: torch.device) -> None:
         ) from None
 
 
+def has_fast_bf16(device: torch.device) -> bool:
+    """On a CPU only oneDNN has fast bf16 matmuls. It needs AVX-512, or the bf16 instructions of newer chips."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def require_precision(spec: RunSpec, device: torch.device) -> None:
-    """Without bf16 instructions autocast emulates them and Inductor compiles nothing, so a run would crawl."""
-    is_bf16_on_gpu = device.type == "cuda" and spec.train.precision == "bf16"
-    if is_bf16_on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
+    """Refuses a run that would crawl. On a GPU without bf16, autocast emulates it and Inductor compiles nothing."""
+    if spec.train.precision != "bf16" or has_fast_bf16(device):
+        return
+    if device.type == "cuda":
         raise InputError(
             f"the {hardware(device)} has no bf16 instructions: ask for an A100 or a later GPU with the profile's "
             "gpu_type or constraint, or pass --set train.precision=float32, which is several times slower and "
             "leaves the paper's protocol"
+        )
+    matrices = spec.model.width * (12 * spec.model.layers * spec.model.width + spec.vocabulary)
+    if 6 * matrices * spec.tokens > _MOST_FLOPS_IN_SLOW_BF16:
+        raise InputError(
+            f"the {hardware(device)} has no fast bf16 matmuls, so training would be up to 100 times slower than in "
+            "float32: pass --set train.precision=float32, which leaves the paper's protocol, or use a GPU"
         )
 
 

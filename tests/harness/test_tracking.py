@@ -1,5 +1,6 @@
 """Weights & Biases never holds a job up, and never writes to the home folder."""
 
+import http.server
 import os
 import threading
 from unittest import mock
@@ -28,6 +29,20 @@ def test_nothing_is_written_to_the_home_folder(home, tmp_path):
     wandb.teardown()
     assert list(run.path.glob("wandb/offline-run-*/run-*.wandb"))
     assert list(home.rglob("*")) == []
+
+
+def test_a_password_in_the_servers_address_is_not_stored(home, tmp_path, monkeypatch):
+    monkeypatch.setattr(tracking, "CONNECT_SECONDS", 2)
+    # This handler knows no method, so the server answers each request with an error.
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://me:FAKE-password@127.0.0.1:{server.server_port}"
+        os.environ |= {"WANDB_MODE": "online", "WANDB_BASE_URL": address, "WANDB_API_KEY": "FAKE" * 10}
+        run = train_in_process(tmp_path / "out", tiny_run(**TRACKED))
+        wandb.teardown()
+        server.shutdown()
+    assert "Weights & Biases stopped" in run.attempts()[-1].notices[0]
+    assert [file for file in tmp_path.rglob("*") if file.is_file() and b"FAKE" in file.read_bytes()] == []
 
 
 def test_an_upload_that_never_ends_holds_up_neither_this_run_nor_the_next(home, tmp_path, monkeypatch):

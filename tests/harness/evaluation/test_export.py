@@ -57,3 +57,12 @@ def test_only_an_export_of_the_same_run_is_overwritten(tmp_path):
     for taken in (out, other.path, out / "config.json"):
         with pytest.raises(InputError, match="pass a new folder"):
             export(other, taken)
+
+
+def test_a_file_that_changed_after_an_export_is_not_overwritten(tmp_path):
+    out = export(run := untrained_run(tmp_path / "run", rule="gd-lie-trotter"), tmp_path / "export")
+    (out / "model.safetensors").write_text("fine-tuned")
+    before = {file: file.read_bytes() for file in out.iterdir()}
+    with pytest.raises(InputError, match=r"model\.safetensors is not as an export wrote it"):
+        export(run, out)
+    assert {file: file.read_bytes() for file in out.iterdir()} == before

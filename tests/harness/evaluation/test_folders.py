@@ -16,8 +16,7 @@ from harness.data.tokens import cached_tokens, first_different_batch
 from harness.errors import InputError
 from harness.reporting.results import collect, runs_in
 from harness.runs.output import Output
-from harness.runs.scores import loss_file, score_columns, score_file
-from harness.storage import read_json, write_json
+from harness.runs.scores import checked_score, loss_file, score_columns, score_file, write_score
 from harness.suites.selection import DataPaths
 from tests.harness.evaluation.samples import write_rows
 from tests.tiny import interrupted, tiny_run, train_in_process
@@ -79,7 +78,9 @@ def test_a_score_on_the_whole_task_is_kept_but_not_shown_for_other_items(output,
     first = runs_of(output)[0]
     partial = evaluate(output.path, "arc_easy", data=data, limit=6)
     file = score_file(first, "arc_easy", 0)
-    write_json(file, read_json(file) | {"complete": True, "exam": "all items", "items": 2376, "acc": 0.987})
+    write_score(
+        file, checked_score(file) | {"complete": True, "exam": "all items", "items": 2376, "acc": 0.987}
+    )
     assert evaluate(output.path, "arc_easy", data=data, limit=6)["runs"] == partial["runs"]
     assert score_columns(first)["arc_easy_0shot_acc"] == 0.987
 
