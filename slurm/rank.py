@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from slurm.job import Interrupted, Job, NodeFault
-from slurm.secrets import redact_output, redacted
+from slurm.secrets import RedactingStream, redacted
 
 
 def run(call: Callable[[Job], object]) -> None:
@@ -26,7 +26,7 @@ def run(call: Callable[[Job], object]) -> None:
         job.host = env.get("JOB_HOST") or env["SLURMD_NODENAME"]
     # These replace submitit's handlers, which ignore SIGTERM and would requeue in the middle of a step.
     job.catch_signals()
-    redact_output()
+    sys.stdout, sys.stderr = RedactingStream(1), RedactingStream(2)
     job.note("started")
     status = 0
     try:

@@ -13,7 +13,6 @@ import io
 import os
 import re
 import shlex
-import sys
 
 PREFIX = "JOB_HIDDEN_"
 EXPORTS = "# The script that sbatch gets exports the hidden values here."
@@ -34,7 +33,7 @@ _HARMLESS_NAME = re.compile(
 )
 _HARMLESS_LINE = re.compile(
     r"\s*(?:(?:module|ml|source|\.|conda activate|cd|set|unset|ulimit|umask)(?: [\w ./~${}:+-]*)?"
-    r"|export (?P<name>\w+)=(?P<value>\S*)|[a-z]*)\s*"
+    r"|export (?P<name>\w+)=(?P<value>\S*)|[a-z]*|[./~][\w./-]+)\s*"
 )
 
 
@@ -47,18 +46,17 @@ def redacted(text: str) -> str:
     return _SECRET.sub(lambda found: f"{found[found.lastindex or 0]}***", text)
 
 
-class _RedactingStream(io.TextIOWrapper):
+class RedactingStream(io.TextIOWrapper):
+    """As `sys.stdout` or `sys.stderr`, it redacts all that Python prints there, such as tracebacks and warnings."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(
+            io.FileIO(descriptor, "w", closefd=False), errors="backslashreplace", write_through=True
+        )
+
     def write(self, text: str) -> int:
         super().write(redacted(text))
         return len(text)
-
-
-def redact_output() -> None:
-    """From now on, all that Python prints in this process is redacted. That covers tracebacks and warnings."""
-    sys.stdout, sys.stderr = (
-        _RedactingStream(io.FileIO(descriptor, "w", False), errors="backslashreplace", write_through=True)
-        for descriptor in (1, 2)
-    )
 
 
 def is_harmless(name: str, value: str) -> bool:
@@ -87,7 +85,7 @@ def hidden_line(line: str) -> str:
     harmless = _HARMLESS_LINE.fullmatch(line)
     if harmless and (not harmless["name"] or is_harmless(harmless["name"], harmless["value"])):
         return line if redacted(line) == line else hidden(line)
-    command = re.match(r"\s*(export )?\w+=|\s*[a-z]{1,12} |", line)
+    command = re.match(r"\s*(export )?\w+=|\s*([a-z]{1,12}|[./~][\w./-]+) |", line)
     assert command
     return command[0] + hidden(line[command.end() :])
 

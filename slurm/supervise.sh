@@ -50,7 +50,8 @@ reveal() {
     script=${script//"@$name@"/"${!name}"}
     exports+=$(printf 'export %s=%q; ' "$name" "${!name}")
   done
-  printf '%s\n' "${script/"$marker"/"$exports"}"
+  script=${script/"$marker"/"$exports"}
+  printf '%s\n' "$script"
 }
 
 # Runs a SLURM command that Python has asked for in the given folder: see commands.py.

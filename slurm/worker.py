@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from slurm.job import Interrupted, Job
-from slurm.secrets import redact_output, redacted
+from slurm.secrets import RedactingStream, redacted
 
 
 def _receive(inbox: queue.SimpleQueue[tuple[bytes, str]]) -> None:
@@ -39,7 +39,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     job = Job(cpus=int(sys.argv[1]))
     job.catch_signals()
-    redact_output()
+    sys.stdout, sys.stderr = RedactingStream(1), RedactingStream(2)
     replies = os.fdopen(os.dup(1), "w", buffering=1, errors="replace")
     inbox: queue.SimpleQueue[tuple[bytes, str]] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(inbox,), daemon=True).start()

@@ -140,7 +140,7 @@ def compare_with_float32(
     at_once = max(1, min(LARGEST_REFERENCE_BATCH, options.micro_batch_size // 4))
     exact_losses, exact = _eager_pass(model, batch, at_once, bf16=False)
     # A float32 run takes its tolerance from bf16 too, which must not crawl where that is slow.
-    with nullcontext() if has_fast_bf16(ranks.device) else _Float32Matmuls():
+    with nullcontext() if has_fast_bf16(ranks.device) else _Float32Matmuls():  # type: ignore[no-untyped-call]
         bf16_losses, bf16_gradients = _eager_pass(model, batch, at_once, bf16=True)
     measured = _distances(bf16_gradients, exact)
     del bf16_gradients

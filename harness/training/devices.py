@@ -56,7 +56,7 @@ def _require_kernels(device: torch.device) -> None:
 def has_fast_bf16(device: torch.device) -> bool:
     """On a CPU only oneDNN has fast bf16 matmuls. It needs AVX-512, or the bf16 instructions of newer chips."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 

@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from harness.doctor.gradients import _Float32Matmuls
 from harness.runs.output import Output
 from tests.tiny import ROOT, tiny_options, tiny_run
 
@@ -39,3 +41,12 @@ for settings in ({{"train.precision": "bf16"}}, {LONG}):
     assert short.finished
     assert long.attempts()[-1].step == 0
     assert "no fast bf16 matmuls" in long.attempts()[-1].cause
+
+
+def test_doctors_stand_in_for_bf16_matmuls_rounds_as_they_do():
+    a, b = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0))
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = a @ b
+        with _Float32Matmuls():
+            found = a @ b
+    torch.testing.assert_close(found, expected)
