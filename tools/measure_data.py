@@ -1,6 +1,7 @@
 """Measures data handling at scale: peak memory of `prepare` for 100 MB and 1 GB, and a batch of 9 billion tokens.
 
-The text is the embedded corpus, repeated. It needs 2 GB of temporary disk, and Linux for its memory figures.
+The text is the embedded corpus, repeated, with a number before each document so that none is a duplicate.
+It needs 2 GB of temporary disk, and Linux for its memory figures.
 """
 
 import itertools
@@ -31,7 +32,8 @@ TrainingBatches(files.tokens("train"), 1024, 480, 0)(29_999)
 
 def write_text(path: Path, megabytes: int) -> None:
     corpus = "".join(file.read_text("utf-8") for file in embedded_corpus()["train"])
-    texts = itertools.cycle(corpus[start : start + DOCUMENT] for start in range(0, len(corpus), DOCUMENT))
+    pieces = itertools.cycle(corpus[start : start + DOCUMENT] for start in range(0, len(corpus), DOCUMENT))
+    texts = (f"{number} {piece}" for number, piece in enumerate(pieces))
     groups = (
         list(itertools.islice(texts, ROW_GROUP)) for _ in range(megabytes * 10**6 // DOCUMENT // ROW_GROUP)
     )
@@ -70,7 +72,12 @@ def seconds_to_a_late_batch() -> float:
         for split in SPLITS:
             with Path(scratch, f"{split}.bin").open("wb") as file:
                 file.truncate(18 * 10**9)
-                splits[split] = {"tokens": 9 * 10**9, "modified": os.fstat(file.fileno()).st_mtime_ns}
+                status = os.fstat(file.fileno())
+            splits[split] = {
+                "tokens": 9 * 10**9,
+                "modified": status.st_mtime_ns,
+                "changed": status.st_ctime_ns,
+            }
         write_json(Path(scratch, "manifest.json"), {"splits": splits})
         began = time.perf_counter()
         subprocess.run([sys.executable, "-c", FIRST_BATCH, scratch], check=True)

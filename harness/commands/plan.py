@@ -11,7 +11,7 @@ from harness.cost import Cost, Speed, billed_hours, output_bytes, requeues, runs
 from harness.errors import InputError
 from harness.evaluation.plan import still_to_download
 from harness.gpus import GPUS, Gpu, identify
-from harness.launch.inputs import Inputs
+from harness.launch.inputs import Inputs, TokenCounts
 from harness.launch.local import LocalMachine
 from harness.launch.profile import STAGES, ClusterProfile, labels_for
 from harness.launch.target import Target
@@ -75,6 +75,7 @@ class PricedRun:
     speed: Speed
     hours_left: float
     evaluation_hours: float
+    data: TokenCounts
     resources: Resources | None  # None without a cluster
     within_budget: bool | None = None  # None without a budget
 
@@ -94,6 +95,8 @@ class PricedRun:
             **planned.axes(),
             "steps": planned.spec.train.steps,
             "tokens": planned.spec.tokens,
+            "epochs": self.data.epochs(planned.spec),
+            "epochs_estimated": self.data.is_estimate,
             "non_positional_parameters": planned.parameters,
             "gpu_hours": self.speed.gpu_hours(planned),
             "remaining_gpu_hours": self.hours_left,
@@ -107,12 +110,14 @@ class PricedRun:
         } | ({} if self.within_budget is None else {"within_budget": self.within_budget})
 
     def as_row(self) -> dict[str, object]:
-        planned = self.planned
+        planned, epochs = self.planned, self.data.epochs(self.planned.spec)
+        mark = "about " if self.data.is_estimate else ""
         return {
             "run": planned.title,
             "parameters": count(planned.parameters),
             "steps": f"{planned.spec.train.steps:,}",
             "tokens": count(planned.spec.tokens),
+            "epochs": "unknown" if epochs is None else f"{mark}{epochs:,.2f}",
             "GPU-hours left": hours(self.hours_left),
             "wall clock": duration(3600 * self.wall_clock_hours),
             **({"requeues": self.requeues} if self.resources else {}),
@@ -135,6 +140,7 @@ def _priced(
     others: Sequence[Output],
     downstream: Downstream,
     pricing: Pricing,
+    inputs: Inputs,
 ) -> Iterator[PricedRun]:
     elsewhere = reusable(output, planned_runs, others)
     earlier = {planned.place: planned for folder in [*others, output] for planned in folder.planned_runs()}
@@ -154,6 +160,7 @@ def _priced(
             speed,
             speed.gpu_hours(planned, status.step) if action in ("new", "resume") else 0.0,
             _evaluation_hours(planned, elsewhere.get(planned.id, output.run(planned)), downstream, speed),
+            inputs.token_counts(planned),
             pricing.target.training_request(planned),
         )
 
@@ -167,12 +174,12 @@ def _against_budget(runs: Sequence[PricedRun], hours_left: float) -> list[Priced
 
 
 def _storage(
-    grid: Grid, output: Output, todo: Sequence[PlannedRun], at_once: int
+    inputs: Inputs, output: Output, todo: Sequence[PlannedRun], at_once: int
 ) -> Iterator[dict[str, Any]]:
     def entry(what: str, path: Path, peak: float, download: float = 0) -> dict[str, Any]:
         return {"what": what, "path": str(path), "peak_bytes": round(peak), "download_bytes": round(download)}
 
-    corpora = Inputs(grid.data, output).distinct(todo)
+    corpora = inputs.distinct(todo)
     for corpus in corpora:
         if download := corpus.download():
             yield entry(f"{corpus.name} download", download.folder, download.size, download.missing)
@@ -180,9 +187,9 @@ def _storage(
             notice([f"the size of {corpus.name} is unknown until `prepare` or `reproduce` has asked the hub"])
         size = bytes_under(corpus.folder) if corpus.ready else corpus.estimated_bytes()
         yield entry(f"{corpus.name} tokens", corpus.folder, size)
-    if any(corpus.recipe.tokenizer != "bytes" for corpus in corpora):
+    if any(corpus.data_settings.tokenizer != "bytes" for corpus in corpora):
         folder, size = places.cache() / "gpt2", 1.5e6
-        yield entry("GPT-2 tokenizer", folder, size, 0 if folder.exists() or grid.data.gpt2 else size)
+        yield entry("GPT-2 tokenizer", folder, size, 0 if folder.exists() or inputs.data.gpt2 else size)
     yield entry("runs and report", output.path, bytes_under(output.path) + output_bytes(todo, at_once))
 
 
@@ -264,7 +271,8 @@ def plan(
     expansion = grid.expand(output.final_loss)
     if cluster:
         cluster.check(expansion.planned_runs)
-    runs = list(_priced(once_each(expansion.planned_runs), output, others, downstream, pricing))
+    inputs = Inputs(grid.data, output)
+    runs = list(_priced(once_each(expansion.planned_runs), output, others, downstream, pricing, inputs))
     if budget is not None:
         runs = _against_budget(runs, output.gpu_hours_left(budget))
     # The runs that wait for a sweep have only provisional settings, so they count as not begun.
@@ -297,7 +305,8 @@ def plan(
         "name your GPU with --gpu, or measure it with `yuriibench doctor`"
         for name in pricing.unknown_gpu_types(expansion.planned_runs)
     )
-    storage = list(_storage(grid, output, todo, pricing.target.runs_at_once(len(todo))))
+    inputs.tell_about_size([*expansion.planned_runs, *expansion.awaited])
+    storage = list(_storage(inputs, output, todo, pricing.target.runs_at_once(len(todo))))
     layout = _layout(cluster, output, todo or expansion.planned_runs, downstream.datasets) if cluster else []
     evaluates = any(planned.spec.dataset in downstream.datasets for planned in expansion.planned_runs)
     downloads = still_to_download(downstream, grid.data) if evaluates else []

@@ -17,10 +17,13 @@ def _describe(corpus: Corpus) -> None:
     files.verify()
     counts = f"{files.count('train'):,} training and {files.count('validation'):,} validation tokens"
     print(harmless(f"{corpus.name}: {counts}, digest {files.digest}, in {corpus.folder}"))
-    # The first release did not record the names.
-    names, documents = files.manifest.get("files") or corpus.file_names(), files.documents()
+    if files.overlap:
+        print(f"{corpus.name}: {files.overlap}")
+    names, documents = files.manifest.get("files", {}), files.documents()
     if "validation" not in files.manifest["rows"]:
-        names["validation"] = f"{100 * corpus.recipe.validation_share:g}% held out of the training files"
+        names["validation"] = (
+            f"{100 * corpus.data_settings.validation_share:g}% held out of the training files"
+        )
     rows = [
         (split, f"{documents[split]:,}", f"{files.count(split):,}", names.get(split, "")) for split in SPLITS
     ]

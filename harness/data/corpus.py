@@ -1,5 +1,7 @@
 """The data sets to train on: where the text of each comes from, and where its token files go."""
 
+import itertools
+import math
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,12 +9,14 @@ from typing import Any, NamedTuple, Self
 
 from harness import places
 from harness.data import hub
-from harness.data.addresses import TEXT_BYTES_PER_TOKEN, HubPath, Source
-from harness.data.documents import estimated_text_bytes, format_of
+from harness.data.addresses import HubPath, Source
+from harness.data.documents import estimated_text_bytes, format_of, split_documents
+from harness.data.files import Splits
 from harness.data.hub import HubDataset
-from harness.data.sources import DataFiles, Splits, absolute, find_files, for_training
+from harness.data.rows import parquet_rows
+from harness.data.sources import DataFiles, absolute, find_files, for_training
 from harness.errors import InputError
-from harness.spec import DataSettings
+from harness.spec import BYTE_TOKENS, GPT2_TOKENS, DataSettings, token_count
 from harness.storage import bytes_under, digest_of
 from harness.terminal import notice
 
@@ -28,7 +32,7 @@ HUB_DATASETS = {
         tokens={"train": 473_992_236, "validation": 4_765_918},
         configuration="default",
         download_bytes=1.0e9,
-        total_tokens=4.8e8,
+        text_bytes={"train": 2.09e9, "validation": 2.1e7},
         shards=4,
     ),
     "openwebtext": HubDataset(
@@ -38,16 +42,18 @@ HUB_DATASETS = {
         rows={"train": 8_013_769},
         configuration="plain_text",
         download_bytes=24e9,
-        total_tokens=9.04e9,
+        text_bytes={"train": 3.98e10},
         shards=80,
     ),
 }
 DATASETS = (*HUB_DATASETS, EMBEDDED)
 
-# Raising a format's number gives its sources new token folders. That is needed when a fix changes their tokens.
-_READER_VERSIONS = {"text": 2, "tokens": 2}
-# The estimate of disk space assumes this value.
-_LONG_DOCUMENT_BYTES = 20_000
+# Raising this gives users' sources new token folders. That is needed when a fix to a reader changes any tokens.
+READER_VERSION = 3
+# Estimates take a document's length from this many, or assume these bytes before the text is downloaded.
+_SAMPLED_DOCUMENTS = 1000
+_USUAL_DOCUMENT_BYTES = 4000
+TEXT_BYTES_PER_TOKEN = 4.4  # Of GPT-2, on OpenWebText.
 
 
 class Download(NamedTuple):
@@ -59,7 +65,7 @@ class Download(NamedTuple):
 @dataclass(frozen=True)
 class Corpus:
     name: str
-    recipe: DataSettings
+    data_settings: DataSettings
     folder: Path  # The token files go here.
     origin: str  # Where the text comes from, for messages and the manifest.
     on_hub: HubDataset | None = None
@@ -70,16 +76,17 @@ class Corpus:
     gpt2: Path | None = None
 
     @classmethod
-    def locate(cls, name: str, recipe: DataSettings, source: Source | None = None) -> Self:
-        """Reads only file names, sizes and times. Nothing is downloaded or written.
+    def locate(cls, name: str, data_settings: DataSettings, source: Source | None = None) -> Self:
+        """Reads only what `stat` tells of each file. Nothing is downloaded or written.
 
         A hub address has no files and no size until it has been resolved, and must then be located again.
         """
-        held_out = recipe.validation == "held-out"
+        held_out = data_settings.validation == "held-out"
         on_hub, files, splits = None, None, None
         identity: Any
         if isinstance(source, HubPath):
-            identity = origin = str(source.pinned())
+            origin = str(source.pinned())
+            identity = [READER_VERSION, origin]
             if source.is_resolved:
                 files = for_training(source.files(), origin, held_out)
                 on_hub = source.dataset(files)
@@ -93,16 +100,20 @@ class Corpus:
             files.remarks["empty"] = [
                 file for file in files.used() if file.stat().st_size == 0 and file.is_file()
             ]
-            identity = _identity(splits)
+            identity = [READER_VERSION, fingerprint(splits)]
         elif name == EMBEDDED:
             splits, origin = embedded_corpus(), "the embedded corpus"
             identity = [file.name for file in splits["train"]]
         else:
             on_hub = HUB_DATASETS[name]
             identity = origin = f"{on_hub.repository}@{on_hub.revision}"
-        key = digest_of([identity, recipe.stored()])
-        folder = places.cache() / "tokens" / f"{name}-{recipe.tokenizer}-{key}"
-        return cls(name, recipe, folder, origin, on_hub, files, splits)
+        key = digest_of([identity, data_settings.stored()])
+        folder = places.cache() / "tokens" / f"{name}-{data_settings.tokenizer}-{key}"
+        return cls(name, data_settings, folder, origin, on_hub, files, splits)
+
+    @property
+    def recipe(self) -> DataSettings:
+        return self.data_settings
 
     @property
     def ready(self) -> bool:
@@ -129,20 +140,28 @@ class Corpus:
         if self.on_hub is None or self.ready or self._already_built():
             return None
         folder = hub.folder_of(self.on_hub)
-        size = self.on_hub.download_bytes / (self.on_hub.shards if self.recipe.documents else 1)
+        size = self.on_hub.download_bytes / (self.on_hub.shards if self.data_settings.documents else 1)
         return Download(folder, size, max(0, size - bytes_under(folder)))
 
     def _fetch_text(self) -> Splits:
         assert self.on_hub is not None, "resolve the address first"
-        recipe = self.recipe
-        splits = ["train"] if recipe.validation == "held-out" else list(self.on_hub.files)
+        splits = ["train"] if self.data_settings.validation == "held-out" else list(self.on_hub.files)
         if built := self._already_built():
             notice([f"{self.name} is read from your Hugging Face cache, in {built['train'][0].parent}"])
             return {split: built[split] for split in splits}
-        return {
-            split: hub.download_corpus(self.name, self.on_hub, split, recipe.documents, recipe.text_column)
-            for split in splits
-        }
+        return {split: self._download(self.on_hub, split) for split in splits}
+
+    def _download(self, dataset: HubDataset, split: str) -> list[Path]:
+        """Returns the files that hold the documents that are used of a split, and fetches any that are missing."""
+        wanted, column = self.data_settings.documents, self.data_settings.text_column
+        files: list[Path] = []
+        for file in hub.shards(self.name, dataset, split, needs_all=wanted is None):
+            if not files:  # This refuses a wrong column before the other files are downloaded.
+                next(split_documents([file], column), None)
+            files.append(file)
+            if wanted and (wanted := wanted - _documents_in(file, column, wanted)) <= 0:
+                break
+        return files
 
     def fetched(self, local_gpt2: Path | None = None) -> Self:
         """Downloads everything that tokenising needs, so that it can run without a network."""
@@ -151,7 +170,7 @@ class Corpus:
 
         splits = self.splits or self._fetch_text()
         token_files = [file for files in splits.values() if format_of(files[0]) == "tokens" for file in files]
-        gpt2 = fetch_gpt2(local_gpt2) if self.recipe.tokenizer != "bytes" or token_files else None
+        gpt2 = fetch_gpt2(local_gpt2) if self.data_settings.tokenizer != "bytes" or token_files else None
         if token_files:
             require_gpt2_tokens(token_files, load_tokenizer("gpt2", gpt2))
         return replace(self, splits=splits, gpt2=gpt2)
@@ -163,25 +182,44 @@ class Corpus:
             for split, paths in (self.splits or {}).items()
         }
 
-    def _estimated_text_bytes(self) -> float:
+    def _text_bytes(self, split: str) -> float:
+        """An estimate for the whole of one of the source's splits."""
         if self.on_hub:
-            return TEXT_BYTES_PER_TOKEN * self.on_hub.total_tokens
-        return sum(_text_bytes(file) for files in (self.splits or {}).values() for file in files)
+            return self.on_hub.text_bytes.get(split, 0)
+        return sum(map(_text_bytes, (self.splits or {}).get(split, [])))
 
     @property
     def far_too_small(self) -> bool:
         """Whether it is less than half the size of the paper's data set of its name."""
-        if self.known is None:
-            return False
-        return self._estimated_text_bytes() < TEXT_BYTES_PER_TOKEN * self.known.total_tokens / 2
+        return self.known is not None and self._text_bytes("train") < self.known.text_bytes["train"] / 2
+
+    def _used_text_bytes(self, split: str) -> float:
+        whole, limit = self._text_bytes(split), self.data_settings.documents
+        if not whole or not limit:
+            return whole
+        if self.on_hub:
+            rows = self.on_hub.rows.get(split, whole / _USUAL_DOCUMENT_BYTES)
+            return whole * min(1, limit / rows)
+        assert self.splits is not None
+        documents = split_documents(self.splits[split], self.data_settings.text_column)
+        lengths = [len(d.content) for d in itertools.islice(documents, min(limit, _SAMPLED_DOCUMENTS))]
+        unit = TEXT_BYTES_PER_TOKEN if format_of(self.splits[split][0]) == "tokens" else 1
+        return min(whole, limit * unit * sum(lengths) / max(1, len(lengths)))
+
+    def estimated_tokens(self) -> dict[str, float]:
+        """By split. Both are 0 for an address that has not been resolved."""
+        settings = self.data_settings
+        train, validation = self._used_text_bytes("train"), self._used_text_bytes("validation")
+        if settings.validation == "held-out" or not validation:
+            train, validation = train * (1 - settings.validation_share), train * settings.validation_share
+        # From single bytes to GPT-2, a token's length grows about as the logarithm of the vocabulary.
+        way_to_gpt2 = math.log(token_count(settings.tokenizer) / BYTE_TOKENS, GPT2_TOKENS / BYTE_TOKENS)
+        bytes_per_token = 1 + way_to_gpt2 * (TEXT_BYTES_PER_TOKEN - 1)
+        return {"train": train / bytes_per_token, "validation": validation / bytes_per_token}
 
     def estimated_bytes(self) -> float:
-        """A generous estimate of the size of its token files, in which a token takes 2 bytes."""
-        text_bytes = self._estimated_text_bytes()
-        if self.recipe.documents:  # The limit applies to each of the two splits.
-            text_bytes = min(text_bytes, 2 * self.recipe.documents * _LONG_DOCUMENT_BYTES)
-        tokens_per_byte = {"bytes": 1.0, "gpt2": 0.25}.get(self.recipe.tokenizer, 0.5)
-        return 2 * text_bytes * tokens_per_byte
+        """The size of its token files, in which a token takes 2 bytes, with a tenth to spare."""
+        return 1.1 * 2 * sum(self.estimated_tokens().values())
 
 
 def embedded_corpus() -> Splits:
@@ -191,18 +229,24 @@ def embedded_corpus() -> Splits:
     return {"train": sorted((Path(package.origin).parent / "data" / "speeches").glob("*.txt"))}
 
 
-def _identity(splits: Splits) -> dict[str, Any]:
-    """Hashing the text would mean reading all of it. The token digest still shows if two copies agree."""
-    formats = {format_of(files[0]) for files in splits.values()}
-    readers = {kind: version for kind, version in _READER_VERSIONS.items() if kind in formats}
-    return {split: [_fingerprint(file) for file in files] for split, files in splits.items()} | readers
+def fingerprint(splits: Splits) -> str:
+    """Changes whenever a file does, and reads none of them, so that a repeated command stays quick."""
+    return digest_of({split: [_stamp(file) for file in files] for split, files in splits.items()})
 
 
-def _fingerprint(path: Path) -> object:
+def _stamp(path: Path) -> object:
     if path.is_dir():  # `datasets` adds cache files to a saved folder whenever it is mapped or filtered.
-        return [_fingerprint(file) for file in sorted(path.iterdir()) if not file.name.startswith("cache-")]
+        return [_stamp(file) for file in sorted(path.iterdir()) if not file.name.startswith("cache-")]
+    # A program can set the modification time back after an edit, but not the change time.
     status = path.stat()
-    return str(path), status.st_size, status.st_mtime_ns
+    return str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _documents_in(file: Path, column: str, at_most: int) -> int:
+    if format_of(file) == "parquet":
+        return parquet_rows(file)
+    whole = (document for document in split_documents([file], column) if document.closed)
+    return sum(1 for _ in itertools.islice(whole, at_most))
 
 
 def _text_bytes(path: Path) -> float:

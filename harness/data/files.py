@@ -6,7 +6,8 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple
@@ -25,6 +26,8 @@ SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     "test": "test",
 }
+
+Splits = dict[str, list[Path]]
 
 
 class Record(NamedTuple):
@@ -69,6 +72,13 @@ def uncompressed_name(path: PurePath) -> PurePath:
 def splits_in(name: str) -> set[str]:
     """The splits that the words of a name give."""
     return {SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in SPLIT_WORDS}
+
+
+def missing_shards(files: Iterable[Path]) -> int:
+    """How many files are absent, by names such as train-00003-of-00080."""
+    numbered = ((file, re.match(r"(.*?)-\d+-of-(\d+)", file.name)) for file in files)
+    series = Counter((file.parent, match[1], int(match[2])) for file, match in numbered if match)
+    return sum(max(0, total - present) for (_, _, total), present in series.items())
 
 
 def decompressed(file: Any, name: PurePath) -> Any:

@@ -2,34 +2,41 @@
 
 import fnmatch
 import itertools
+import logging
 import os
+import re
 import ssl
-import urllib.request
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from harness import places
-from harness.data.documents import format_of, split_documents
-from harness.data.files import refuse_lfs_pointer
-from harness.data.rows import parquet_rows
-from harness.data.sources import Splits, missing_shards
+from harness.data.files import Splits, missing_shards, refuse_lfs_pointer
 from harness.errors import InputError
-from harness.storage import copy_file, read_json, require_space, write_json
+from harness.storage import copy_file, read_json, replacing, require_space, write_json
 from slurm.locks import locked
 
 GPT2_REPOSITORY = "openai-community/gpt2"
-TIMEOUT_SECONDS = 6
 _NO_PERMISSION = "permission is denied: if it exists and is private or gated, get access and set HF_TOKEN"
 _HTTP_CAUSES = {
     401: _NO_PERMISSION,
     403: _NO_PERMISSION,
     404: "it has no such repository, revision or file",
     407: "the proxy asks for credentials",
+    429: "its rate limit still holds after several waits: set HF_TOKEN to get a limit of your own",
 }
+_NO_ANSWER = "it does not answer, or the proxy that HTTPS_PROXY, HTTP_PROXY or ALL_PROXY names does not"
+# By name, because the client's versions take these classes from different packages.
+_CAUSES = {
+    "OfflineModeIsEnabled": "HF_HUB_OFFLINE is set",
+    "InvalidURL": "HF_ENDPOINT or a proxy variable is not a valid URL",
+    **dict.fromkeys(("ConnectError", "ConnectTimeout", "ReadTimeout"), _NO_ANSWER),
+}
+# A URL may have a password before its host, and a token or a signature in its query.
+_SECRET_IN_URL = re.compile(r"(?<=://)\S*@|\?\S*=\S*")
 
 
 @dataclass(frozen=True)
@@ -43,9 +50,9 @@ class HubDataset:
     tokens: Mapping[str, int] = field(default_factory=dict)
     # The name under which `datasets` caches these files, if we can read them from that cache.
     configuration: str | None = None
-    # The rest serves only to estimate disk space, and the two sizes are approximate.
+    # The rest serves only for estimates, and the sizes are approximate.
     download_bytes: float = 0
-    total_tokens: float = 0
+    text_bytes: Mapping[str, float] = field(default_factory=dict)  # By split.
     shards: int = 1
 
     @property
@@ -53,13 +60,12 @@ class HubDataset:
         return {split: pattern for split, pattern in self.files.items() if isinstance(pattern, str)}
 
 
-def _uses_proxy(endpoint: str) -> bool:
-    url = urlsplit(endpoint)
-    is_set = bool({url.scheme, "all"} & set(urllib.request.getproxies()))
-    return is_set and not urllib.request.proxy_bypass(url.hostname or "")
+class Entry(NamedTuple):
+    size: int
+    blob: str  # Git's hash of the file's content.
 
 
-def _cause(error: BaseException, endpoint: str) -> str:
+def _cause(error: BaseException) -> str:
     """The client wraps the real cause in errors of its own, whose classes differ between its versions."""
     chain = [error]
     while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
@@ -73,43 +79,66 @@ def _cause(error: BaseException, endpoint: str) -> str:
             return f"the proxy refused the connection: {link}"
         if isinstance(link, PermissionError):
             return f"permission is denied on this machine: {link}"
-    if any(type(link).__name__ in ("ConnectError", "ConnectTimeout", "ReadTimeout") for link in chain):
-        if _uses_proxy(endpoint):
-            return "there is no answer through the proxy that HTTPS_PROXY, HTTP_PROXY or ALL_PROXY names"
-        return "it does not answer"
-    return str(error).strip().partition("\n")[0]
+    named = (_CAUSES.get(type(link).__name__) for link in chain)
+    return next(filter(None, named), str(error).strip().partition("\n")[0])
 
 
-@cache
-def _why_unreachable(endpoint: str) -> str | None:
-    """The client's other calls wait for minutes, or for ever, where a firewall drops packets."""
-    from huggingface_hub import get_session
-
-    try:
-        get_session().head(endpoint, timeout=TIMEOUT_SECONDS)
-    except Exception as error:
-        return _cause(error, endpoint)
-    return None
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _SECRET_IN_URL.sub("", record.getMessage()), ()
+    return True
 
 
 @contextmanager
 def online(repository: str, remedy: str) -> Iterator[None]:
     """Turns any failure to reach the repository into one message that ends with the remedy."""
-    # Without this, the client writes into the home folder.
-    os.environ.setdefault("HF_XET_CACHE", str(places.cache() / "hub" / "xet"))
-    from huggingface_hub import constants
+    from huggingface_hub import logging as client_logging
 
-    def failure(cause: str) -> InputError:
-        return InputError(f"cannot download {repository} from the Hugging Face hub ({cause}). {remedy}")
-
-    if cause := "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else _why_unreachable(constants.ENDPOINT):
-        raise failure(cause)
+    # The client tells of each retry and each wait for a rate limit, and names the whole URL.
+    for handler in client_logging.get_logger().handlers:
+        handler.addFilter(_hide_secrets)
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        raise failure(_cause(error, constants.ENDPOINT)) from None
+        cause = _SECRET_IN_URL.sub("", _cause(error))
+        raise InputError(
+            f"cannot download {repository} from the Hugging Face hub ({cause}). {remedy}"
+        ) from None
+
+
+def _headers() -> dict[str, str]:
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    return build_hf_headers()  # They carry the user's token.
+
+
+def _api(path: str) -> Iterator[Any]:
+    """Yields each page of the answer. Some methods of `HfApi` have no timeout, and some fail at a rate limit."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
+
+    url: str | None = f"{constants.ENDPOINT}/api/datasets/{path}"
+    while url:
+        timeout, headers = constants.HF_HUB_ETAG_TIMEOUT, _headers()
+        response = http_backoff("GET", url, headers=headers, timeout=timeout, retry_on_exceptions=())
+        hf_raise_for_status(response)
+        yield response.json()
+        url = response.links.get("next", {}).get("url")
+
+
+def commit_of(repository: str, revision: str) -> str:
+    return str(next(_api(f"{repository}/revision/{quote(revision, safe='')}"))["sha"])
+
+
+def list_files(repository: str, commit: str) -> dict[str, Entry]:
+    entries = itertools.chain.from_iterable(_api(f"{repository}/tree/{commit}?recursive=true"))
+    files = {
+        entry["path"]: Entry(entry["size"], entry["oid"]) for entry in entries if entry["type"] == "file"
+    }
+    if outside := [name for name in files if name.startswith("/") or ".." in name.split("/")]:
+        raise ValueError(f"it lists {outside[0]}, which would be written outside our cache")
+    return files
 
 
 def fetch(
@@ -126,14 +155,20 @@ def fetch(
     A file in the user's Hugging Face cache is copied, so that our cache alone is enough on another machine.
     """
     for name in (name for name in names if not (folder / name).exists()):
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import hf_hub_url, try_to_load_from_cache
+        from huggingface_hub.file_download import http_get
 
         cached = try_to_load_from_cache(repository, name, repo_type=repo_type, revision=revision)
         if isinstance(cached, str):
             copy_file(Path(cached), folder / name)
-        else:
-            with online(repository, remedy), locked(folder / "lock"):
-                hf_hub_download(repository, name, repo_type=repo_type, revision=revision, local_dir=folder)
+            continue
+        with online(repository, remedy), locked(folder / "lock"):
+            if (folder / name).exists():  # Another process fetched it while we waited.
+                continue
+            # `hf_hub_download` hands large files to the xet client, which hangs in silence behind a firewall.
+            url = hf_hub_url(repository, name, repo_type=repo_type, revision=revision)
+            with replacing(folder / name) as draft, draft.open("wb") as file:
+                http_get(url, file, headers=_headers(), displayed_filename=name)
 
 
 def local_copy_remedy(name: str) -> str:
@@ -188,9 +223,7 @@ def _list_repository(dataset: HubDataset, remedy: str) -> dict[str, list[str]]:
     if cached := _whole_splits(snapshot, dataset.layout):
         return {split: [str(f.relative_to(snapshot)) for f in files] for split, files in cached.items()}
     with online(dataset.repository, remedy):
-        from huggingface_hub import list_repo_files
-
-        names = sorted(list_repo_files(dataset.repository, repo_type="dataset", revision=dataset.revision))
+        names = sorted(list_files(dataset.repository, dataset.revision))
         splits = {split: fnmatch.filter(names, pattern) for split, pattern in dataset.layout.items()}
         if not all(splits.values()):
             raise FileNotFoundError(f"it lacks files named {' or '.join(dataset.layout.values())}")
@@ -224,24 +257,3 @@ def shards(name: str, dataset: HubDataset, split: str, needs_all: bool = False) 
             missing.remove(file)
         refuse_lfs_pointer(folder / file)
         yield folder / file
-
-
-def _documents_in(file: Path, column: str, at_most: int) -> int:
-    if format_of(file) == "parquet":
-        return parquet_rows(file)
-    whole = (document for document in split_documents([file], column) if document.closed)
-    return sum(1 for _ in itertools.islice(whole, at_most))
-
-
-def download_corpus(
-    name: str, dataset: HubDataset, split: str, wanted: int | None, column: str
-) -> list[Path]:
-    """Returns the files that hold a split, or its first `wanted` documents, and fetches any that are missing."""
-    files: list[Path] = []
-    for file in shards(name, dataset, split, needs_all=wanted is None):
-        if not files:  # This refuses a wrong column before the other files are downloaded.
-            next(split_documents([file], column), None)
-        files.append(file)
-        if wanted and (wanted := wanted - _documents_in(file, column, wanted)) <= 0:
-            break
-    return files

@@ -1,7 +1,8 @@
 """Reads GPT-2 tokens that other tools wrote, such as nanoGPT and llm.c, and checks that they are GPT-2's."""
 
 import io
-from collections import Counter
+import itertools
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ _EDGE_TOKENS = 8
 class _Layout(NamedTuple):
     dtype: np.dtype[Any]
     length: int | None = None  # Known only if the file has a header.
+    is_llmc: bool = False
 
 
 _NANOGPT = _Layout(np.dtype("<u2"))
@@ -60,7 +62,7 @@ def _layout(file: io.BufferedReader, path: Path) -> _Layout:
         )
     if tuple(words[:2]) == _LLMC_GPT2 and len(words) > 2:
         file.read(_LLMC_HEADER_BYTES)
-        return _Layout(np.dtype("<u2"), int(words[2]))
+        return _Layout(np.dtype("<u2"), int(words[2]), is_llmc=True)
     # Nothing states the width. But if these were 16-bit tokens, every second one would be "!", which is 0.
     if len(words) > 1 and words.any() and words.max() < 1 << 18:
         return _Layout(np.dtype("<u4" if words[1::2].any() else "<u8"))
@@ -73,7 +75,7 @@ def _chunks(path: Path) -> Iterator[tuple[str, Tokens]]:
             f"{path} has a meta.pkl beside it, so its tokens are not GPT-2's: pass the text instead"
         )
     with open_bytes(path) as file:
-        (dtype, count), offset = _layout(file, path), 0
+        (dtype, count, _), offset = _layout(file, path), 0
         while data := file.read(dtype.itemsize * _PASSAGE_TOKENS):
             where, width = f"{path}, from token {offset:,}", f"{8 * dtype.itemsize}-bit"
             if len(data) % dtype.itemsize:
@@ -110,17 +112,24 @@ def read_shards(files: Sequence[Path]) -> Iterator[Record]:
     """nanoGPT's files are taken as they are. Other tools cut one stream of tokens into shards."""
     pieces = (piece for file in files for piece in read(file))
     with open_bytes(files[0]) as file:
-        return pieces if _layout(file, files[0]) == _NANOGPT else _joined(pieces)
+        layout = _layout(file, files[0])
+    if layout == _NANOGPT:
+        return pieces
+    first = next(pieces, None)
+    # If an end-of-text also ends the stream, the first document is just empty. In llm.c's shards it always leads.
+    if (
+        first
+        and not len(first.content)
+        and (layout.is_llmc or not any(last.closed for last in deque(read(files[-1]), 1)))
+    ):
+        return _joined(itertools.chain(pieces, [first]))  # The end-of-text that leads moves to the end.
+    return _joined(itertools.chain([first] if first else [], pieces))
 
 
 def _joined(pieces: Iterable[Record]) -> Iterator[Record]:
-    """Joins a document that two shards share. An end-of-text that leads each document moves behind it."""
+    """Joins a document that two shards share."""
     begun: Record | None = None
-    end_of_text_leads = False
-    for number, piece in enumerate(pieces):
-        if number == 0 and not len(piece.content):
-            end_of_text_leads = True
-            continue
+    for piece in pieces:
         if begun and len(begun.content) >= _PASSAGE_TOKENS:
             yield begun
         elif begun:
@@ -129,7 +138,7 @@ def _joined(pieces: Iterable[Record]) -> Iterator[Record]:
         if piece.closed:
             yield piece
     if begun:
-        yield begun._replace(closed=end_of_text_leads)
+        yield begun
 
 
 def changed_share(tokens: Tokens, gpt2: Tokenizer) -> float:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from harness.data.files import LONGEST_DOCUMENT, Reading, Record, lines, open_bytes, too_long, unreadable
 from harness.errors import InputError
@@ -70,55 +70,43 @@ def read_json(path: Path, reading: Reading) -> Iterator[Record]:
             yield Record(f"{path}, line {number}", _parse_json(line, path, number))
 
 
-class _CsvHeader(NamedTuple):
-    line: int
-    names: list[str]
-    delimiter: str
-    space_after_delimiter: bool
+class _OneColumn(csv.excel):
+    delimiter = "\x1f"  # An unused character keeps unquoted commas in the text.
 
 
-def _delimiter(header: str, column: str) -> str:
-    sniffer = csv.Sniffer()
-    # Another name may hold a delimiter, as "label (0|1)" does. The one that sets the column apart comes first.
-    sniffer.preferred = sorted(",;\t|", key=lambda delimiter: not named(column, header.split(delimiter)))
-    with suppress(csv.Error):
-        return sniffer.sniff(header, "".join(sniffer.preferred)).delimiter
-    # A single column has no delimiter. An unused character keeps unquoted commas in the text.
-    return "\x1f"
-
-
-def _csv_header(path: Path, column: str) -> _CsvHeader:
-    """Finds the first row that names the column. A title may stand above it."""
+def _csv_header(path: Path, column: str) -> tuple[int, list[str], type[csv.Dialect]]:
+    """Finds the line, the names and the dialect of the first row that names the column. A title may stand above."""
     head = list(itertools.islice(lines(path), _CSV_HEADER_WITHIN_LINES))
     for number, line in head:
-        delimiter = _delimiter(line[:1000].rstrip("\n"), column)
-        names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        if named(column, names):
-            return _CsvHeader(number, names, delimiter, f"{delimiter} " in line)
+        with suppress(csv.Error):
+            is_alone = named(column, [line.replace('"', "")])
+            dialect = _OneColumn if is_alone else csv.Sniffer().sniff(line[:1000], ",;\t|")
+            names = next(csv.reader([line], dialect, quotechar='"', skipinitialspace=True))
+            if named(column, names):
+                return number, names, dialect
     first = next((line.strip()[:80] for _, line in head if line.strip()), None)
-    found = f"its first line is {first!r}. Name another with data.text_column" if first else "it is empty"
+    advice = "Name another with data.text_column, or put quotes around a name that holds a delimiter"
+    found = f"its first line is {first!r}. {advice}" if first else "it is empty"
     raise InputError(f"{path}, line 1: no header names a column `{column}`; {found}")
 
 
 def read_csv(path: Path, reading: Reading) -> Iterator[Record]:
     csv.field_size_limit(LONGEST_DOCUMENT)
-    header = _csv_header(path, reading.column)
-    body = (line for number, line in lines(path) if number > header.line)
-    rows = csv.reader(
-        body, delimiter=header.delimiter, strict=True, skipinitialspace=header.space_after_delimiter
-    )
-    names, start = header.names, header.line + 1
+    header_line, names, dialect = _csv_header(path, reading.column)
+    body = (line for number, line in lines(path) if number > header_line)
+    # A header cannot show how its rows are quoted, so that is as in the standard.
+    rows, start = csv.reader(body, dialect, quotechar='"', doublequote=True, strict=True), header_line + 1
     if len(named(reading.column, names)) > 1:
-        raise InputError(f"{path}, line {header.line}: several columns are named `{reading.column}`")
+        raise InputError(f"{path}, line {header_line}: several columns are named `{reading.column}`")
     try:
         for cells in rows:
-            where, start = f"{path}, line {start}", header.line + rows.line_num + 1
+            where, start = f"{path}, line {start}", header_line + rows.line_num + 1
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise InputError(
                     f"{where}: {len(cells)} cells under {len(names)} names; put quotes around the text"
                 )
-            # Files that were concatenated repeat their header.
-            if cells != names and any(cell.strip() for cell in cells):
+            # Concatenated files repeat their header, and spreadsheets save blank rows. But "" is an empty document.
+            if cells != names and (any(cell.strip() for cell in cells) or cells == [""]):
                 yield Record(where, dict(zip(names, cells, strict=False)))
     except csv.Error as error:
         raise InputError(f"{path}, line {start}: {error}; check its quotes") from None

@@ -1,22 +1,18 @@
 """Sorts the files at a path that a user gave into splits, and says why any file is left out."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.data.documents import ENDINGS, MANY_FILES, format_by_name, format_of
-from harness.data.files import SPLIT_WORDS, is_compressed, splits_in, uncompressed_name
+from harness.data.files import SPLIT_WORDS, is_compressed, missing_shards, splits_in, uncompressed_name
 from harness.data.texts import INNER_ARCHIVE
 from harness.errors import InputError
-
-Splits = dict[str, list[Path]]
 
 _NOT_DATA = re.compile(
     r"readme|licen[cs]e|dataset_(infos?|dict)\.json|meta(data)?\.|manifest\.json|state\.json$", re.IGNORECASE
 )
-_SHARD_NUMBERS = re.compile(r"-\d+-of-(\d+)")
 
 
 @dataclass
@@ -211,15 +207,6 @@ def require_one_format(found: DataFiles, split: str, files: Sequence[Path]) -> N
             f"{found.root} holds {split} data in two formats, {first} and {second}, perhaps the same data "
             "twice: point to one file, or keep one format in the folder"
         )
-
-
-def missing_shards(files: Iterable[Path]) -> int:
-    """How many files are absent, by names such as train-00003-of-00080."""
-    series: dict[tuple[Path, str, int], int] = defaultdict(int)
-    for file in files:
-        if match := _SHARD_NUMBERS.search(file.name):
-            series[file.parent, file.name[: match.start()], int(match[1])] += 1
-    return sum(max(0, total - present) for (_, _, total), present in series.items())
 
 
 def _validation_by_a_word(root: Path, train: Sequence[Path], validation: Sequence[Path]) -> list[Path]:

@@ -3,7 +3,8 @@
 import io
 import re
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -43,20 +44,30 @@ def has_ending(path: PurePath, endings: tuple[str, ...]) -> bool:
 
 
 def _between_separators(name: str, numbered: Lines) -> Iterator[Record]:
+    """A separator ends a document, even an empty one. Text without any is one document, even if it is empty."""
     parts: list[str] = []
-    start, length = 1, 0
+    start, length, is_separated = 1, 0, False
     for number, line in numbered:
         *endings, rest = line.split(SEPARATOR)
         for ending in endings:
-            if text := "".join([*parts, ending]).strip():
-                yield Record(f"{name}, line {start}", text)
-            parts, start, length = [], number, 0
+            yield Record(f"{name}, line {start}", "".join([*parts, ending]).strip())
+            parts, start, length, is_separated = [], number, 0, True
         parts.append(rest)
         length += len(rest)
         if length > LONGEST_DOCUMENT:
             raise too_long(f"{name}, line {start}")
-    if text := "".join(parts).strip():
+    if (text := "".join(parts).strip()) or not is_separated:
         yield Record(f"{name}, line {start}", text)
+
+
+def _separated(name: str, read: Callable[[], Lines]) -> Iterator[Record]:
+    """In a text that begins with a separator and does not end with one, a separator leads each document."""
+    documents = _between_separators(name, read())
+    first = next(documents)
+    last_line = () if first.content else deque((line for _, line in read() if line.strip()), maxlen=1)
+    if all(line.rstrip().endswith(SEPARATOR) for line in last_line):
+        yield first
+    yield from documents
 
 
 def _passages(name: str, numbered: Lines) -> Iterator[Record]:
@@ -67,8 +78,7 @@ def _passages(name: str, numbered: Lines) -> Iterator[Record]:
             yield Record(f"{name}, line {start}", passage, closed=False)
             text, start = text[len(passage) :], number
         text += line if text else line.lstrip()
-    if text := text.rstrip():
-        yield Record(f"{name}, line {start}", text)
+    yield Record(f"{name}, line {start}", text.rstrip())
 
 
 def _is_continuous(path: Path, reading: Reading) -> bool:
@@ -81,8 +91,9 @@ def _is_continuous(path: Path, reading: Reading) -> bool:
 
 
 def read_text(path: Path, reading: Reading) -> Iterator[Record]:
-    cut = _passages if _is_continuous(path, reading) else _between_separators
-    return cut(str(path), lines(path))
+    if _is_continuous(path, reading):
+        return _passages(str(path), lines(path))
+    return _separated(str(path), lambda: lines(path))
 
 
 def read_archive(path: Path, _: Reading) -> Iterator[Record]:
@@ -120,4 +131,4 @@ def _member(
     # A member of a stream cannot be read as text in place. No character takes more than 4 bytes.
     if len(data := content.read(4 * LONGEST_DOCUMENT + 1)) > 4 * LONGEST_DOCUMENT:
         raise too_long(where)
-    return _between_separators(where, lines_in(io.BufferedReader(io.BytesIO(data)), where))
+    return _separated(where, lambda: lines_in(io.BufferedReader(io.BytesIO(data)), where))

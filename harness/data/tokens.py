@@ -4,13 +4,12 @@ import mmap
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from harness import places
 from harness.data.batches import TrainingBatches
-from harness.data.documents import format_of
 from harness.data.tokenizers import Tokens
 from harness.errors import InputError
 from harness.spec import RunSpec, token_count
@@ -18,13 +17,33 @@ from harness.storage import Damaged, digest_of, file_digest, read_json, write_js
 from harness.terminal import progress
 
 SPLITS = ("train", "validation")
-# A larger file is hashed only if its modification time has changed, so that a run need not read 18 GB to start.
+# A larger file is hashed only if something has written to it, so that a run need not read 18 GB to start.
 ALWAYS_HASHED_BYTES = 1 << 28
+# A source is refused if more than this share of its validation text is training text too.
+MOST_OVERLAP = 0.1
+
+
+class Overlap(NamedTuple):
+    """The validation documents that are training documents too."""
+
+    documents: int
+    share: float  # Of the validation text. Repeated headings are many, but hardly move the loss.
+    is_papers_data: bool  # The paper's protocol stands whatever the overlap.
+
+    def __str__(self) -> str:
+        return (
+            f"{self.documents:,} validation document(s), or {self.share:.1%} of the validation text, are training "
+            "documents too"
+        )
+
+
+def _times(path: Path) -> dict[str, int]:
+    """A program can set the modification time back after an edit, but not the change time."""
+    return {"modified": path.stat().st_mtime_ns, "changed": path.stat().st_ctime_ns}
 
 
 def describe_split(path: Path) -> dict[str, Any]:
-    status = path.stat()
-    return {"tokens": status.st_size // 2, "sha256": file_digest(path), "modified": status.st_mtime_ns}
+    return {"tokens": path.stat().st_size // 2, **_times(path), "sha256": file_digest(path)}
 
 
 class TokenFiles:
@@ -52,6 +71,11 @@ class TokenFiles:
     def complete(self) -> bool:
         """Whether this is the whole of one of the paper's data sets."""
         return bool(self.manifest["complete"])
+
+    @property
+    def overlap(self) -> Overlap | None:
+        """None if it was not counted when the files were made."""
+        return Overlap(**self.manifest["overlap"]) if "overlap" in self.manifest else None
 
     def count(self, split: str) -> int:
         return int(self.manifest["splits"][split]["tokens"])
@@ -89,14 +113,22 @@ class TokenFiles:
         path, recorded = self.folder / f"{split}.bin", self.manifest["splits"][split]
         if not path.exists() or (status := path.stat()).st_size != 2 * recorded["tokens"]:
             return False
-        touched = status.st_mtime_ns != recorded["modified"]
+        times = _times(path)
+        touched = recorded | times != recorded
         if (touched or status.st_size <= ALWAYS_HASHED_BYTES) and file_digest(path) != recorded["sha256"]:
             return False
-        if touched:  # The file was copied. Recording its new time saves the next run from hashing it.
-            recorded["modified"] = status.st_mtime_ns
+        if touched:  # The file was copied. Recording its new times saves the next run from hashing it.
+            recorded |= times
             with suppress(OSError):  # The cache may be read-only.
                 write_json(self.folder / "manifest.json", self.manifest)
         return True
+
+    def require_separate_splits(self) -> None:
+        if (overlap := self.overlap) and overlap.share > MOST_OVERLAP and not overlap.is_papers_data:
+            raise InputError(
+                f"{self.manifest['origin']} cannot be validated on: {overlap}, so the validation loss would reward "
+                "memorising. Remove the duplicates, such as a copy of a shard, or give a validation file that has none"
+            )
 
     def require_length(self, context: int) -> None:
         for split, needed in (("train", 2 * context), ("validation", context + 1)):
@@ -130,20 +162,6 @@ def required_tokens(digest: str | None, run: str, other_remedy: str = "") -> Tok
         f"the token files of {run} are not in {places.cache()}: make them again with `yuriibench prepare` and "
         f"the run's options{other_remedy}"
     )
-
-
-def first_release_tokens(digest: str, source: Path) -> TokenFiles | None:
-    """The token files with this digest, if the first release made them of a source that has not changed since.
-
-    That release misread some sources, so reading them again may give other tokens.
-    """
-    for files in cached_copies(digest):
-        if "files" not in files.manifest and files.manifest["origin"] == str(source.resolve()):
-            made = (files.folder / "manifest.json").stat().st_mtime_ns
-            data = (path for path in (source, *source.rglob("*")) if path.is_file() and format_of(path))
-            if all(path.stat().st_mtime_ns <= made for path in data):
-                return files
-    return None
 
 
 def first_different_batch(a: RunSpec, a_files: TokenFiles, b: RunSpec, b_files: TokenFiles) -> int | None:

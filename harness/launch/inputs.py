@@ -1,27 +1,51 @@
 """Finds, downloads and checks the token files that a set of runs needs."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from harness import places
 from harness.data import hub
-from harness.data.addresses import HubPath
-from harness.data.corpus import Corpus
+from harness.data.addresses import HubPath, Source, parse_source
+from harness.data.corpus import READER_VERSION, Corpus
+from harness.data.documents import format_of
+from harness.data.sources import absolute
 from harness.errors import InputError
 from harness.reporting.protocol import departures
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
-from harness.spec import DataSettings
+from harness.spec import DataSettings, RunSpec
 from harness.suites.planned import PlannedRun
 from harness.suites.selection import DataPaths
-from harness.terminal import notice, say
+from harness.terminal import count, notice, say
+
+if TYPE_CHECKING:
+    from harness.data.tokens import TokenFiles
 
 
-def _first_data_digest(output: Output, name: str, recipe: DataSettings) -> str | None:
-    """The digest of the token files on which the folder's runs of this data set and recipe began."""
-    alike = (p for p in output.planned_runs() if (p.spec.dataset, p.spec.data) == (name, recipe))
-    return next(filter(None, (output.run(planned).data_digest() for planned in alike)), None)
+class TokenCounts(NamedTuple):
+    train: float
+    validation: float
+    is_estimate: bool  # They are exact once the token files exist.
+
+    def epochs(self, spec: RunSpec) -> float | None:
+        """None if not even an estimate can be had."""
+        return spec.tokens / self.train if self.train else None
+
+
+def made_by_older_reader(files: "TokenFiles", source: Source) -> bool:
+    """Whether another version of the readers made these files of this source, which has not changed since."""
+    if files.manifest.get("reader") == READER_VERSION:
+        return False
+    if isinstance(source, HubPath):
+        return bool(files.manifest["origin"] == str(source.pinned()))
+    if files.manifest["origin"] != str(absolute(source)):
+        return False
+    began = min(path.stat().st_mtime_ns for path in files.folder.iterdir())
+    # A folder's time shows that a file was removed from it.
+    paths = (path for path in (source, *source.rglob("*")) if path.is_dir() or format_of(path))
+    return all(path.stat().st_ctime_ns <= began for path in paths)
 
 
 class Inputs:
@@ -29,43 +53,42 @@ class Inputs:
         """With `output`, its runs keep the token files that they began on. A notice names `shown_files` files."""
         self.data, self.output, self.shown_files = data, output, shown_files
         self._corpora: dict[tuple[str, DataSettings], Corpus] = {}
-        # By token folder. A job that plans a later round finds these here, and so needs no network.
+        self._counts: dict[Path, TokenCounts] = {}
+        # A job that plans a later round finds what was resolved and downloaded here, and so needs no network.
+        self._resolved: set[str] = set()
         self._fetched: dict[Path, Corpus] = {}
         self._told: set[str] = set()
 
     def of(self, planned: PlannedRun) -> Corpus:
-        name, recipe = planned.spec.dataset, planned.spec.data
-        if (name, recipe) not in self._corpora:
-            kept = self._kept_tokens(name, recipe)
-            self._corpora[name, recipe] = kept or Corpus.locate(name, recipe, self.data.corpora.get(name))
-        return self._corpora[name, recipe]
+        key = planned.spec.dataset, planned.spec.data
+        if key not in self._corpora:
+            source = self.data.corpora.get(planned.spec.dataset)
+            kept = self._kept_tokens(*key, source) if source else None
+            self._corpora[key] = kept or Corpus.locate(*key, source)
+        return self._corpora[key]
 
-    def _kept_tokens(self, name: str, recipe: DataSettings) -> Corpus | None:
-        """The token files that the output folder's runs began on, if they are used in place of the source.
+    def _began_on(self, name: str, data_settings: DataSettings) -> Iterator["TokenFiles"]:
+        """The cache's copies of the token files on which the output folder's runs of this data began."""
+        if (output := self.output) is None:
+            return
+        alike = (p for p in output.planned_runs() if (p.spec.dataset, p.spec.data) == (name, data_settings))
+        if digest := next(filter(None, (output.run(planned).data_digest() for planned in alike)), None):
+            from harness.data.tokens import cached_copies
 
-        That is so if --data names their folder, or if the first release made them, since today's readers might
-        make other ones.
-        """
-        source = self.data.corpora.get(name)
-        if self.output is None or not isinstance(source, Path):
-            return None
-        from harness.data.tokens import cached_copies, first_release_tokens
+            yield from cached_copies(digest)
 
-        if (digest := _first_data_digest(self.output, name, recipe)) is None:
-            return None
-        for copy in cached_copies(digest):
-            if copy.folder.resolve() == source.resolve():
-                return Corpus(name, recipe, copy.folder, copy.manifest["origin"])
-        if (files := first_release_tokens(digest, source)) is None:
-            return None
-        with suppress(InputError):
-            if Corpus.locate(name, recipe, source).folder == files.folder:
-                return None
-        self._tell(
-            f"the runs in {self.output.shown} keep the token files that an earlier release made of {source}. "
-            "That release misread some sources: to read this one anew, use another --out"
-        )
-        return Corpus(name, recipe, files.folder, files.manifest["origin"])
+    def _kept_tokens(self, name: str, data_settings: DataSettings, source: Source) -> Corpus | None:
+        """Runs keep the token files that they began on if --data names their folder, or their unchanged source."""
+        for files in self._began_on(name, data_settings):
+            is_named = isinstance(source, Path) and files.folder.resolve() == source.resolve()
+            if is_named or made_by_older_reader(files, source):
+                if not is_named:
+                    self._tell(
+                        f"these runs keep the token files that an earlier release made of {source}. To read it "
+                        "anew and check it for duplicates, use another --out"
+                    )
+                return Corpus(name, data_settings, files.folder, files.manifest["origin"])
+        return None
 
     def _tell(self, text: str) -> None:
         if text not in self._told:
@@ -74,9 +97,24 @@ class Inputs:
 
     def _resolve_addresses(self, planned_runs: Sequence[PlannedRun]) -> None:
         for name in dict.fromkeys(planned.spec.dataset for planned in planned_runs):
-            if isinstance(source := self.data.corpora.get(name), HubPath) and not source.is_resolved:
+            if isinstance(source := self.data.corpora.get(name), HubPath) and name not in self._resolved:
                 source.resolve(name)
+                self._resolved.add(name)
                 self._corpora = {key: c for key, c in self._corpora.items() if c.name != name}
+
+    def _refuse_another_commit(self, corpus: Corpus) -> None:
+        """The tokens' digest would show it too, but only after the download."""
+        if not isinstance(source := self.data.corpora.get(corpus.name), HubPath):
+            return
+        for files in self._began_on(corpus.name, corpus.data_settings):
+            began = parse_source(files.manifest["origin"])
+            if isinstance(began, HubPath) and replace(began, revision=source.revision) == source:
+                if began == source.pinned():
+                    return
+                raise InputError(
+                    f"{source} has changed since these runs began. To go on with the text that they began on, "
+                    f"pass --data {corpus.name}={began}. To train on the new text, use another --out"
+                )
 
     def _tell_about_files(self, corpus: Corpus) -> None:
         for text in corpus.files.notices(self.shown_files) if corpus.files else ():
@@ -91,6 +129,35 @@ class Inputs:
     def distinct(self, planned_runs: Iterable[PlannedRun]) -> list[Corpus]:
         return list({corpus.folder: corpus for corpus in map(self.of, planned_runs)}.values())
 
+    def token_counts(self, planned: PlannedRun) -> TokenCounts:
+        corpus = self.of(planned)
+        known = self._counts.get(corpus.folder)
+        if corpus.ready and (known is None or known.is_estimate):
+            from harness.data.tokens import TokenFiles
+
+            files = TokenFiles(corpus.folder)
+            known = TokenCounts(files.count("train"), files.count("validation"), is_estimate=False)
+        self._counts[corpus.folder] = known or TokenCounts(**corpus.estimated_tokens(), is_estimate=True)
+        return self._counts[corpus.folder]
+
+    def tell_about_size(self, planned_runs: Sequence[PlannedRun]) -> None:
+        """Says which runs repeat their training text, and which validate on less than they ask for."""
+        for corpus in self.distinct(planned_runs):
+            own = [planned for planned in planned_runs if self.of(planned).folder == corpus.folder]
+            tokens, specs = self.token_counts(own[0]), [planned.spec for planned in own]
+            about = "an estimated " if tokens.is_estimate else ""
+            if (epochs := max(tokens.epochs(spec) or 0 for spec in specs)) > 1:
+                self._tell(
+                    f"{corpus.name} has {about}{count(round(tokens.train))} training tokens, so runs make up to "
+                    f"{epochs:,.2f} passes over them (epochs)"
+                )
+            wanted = max(spec.eval.tokens for spec in specs)
+            if 0 < tokens.validation < wanted:
+                self._tell(
+                    f"{corpus.name} has {about}{tokens.validation:,.0f} validation tokens, which is fewer than the "
+                    f"{wanted:,} that eval.tokens asks for"
+                )
+
     def fetch(self, planned_runs: Sequence[PlannedRun]) -> list[Corpus]:
         """Downloads the corpora that have no token files yet, checks that they hold text, and returns them."""
         from harness.data.preparation import check_readable
@@ -102,6 +169,7 @@ class Inputs:
         missing = [corpus for corpus in corpora if not corpus.ready]
         new = [corpus for corpus in missing if corpus.folder not in self._fetched]
         for corpus in new:
+            self._refuse_another_commit(corpus)
             check_readable(corpus)
         self._fetched |= {corpus.folder: corpus.fetched(self.data.gpt2) for corpus in new}
         return [self._fetched[corpus.folder] for corpus in missing]
@@ -124,11 +192,11 @@ class Inputs:
     def check(
         self, planned_runs: Sequence[PlannedRun], output: Output, reused: Iterable[RunFolder] = ()
     ) -> None:
-        """Refuses token files that are too short, or differ from those that a run began on.
+        """Refuses token files that are too short, validate on training text, or differ from those that a run began on.
 
         Files that do not exist yet are skipped, so each training job checks again.
         """
-        from harness.data.tokens import TokenFiles, cached_tokens
+        from harness.data.tokens import TokenFiles
 
         started = [
             *reused,
@@ -140,11 +208,12 @@ class Inputs:
             if corpus.ready:
                 files = TokenFiles(corpus.folder)
                 files.require_length(max(spec.model.context for spec in own))
+                files.require_separate_splits()
                 shortfall = files.manifest["shortfall"]
                 try:
                     output.require_same_tokens(own[0], files, started)
                 except InputError as error:
-                    first = cached_tokens(_first_data_digest(output, corpus.name, corpus.recipe))
+                    first = next(self._began_on(corpus.name, corpus.data_settings), None)
                     if first is None or first.digest == files.digest:
                         raise
                     raise InputError(
@@ -153,3 +222,4 @@ class Inputs:
                     ) from None
             if shortfall and any(not departures(spec).deviations for spec in own):
                 notice([f"runs on {corpus.origin} will not be comparable with the paper, as {shortfall}"])
+        self.tell_about_size(planned_runs)

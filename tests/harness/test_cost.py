@@ -31,7 +31,7 @@ def test_the_gpu_comes_from_the_option_then_the_profile_then_the_default(plan):
     plans = [plan(), plan(profile='gpu_type = "a100"'), plan("--gpu", "H100", profile='gpu_type = "a100"')]
     assert [round(one["remaining_gpu_hours"]) for one in plans] == [366, 1160, 366]
     assert plans[1]["speed"].startswith("an A100 at an assumed 25%")
-    assert not any(one["notices"] for one in plans)
+    assert not any("gpu_type" in one["notices"] for one in plans)
 
 
 def test_an_override_prices_its_runs_on_their_own_gpu(plan):

@@ -247,7 +247,9 @@ def test_a_run_with_half_a_log_is_trained_and_not_reused(finished, tmp_path):
 def test_without_its_attempts_a_paused_run_still_refuses_other_text(folders, tmp_path):
     out = shutil.copytree(folders["paused"], tmp_path / "out")
     Output(out).all_runs()[0].attempts_file.unlink()
-    (tmp_path / "other.jsonl").write_text('{"text": "Some other words, many times over."}\n' * 200)
+    (tmp_path / "other.jsonl").write_text(
+        "".join(f'{{"text": "Other words, number {n}."}}\n' for n in range(300))
+    )
     call = yuriibench("reproduce", *OPTIONS, "--out", out, "--data", f"sotu={tmp_path}/other.jsonl", code=2)
     assert "began on other tokens" in call.err
 

@@ -1,6 +1,6 @@
 """Every file in a folder is used or named, and a run keeps the token files that it began on."""
 
-import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -16,14 +16,16 @@ from harness.launch.inputs import Inputs
 from harness.runs.folder import Attempt
 from harness.runs.output import Output
 from harness.spec import DataSettings
-from harness.storage import digest_of, read_json, write_json
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
-from tests.harness.test_sources import BYTES, arrow, jsonl, tar, tokens_of
-from tests.tiny import TINY
+from tests.harness.test_preparation import edit_in_secret
+from tests.harness.test_sources import BYTES, arrow, jsonl, plain, tar, tokens_of
+from tests.in_process import yuriibench
+from tests.releases import RELEASE_COMMAND
+from tests.tiny import TINY, tiny_options
 
-PAGES = [f"Page {number}.\n" + "A line of it.\n" * 700 + "The end." for number in range(60)]
+PAGES = ["\n".join(f"Line {line} of {page}." for line in range(700)) for page in range(60)]
 
 
 def write(folder, files):
@@ -158,57 +160,92 @@ def test_held_out_validation_leaves_the_sources_split_unread(tmp_path):
 
 
 def test_prepare_prints_each_splits_files_documents_and_tokens(tmp_path, capsys):
-    source = write(tmp_path / "text", {"a.jsonl": jsonl(["x" * 99] * 60), "notes.md": "", "\x1b[2J.pdf": ""})
+    text = jsonl(f"{number:x>99}" for number in range(60))
+    source = write(
+        tmp_path / "text",
+        {"a.jsonl": text, "notes.md": "", "\x1b[2J.pdf": ""},
+    )
     for _ in ("tokenising", "from the cache"):
         prepare(grid_of(source), tmp_path / "out", download_only=False, workers=1)
         printed = capsys.readouterr()
         train, validation = (line.split() for line in printed.out.splitlines()[-2:])
+        assert "0 validation document(s), or 0.0% of" in printed.out
         assert train == ["train", "57", "5,700", "a.jsonl"]
         assert validation[:6] == ["validation", "3", "300", "5%", "held", "out"]
         assert r"can be read: \x1b[2J.pdf, notes.md" in printed.err
 
 
-def test_runs_keep_the_token_files_that_the_first_release_made(tmp_path, capsys):
-    source = write(tmp_path / "text", {"a.txt": "\n".join(PAGES)})
-    grid, output = grid_of(source), Output(tmp_path / "out")
-    [planned] = grid.expand().planned_runs
-    # We make token files of other text, and store them as the first release would have for this source.
-    misread = Inputs(grid_of(write(tmp_path / "other", {"a.jsonl": jsonl(PAGES)})).data)
-    misread.prepare([planned])
-    old = misread.of(planned).folder
-    manifest = read_json(old / "manifest.json") | {"origin": str(source)}
-    del manifest["files"]
-    write_json(old / "manifest.json", manifest)
+def mine(source, *more):
+    return ["--only", "dataset=mine", "--data", f"mine={source}", *tiny_options(teleport="off"), *more]
+
+
+@pytest.mark.parametrize("ending", [".jsonl", ".txt"])
+def test_a_shard_beside_its_copy_is_refused_each_time(ending, tmp_path):
+    content = jsonl(PAGES) if ending == ".jsonl" else "\n".join(PAGES)
+    source = write(tmp_path / "text", {f"part{ending}": content, f"part (1){ending}": content})
+    for command in ("prepare", "reproduce"):
+        refusal = yuriibench(command, *mine(source, "--out", tmp_path / "out"), code=2).err
+        assert "are training documents too" in refusal
+    assert not (tmp_path / "out").exists()
+
+
+def test_epochs_are_estimated_and_then_exact_and_a_small_corpus_is_told(tmp_path):
+    source = write(tmp_path / "text", {"train.jsonl": jsonl(["a" * 127] * 3), "val.jsonl": jsonl(["b" * 99])})
+    options = mine(source, "--out", tmp_path / "out")  # The run trains on 12 × 8 × 16 tokens.
+
+    estimate = yuriibench("plan", *options, "--json")
+    [run] = estimate.json["runs"]
+    assert (run["epochs"], run["epochs_estimated"]) == (pytest.approx(4, rel=0.2), True)
+    assert "has an estimated" in estimate.err
+    assert "about 3." in yuriibench("plan", *options).out
+    [head] = yuriibench("plan", *options, "--set", "data.documents=1", "--json").json["runs"]
+    assert head["epochs"] == pytest.approx(12, rel=0.05)
+
+    for command in ("reproduce", "plan"):
+        told = yuriibench(command, *options).err
+        assert "mine has 384 training tokens, so runs make up to 4.00 passes" in told
+        assert "mine has 100 validation tokens, which is fewer than the 256 that eval.tokens asks for" in told
+    [run] = yuriibench("plan", *options, "--json").json["runs"]
+    assert (run["epochs"], run["epochs_estimated"]) == (4, False)
+    assert yuriibench("plan").err == ""
+
+
+def test_the_papers_runs_get_their_epochs_before_any_download():
+    runs = yuriibench("plan", "paper", "--only", "dataset=tinystories", "--json").json["runs"]
+    assert runs[0]["epochs"] == pytest.approx(runs[0]["tokens"] / 473_992_236, rel=0.01)
+
+
+@pytest.mark.parametrize("change", ["edit", "removal"])
+def test_runs_keep_a_releases_token_files_until_their_source_changes(change, release, tmp_path, monkeypatch):
+    monkeypatch.setenv("YURIIBENCH_CACHE", str(tmp_path / "cache"))
+    # The releases left out the empty document, and accepted the copy.
+    text = plain(["", *PAGES[:30]])
+    source, out = (
+        write(tmp_path / "text", {"a.txt": text, "b.txt": text, "c.txt": plain(PAGES[30:])}),
+        tmp_path / "out",
+    )
+    options = [str(word) for word in mine(source, "--out", out)]
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(release.snapshot))
+        subprocess.run([*RELEASE_COMMAND, "prepare", *options[:-2]], check=True, capture_output=True)
+    [old] = map(TokenFiles, tmp_path.glob("cache/tokens/*"))
+    [planned] = grid_of(source).expand().planned_runs
+    output = Output(out)
     output.add([planned])
-    output.run(planned).write_attempts([Attempt("local", "code", data_digest=TokenFiles(old).digest)])
+    output.run(planned).write_attempts([Attempt("local", "code", data_digest=old.digest)])
 
-    write(source, {"train-or-test.txt": "Today this source is even refused."})
-    os.utime(source / "train-or-test.txt", (1, 1))
-    inputs = Inputs(grid.data, output)
-    assert inputs.fetch([planned]) == []
-    inputs.check([planned], output)
-    assert inputs.of(planned).folder == old
-    assert "keep the token files that an earlier release made" in capsys.readouterr().err
+    def folder_for(given):
+        inputs = Inputs(grid_of(given).data, output)
+        inputs.prepare([planned])
+        inputs.check([planned], output)
+        return inputs.of(planned).folder
 
-    (source / "train-or-test.txt").unlink()
-    assert Inputs(grid.data, Output(tmp_path / "new")).of(planned).folder != old
-    os.utime(source / "a.txt", (2**32, 2**32))
-    edited = Inputs(grid.data, output)
-    edited.prepare([planned])
+    assert folder_for(source) == old.folder
+    assert "training documents too" in yuriibench("prepare", *options[:-1], tmp_path / "new", code=2).err
+    if change == "edit":
+        edit_in_secret(source / "b.txt", b"Line", b"Verb")
+    else:
+        (source / "b.txt").unlink()
     with pytest.raises(InputError, match=r"began on other tokens.* pass --data mine=") as refusal:
-        edited.check([planned], output)
-    advised = Inputs(grid_of(Path(str(refusal.value).rpartition("mine=")[2])).data, output)
-    assert advised.fetch([planned]) == []
-    advised.check([planned], output)
-    assert TokenFiles(advised.of(planned).folder).digest == TokenFiles(old).digest
-
-
-def test_only_the_formats_whose_reading_changed_get_new_token_folders(tmp_path):
-    def first_releases_key(path):
-        files = [[str(path), path.stat().st_size, path.stat().st_mtime_ns]]
-        recipe = {"tokenizer": "bytes", "documents": None, "validation_share": 0.05, "split_seed": 0}
-        return digest_of([{"train": files}, recipe])
-
-    for name, is_kept in (("a.jsonl", True), ("a.parquet", True), ("a.txt", False), ("a.bin", False)):
-        path = write(tmp_path, {name: ""}) / name
-        assert Corpus.locate("mine", BYTES, path).folder.name.endswith(first_releases_key(path)) == is_kept
+        folder_for(source)
+    assert folder_for(Path(str(refusal.value).rpartition("mine=")[2])) == old.folder

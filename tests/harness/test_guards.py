@@ -21,7 +21,9 @@ BASELINE = tiny_options("gd-lie-trotter", "off")
 @pytest.fixture(scope="module")
 def on_other_text(tmp_path_factory):
     folder = tmp_path_factory.mktemp("colleague")
-    (folder / "text.jsonl").write_text('{"text": "Other words, again and again."}\n' * 200)
+    (folder / "text.jsonl").write_text(
+        "".join(f'{{"text": "Other words, number {n}."}}\n' for n in range(300))
+    )
     train_in_process(folder / "out", tiny_run(), data=DataPaths({"sotu": folder / "text.jsonl"}))
     return folder / "out"
 

@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 from harness import storage
-from harness.data import preparation, tokens
+from harness.data import preparation, tokenizers, tokens
 from harness.data.corpus import Corpus
 from harness.data.preparation import is_held_out, prepare
 from harness.data.tokenizers import load_tokenizer
 from harness.errors import InputError
 from harness.spec import DataSettings
+from tests.harness.test_sources import jsonl, plain
 
 
 @pytest.fixture
@@ -76,10 +77,33 @@ def test_a_twentieth_is_held_out_by_a_seeded_hash():
     assert len(held[0] & held[1]) < 100
 
 
+def edit_in_secret(path, old, new):
+    """Keeps the file's size and modification time, as `cp -p` of another version may."""
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # The file system's clock is coarse.
+        path.write_bytes(path.read_bytes().replace(old, new))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 def test_an_edited_source_gets_new_token_files(corpus):
     [source] = corpus.splits["train"]
-    source.write_text(source.read_text().replace("Document 5", "Document 6"))
-    assert Corpus.locate("mine", corpus.recipe, source).folder != corpus.folder
+    first = prepare(corpus)
+    assert Corpus.locate("mine", corpus.data_settings, source).ready
+    edit_in_secret(source, b"Document", b"Monument")
+    assert prepare(Corpus.locate("mine", corpus.data_settings, source)).digest != first.digest
+
+
+def test_two_versions_of_a_source_are_never_mixed(corpus, monkeypatch):
+    monkeypatch.setattr(preparation, "SAVE_SECONDS", 0)
+    [source] = corpus.splits["train"]
+
+    def edit(progress):
+        if progress.documents == 1000:
+            edit_in_secret(source, b"Document", b"Monument")
+
+    with pytest.raises(InputError, match="changed while it was tokenised"):
+        prepare(corpus, 1, edit)
+    assert prepare(corpus).digest == prepare(elsewhere(corpus, "b")).digest
 
 
 @pytest.mark.parametrize("always_hashed", [0, 10**9])
@@ -88,10 +112,27 @@ def test_a_changed_token_file_is_noticed_and_a_copied_one_accepted(corpus, alway
     files = prepare(corpus)
     os.utime(files.folder / "train.bin", (1, 1))
     files.verify()
-    with (files.folder / "train.bin").open("r+b") as file:
-        file.write(b"!\0")
+    edit_in_secret(files.folder / "train.bin", b"D", b"M")
     with pytest.raises(InputError, match=r"train\.bin has changed"):
         files.verify()
+
+
+def test_making_token_files_again_spares_a_users_link_to_the_old_ones(corpus, tmp_path):
+    folder = prepare(corpus).folder
+    (tmp_path / "kept.bin").hardlink_to(folder / "train.bin")
+    (folder / "manifest.json").unlink()
+    prepare(corpus)
+    assert not (tmp_path / "kept.bin").samefile(folder / "train.bin")
+
+
+@pytest.mark.parametrize("in_memory", [7, 10**6])
+def test_validation_documents_that_are_trained_on_are_counted(in_memory, tmp_path, monkeypatch):
+    monkeypatch.setattr(preparation, "HASHES_IN_MEMORY", in_memory)
+    texts = [f"Text {number:03}" for number in range(200)]
+    (tmp_path / "train.jsonl").write_text(jsonl(["", *texts[:104], texts[103]]))
+    (tmp_path / "val.txt").write_text(plain(["", *texts[100:199], texts[100]]))
+    overlap = prepare(Corpus.locate("mine", DataSettings(tokenizer="bytes"), tmp_path)).overlap
+    assert (overlap.documents, overlap.share) == (5, 0.05)
 
 
 @pytest.mark.slow
@@ -103,6 +144,17 @@ def test_real_excerpts_have_their_known_token_counts(name, counts, shared):
     found = [files.count("train"), files.count("validation")]
     assert counts in (found, [sum(found)])
     assert not files.complete
+
+
+def test_the_installed_tiktoken_reads_gpt2s_files_from_a_disk(tmp_path, monkeypatch):
+    """It needs no network, so `make test-lowest` runs it. The files have GPT-2's form, with only two merges."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    pieces = [*map(chr, printable), *map(chr, range(256, 512 - len(printable))), "Ġt", "he"]
+    (tmp_path / "merges.txt").write_text("#version: 0.2\nĠ t\nh e\n", "utf-8")
+    (tmp_path / "vocab.json").write_text(json.dumps({piece: rank for rank, piece in enumerate(pieces)}))
+    for name in tokenizers.GPT2_FILES:
+        monkeypatch.setitem(tokenizers.GPT2_FILES, name, storage.file_digest(tmp_path / name))
+    assert load_tokenizer("gpt2-259", tmp_path).encode("a the").tolist() == [64, 256, 257]
 
 
 @pytest.mark.slow
@@ -121,15 +173,15 @@ def test_the_cut_down_bpe_keeps_the_first_ranks_and_loses_no_text():
 @pytest.mark.slow
 def test_nanogpts_files_keep_their_tokens_or_are_tokenised_anew(tmp_path):
     stored = np.array([15496, 995, 50256] * 3, "<u2")
-    for name in ("train.bin", "val.bin"):
-        stored.tofile(tmp_path / name)
+    stored.tofile(tmp_path / "train.bin")
+    np.array([15496, 50256] * 3, "<u2").tofile(tmp_path / "val.bin")
     (tmp_path / "input.txt").write_text("the text that they were made of")
     kept, anew = (
         prepare(Corpus.locate("mine", DataSettings(tokenizer=t), tmp_path).fetched())
         for t in ("gpt2", "bytes")
     )
     assert kept.tokens("train").tolist() == stored.tolist()
-    assert anew.tokens("validation").tolist() == [*b"Hello world", 256] * 3
+    assert anew.tokens("validation").tolist() == [*b"Hello", 256] * 3
 
 
 def test_the_embedded_corpus_is_tokenised_and_read_without_the_heavy_packages():

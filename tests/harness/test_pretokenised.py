@@ -51,6 +51,17 @@ def test_every_form_gives_the_same_documents(form, tmp_path):
     assert read(tmp_path, FORMS[form]) == [(document, True) for document in DOCUMENTS]
 
 
+@pytest.mark.parametrize("form", ["16 bits", "npy", "llm.c"])
+def test_empty_documents_are_kept_at_either_end(form, tmp_path):
+    tokens = np.array([END, 464, 13, END, END])
+    content = {
+        "16 bits": tokens.astype("<u2").tobytes(),
+        "npy": npy(tokens),
+        "llm.c": llmc(np.roll(tokens, 1)),
+    }
+    assert read(tmp_path, {"a.bin": content[form]}) == [([], True), ([464, 13], True), ([], True)]
+
+
 def test_nanogpts_files_keep_an_end_of_text_that_leads(tmp_path):
     pieces = read(tmp_path, {"a.bin": LEADING.astype("<u2").tobytes()})
     assert [token for tokens, closed in pieces for token in [*tokens, *[END] * closed]] == LEADING.tolist()

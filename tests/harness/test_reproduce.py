@@ -70,7 +70,9 @@ def test_other_settings_take_a_runs_place_and_a_divergence_spares_the_rest(out, 
 
 
 def test_finished_runs_are_not_passed_off_as_those_of_other_text(out, cli, tmp_path):
-    (tmp_path / "other.jsonl").write_text('{"text": "Some other words, many times over."}\n' * 200)
+    (tmp_path / "other.jsonl").write_text(
+        "".join(f'{{"text": "Other words, number {n}."}}\n' for n in range(300))
+    )
     call = cli("reproduce", *PAIR, "--out", out, "--data", f"sotu={tmp_path / 'other.jsonl'}", code=2)
     assert "began on other tokens" in call.err
 

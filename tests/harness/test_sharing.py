@@ -321,7 +321,9 @@ def test_a_replay_is_exact_on_the_same_hardware_and_within_a_band_on_another(unp
 
 
 def test_a_replay_on_other_text_is_refused(unpacked, tmp_path):
-    (tmp_path / "other.jsonl").write_text('{"text": "Some other words, many times over."}\n' * 200)
+    (tmp_path / "other.jsonl").write_text(
+        "".join(f'{{"text": "Other words, number {n}."}}\n' for n in range(300))
+    )
     options = ["--replay", 1, "--only", "rule=gd-euler", "--data", f"notes={tmp_path}/other.jsonl"]
     assert "trained on other tokens" in yuriibench("verify", unpacked.path, *options, code=2).err
 

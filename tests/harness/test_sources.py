@@ -20,8 +20,8 @@ from harness.errors import InputError
 from harness.spec import DataSettings
 
 TEXTS = {
-    "train": ['She said, "no; never".\n\nThen she left.', "Zoë paid 3 €", "text, with a comma"],
-    "validation": ["A last\ttale."],
+    "train": ['She said, "no; never".\n\nThen she left.', "", "Zoë paid 3 €, or so"],
+    "validation": ["", "A last\ttale.", ""],
 }
 BYTES = DataSettings(tokenizer="bytes")
 
@@ -103,7 +103,6 @@ FORMS = {
     "OpenWebText's archive": (".tar.xz", lambda texts: lzma.compress(openwebtext(texts))),
     "OpenWebText's inner archive": ("_data.xz", lambda texts: lzma.compress(pages(texts))),
     "csv with bars": (".csv", lambda texts: table(texts, delimiter="|", quoting=csv.QUOTE_ALL).encode()),
-    "csv with a comma in a name": (".csv", lambda t: table(t, ("id, old", "text"), delimiter=";").encode()),
     "csv with a bar in a name": (".csv", lambda texts: table(texts, ("label (0|1)", "text")).encode()),
     "JSON array": (".json", lambda texts: json.dumps([{"text": text} for text in texts], indent=2).encode()),
     "csv": (".csv", lambda texts: table(texts).encode()),
@@ -135,6 +134,20 @@ def test_every_form_gives_the_same_tokens(form, tmp_path):
     (folder / "README.txt").write_text("not data")
     (folder / f"test{suffix}").write_bytes(encode(["never read"]))
     assert tokens_of(folder) == EXPECTED
+
+
+@pytest.mark.parametrize("start", ["", "<|endoftext|>"])
+def test_a_separator_may_stand_between_documents_or_lead_each(start, tmp_path):
+    (tmp_path / "train.txt").write_text(start + "<|endoftext|>".join(TEXTS["train"]))
+    (tmp_path / "val.txt").write_text(plain(TEXTS["validation"]))
+    assert tokens_of(tmp_path) == EXPECTED
+
+
+def test_an_empty_text_file_is_an_empty_document(tmp_path):
+    for split, texts in TEXTS.items():
+        for number, text in enumerate(texts):
+            (tmp_path / f"{split}-{number}.txt").write_text(text)
+    assert tokens_of(tmp_path) == EXPECTED
 
 
 def test_an_archive_may_hold_the_split_that_its_name_gives(tmp_path):
@@ -210,6 +223,10 @@ BAD = {
     "one object": (
         {"a.json": json.dumps({"version": 2, "data": [{"text": "a"}]}, indent=1).encode()},
         r"one JSON object, with the fields version, data: save its records",
+    ),
+    "two delimiters in a header": (
+        {"a.csv": b"id, old;text\n1;a\n"},
+        "quotes around a name that holds a delimiter",
     ),
     "two CSV columns": ({"a.csv": b"text,text\na,b\n"}, r"line 1: several columns"),
     "cut zstd": ({"a.txt.zst": zstd(plain(TEXTS["train"]).encode())[:-9]}, r"a\.txt\.zst.*cannot be read"),

@@ -122,7 +122,7 @@ def test_other_tokens_stop_a_resume(tmp_path):
     interrupted(tmp_path, tiny_run(), 3)
     for name in ("train.txt", "valid.txt"):
         (tmp_path / "text").mkdir(exist_ok=True)
-        (tmp_path / "text" / name).write_text("Other words. " * 100)
+        (tmp_path / "text" / name).write_text(f"Other words in {name}. " * 100)
     with pytest.raises(InputError, match="began on other tokens"):
         train_in_process(tmp_path, tiny_run(), data=DataPaths({"sotu": tmp_path / "text"}))
 
@@ -242,7 +242,9 @@ def test_a_failing_tracker_does_not_stop_the_run(trained, tmp_path, monkeypatch)
 
 def test_a_new_run_refuses_other_tokens_than_its_neighbours(trained, tmp_path):
     trained(tmp_path / "out")
-    (tmp_path / "text.jsonl").write_text('{"text": "Other words, again and again."}\n' * 200)
+    (tmp_path / "text.jsonl").write_text(
+        "".join(f'{{"text": "Other words, number {n}."}}\n' for n in range(300))
+    )
     with pytest.raises(InputError, match=r"seed-0_\w+ began on other tokens"):
         train_in_process(
             tmp_path / "out", tiny_run(seed=1), data=DataPaths({"sotu": tmp_path / "text.jsonl"})

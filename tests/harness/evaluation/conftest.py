@@ -28,10 +28,10 @@ def data(tmp_path):
 
 @pytest.fixture
 def offline(monkeypatch):
-    """The hub does not answer, and its own cache is empty. The list has an entry for each time it was asked."""
-    asked = []
-    monkeypatch.setattr(hub, "_why_unreachable", lambda url: asked.append(url) or "it does not answer")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    """The hub is out of reach, and its own cache is empty. The list has an entry for each time it was asked."""
+    asked, online = [], hub.online
+    monkeypatch.setattr(hub, "online", lambda name, remedy: asked.append(name) or online(name, remedy))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
     return asked
 

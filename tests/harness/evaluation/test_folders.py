@@ -157,11 +157,11 @@ def test_batch_is_harmless_and_the_first_different_one_is_found(tmp_path, capsys
         source = write_rows(tmp_path / f"{name}.jsonl", [{"text": text} for text in texts])
         return train_in_process(tmp_path / name, tiny_run(), data=DataPaths({"sotu": source}))
 
-    texts = ["\x1b[2J\ra tale."] * 100
-    a, b = train_on("a", texts), train_on("b", [*texts[:7], "\x1b[2J\ra sale.", *texts[8:]])
+    texts = [f"{number:02}\x1b[2J\rtale." for number in range(100)]
+    a, b = train_on("a", texts), train_on("b", [*texts[:7], "07\x1b[2J\rsale.", *texts[8:]])
     capsys.readouterr()
     batch(a.path, 1, as_json=False)
-    assert r"\x1b[2J\ra tale.<|endoftext|>" in (shown := capsys.readouterr().out)
+    assert r"\x1b[2J\rtale.<|endoftext|>" in (shown := capsys.readouterr().out)
     assert not {"\x1b", "\r"} & set(shown)
 
     a_files, b_files = (cached_tokens(run.data_digest()) for run in (a, b))
