@@ -268,7 +268,7 @@ def departures(dataset: str, size: str, given: Mapping[str, Sequence[Any]], fini
     if dataset not in STEPS or size not in SHAPES:
         return []
     paper = paper_settings(dataset, size)
-    counts = [value for column in given if setting_in(column) == "accumulation" for value in given[column]]
+    counts = {value for column in given if setting_in(column) == "accumulation" for value in given[column]}
 
     def agrees(setting: str, value: Any, changes: bool) -> bool:
         if setting in CHOICES:
@@ -291,7 +291,7 @@ def departures(dataset: str, size: str, given: Mapping[str, Sequence[Any]], fini
     found = []
     for column, values in given.items():
         setting = setting_in(column) or ""
-        counted = values[-1:] if setting in PROGRESS else values
-        if wrong := [value for value in counted if not agrees(setting, value, len(set(values)) > 1)]:
+        counted = dict.fromkeys(values[-1:] if setting in PROGRESS else values)
+        if wrong := [value for value in counted if not agrees(setting, value, len(counted) > 1)]:
             found.append(f"{column}={wrong[0]}")
     return found

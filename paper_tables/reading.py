@@ -302,13 +302,15 @@ def _status(rows: Sequence[Row], record: Record, given: Mapping[str, list[Any]])
 
 def _check_unread_losses(file: CsvFile, rows: Sequence[Row]) -> None:
     """The training loss may be in a column such as `loss`, which we do not read unless we are told to."""
-    if "train_loss" in file.columns or _is_our_results(file):
+    if "train_loss" in (*file.named, *file.labels) or _is_our_results(file):
         return
     unread = (column for column in file.places if "loss" in column.casefold() and not parser_of(column))
     for column, (line, values) in product(unread, rows):
         if re.fullmatch(r"[+-]?(nan|inf(inity)?)", values.get(column, ""), re.IGNORECASE):
             option = shlex.quote(f"train_loss={file.titles[file.places[column]]}")
-            remedy = f"If it is this run's loss, use --column {option}, and if not, --label train_loss=none."
+            remedy = (
+                f"Name this run's training loss, as with --column {option}, or use --label train_loss=none."
+            )
             raise file.error(line, f"{column} is not finite. {remedy}")
 
 

@@ -119,7 +119,7 @@ def test_a_loss_that_became_nan_never_passes(rule, last, tmp_path):
 
 
 def test_nan_in_a_loss_that_was_not_named_is_refused(tmp_path):
-    lines = [f"{HEADER},loss", *rows(EARLY, ",3.9"), *rows({3010: ""}, ",nan")]
+    lines = [f"{HEADER},loss,train_loss", *rows(EARLY, ",3.9,"), *rows({3010: ""}, ",nan,")]
     options = ("--label", "status=running")
     assert "--column train_loss=loss" in check(tmp_path, lines, *options, code=2).err
     check(tmp_path, lines, "--column", "train_loss=loss", code=1)
