@@ -82,5 +82,22 @@ def require_arm(text: str, runs: Sequence[Axes]) -> None:
         raise TableError(f"Several rules have the control {text!r}. Choose among: {choices}.")
 
 
+def count_comparisons(better: str, than: str, runs: Sequence[Axes]) -> int:
+    """How many arms of the name `better` have one of the name `than` in their data set, size and variant."""
+    first, second = ArmName.parse(better, runs), ArmName.parse(than, runs)
+    across = first.variant_axes | second.variant_axes
+
+    def group(run: Axes) -> tuple[str, ...]:
+        return (
+            run["dataset"],
+            run["size"],
+            *(each for each in labels(run["variant"]) if axis_of(each) not in across),
+        )
+
+    groups = {group(run) for run in runs if second.matches(run)}
+    arms = (run for run in runs if first.matches(run) and not second.matches(run) and group(run) in groups)
+    return len({(*group(run), run["rule"], run["teleport"], run["control"], run["variant"]) for run in arms})
+
+
 def _names_of(run: Axes) -> list[str]:
     return [":".join(filter(None, (run["rule"], run["control"]))), *labels(run["variant"])]

@@ -1,10 +1,9 @@
 """Names what differs between two runs, and so may be why their losses do."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
-from paper_tables.errors import TableError
+from paper_tables.results import OWN_SETTINGS, Run, json_cell
 
 Cells = Mapping[str, Any]  # A row of the results table, without its empty cells.
 
@@ -45,14 +44,34 @@ def _differs(before: Cells, now: Cells, column: str) -> bool:
 
 def recorded_settings(row: Cells) -> dict[str, Any] | None:
     """All of a run's settings, if the harness wrote them. In a user's own table that column may hold anything."""
-    if "settings" not in row or "recipe" not in row:
-        return None
-    try:
-        return dict(json.loads(row["settings"]))
-    except (ValueError, TypeError):
-        raise TableError(
-            f"The settings of {row.get('id', 'a run')} are not a JSON object. Restore that cell, or empty it."
-        ) from None
+    return json_cell(row, "settings") if "recipe" in row else None
+
+
+def undeclared(run: Run, other: Run) -> list[str]:
+    """The settings in which two runs of different arms differ, although no suite says that they should."""
+    if not (run.settings and other.settings):
+        return []
+    # A table leaves out the newer settings at their defaults, but a rule's own are absent if it has none.
+    keys = [
+        key
+        for key in run.settings | other.settings
+        if run.settings.get(key) != other.settings.get(key)
+        and _has_setting(run, key)
+        and _has_setting(other, key)
+    ]
+    if run.declared is not None and other.declared is not None:
+        ours, theirs = run.settings | run.declared, other.settings | other.declared
+        return [key for key in keys if ours.get(key) != theirs.get(key)]
+    # Without a record of the suite, only the runs' labels can declare a difference.
+    if (run.control, run.variant) != (other.control, other.variant):
+        return []
+    return [key for key in keys if not key.startswith(OWN_SETTINGS) and key not in {*run.tuned, *other.tuned}]
+
+
+def _has_setting(run: Run, key: str) -> bool:
+    if key.startswith("teleportation."):
+        return run.teleport == "on"
+    return key in run.settings or not key.startswith("rule.")
 
 
 def _settings(before: Cells, now: Cells) -> str:

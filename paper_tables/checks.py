@@ -58,7 +58,7 @@ class Check:
     comparable: bool | None = None  # Whether a claim was tested under the paper's protocol, and so can fail.
     note: str | None = None
     name: str | None = None  # The name of a user's claim, which has no number.
-    flags: str | None = None  # Why a gap or a claim may be unfair. They change no verdict.
+    flags: str | None = None  # Why a gap or a claim may be unfair. Only `undeclared` rules out a verdict.
     seeds_needed: int | None = None  # How many seeds in all would probably decide an inconclusive claim.
     step: int | None = None  # The step at which a curve was compared.
     changed: str | None = None  # What differs between a run and its earlier result, separated by commas.
@@ -67,9 +67,8 @@ class Check:
     some_pairs_only: bool = False  # The runs cover only some of the pairs of rules that the claim compares.
     other_split: bool = False  # The reference model's loss was measured on other validation data.
     recorded: bool = False  # `expected` is a loss that was recorded for this release.
-    compares: tuple[
-        tuple[Any, ...], ...
-    ] = ()  # The keys of a comparison's arms, if more seeds can decide it.
+    # The keys of a comparison's arms, if more seeds can decide it.
+    compares: tuple[tuple[Any, ...], ...] = ()
 
     @property
     def setting(self) -> str:
@@ -101,6 +100,11 @@ class Check:
         if self.kind == "claim":
             return bool(self.comparable) and self.verdict != "inconclusive"
         return self.kind != "pairing" and self.verdict in JUDGED
+
+    def is_about(self, run: Run) -> bool:
+        """Whether the run has every axis that this check names."""
+        axes = ("dataset", "size", "variant", "rule", "teleport", "control", "swept", "seed")
+        return all(getattr(self, axis) in (None, getattr(run, axis)) for axis in axes)
 
     def fails(self, strict: bool = False) -> bool:
         return (
@@ -164,7 +168,7 @@ def compared(checks: Sequence[Check], kind: str) -> list[Check]:
 def exit_code(checks: Sequence[Check], runs: pd.DataFrame, strict: bool = False) -> int:
     """Returns 1 if a check fails, 0 if all is well, and 3 if it is too early to say.
 
-    That is when runs are unfinished, a user's claim is inconclusive, or nothing was judged.
+    That is when runs are unfinished or have no earlier result, a user's claim is inconclusive, or nothing was judged.
     """
     return outcome(checks, parse_runs(runs), strict)[0]
 
@@ -180,6 +184,8 @@ def outcome(checks: Sequence[Check], runs: Sequence[Run], strict: bool = False) 
     ]
     if unfinished := sum(run.status in UNFINISHED for run in runs):
         reasons.append(f"{plural(unfinished, 'run')} {'is' if unfinished == 1 else 'are'} unfinished")
+    if unchecked := sum(check.kind == "regression" and check.verdict == "no-reference" for check in checks):
+        reasons.append(f"{plural(unchecked, 'run')} had no earlier result to be checked against")
     if not (reasons or any(check.judged for check in checks)):
         reasons.append("nothing was judged, as no run has a reference and no claim was decided")
     return (3, join_distinct(reasons, "; ")) if reasons else (0, "")

@@ -5,7 +5,8 @@ between paired runs that the claim expects to be positive. A claim gets one chec
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from paper_tables.checks import Check, Verdict, claim_verdict, decisive
 from paper_tables.intervals import binomial_error, estimate, seeds_to_decide
 from paper_tables.names import ACCURACIES, BEST, DATASETS, METRIC_TITLES, PAPER_RULES, TRAIN
-from paper_tables.pairing import flags, flags_by_kind
+from paper_tables.pairing import flags, flags_by_kind, why_undeclared
 from paper_tables.paper import Claim, NumberKey, Pairs, Paper, Throughout
 from paper_tables.study import Arm, Setting, Study, grouped
 
@@ -31,6 +32,7 @@ class Comparison:
     remark: str = ""
     other_split: bool = False  # Whether the reference loss was measured on other validation data than ours.
     by: float = 0.0  # The claim is that the difference is larger than this.
+    best_of: int = 1  # Among how many arms the first was picked for its result. Each counts as a comparison.
 
     @property
     def pairs(self) -> list[tuple[Arm, Arm]]:
@@ -55,7 +57,7 @@ def _comparison_checks(claim: Claim, settings: list[Setting], study: Study, pape
         if (one.dataset, other.dataset) == claim.more_on and one.size == other.size:
             groups.append((one.axes | {"dataset": None}, list(_larger_gains(claim, one, other, paper))))
     # The intervals get a Bonferroni correction for the claim's comparisons in all settings together.
-    count = sum(len(comparisons) for _, comparisons in groups)
+    count = sum(comparison.best_of for _, comparisons in groups for comparison in comparisons)
     for axes, comparisons in groups:
         parts = []
         # A statement about curves is tested in many windows of steps, and its weakest window decides it.
@@ -72,19 +74,27 @@ def tested(comparison: Comparison, count: int, paper: Paper) -> Check:
     at_scale = not any(arm.why_not_comparable(comparison.metric) for arm in arms)
     excess = [difference - comparison.by for difference in comparison.by_seed.values()]
     noise = comparison.noise if at_scale else None
-    difference = estimate(excess, noise=noise, sampling=comparison.sampling, comparisons=count)
+    looks = _looks(arms, comparison.by_seed, one_seed_decides=at_scale)
+    difference = estimate(excess, noise=noise, sampling=comparison.sampling, comparisons=count, look=looks)
+    undeclared = why_undeclared(comparison.pairs)
     # If some seeds diverged, the remaining ones are a biased sample.
     biased = any(arm.diverged for arm in arms)
     # A published loss says nothing about a run that used other data or another context length.
     unrelated = comparison.other_split and not at_scale
     verdict: Verdict = "inconclusive"
     seeds_needed = None
-    can_decide = not (biased or unrelated)
+    can_decide = not (biased or unrelated or undeclared)
     if can_decide and difference.excludes_zero:
         verdict = "holds" if difference.mean > 0 else "reversed"
     elif can_decide:
-        seeds_needed = seeds_to_decide(excess, noise=noise, sampling=comparison.sampling, comparisons=count)
+        seeds_needed = seeds_to_decide(
+            excess, noise=noise, sampling=comparison.sampling, comparisons=count, look=looks + 1
+        )
     remarks = [comparison.statement, comparison.remark, "some seeds diverged" if biased else ""]
+    if undeclared:
+        remarks.append(f"but {undeclared}")
+    elif looks > 1:
+        remarks.append(f"at the stricter level of look {looks}")
     if difference.seeds > 1 and difference.margin is None:
         remarks.append("every seed gives the same difference, so its noise is unknown")
     return Check(
@@ -93,7 +103,7 @@ def tested(comparison: Comparison, count: int, paper: Paper) -> Check:
         metric=comparison.metric,
         expected=comparison.by or None,
         measured=difference.mean + comparison.by,
-        tolerance=difference.margin,
+        tolerance=None if undeclared else difference.margin,
         seeds=difference.seeds,
         comparable=at_scale and all(_trained_in_paper(arm, paper) for arm in arms),
         note=", ".join(filter(None, remarks)),
@@ -102,6 +112,12 @@ def tested(comparison: Comparison, count: int, paper: Paper) -> Check:
         other_split=comparison.other_split,
         compares=tuple(arm.key for arm in arms) if can_decide else (),
     )
+
+
+def _looks(arms: Sequence[Arm], seeds: Iterable[int], one_seed_decides: bool) -> int:
+    """How often the comparison could have been decided, as one command after another added these seeds."""
+    added = Counter(max(arm.done[seed].number("look") or 1 for arm in arms) for seed in seeds)
+    return len(added) - (added[min(added)] == 1 and not one_seed_decides)
 
 
 def combined_flags(pairs: Sequence[tuple[Arm, Arm]]) -> str | None:
@@ -192,9 +208,12 @@ def _rule_pairs(pairs: Pairs) -> list[tuple[str, str]]:
 
 def _arm_pairs(pairs: Pairs, setting: Setting) -> Iterator[tuple[Arm, Arm]]:
     for better_rule, worse_rule in _rule_pairs(pairs):
-        for better, worse in product(setting.find(better_rule), setting.find(worse_rule)):
-            if better.pairs_with(worse):
-                yield better, worse
+        pairs_of_versions = list(product(setting.find(better_rule), setting.find(worse_rule)))
+        paired = [(better, worse) for better, worse in pairs_of_versions if better.pairs_with(worse)]
+        # An undeclared difference must leave the claim undecided, and not let it hold on the other rules.
+        yield from paired or [
+            (better, worse) for better, worse in pairs_of_versions if better.undeclared(worse)
+        ]
 
 
 def beats(better: Arm, worse: Arm, metric: str, paper: Paper) -> Comparison:
@@ -296,7 +315,9 @@ def _against_references(setting: Setting, study: Study, paper: Paper) -> Iterato
             sampling = noise.block * math.sqrt(1 / noise.our_blocks + 1 / noise.reference_blocks)
         by_seed = {seed: loss - ours for seed, ours in best.values(metric).items()}
         statement = f"{best.label} beats {reference.model}"
-        yield Comparison(statement, metric, (best,), by_seed, noise.seed, sampling, remark, other_split)
+        yield Comparison(
+            statement, metric, (best,), by_seed, noise.seed, sampling, remark, other_split, best_of=len(arms)
+        )
 
 
 # A claim about the step at which the validation loss is lowest.
@@ -333,7 +354,8 @@ def _best_step(arm: Arm, claimed: tuple[int, int], count: int, study: Study, pap
         validation = study.curve(arm, "val_loss")
         if not (in_range := validation.loc[first:last]).empty:
             excess = list(in_range.min() - validation.min())
-            if estimate(excess, noise=math.sqrt(2) * paper.noise.seed, comparisons=count).excludes_zero:
+            noise, looks = math.sqrt(2) * paper.noise.seed, _looks([arm], arm.done, one_seed_decides=True)
+            if estimate(excess, noise=noise, comparisons=count, look=looks).excludes_zero:
                 verdict = "reversed"
     return Check(
         kind="claim",

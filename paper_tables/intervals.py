@@ -9,6 +9,8 @@ from statistics import NormalDist, fmean, stdev
 CONFIDENCE = 0.95
 POWER = 0.8  # How likely the number of seeds that we advise is to decide a comparison.
 MOST_SEEDS = 1000
+# The chance that a false claim holds at any look after the first. The first has 2.5%, so all together have 3.5%.
+LATER_LOOKS = 0.01
 # In floating point, 1.116 − 1.106 is slightly above 0.01. This slack keeps it within a tolerance of 0.01.
 ROUNDING = 1e-12
 
@@ -25,16 +27,22 @@ class Estimate:
 
 
 def estimate(
-    samples: Collection[float], *, noise: float | None = None, sampling: float = 0.0, comparisons: int = 1
+    samples: Collection[float],
+    *,
+    noise: float | None = None,
+    sampling: float = 0.0,
+    comparisons: int = 1,
+    look: int = 1,
 ) -> Estimate:
     """The mean over seeds, with a two-sided interval that is Bonferroni-corrected for `comparisons`.
 
     Several seeds give a t interval. A single seed has no spread, and neither do seeds that tie in a rounded
     table, so these use `noise`, the known standard deviation of one sample.
     `sampling` is a standard error that all seeds share, such as that of a finite test set.
+    `look` counts the times that the comparison was judged, each time with more seeds.
     """
     count, mean = len(samples), fmean(samples)
-    quantile = _quantile(comparisons)
+    quantile = _quantile(comparisons, look)
     normal = NormalDist().inv_cdf(quantile)
     if _have_a_spread(samples):
         # scipy is slow to import, and a single seed does not need it.
@@ -50,9 +58,14 @@ def estimate(
 
 
 def seeds_to_decide(
-    samples: Collection[float], *, noise: float | None = None, sampling: float = 0.0, comparisons: int = 1
+    samples: Collection[float],
+    *,
+    noise: float | None = None,
+    sampling: float = 0.0,
+    comparisons: int = 1,
+    look: int = 1,
 ) -> int | None:
-    """With how many seeds in all the interval of `estimate` would probably exclude zero.
+    """With how many seeds in all the interval of `estimate` would probably exclude zero at that `look`.
 
     This takes the measured mean and spread for the true ones. It is None if the spread is unknown, or if
     `MOST_SEEDS` would not be enough.
@@ -62,7 +75,7 @@ def seeds_to_decide(
         return None
     from scipy.special import stdtrit
 
-    mean, quantile = abs(fmean(samples)), _quantile(comparisons)
+    mean, quantile = abs(fmean(samples)), _quantile(comparisons, look)
     shared = NormalDist().inv_cdf(quantile) * sampling
 
     def is_enough(seeds: int) -> bool:
@@ -79,8 +92,10 @@ def _have_a_spread(samples: Collection[float]) -> bool:
     return max(samples) - min(samples) > ROUNDING
 
 
-def _quantile(comparisons: int) -> float:
-    return 1 - (1 - CONFIDENCE) / (2 * comparisons)
+def _quantile(comparisons: int, look: int) -> float:
+    # The shares 1/2, 1/6, 1/12 and so on add up to 1, however often the user looks.
+    tail = (1 - CONFIDENCE) / 2 if look <= 1 else LATER_LOOKS / (look * (look - 1))
+    return 1 - tail / comparisons
 
 
 def binomial_error(accuracy: float, items: float) -> float:

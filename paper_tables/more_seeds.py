@@ -13,10 +13,6 @@ from paper_tables.table import join_distinct, plural
 
 # The fewest seeds whose spread gives a usable interval: t is 12.7 for two seeds, and 4.3 for three.
 FIRST_SEEDS = 3
-PEEKING = (
-    "Choose the number of seeds once, and accept the verdict that it gives. Adding seeds until a claim holds "
-    "inflates the error rate beyond 2.5%."
-)
 
 
 @dataclass(frozen=True)
@@ -50,11 +46,14 @@ def advice(study: Study, claims: Mapping[str, Sequence[Check]]) -> Iterator[str]
     if any(run.status in UNFINISHED for run in study.runs):
         return  # Those runs may decide the claims.
     estimated, from_one_seed, out_of_reach = {}, {}, []
+    shown = {arm.key for arm in study.arms}  # The cost of an arm that --only leaves out is unknown.
     for title, checks in claims.items():
         if claim_verdict(decisive(checks)) != "inconclusive":
             continue
         undecided = [
-            check for check in decisive(checks) if check.verdict == "inconclusive" and check.compares
+            check
+            for check in decisive(checks)
+            if check.verdict == "inconclusive" and check.compares and shown.issuperset(check.compares)
         ]
         if known := [check for check in undecided if check.seeds_needed]:
             estimated[title] = known
@@ -81,8 +80,6 @@ def advice(study: Study, claims: Mapping[str, Sequence[Check]]) -> Iterator[str]
         )
     if out_of_reach:
         yield f"Even {MOST_SEEDS:,} seeds would probably not decide {join_distinct(out_of_reach)}."
-    if estimated or from_one_seed:
-        yield PEEKING
 
 
 def _where(check: Check) -> str:

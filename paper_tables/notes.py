@@ -6,7 +6,7 @@ from paper_tables.causes import causes
 from paper_tables.checks import Check, compared
 from paper_tables.more_seeds import advice
 from paper_tables.names import DATASETS, RULES, SIZES
-from paper_tables.pairing import CONFOUNDERS, vary_in
+from paper_tables.pairing import CONFOUNDERS, vary_in, why_undeclared
 from paper_tables.paper import Paper
 from paper_tables.study import Study, grouped
 from paper_tables.table import MAX_LISTED, join_distinct, plural
@@ -67,7 +67,29 @@ def _versions(study: Study) -> Iterator[str]:
             yield f"{first.label} and #{other.version}" + (f", which differ in {found}" if found else "")
 
 
+def _notes_on_data(study: Study) -> Iterator[str]:
+    repeated, short = [], []
+    for run in study.finished:
+        if (epochs := run.number("epochs") or 0) > 1:
+            repeated.append(f"{epochs:.3g} epochs on {run.setting}")
+        had, asked = run.number("validation_tokens"), run.settings.get("eval.tokens")
+        # Validation takes whole sequences, so it may fall short by less than one.
+        if had and asked and had + run.settings["model.context"] <= asked:
+            short.append(f"{had:,.0f} of {asked:,} on {run.setting}")
+    if repeated:
+        yield f"Training saw its data more than once: {join_distinct(repeated, '; ')}."
+    if short:
+        yield f"Validation had fewer tokens than eval.tokens asks for: {join_distinct(short, '; ')}."
+
+
 def _notes_on_runs(study: Study) -> Iterator[str]:
+    yield from _notes_on_data(study)
+    pairs = ((arm, setting.baseline_of(arm)) for setting in study.compared for arm in setting.finished)
+    if undeclared := why_undeclared((arm, other) for arm, other in pairs if other):
+        yield (
+            f"Some gaps are left out, because {undeclared}. Run the whole suite again with one set of options, "
+            "or declare the difference in an [[override]] first."
+        )
     in_protocol = [run for run in study.finished if run.text("protocol") == "paper"]
     for column, known in {"dataset": DATASETS, "size": SIZES, "rule": RULES}.items():
         if unknown := join_distinct(run.text(column) for run in in_protocol if run.text(column) not in known):

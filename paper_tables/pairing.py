@@ -4,7 +4,7 @@ Compared runs must be paired, which means that they saw the same batches and val
 of one size and tuned equally well, and a comparison is flagged if they are not.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import combinations
 from statistics import mode
 
@@ -13,6 +13,7 @@ from paper_tables.intervals import ROUNDING
 from paper_tables.names import arm_label
 from paper_tables.results import Run
 from paper_tables.study import PAIRED, Arm, Setting, grouped
+from paper_tables.validations import validate_alike
 
 # A difference in these can change a loss slightly and a timing a lot. It is flagged, but fails no check.
 CONFOUNDERS = ("code", "hardware")
@@ -43,6 +44,12 @@ def _is_broken(runs: list[Run], digest: str) -> bool:
     return any(one.isdisjoint(other) for one, other in combinations(digests, 2))
 
 
+def why_undeclared(pairs: Iterable[tuple[Arm, Arm]]) -> str:
+    """Why these pairs of arms get no verdict. It is empty if they differ only as the suite declares."""
+    keys = ", ".join(dict.fromkeys(key for arm, other in pairs for key in arm.undeclared(other)))
+    return keys and f"the arms differ in {keys}, which the suite does not declare"
+
+
 def flags(arm: Arm, other: Arm | None) -> str:
     """The reasons to be careful with a comparison of two arms, for a table's Flags column."""
     return ", ".join(flags_by_kind(arm, other).values())
@@ -70,7 +77,10 @@ def _differences(arm: Arm, other: Arm) -> dict[str, str]:
     """The ways in which `arm` differs from `other` that could explain a gap between them."""
     names = PAIRED | {what: what for what in CONFOUNDERS} | {"steps": "number of steps"}
     plain = [f"other {name}" for column, name in names.items() if arm.differs(other, column)]
-    if not arm.done.keys() & other.done.keys():
+    plain += [f"undeclared {key}" for key in arm.undeclared(other)]
+    if not all(validate_alike(*pair) for pair in arm.paired_runs(other)):
+        plain.append("other validation steps")
+    if not arm.paired_runs(other):
         plain.append("no seed in common")
     found = {flag: flag for flag in plain}
     for column, what in SIZE_COLUMNS.items():

@@ -50,6 +50,9 @@ def _compared(now: Run | None, before: Run | None, tolerance: float) -> Iterator
     run = now or before
     assert run is not None
     check = partial(Check, kind="regression", seed=run.seed, **arm_axes(run))
+    if before and now and now.tuning and before.status == now.status == "diverged":
+        yield check(verdict="match", note="this run of a sweep diverged, as it did before")
+        return
     if before and not before.done:
         before = None
     if before and now and (changed := causes(before.cells, now.cells)):

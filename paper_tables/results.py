@@ -1,12 +1,15 @@
 """The tables that the library takes as input, and a typed view of one run's row."""
 
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
+from pydantic import TypeAdapter, ValidationError
 
 from paper_tables.arm_names import require_arm
 from paper_tables.errors import TableError
@@ -26,6 +29,8 @@ DEFAULTS: dict[str, Any] = {
 UNFINISHED = ("pending", "queued", "running", "interrupted", "failed")
 # A row of a CSV that holds no loss is `unreported`. Unlike an unfinished run, nobody is waiting for it.
 STATUSES = ("done", "diverged", "unreported", *UNFINISHED)
+# Only some runs have the settings whose names start like this, and their defaults depend on the rule or the method.
+OWN_SETTINGS = ("rule.", "teleportation.")
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,9 @@ class UserClaim:
     better: str
     than: str
     by: float = 0.0
+    comparisons: int = (
+        1  # How many it makes in its whole suite, some of whose runs may never have been asked for.
+    )
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,17 @@ class Results:
     report: ReportSettings = field(default_factory=ReportSettings)
     command: str = ""  # A shell command that trains more seeds of these runs, once `--seeds N` is added.
     warnings: Sequence[str] = ()  # What was left out when the results were read.
+
+    def with_recorded_claims(self) -> "Results":
+        """The same results, with the claims that the harness wrote into their table."""
+        recorded: dict[str, Any] = {}
+        for run in parse_runs(self.runs):
+            recorded |= run.record("claims") or {}
+        try:
+            claims = TypeAdapter(list[UserClaim]).validate_python(list(recorded.values()))
+        except ValidationError:
+            raise TableError("The claims column is damaged. Restore it, or remove it.") from None
+        return replace(self, claims=[*self.claims, *claims])
 
     def with_baseline(self, arm: str) -> "Results":
         """The same results, with their gaps measured from another arm. The paper's gaps keep their baseline."""
@@ -103,7 +122,25 @@ class Run:
         return str(self.cells.get(column, ""))
 
     def number(self, column: str) -> float | None:
-        return float(self.cells[column]) if column in self.cells else None
+        """A user's own table may have words in a column of that name, and those are no number."""
+        try:
+            return float(self.cells[column])
+        except (KeyError, ValueError):
+            return None
+
+    def record(self, column: str) -> dict[str, Any] | None:
+        """A JSON object that the harness wrote. In a user's own table the column may hold anything."""
+        return json_cell(self.cells, column) if "recipe" in self.cells else None
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The settings that the harness recorded, without the axes."""
+        return {key: value for key, value in (self.record("settings") or {}).items() if "." in key}
+
+    @cached_property
+    def declared(self) -> dict[str, Any] | None:
+        """The settings that the suite gives to this arm alone, each with the value that the other arms start from."""
+        return self.record("declared")
 
     @property
     def id(self) -> str:
@@ -144,6 +181,17 @@ def parse_runs(runs: pd.DataFrame) -> list[Run]:
         if identity not in by_identity or run.done:
             by_identity[identity] = run
     return sorted(by_identity.values(), key=lambda run: (run.key, run.id))
+
+
+def json_cell(row: Mapping[str, Any], column: str) -> dict[str, Any] | None:
+    if column not in row:
+        return None
+    try:
+        return dict(json.loads(row[column]))
+    except (ValueError, TypeError):
+        raise TableError(
+            f"The {column} cell of {row.get('id', 'a run')} is not a JSON object. Restore that cell, or empty it."
+        ) from None
 
 
 def _parse_tuned(cell: str) -> dict[str, str]:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from paper_tables.intervals import estimate
 from paper_tables.study import Arm, Setting, Study
+from paper_tables.validations import shared_steps
 
 CLOCKS = ("step", "seconds")
 # Two short runs of the same work can differ in time by tens of percent, because of whatever else the machine does.
@@ -29,7 +30,7 @@ class Speedup:
     on: Arm
     off: Arm
     seeds: int
-    reached: int  # The number of seeds on which `on` reached the final loss of `off`.
+    reached: int | None  # On how many seeds `on` reached the final loss of `off`, if they may be compared.
     ratios: dict[str, Ratio]  # In steps and in seconds. A ratio is absent if some seed cannot be timed.
     untimed: str = ""  # Why there is no ratio in seconds, although there is one in steps.
 
@@ -57,7 +58,9 @@ def _timed_against(setting: Setting, arm: Arm) -> Arm | None:
 
 def _speedup(study: Study, setting: Setting, on: Arm, off: Arm) -> Speedup:
     on_curves, off_curves = _validations(study, on), _validations(study, off)
-    pairs = [(on_curves[seed], off_curves[seed]) for seed in on_curves if seed in off_curves]
+    pairs = [_on_shared_steps(on_curves[seed], off_curves[seed]) for seed in on_curves if seed in off_curves]
+    if on.undeclared(off):
+        return Speedup(setting, on, off, len(pairs), None, {})
     reached = sum(_reaches(*pair) for pair in pairs)
     ratios = {}
     # A diverged seed cannot be timed, and leaving it out would bias the mean.
@@ -86,6 +89,11 @@ def _validations(study: Study, arm: Arm) -> dict[int, pd.DataFrame]:
     curves = {seed: study.curves[run.id] for seed, run in arm.done.items() if run.id in study.curves}
     measured = {seed: curve.dropna(subset="val_loss") for seed, curve in curves.items()}
     return {seed: curve.reset_index(names="step") for seed, curve in measured.items() if not curve.empty}
+
+
+def _on_shared_steps(on: pd.DataFrame, off: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    ours, theirs = list(on["step"]), list(off["step"])
+    return on[on["step"].isin(shared_steps(ours, theirs))], off[off["step"].isin(shared_steps(theirs, ours))]
 
 
 def _reaches(on: pd.DataFrame, off: pd.DataFrame) -> bool:

@@ -15,10 +15,12 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from paper_tables.arm_names import ArmName, axis_of, labels
+from paper_tables.causes import undeclared
 from paper_tables.errors import TableError
 from paper_tables.names import (
     ACCURACIES,
     BASELINE,
+    BEST,
     DATASETS,
     LOSSES,
     SIZES,
@@ -33,6 +35,7 @@ from paper_tables.results import UNFINISHED, Results, Run, parse_runs
 from paper_tables.sweeps import Sweep, sweep_key
 from paper_tables.table import join_distinct
 from paper_tables.thinning import curves_by_run
+from paper_tables.validations import best_against, with_shared_best
 
 OTHER_PROTOCOL = "not the paper's protocol"
 # Paired runs must have equal digests in these columns. The values say what each digest covers.
@@ -58,6 +61,7 @@ class Arm:
     across: str = ""  # Its value of the axis that is compared across, such as `optim.name=muon`.
     own_name: str = ""  # This and the colour come from the user's `ReportSettings`.
     colour: str = ""
+    rerun: tuple[Run, ...] = ()  # The runs with its axes and other settings, on the seeds that it lacks.
 
     @property
     def first(self) -> Run:
@@ -129,13 +133,30 @@ class Arm:
 
     def minus(self, other: "Arm", column: str) -> dict[int, float]:
         """Paired differences, on the seeds that both arms finished."""
-        theirs = other.values(column)
-        return {seed: ours - theirs[seed] for seed, ours in self.values(column).items() if seed in theirs}
+        differences = {}
+        for run, partner in self.paired_runs(other):
+            ours, theirs = run.number(column), partner.number(column)
+            if column == BEST:
+                ours, theirs = best_against(run, partner), best_against(partner, run)
+            if ours is not None and theirs is not None:
+                differences[run.seed] = ours - theirs
+        return differences
+
+    def paired_runs(self, other: "Arm") -> list[tuple[Run, Run]]:
+        return [(run, other.done[seed]) for seed, run in self.done.items() if seed in other.done]
+
+    def undeclared(self, other: "Arm") -> list[str]:
+        """The settings in which the arms differ although the suite does not say so, which rules out a verdict.
+
+        Seeds that were rerun count too, or else rerunning a bad seed would drop it from the comparison.
+        """
+        theirs = {run.seed: run for run in (*other.rerun, *other.runs)}
+        pairs = ((run, theirs[run.seed]) for run in (*self.runs, *self.rerun) if run.seed in theirs)
+        return sorted({key for pair in pairs for key in undeclared(*pair)})
 
     def differs(self, other: "Arm", column: str) -> bool:
         """Whether some pair of runs is known to differ in, say, its batches or its hardware."""
-        seeds = self.done.keys() & other.done.keys()
-        pairs = ((self.done[seed].text(column), other.done[seed].text(column)) for seed in seeds)
+        pairs = ((run.text(column), partner.text(column)) for run, partner in self.paired_runs(other))
         return any(ours and theirs and ours != theirs for ours, theirs in pairs)
 
     def pairs_with(self, other: "Arm", metric: str | None = None) -> bool:
@@ -143,8 +164,8 @@ class Arm:
         shared = list(PAIRED) if self.first.variant == other.first.variant else ["validation_digest"]
         if score := score_in(metric):
             shared.append(score.scored_on)
-        share_a_seed = bool(self.done.keys() & other.done.keys())
-        return share_a_seed and not any(self.differs(other, column) for column in shared)
+        alike = not self.undeclared(other) and not any(self.differs(other, column) for column in shared)
+        return alike and bool(self.paired_runs(other))
 
     def closest(self, others: Iterable["Arm"]) -> "Arm | None":
         """The one of `others` that is the fairest to compare this arm with."""
@@ -244,7 +265,10 @@ class Study:
 
     def __init__(self, results: Results) -> None:
         self.results = results
-        self.runs = parse_runs(results.runs)
+        runs = parse_runs(results.runs)
+        # No verdict on a loss or a claim may read the curve of an unfinished run.
+        self.curves = curves_by_run(results.curves, {run.id for run in runs if run.done})
+        self.runs = with_shared_best(runs, self.curves)
         reported = [run for run in self.runs if not run.tuning]
         self.sweeps = [
             Sweep.of(runs) for runs in grouped((run for run in self.runs if run.tuning), sweep_key).values()
@@ -306,11 +330,6 @@ class Study:
         return sorted(filter(None, map(score_in, map(str, columns))))
 
     @cached_property
-    def curves(self) -> dict[str, pd.DataFrame]:
-        """The finished runs' curves. No verdict on a loss or a claim may read any other."""
-        return curves_by_run(self.results.curves, {run.id for run in self.runs if run.done})
-
-    @cached_property
     def unfinished_curves(self) -> dict[str, pd.DataFrame]:
         return curves_by_run(self.results.curves, {run.id for run in self.runs if run.status in UNFINISHED})
 
@@ -356,7 +375,8 @@ def _arms(runs: list[Run], sweeps: Mapping[tuple[str, ...], Sweep]) -> Iterable[
         for (recipe, protocol), seeds in sorted(recipes.items()):
             version = seeds[0].text("recipe")[:8] or recipe or protocol
             arm = Arm(tuple(seeds), sweep=sweeps.get(sweep_key(seeds[0])))
-            if len({run.seed for run in seeds}) < len(seeds):
+            if len(own := {run.seed for run in seeds}) < len(seeds):
                 where = arm.first.setting
                 raise TableError(f"{where} has {arm.label} twice for one seed. Give each run its own seed.")
-            yield arm if len(recipes) == 1 else replace(arm, version=version)
+            rerun = tuple(run for run in same_axes if run.seed not in own)
+            yield arm if len(recipes) == 1 else replace(arm, version=version, rerun=rerun)

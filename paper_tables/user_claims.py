@@ -6,6 +6,7 @@ from dataclasses import replace
 from paper_tables.checks import Check, claim_verdict
 from paper_tables.claims import beats, combined_flags, seeds_to_decide_all, strength, tested
 from paper_tables.names import TRAIN
+from paper_tables.pairing import why_undeclared
 from paper_tables.paper import Paper
 from paper_tables.results import UserClaim
 from paper_tables.study import Arm, Setting, Study
@@ -18,7 +19,7 @@ def user_claim_checks(study: Study, paper: Paper) -> Iterator[Check]:
     claims = [(claim, _pairs(claim, study)) for claim in study.results.claims]
     # The Bonferroni correction covers all claims. It counts the comparisons that cannot be made yet too, so
     # that a claim is no easier to win while other runs are unfinished.
-    count = sum(max(1, sum(map(len, pairs.values()))) for _, pairs in claims)
+    count = sum(max(claim.comparisons, sum(map(len, pairs.values()))) for claim, pairs in claims)
     for claim, by_setting in claims:
         if not by_setting:
             note = f"these runs lack {claim.better} or {claim.than}"
@@ -50,8 +51,10 @@ def _part(claim: UserClaim, pair: Pair, loss: str, count: int, paper: Paper) -> 
     better, than = pair
     comparison = beats(better, than, loss, paper)
     statement = f"{better.name} beats {than.name}" + (f" by at least {claim.by:g}" if claim.by else "")
+    if undeclared := why_undeclared([pair]):
+        return _untested(f"{statement}, but {undeclared}")
     if loss == TRAIN or not comparison.by_seed:
-        return _untested(f"{statement}, but no seed has a validation loss for both")
+        return _untested(f"{statement}, but no seed has validation losses of both to compare")
     if not better.pairs_with(than):
         return _untested(f"{statement}, but they saw different batches or validation tokens")
     part = tested(replace(comparison, statement=statement, by=claim.by), count, paper)

@@ -11,7 +11,7 @@ from paper_tables.checks import DIVERGED, Check, Kind, Verdict
 from paper_tables.claims import claim_checks
 from paper_tables.intervals import ROUNDING, binomial_error, estimate
 from paper_tables.names import ACCURACIES, BASELINE, BEST, FINAL, LOSSES, TRAIN
-from paper_tables.pairing import flags, pairing_checks
+from paper_tables.pairing import flags, pairing_checks, why_undeclared
 from paper_tables.paper import Band, Number, NumberKey, Paper, load_paper
 from paper_tables.results import Results
 from paper_tables.study import Arm, Setting, Study, arm_axes
@@ -44,13 +44,14 @@ def _gap_checks(setting: Setting, paper: Paper) -> Iterator[Check]:
                 continue
             check = replace(_measurement("gap", arm, metric, gaps), flags=flags(arm, baseline) or None)
             number, baseline_number = _published(arm, metric, paper), _published(baseline, metric, paper)
+            undeclared = why_undeclared([(arm, baseline)])
             if number is None or baseline_number is None:
-                yield check
+                yield replace(check, note=undeclared or None)
                 continue
             published_gap = number.model_copy(
                 update={"value": round(number.value - baseline_number.value, 12)}
             )
-            reason = arm.why_not_comparable(metric) or baseline.why_not_comparable(metric)
+            reason = undeclared or arm.why_not_comparable(metric) or baseline.why_not_comparable(metric)
             if not reason and not arm.pairs_with(baseline):
                 reason = "saw other batches or validation tokens than the baseline"
             yield _graded(check, published_gap, paper.bands["gap"], reason)

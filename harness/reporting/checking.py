@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import paper_tables
-from harness.reporting.only import Only, chosen, matches, values_in
-from harness.reporting.results import collect, judged, runs_in, selected_runs
+from harness.reporting.only import Only, chosen, matches, shown, values_in
+from harness.reporting.results import collect, judged, runs_in, selection
 from harness.runs.output import Output
 from paper_tables import Check, Paper, Results, regression
 from paper_tables.results import Run
@@ -14,11 +14,11 @@ def judged_selection(
     source: Output | Results, only: Only, paper: Paper, baseline: str | None
 ) -> tuple[Results, list[Check]]:
     if isinstance(source, Output):
-        return judged(selected_runs(runs_in(source, jobs={}), only), paper, baseline=baseline)
-    results = _selected(source, only)
-    if baseline is not None:
-        results = results.with_baseline(baseline)
-    return results, paper_tables.judge(results, paper)
+        found = runs_in(source, jobs={})
+        return judged(found, paper, wanted=selection(found, only), baseline=baseline)
+    results = source.with_recorded_claims()
+    wanted = chosen(values_in(results.runs), only) if only else []
+    return shown(results, paper_tables.judge(results, paper), wanted, baseline)
 
 
 def compared(

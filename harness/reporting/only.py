@@ -1,6 +1,7 @@
 """Applies `--only` to runs that exist already, in output folders or in a table."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -12,7 +13,8 @@ from harness.suites.planned import LABELS, PlannedRun
 from harness.suites.selection import parse_value
 from paper_tables.arm_names import labels
 from paper_tables.causes import recorded_settings
-from paper_tables.results import DEFAULTS
+from paper_tables.checks import Check
+from paper_tables.results import DEFAULTS, Results, parse_runs
 
 Only = Mapping[str, list[str]]
 Values = Mapping[str, Any]  # What --only can choose one run by: its id, axes, labels and settings.
@@ -49,6 +51,22 @@ def chosen(runs: Sequence[Values], only: Only) -> list[bool]:
     if only and not any(found):
         raise InputError("no run has all the values of --only")
     return found
+
+
+def shown(
+    results: Results, checks: list[Check], wanted: Sequence[bool], baseline: str | None
+) -> tuple[Results, list[Check]]:
+    """The wanted runs and the checks about them. Choosing after judging is what keeps every verdict the same.
+
+    The user's claims are always shown, so that every command agrees on them.
+    """
+    if not all(wanted):
+        # Without the claims, nobody can judge them again on this part of the table.
+        part = results.runs[list(wanted)].drop(columns="claims", errors="ignore")
+        note = f"{len(part)} of {len(wanted)} runs are shown, but the verdicts rest on all of them."
+        results, runs = replace(results, runs=part, warnings=[*results.warnings, note]), parse_runs(part)
+        checks = [check for check in checks if check.name or any(map(check.is_about, runs))]
+    return results if baseline is None else results.with_baseline(baseline), checks
 
 
 def _has(values: Values, axis: str, word: str) -> bool:

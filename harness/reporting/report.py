@@ -44,13 +44,19 @@ def refresh_report(output: Output, jobs: Mapping[TaskKey, Submitted] | None = No
 
 
 def write_custom_report(
-    found: Sequence[FoundRun], folder: Path, paper: Paper, baseline: str | None
+    found: Sequence[FoundRun], wanted: Sequence[bool], folder: Path, paper: Paper, baseline: str | None
 ) -> tuple[Results, list[Check]]:
-    """Writes a report of the chosen runs into `folder`, and returns what it shows."""
+    """Writes a report of the wanted runs into `folder`, and returns what it shows."""
     with locked(_lock_file(folder)):
-        results, checks = judged(found, paper, baseline=baseline, for_figures=True)
+        results, checks = judged(found, paper, wanted=wanted, baseline=baseline, for_figures=True)
         _write(_to_pass_on(results, found), checks, folder, paper)
     return results, checks
+
+
+def owner_of(folder: Path) -> Output | None:
+    """The output folder whose whole report belongs in `folder`, if there is one."""
+    output = Output(folder.resolve().parent)
+    return output if output.exists() and output.report == folder.resolve() else None
 
 
 def _to_pass_on(results: Results, found: Sequence[FoundRun]) -> Results:
@@ -59,18 +65,17 @@ def _to_pass_on(results: Results, found: Sequence[FoundRun]) -> Results:
 
 
 def _write(results: Results, checks: Sequence[Check], folder: Path, paper: Paper | None = None) -> None:
-    # Without the stamp, the next `refresh_report` writes the standard report again.
-    (folder / _STAMP).unlink(missing_ok=True)
+    if is_ours := owner_of(folder) is not None:
+        (folder / _STAMP).unlink(missing_ok=True)  # If we are interrupted, the report is written again.
     _keep_font_cache_out_of_home()
     drawing = partial(progress, what="drawing each setting's figures")
-    paper_tables.write_report(results, checks, folder, paper=paper, progress=drawing)
+    paper_tables.write_report(results, checks, folder, paper=paper, progress=drawing, repair=is_ours)
 
 
 def _lock_file(folder: Path) -> Path:
     """An output folder's own report has its lock beside it. Any other report has a hidden one inside."""
-    folder = folder.resolve()
-    is_an_outputs_report = folder.name == "report" and (folder.parent / "suite.json").exists()
-    return folder.parent / "report.lock" if is_an_outputs_report else folder / ".lock"
+    output = owner_of(folder)
+    return output.path / "report.lock" if output else folder / ".lock"
 
 
 def _digest(results: Results, checks: Sequence[Check]) -> str:

@@ -1,20 +1,22 @@
 """Reads run folders into the tables that `paper_tables` judges and draws."""
 
+import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import reduce
-from itertools import compress
+from dataclasses import asdict, replace
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 import paper_tables
+from harness.data.tokens import TokenFiles, cached_tokens
 from harness.reporting import recorded
+from harness.reporting.declared import Declarations
 from harness.reporting.differences import changes
 from harness.reporting.logs import Log, read_log
-from harness.reporting.only import Only, chosen, values_of
+from harness.reporting.only import Only, chosen, shown, values_of
 from harness.reporting.protocol import departures
 from harness.reporting.provenance import provenance
 from harness.reporting.watching import cited_reference_for
@@ -23,6 +25,7 @@ from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.runs.scores import reference_rows, score_columns
 from harness.runs.status import FINISHED, Status, statuses
+from harness.spec import ADDED_SETTINGS, RunSpec
 from harness.suites.planned import PlannedRun
 from harness.suites.reporting import ReportSettings
 from harness.terminal import progress
@@ -64,36 +67,69 @@ def _warn_if_copies_differ(kept: Output, other: Output, planned: PlannedRun) -> 
     )
 
 
-def selected_runs(found: Sequence[FoundRun], only: Only) -> list[FoundRun]:
-    """The runs that have one of the wanted values for every axis or setting that `--only` names."""
-    if not only:
-        return list(found)
-    return list(compress(found, chosen([values_of(status.planned) for _, status in found], only)))
+def selection(found: Sequence[FoundRun], only: Only) -> list[bool]:
+    """Whether each run has one of the wanted values for every axis or setting that `--only` names."""
+    return chosen([values_of(status.planned) for _, status in found], only)
 
 
 def judged(
     found: Sequence[FoundRun],
     paper: Paper | None = None,
     *,
+    wanted: Sequence[bool] = (),
     baseline: str | None = None,
     for_figures: bool = False,
 ) -> tuple[Results, list[Check]]:
-    """Checks the runs against the paper, the folders' claims, and the losses recorded for this release."""
+    """Checks the runs against the paper, the folders' claims, and the losses recorded for this release.
+
+    All runs are judged, and `wanted` only says which of them to show.
+    """
     results = collect(found, for_figures)
-    if baseline is not None:
-        results = results.with_baseline(baseline)
     checks = paper_tables.judge(results, paper)
     for index, (output, status) in enumerate(found):
         if recorded.has_record(status.planned.id):
             checks += recorded.checks(output.run(status.planned), results.runs.iloc[[index]])
-    return results, checks
+    return shown(results, checks, wanted, baseline)
 
 
-def _runs_table(found: Sequence[FoundRun]) -> pd.DataFrame:
+def _runs_table(found: Sequence[FoundRun], outputs: Sequence[Output]) -> pd.DataFrame:
     """A row for each run, in the same order."""
+    declarations = {output.path: Declarations(output) for output in outputs}
+    looks, earlier = {}, 0
+    for output in outputs:  # The seeds that another folder adds make a later look too.
+        looks[output.path] = {run_id: earlier + look for run_id, look in output.looks().items()}
+        earlier = max(looks[output.path].values(), default=earlier)
     runs = [output.run(status.planned) for output, status in found]
-    rows = zip(runs, found, provenance(runs), strict=True)
-    return pd.DataFrame([_row(run, status, origin) for run, (_, status), origin in rows])
+    token_files, rows = cache(cached_tokens), []
+    for run, (output, status), origin in zip(runs, found, provenance(runs), strict=True):
+        result = _result(run, status)
+        files = None if "train_tokens" in result else token_files(origin["data_digest"] or None)
+        rows.append(
+            _row(run, status, result, origin)
+            | _data_used(run.spec, result, files)
+            | {
+                "declared": _declared_cell(declarations[output.path].of(status.planned)),
+                "look": looks[output.path].get(status.planned.id, 1),
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def _data_used(spec: RunSpec, result: Mapping[str, Any], files: TokenFiles | None) -> dict[str, Any]:
+    """If the result does not give the numbers of tokens, as while the run trains, its token files do."""
+    train, validation = result.get("train_tokens"), result.get("validation_tokens")
+    if files:
+        context, train = spec.model.context, files.count("train")
+        validation = min(spec.eval.tokens, files.count("validation") - 1) // context * context
+    return {"epochs": spec.tokens / train if train else None, "validation_tokens": validation}
+
+
+def _declared_cell(declared: Mapping[str, Any] | None) -> str:
+    """Like the `settings` column, it gives no value for an added setting at its default."""
+    if declared is None:
+        return ""
+    added = ADDED_SETTINGS.items()
+    return json.dumps({key: None if (key, value) in added else value for key, value in declared.items()})
 
 
 def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
@@ -124,16 +160,24 @@ def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
     ]
     outputs = list({output.path: output for output, _ in found}.values())
     # Where merged folders disagree, the first one wins.
-    claims = {claim.name: claim for output in reversed(outputs) for claim in output.claims()}
+    claims = {
+        claim.name: UserClaim(**claim.model_dump(), comparisons=output.comparisons(claim))
+        for output in reversed(outputs)
+        for claim in output.claims()
+    }
     settings = reduce(ReportSettings.updated, (output.report_settings() for output in reversed(outputs)))
+    runs = _runs_table(trusted, outputs)
+    runs["metrics_warning"] = [logs[one.planned.id].problem for _, one in found]
+    if claims:  # With them, `check` judges results.csv as it does the folder.
+        runs["claims"] = json.dumps({name: asdict(claim) for name, claim in claims.items()})
     return Results(
-        runs=_runs_table(trusted).assign(metrics_warning=[logs[one.planned.id].problem for _, one in found]),
+        runs=runs,
         curves=_stacked({run_id: log.curve for run_id, log in logs.items()}),
         scalars=pd.DataFrame(scalars, columns=["id", "layer", "name", "value"]),
         energies=pd.DataFrame(energies, columns=["id", "depth", "log_interaction", "potential"]),
         references=pd.DataFrame([row for output in outputs for row in reference_rows(output)]),
         logged=_stacked({run_id: log.logged for run_id, log in logs.items()}),
-        claims=[UserClaim(**claim.model_dump()) for claim in claims.values()],
+        claims=list(claims.values()),
         report=paper_tables.ReportSettings(**settings.model_dump(exclude_defaults=True)),
         command=more_seeds_command(found),
         warnings=[text for run_id, (_, one) in distinct.items() for text in _warnings(one, logs[run_id])],
@@ -151,8 +195,10 @@ def _result(run: RunFolder, status: Status) -> dict[str, Any]:
     return (run.result() or {}) if status.state in FINISHED else {}
 
 
-def _row(run: RunFolder, status: Status, origin: Mapping[str, Any]) -> dict[str, Any]:
-    planned, spec, result = status.planned, status.planned.spec, _result(run, status)
+def _row(
+    run: RunFolder, status: Status, result: Mapping[str, Any], origin: Mapping[str, Any]
+) -> dict[str, Any]:
+    planned, spec = status.planned, status.planned.spec
     changed = departures(spec, result.get("complete_data", True))
     return {
         "id": planned.id,

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraints
 
 from harness.data.addresses import HubPath
 from harness.storage import Damaged, digest_of, write_bytes
 from harness.suites.downstream import Downstream
+from harness.suites.file import Suite, load_copies
 from harness.suites.grid import Grid
 from harness.suites.reporting import Claim, ReportSettings
+from harness.suites.stored import StoredGrid
 
 # The record may be someone else's, so a name in it must not lead out of its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^[^/\x00]*[^/\x00.][^/\x00]*$")]
@@ -23,7 +25,7 @@ class Sweep(BaseModel):
 
 
 class Command(BaseModel):
-    """Its suite files and plugins are copied to `OUT/sources/DIGEST/`. Nothing loads those copies by itself."""
+    """Its suite files and plugins are copied to `OUT/sources/DIGEST/`. Nothing runs those plugins by itself."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -36,9 +38,13 @@ class Command(BaseModel):
     seeds: int | None = None
     data: dict[str, str] = {}
     claims: list[Claim] = []
+    comparisons: dict[str, PositiveInt] = {}  # By claim, in the whole suite.
     report: ReportSettings = Field(default_factory=ReportSettings)
     sweeps: list[Sweep] = []
     downstream: Downstream = Field(default_factory=Downstream)
+    # Its suite was an output folder, so it repeats what that folder's commands declare, and adds nothing.
+    repeats_folder: bool = False
+    folder_repeated: Path | None = Field(default=None, exclude=True)
     # The files' contents by name, until they are stored.
     contents: dict[str, bytes] = Field(default={}, exclude=True)
 
@@ -61,9 +67,12 @@ class Command(BaseModel):
                 for name, source in {**suite.data, **selection.data}.items()
             },
             claims=list(suite.claims),
+            comparisons={name: count for name, count in grid.comparisons().items() if count > 1},
             report=suite.report,
             sweeps=[Sweep(when=dict(sweep.when), values=dict(sweep.values)) for sweep in suite.sweeps],
             downstream=suite.downstream,
+            repeats_folder=isinstance(grid, StoredGrid),
+            folder_repeated=Path(suite.results) if isinstance(grid, StoredGrid) else None,
             contents=contents,
         )
 
@@ -86,6 +95,15 @@ class Command(BaseModel):
             suspects = [path.name for path in paths if path.name not in contents] or contents
             raise Damaged(f"{self.folder(out)} no longer holds {' or '.join(suspects)} as it was run")
         return contents
+
+    def read_suite(self, out: Path) -> Suite:
+        self.read_sources(out)
+        return load_copies(self.folder(out) / name for name in self.files)
+
+    def seeds_of(self, suite: Suite) -> list[str]:
+        return self.only.get("seed") or list(
+            map(str, range(self.seeds) if self.seeds else suite.axes["seed"])
+        )
 
 
 def sources_digest(contents: Mapping[str, bytes]) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -16,7 +17,7 @@ from harness.runs.folder import RunFolder
 from harness.runs.history import Command
 from harness.spec import ExecSettings, RunSpec
 from harness.storage import Damaged, parsing, read_json, write_json
-from harness.suites.file import label
+from harness.suites.file import Suite, label
 from harness.suites.planned import LABELS, PlannedRun
 from harness.suites.reporting import Claim, ReportSettings
 from slurm.locks import locked
@@ -153,13 +154,49 @@ class Output:
     def latest_commands(self) -> list[Command]:
         """The latest command of each suite, so that an option which is taken out of a suite file is gone."""
         latest: dict[str, Command] = {}
-        for command in reversed(self.commands()):
+        commands = self.commands()
+        for command in reversed([each for each in commands if not each.repeats_folder] or commands):
             latest.setdefault(command.suite, command)
         return list(reversed(latest.values()))
 
     def claims(self) -> list[Claim]:
-        """A later claim replaces an earlier one of its name."""
-        return list({claim.name: claim for command in self.commands() for claim in command.claims}.values())
+        """The claims of each suite as it was last run. Different claims of one name get their suites' names."""
+        suites = {claim: command.suite for command in self.latest_commands() for claim in command.claims}
+        names = Counter(claim.name for claim in suites)
+        return [
+            claim.model_copy(update={"name": f"{claim.name} ({suite})"}) if names[claim.name] > 1 else claim
+            for claim, suite in suites.items()
+        ]
+
+    def comparisons(self, claim: Claim) -> int:
+        """How many comparisons the claim makes in the largest suite that has it."""
+        return max(
+            command.comparisons.get(each.name, 1)
+            for command in self.latest_commands()
+            for each in command.claims
+            if (each.better, each.than) == (claim.better, claim.than)
+        )
+
+    def suites(self) -> list[tuple[Command, Suite]]:
+        """Each command that named a suite, with that suite as it then was."""
+        found = []
+        for command in self.commands():
+            try:
+                if command.files and not command.repeats_folder:
+                    found.append((command, command.read_suite(self.path)))
+            except InputError as error:
+                warn(f"{error}, so it is unknown which settings that command declared")
+        return found
+
+    def looks(self) -> dict[str, int]:
+        """Numbers each run, by its id, after the command that first listed it. More seeds make a later look."""
+        if "looks" in (listing := self.listing()):
+            with parsing(self.list_file):
+                return {run_id: int(look) for run_id, look in dict(listing["looks"]).items()}
+        # A folder without that record still has its commands, and we assume that they asked for ever more seeds.
+        asked = sorted((command.seeds_of(suite) for command, suite in self.suites()), key=len)
+        first = {seed: look for look, seeds in reversed(list(enumerate(asked, 1))) for seed in seeds}
+        return {run.id: first.get(str(run.spec.seed), len(asked) + 1) for run in self.planned_runs()}
 
     def report_settings(self) -> ReportSettings:
         settings = (command.report for command in self.latest_commands())
@@ -187,6 +224,13 @@ class Output:
         with locked(self.path / "suite.lock"):
             listed = {planned.place: planned for planned in self.planned_runs()}
             notices = replacements(listed.values(), planned_runs)
+            looks, added = self.looks(), [command] if command else []
+            if command and command.folder_repeated and command.folder_repeated != self.path:
+                source = Output(command.folder_repeated)
+                looks, added = source.looks() | looks, [*source._commands_to_copy(), command]
+            looks = (
+                dict.fromkeys((run.id for run in planned_runs), max(looks.values(), default=0) + 1) | looks
+            )
             for planned in planned_runs:
                 self.run(planned).create(planned.spec)
                 listed[planned.place] = planned
@@ -195,12 +239,18 @@ class Output:
             entries = [_entry(planned) for planned in listed.values()]
             scored = sorted(self.scored_datasets().union(scored_datasets))
             commands = list(self.listing().get("commands", ()))
-            if command:
-                command.write_sources(self.path)
-                commands = [*(old for old in commands if old != command.stored()), command.stored()]
+            for new in added:
+                new.write_sources(self.path)
+                commands = [*(old for old in commands if old != new.stored()), new.stored()]
+            listing = {"runs": entries, "scored_datasets": scored, "commands": commands, "looks": looks}
             for file in (self.list_file, self.backup_file):
-                write_json(file, {"runs": entries, "scored_datasets": scored, "commands": commands})
+                write_json(file, listing)
         return notices
+
+    def _commands_to_copy(self) -> Iterator[Command]:
+        """Runs that are trained again in another folder are still judged by what their suites declare."""
+        for command, _ in self.suites():
+            yield command.model_copy(update={"contents": command.read_sources(self.path)})
 
     def _unlisted(self, planned_runs: Sequence[PlannedRun]) -> list[str]:
         ids = {planned.id for planned in planned_runs}

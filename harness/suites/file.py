@@ -1,6 +1,6 @@
 """Reads a suite file, with the suites that it extends. `docs/suites.md` describes the format."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -80,6 +80,10 @@ class Suite:
     files: tuple[Path, ...] = ()  # Its own file comes last, after those that it extends.
     # If a file names plugins but no rules, the plugins' rules are added to the inherited ones.
     adds_plugin_rules: bool = False
+
+    def sweep_of(self, point: Mapping[str, Any], control: str) -> Clause | None:
+        """The last [[tune]] that matches an arm is the one that applies."""
+        return next((sweep for sweep in reversed(self.sweeps) if sweep.matches(point, control)), None)
 
 
 def built_in_suites() -> list[str]:
@@ -212,7 +216,16 @@ def _extend(parent: Suite, path: Path, file: _SuiteFile) -> Suite:
 
 
 def load_suite(name: str) -> Suite:
+    return _merged(_with_ancestors(_locate(name, Path())).items())
+
+
+def load_copies(paths: Iterable[Path]) -> Suite:
+    """A suite from copies of its `files`. Nothing else is read, whatever they extend or name."""
+    return _merged((path, _read(path)) for path in paths)
+
+
+def _merged(files: Iterable[tuple[Path, _SuiteFile]]) -> Suite:
     suite = Suite()
-    for path, file in _with_ancestors(_locate(name, Path())).items():
+    for path, file in files:
         suite = _extend(suite, path, file)
     return suite

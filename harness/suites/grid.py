@@ -18,6 +18,8 @@ from harness.suites.matching import Match, nearest_multiple
 from harness.suites.names import LABEL_AXES, selected_axes
 from harness.suites.planned import PlannedRun
 from harness.suites.selection import DataPaths, Selection
+from paper_tables.arm_names import count_comparisons, require_arm
+from paper_tables.errors import TableError
 
 MAIN_PAIR = ("gd-lie-trotter", "nesterov-lie-trotter")
 # Sweeps use a seed of their own, so that no reported run was used to choose the best value.
@@ -66,7 +68,7 @@ class Grid:
         count = 0
         for point, control in self._selected_arms():
             count += 1
-            if (sweep := self._sweep(point, control)) and point["seed"] == self.axes["seed"][0]:
+            if (sweep := self.suite.sweep_of(point, control.name)) and point["seed"] == self.axes["seed"][0]:
                 count += math.prod(map(len, sweep.values.values()))
             check_run_count(count, f"the suite {self.suite.name}")
 
@@ -76,22 +78,30 @@ class Grid:
         names += [("[report]", arm) for arm in self.suite.report.arms]
         if not names:
             return
-        from paper_tables.arm_names import require_arm
-        from paper_tables.errors import TableError
-
         rules = [rule for rule in self.suite.declared.get("rule", ()) if rule in self.registry.rules]
-        if self.selection.plugins or self.suite.adds_plugin_rules:
-            rules += self.registry.offered
-        whole_suite = self._arms({**self.suite.axes, "rule": rules, "seed": [0]})
-        runs = []
-        for point, control in itertools.chain(whole_suite, self._selected_arms()):
-            variant, control_label = self._arm_labels(point, control)
-            runs.append(point | {"variant": variant, "control": control_label})
+        arms = self._all_arms(rules)
         for where, name in names:
             try:
-                require_arm(name, runs)
+                require_arm(name, arms)
             except TableError as error:
                 raise InputError(f"the suite {self.suite.name}, {where}: {error}") from None
+
+    def comparisons(self) -> dict[str, int]:
+        """How many comparisons each claim makes in the whole suite, whatever --only leaves out."""
+        arms = self._all_arms(self.suite.axes.get("rule", [])) if self.suite.claims else []
+        return {claim.name: count_comparisons(claim.better, claim.than, arms) for claim in self.suite.claims}
+
+    def _all_arms(self, rules: list[str]) -> list[Point]:
+        """The suite's arms of these rules and of its plugins' rules, and any others that --only asks for."""
+        if self.selection.plugins or self.suite.adds_plugin_rules:
+            rules = [*rules, *self.registry.offered]
+        known = [rule for rule in rules if rule in self.registry.rules]
+        whole_suite = self._arms({**self.suite.axes, "rule": known, "seed": self.suite.axes["seed"][:1]})
+        arms = []
+        for point, control in itertools.chain(whole_suite, self._selected_arms()):
+            variant, control_label = self._arm_labels(point, control)
+            arms.append(point | {"variant": variant, "control": control_label})
+        return arms
 
     def require_rules(self, planned_runs: Iterable[PlannedRun]) -> None:
         """Refuses runs whose plugin is not loaded, as happens when the suite is an output folder."""
@@ -122,7 +132,7 @@ class Grid:
         planned_runs, awaited, abandoned = [], [], []
         swept: dict[str, list[float]] = {}  # All seeds of an arm share one sweep.
         for point, control in self._selected_arms():
-            if not (sweep := self._sweep(point, control)):
+            if not (sweep := self.suite.sweep_of(point, control.name)):
                 planned_runs.append(self._planned_run(point, control))
                 continue
             candidates, at_tuning_seed = list(_combinations(sweep.values)), point | {"seed": TUNING_SEED}
@@ -156,10 +166,6 @@ class Grid:
         for point, control in self._arms(self.axes):
             if self.wanted_controls is None or control.name in self.wanted_controls:
                 yield point, control
-
-    def _sweep(self, point: Point, control: Clause) -> Clause | None:
-        """The last [[tune]] that matches an arm is the one that applies."""
-        return next((s for s in reversed(self.suite.sweeps) if s.matches(point, control.name)), None)
 
     def _settings(self, point: Point, control: Clause) -> dict[str, Any]:
         """Each source of settings overrides those before it."""

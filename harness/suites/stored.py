@@ -31,6 +31,10 @@ class StoredGrid(Grid):
         if not self._runs:
             raise InputError(f"{suite.name} has no run with these axes: loosen --only")
 
+    def comparisons(self) -> dict[str, int]:
+        """The commands that made the folder have counted them."""
+        return {}
+
     def keep_stored_ids(self, specs: Iterable[RunSpec], plugin_copies: Iterable[Path]) -> None:
         """The specs have their stored ids already, but the registry has to recognise their plugins."""
         self.registry.learn_former_digests(plugin_copies)

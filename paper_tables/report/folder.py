@@ -14,7 +14,7 @@ from paper_tables.report.latex import latex_table, latex_text
 from paper_tables.report.manifest import PAGE, replace_files
 from paper_tables.report.methods import methods
 from paper_tables.report.sections import Progress, build_page
-from paper_tables.results import Results
+from paper_tables.results import DEFAULTS, Results
 from paper_tables.study import Study
 from paper_tables.thinning import CURVE_COLUMNS
 
@@ -32,10 +32,12 @@ def write_report(
     paper: Paper | None = None,
     baseline: str | None = None,
     progress: Progress = iter,
+    repair: bool = False,
 ) -> Path:
     """Writes the report into `folder`, and returns the path of its page. The same results give the same bytes.
 
-    `progress` wraps the loop that draws each setting's figures, as `tqdm` does.
+    `progress` wraps the loop that draws each setting's figures, as `tqdm` does. A file that is in the way raises
+    a `TableError`, unless an earlier report wrote it and nobody has changed it since. `repair` replaces changed ones.
     """
     study, paper = Study(results.with_baseline(baseline) if baseline else results), paper or load_paper()
     page, paragraph = build_page(study, checks, paper, progress), methods(study, checks, paper)
@@ -52,12 +54,13 @@ def write_report(
     files |= {f"tables/{table.name}.tex": latex_table(table).encode() for table in page.tables if table.name}
     for figure in page.figures:
         files |= {f"figures/{figure.name}.png": figure.png, f"figures/{figure.name}.pdf": figure.pdf}
-    replace_files(folder, files)
+    replace_files(folder, files, repair)
     return folder / PAGE
 
 
 def _results(study: Study) -> pd.DataFrame:
-    columns = list(dict.fromkeys([*LEADING_COLUMNS, *study.results.runs.columns]))
+    filled = (column for run in study.runs for column in run.cells if column not in DEFAULTS)
+    columns = list(dict.fromkeys([*LEADING_COLUMNS, *study.results.runs.columns, *filled]))
     return _table([dict(run.cells) for run in study.runs], columns, integers=COUNTS)
 
 

@@ -43,12 +43,13 @@ def cost_table(setting: Setting) -> Table:
         "Parameters": cells("parameters", ",.0f"),
         "GFLOPs per step": cells("flops_per_step", ",.2f", 1e9),
         "Oracle calls": cells("oracle_calls", "g"),
+        "Epochs": cells("epochs", ".3g"),
         "Time": [_duration(arm.mean("seconds")) for arm in setting.arms],
         "Tuned": [arm.first.text("tuned") for arm in setting.arms],
     }
     caption = (
         "Parameters exclude position embeddings. Oracle calls are the attention and MLP calls in one block. "
-        "Time counts training steps only."
+        "An epoch is as many tokens as the training data has. Time counts training steps only."
     )
     columns = {"Rule": [arm.title for arm in setting.arms]} | columns
     table = _table("Size and cost", setting, columns, caption, "costs")
@@ -111,7 +112,7 @@ def speedup_table(found: Sequence[Speedup], study: Study) -> Table:
             each.setting.label,
             titles[each.on.key, each.on.version],
             gap.text if (gap := gap_between(each.on, each.off, FINAL)) else BLANK,
-            f"{each.reached}/{each.seeds}",
+            BLANK if each.reached is None else f"{each.reached}/{each.seeds}",
             *(_ratio(each.ratios.get(clock)) for clock in CLOCKS),
             flags(each.on, each.off),
         ]

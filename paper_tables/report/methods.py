@@ -83,6 +83,10 @@ def _phrases(run: Run) -> dict[str, str]:
         if (cell := run.cells.get(column)) is not None:
             phrase = phrase.format(cell if isinstance(cell, str) else f"{cell:,.0f}")
             phrases[column] = re.sub(r"^(1 \w+)s\b", r"\1", phrase)  # "1 layers" becomes "1 layer".
+    if epochs := run.number("epochs"):
+        phrases["epochs"] = f"{epochs:.3g} epochs"
+    if tokens := run.number("validation_tokens"):
+        phrases["validation_tokens"] = f"{tokens:,.0f} validation tokens"
     return phrases
 
 
@@ -99,5 +103,7 @@ def _statistics(study: Study, checks: Sequence[Check]) -> Iterator[str]:
         yield "The intervals of our claims have a Bonferroni correction for the number of their comparisons."
     if any(check.claim and check.comparable for check in with_interval):
         yield "Each of the paper's claims has a Bonferroni correction for the number of its comparisons."
+    if any(len({run.text("look") for run in arm.runs}) > 1 for arm in study.arms) and with_interval:
+        yield "Seeds were added in stages, and a claim's interval is wider for each look that came before."
     if diverged := sum(arm.diverged for arm in study.arms):
         yield f"Means leave out {plural(diverged, 'run')} that diverged."

@@ -126,14 +126,14 @@ def test_the_folder_records_the_suite_file_the_options_and_the_plugins(author):
     assert command.sweeps[0].values == {"optim.muon_lr": [1e-6, 0.03]}
 
 
-def test_a_later_claim_replaces_one_of_its_name_and_a_report_option_can_be_taken_back(author, copy, tmp_path):
+def test_a_claim_and_a_report_option_can_be_taken_back(author, copy, tmp_path):
     shutil.copy(author / "mine.py", tmp_path)
     text = (author / "study.toml").read_text().replace('report.names.mine-euler = "Ours"', "")
     assert copy.report_settings().names == {"mine-euler": "Ours"}
     for suite in (text + "by = 0.5", text.replace("mine is better", "another")):
         (tmp_path / "study.toml").write_text(suite)
         yuriibench("reproduce", tmp_path / "study.toml", *OPTIONS, "--out", copy.path)
-    assert {claim.name: claim.by for claim in copy.claims()} == {"mine is better": 0.5, "another": 0}
+    assert {claim.name: claim.by for claim in copy.claims()} == {"another": 0}
     assert copy.report_settings().names == {}
 
 

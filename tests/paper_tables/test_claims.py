@@ -2,8 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from paper_tables import simulation
+from paper_tables.names import PAPER_RULES
 from tests.paper_tables.synthetic import checks_of, curve, run, select, verdicts
+from tools import simulation
 
 NESTEROV = "nesterov-lie-trotter"
 
@@ -118,6 +119,16 @@ def test_claim_8_prefers_gpt2_scored_on_our_own_tokens(digest, verdict, note):
     (check,) = select(checks_of(run(data_digest="ours"), references=references), claim=8)
     assert check.verdict == verdict
     assert note in check.note
+
+
+def test_claim_8_corrects_for_picking_the_best_of_six():
+    references = pd.DataFrame(
+        [{"dataset": "openwebtext", "model": "gpt2", "data_digest": "a", "val_loss": 3}]
+    )
+    # The gain of 0.0065 is 2.3 standard deviations: enough for one rule, and not for the luckiest of six.
+    rows = [run(rule, 2.9935 + index / 1000, data_digest="a") for index, rule in enumerate(PAPER_RULES)]
+    assert verdicts(checks_of(rows[0], references=references), claim=8) == ["holds"]
+    assert verdicts(checks_of(*rows, references=references), claim=8) == ["inconclusive"]
 
 
 def test_claim_8_is_never_won_by_a_smaller_vocabulary_or_other_text():

@@ -31,14 +31,14 @@ def test_runs_are_joined_on_their_axes(now, outcome):
     assert gate([now], [run()]) == outcome
 
 
-def test_a_new_run_does_not_fail_the_gate():
-    assert gate([run(), run("verlet")], [run()]) == (["match", "no-reference"], 0)
+def test_a_run_that_went_unchecked_does_not_pass_the_gate():
+    assert gate([run(), run("verlet")], [run()]) == (["match", "no-reference"], 3)
 
 
 def test_a_sweep_may_diverge_where_it_did_before_and_may_find_another_best():
     sweep = [run(tuning=True, tuned="lr=1"), run(tuning=True, tuned="lr=9", status="diverged")]
     assert gate([run(tuned="lr=1"), *sweep], [run(tuned="lr=2"), *sweep]) == (
-        ["match", "match", "no-reference"],
+        ["match", "match", "match"],
         0,
     )
 

@@ -26,6 +26,16 @@ def falling(rate):
     return 5 - rate * STEPS / 100
 
 
+def test_an_undeclared_setting_leaves_no_speedup():
+    rows = [
+        run(teleport=teleport, recipe=teleport, declared="{}", settings=f'{{"optim.muon_lr": {rate}}}')
+        for teleport, rate in (("off", 0.01), ("on", 0.02))
+    ]
+    curves = [curve(row, STEPS, falling(rate)) for row, rate in zip(rows, (1, 2), strict=True)]
+    (found,) = speedups(Study(results(*rows, curves=pd.concat(curves))))
+    assert (found.reached, found.ratios) == (None, {})
+
+
 def test_speedup_is_interpolated_and_time_includes_the_overhead():
     found = speedup(falling(1), [falling(1.3)] * 2, overhead=1.1)
     assert (found.ratios["step"].mean, found.ratios["seconds"].mean) == pytest.approx((1.3, 1.3 / 1.1))

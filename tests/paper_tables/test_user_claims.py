@@ -9,11 +9,12 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from paper_tables import ReportSettings, TableError, UserClaim, exit_code, judge, simulation, summary
+from paper_tables import ReportSettings, TableError, UserClaim, exit_code, judge, summary
 from paper_tables.gaps import paired_gaps
-from paper_tables.intervals import seeds_to_decide
+from paper_tables.intervals import estimate, seeds_to_decide
 from paper_tables.study import Study
 from tests.paper_tables.synthetic import curve, results, run, select
+from tools import simulation
 
 GD, NESTEROV = "gd-lie-trotter", "nesterov-lie-trotter"
 MINE_WINS = UserClaim("mine wins", "mine", GD)
@@ -270,14 +271,13 @@ def test_the_advised_seeds_have_the_power_of_an_exact_t_test(effect, comparisons
 def test_an_inconclusive_claim_gets_its_seeds_their_cost_and_the_command():
     rows = arm(gpu_hours=2) + arm("mine", NOISY, gpu_hours=3) + arm("other", gpu_hours=50)
     (check,), overview, _ = judged(rows, MINE_WINS, command="yuriibench reproduce out")
-    # The gap is 0.003 and its standard deviation 0.0046, for which a t test needs 21 pairs.
-    assert check.as_dict()["seeds_needed"] == 21
-    assert overview.notes[-2] == (
-        '21 seeds would probably decide "mine wins". That takes 36 more runs and about 90 GPU-hours: '
+    # The gap is 0.003 and its standard deviation 0.0046, for which a t test at a second look's 99% needs 31 pairs.
+    assert check.as_dict()["seeds_needed"] == 31
+    assert overview.notes[-1] == (
+        '31 seeds would probably decide "mine wins". That takes 56 more runs and about 140 GPU-hours: '
         "yuriibench reproduce out --only dataset=sotu --only size=tiny --only rule=gd-lie-trotter,mine "
-        "--only teleport=off --only control=none --seeds 21"
+        "--only teleport=off --only control=none --seeds 31"
     )
-    assert "inflates the error rate" in overview.notes[-1]
 
 
 @pytest.mark.parametrize(("differences", "hopeless"), [((-0.1, -0.1, -0.1), False), ((-0.1, 0.1, 0), True)])
@@ -290,15 +290,15 @@ def test_only_a_gap_that_is_lost_in_its_noise_is_called_undecidable(differences,
 def test_one_seed_on_a_cpu_is_told_to_run_three_and_how_long_that_takes():
     cost = {"gpu_hours": 0.05, "execution": "device cpu, threads 1"}
     _, overview, _ = judged(arm(gaps=[0], **cost) + arm("mine", [-0.1], **cost), MINE_WINS, command="again")
-    assert re.search("4 more runs and about 12 minutes of training: again .* --seeds 3$", overview.notes[-2])
+    assert re.search("4 more runs and about 12 minutes of training: again .* --seeds 3$", overview.notes[-1])
 
 
 def test_the_papers_claims_get_that_advice_too():
     found = results(run("polyak-lie-trotter", 2.925), run(NESTEROV, 2.92))
     checks = judge(found)
-    assert [check.seeds_needed for check in select(checks, claim=4)] == [8]
+    assert [check.seeds_needed for check in select(checks, claim=4)] == [11]
     assert any(
-        note.startswith('8 seeds would probably decide "Nesterov beats')
+        note.startswith('11 seeds would probably decide "Nesterov beats')
         for note in summary(found, checks).notes
     )
 
@@ -308,7 +308,7 @@ def test_the_command_is_for_the_cheapest_setting_and_the_others_are_listed():
     for size, hours, differences in (("large", 9, NOISY), ("tiny", 1, (-0.004, 0.001, -0.007))):
         rows += arm(size=size, gpu_hours=hours) + arm("mine", differences, size=size, gpu_hours=hours)
     (large, tiny), overview, _ = judged(rows, MINE_WINS, command="again")
-    advice = overview.notes[-2]
+    advice = overview.notes[-1]
     assert advice.startswith(f'{tiny.seeds_needed} seeds would probably decide "mine wins" on sotu tiny (')
     assert f"({large.seeds_needed} on sotu large)" in advice
     assert re.search(f"again .* --only size=tiny .* --seeds {tiny.seeds_needed}$", advice)
@@ -318,3 +318,50 @@ def test_without_a_difference_a_claim_seldom_holds():
     # At a true rate of 2.5%, more than 10 of 200 has a chance of 1.3%.
     assert simulation.confirmations(simulation.ClaimScenario((3,), claims=2), trials=200) <= 10
     assert simulation.confirmations(simulation.ClaimScenario((5,), gain=0.02), trials=10) == 10
+
+
+@pytest.mark.parametrize(
+    ("looks", "confidence"),
+    [((1, 1, 1, 1), 0.95), ((1, 1, 1, 2), 0.99), ((1, 1, 4, 9), 1 - 0.02 / 6), ((1, 2, 2, 2), 0.95)],
+)
+def test_each_look_that_could_have_decided_widens_the_next(looks, confidence):
+    differences = (*CLEAR, -0.028)
+    mine = [row | {"look": look} for row, look in zip(arm("mine", differences), looks, strict=True)]
+    (check,), _, _ = judged(arm(gaps=[0] * 4) + mine, MINE_WINS)
+    interval = stats.ttest_1samp(differences, 0).confidence_interval(confidence)
+    assert check.tolerance == pytest.approx((interval.high - interval.low) / 2)
+
+
+def test_on_real_noise_adding_seeds_until_it_holds_seldom_confirms_a_false_claim(shared):
+    groups = pd.read_csv(shared / "results" / "seed-noise.csv").groupby("group")["final_val_loss"]
+    large, rng = [losses.to_numpy() for _, losses in groups if len(losses) >= 20], np.random.default_rng(0)
+    trials, held = 4000, 0
+    for trial in range(trials):
+        ours, theirs = rng.permutation(large[trial % len(large)])[:20].reshape(2, 10)
+        looks = (
+            estimate(list(theirs - ours)[:seeds], look=look) for look, seeds in enumerate((3, 5, 7, 10), 1)
+        )
+        held += any(each.excludes_zero and each.mean > 0 for each in looks)
+    assert 0.015 < held / trials <= 0.035
+
+
+def test_a_longer_run_keeps_its_later_validations_but_not_its_denser_ones():
+    rows = arm(gaps=[0]) + arm("mine", [-0.5])
+    curves = [
+        curve(rows[0], [0, 10, 20], [1, 2.1, 2]),
+        curve(rows[1], [5, 10, 20, 25, 30], [1.5, 3, 3, 1.6, 1.9]),
+    ]
+    (check,), _, _ = judged(rows, MINE_WINS, curves=pd.concat(curves))
+    assert (check.measured, check.flags) == (pytest.approx(0.1), "other validation steps")
+
+
+def test_without_their_curves_runs_that_validate_at_other_steps_are_not_compared():
+    every = [{"recipe": "a", "settings": f'{{"eval.every": {steps}}}'} for steps in (10, 5)]
+    rows = arm(**every[0]) + arm(gaps=CLEAR, control="dense", **every[1])
+    (check,), _, _ = judged(rows, UserClaim("dense wins", "dense", GD))
+    assert check.verdict == "inconclusive"
+
+
+def test_words_in_a_users_own_column_of_epochs_are_no_number():
+    (check,), _, _ = judged(arm(epochs="about 3") + arm("mine", CLEAR, look="good"), MINE_WINS)
+    assert check.verdict == "holds"

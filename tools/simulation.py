@@ -1,12 +1,13 @@
 """How often the check fails a true reproduction, catches a wrong one, and confirms a user's claim.
 
-Run as `python -m paper_tables.simulation`. Each trial makes up results, for the 18 runs that the paper trained or
+Run as `python -m tools.simulation`. Each trial makes up results, for the 18 runs that the paper trained or
 for a user's own rules, and puts them through the verdict code. Only seed noise is simulated, not the effect of a
 wrong assumption.
 """
 
 import argparse
 import random
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -87,9 +88,8 @@ def failures(scenario: Scenario, trials: int, seed: int = 0) -> tuple[int, int]:
 class ClaimScenario:
     """A user claims of each of their rules that it beats the baseline."""
 
-    seeds: tuple[
-        int, ...
-    ]  # The user looks after each of these numbers of seeds, and stops once a claim holds.
+    # The user looks after each of these numbers of seeds, and stops once a claim holds.
+    seeds: tuple[int, ...]
     claims: int = 1
     gain: float = 0.0  # By how much each rule is truly better.
     protocol: str = "modified"
@@ -112,7 +112,8 @@ def confirmations(scenario: ClaimScenario, trials: int, seed: int = 0) -> int:
     truth[NumberKey("openwebtext", "small", BASELINE, BEST)] = 3
 
     def holds(by_seed: list[list[dict[str, object]]]) -> bool:
-        runs = pd.DataFrame([row | {"protocol": scenario.protocol} for rows in by_seed for row in rows])
+        runs = pd.DataFrame([row for rows in by_seed for row in rows]).assign(protocol=scenario.protocol)
+        runs["look"] = [1 + bisect_right(scenario.seeds, run_seed) for run_seed in runs["seed"]]
         return any(
             check.verdict == "holds"
             for check in user_claim_checks(Study(Results(runs, claims=claims)), paper)
@@ -189,7 +190,7 @@ def main() -> None:
     print("\n| A user's claim | Trials | Holds |\n|---|--:|--:|")
     for name, claims in CLAIM_SCENARIOS.items():
         # Telling a rate of 2.5% from one of 3% takes more trials.
-        count = trials * (5 if claims.gain == 0 and len(claims.seeds) == 1 else 1)
+        count = trials * (5 if claims.gain == 0 else 1)
         print(f"| {name} | {count:,} | {confirmations(claims, count) / count:.2%} |", flush=True)
 
 

@@ -1,0 +1,195 @@
+"""A verdict rests only on what the suite declares, however the folder was made or is looked at."""
+
+import json
+import shutil
+from pathlib import Path
+from statistics import stdev
+
+import pandas as pd
+import pytest
+from scipy import stats
+
+from harness.commands import reproduce
+from harness.runs.output import Output
+from tests.in_process import yuriibench
+
+GD, POLYAK = "gd-lie-trotter", "polyak-lie-trotter"
+SUITE = f"""extends = "quick"
+[axes]
+rule = ["{GD}", "{POLYAK}"]
+teleport = "off"
+seed = [0, 1, 2]
+[settings]
+model = {{ layers = 1, heads = 2, width = 16, context = 16 }}
+train = {{ steps = 4, batch_size = 4, precision = "float32" }}
+eval = {{ every = 2, tokens = 64 }}
+"""
+FAST = f'[[control]]\nname = "fast"\nwhen = {{ rule = "{GD}" }}\noptim.adamw_lr = 0.03\n'
+OVERRIDE = f'[[override]]\nwhen = {{ rule = "{POLYAK}" }}\noptim.adamw_lr = 0.03\n'
+
+
+def claim(name, better, than):
+    return f'[[claim]]\nname = "{name}"\nbetter = "{better}"\nthan = "{than}"\n'
+
+
+FAST_WINS, POLYAK_WINS = claim("fast wins", "fast", GD), claim("Polyak wins", POLYAK, GD)
+
+
+@pytest.fixture(autouse=True)
+def no_figures(monkeypatch):
+    monkeypatch.setattr("paper_tables.report.figures.Figures.of_setting", lambda *_: [])
+    monkeypatch.setattr("paper_tables.report.figures.Figures.final_gaps", lambda *_: None)
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    """Runs a suite in the folder `out`, and leaves the report to the tests that read it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(reproduce, "refresh_report", lambda output: output.report / "report.html")
+
+    def train(more, *options, name="s.toml", out="out", code=0, suite=SUITE):
+        (tmp_path / name).write_text(suite + more)
+        return yuriibench("reproduce", name, "--out", out, *options, code=code)
+
+    return train
+
+
+def checks(*options, code, source="out"):
+    return json.loads(yuriibench("check", source, "--json", *options, code=code).out)["checks"]
+
+
+def claims(*options, code=0, source="out"):
+    return {check["name"]: check for check in checks(*options, code=code, source=source) if "name" in check}
+
+
+def assert_the_table_agrees(code):
+    yuriibench("report", "out")
+    assert claims(code=code, source="out/report/results.csv") == claims(code=code)
+
+
+def assert_undeclared(name="Polyak wins"):
+    found = claims(code=3)[name]
+    assert found["verdict"] == "inconclusive"
+    assert "optim.adamw_lr, which the suite does not declare" in found["note"]
+
+
+@pytest.mark.parametrize("seeds", ["0,1,2", "2"])
+def test_a_setting_on_one_arm_rules_out_every_verdict_on_it(train, seeds):
+    train(POLYAK_WINS)
+    train(POLYAK_WINS, "--only", f"rule={POLYAK}", "--only", f"seed={seeds}", "--set", "optim.adamw_lr=0.03")
+    assert_undeclared()
+    compared = [check for check in checks(code=3) if check["kind"] in ("claim", "gap")]
+    assert {check["verdict"] for check in compared} == {"inconclusive", "no-reference"}
+    assert all("undeclared optim.adamw_lr" in check["flags"] for check in compared)
+    assert "minus that of" not in yuriibench("check", "out", code=3).out
+    assert_the_table_agrees(code=3)
+
+
+def test_an_override_declares_a_difference_for_as_long_as_the_suite_has_it(train):
+    train(OVERRIDE + POLYAK_WINS)
+    assert_the_table_agrees(code=0)
+    yuriibench("reproduce", "out", "--seeds", 4, "--out", "copy")
+    assert "look 2" in claims(source="copy")["Polyak wins"]["note"]
+    train(POLYAK_WINS, "--only", f"rule={GD}")
+    assert_undeclared()
+
+
+def test_a_control_is_declared_only_against_the_baseline_that_it_was_run_with(train):
+    train(FAST + FAST_WINS, "--set", "optim.adamw_lr=0.002")
+    assert claims()["fast wins"]["verdict"] == "holds"
+    train(FAST + FAST_WINS, "--only", "control=none", "--set", "optim.adamw_lr=1e-6")
+    assert_undeclared("fast wins")
+
+
+def test_merged_folders_declare_nothing_about_each_other(train):
+    train(POLYAK_WINS, "--only", f"rule={GD}")
+    train("optim.adamw_lr = 0.03\n" + POLYAK_WINS, "--only", f"rule={POLYAK}", out="other")
+    said = " ".join(yuriibench("report", "out", "other").out.split())
+    assert 'Your claim "Polyak wins" is inconclusive' in said
+    assert "differ in optim.adamw_lr" in said
+
+
+def test_validating_more_often_wins_nothing(train, tmp_path):
+    (tmp_path / "text").mkdir()
+    for split, text in {"train": "abab " * 40, "validation": "A tale of a bad cab, and a barn. " * 2}.items():
+        (tmp_path / "text" / f"{split}.jsonl").write_text(json.dumps({"text": text}) + "\n")
+    dense = f'[[control]]\nname = "dense"\nwhen = {{ rule = "{GD}" }}\neval.every = 2\n'
+    settings = ("train.steps=40", "eval.every=40", "eval.tokens=512", "optim.adamw_lr=0.1")
+    options = ["--data", "sotu=text", "--only", f"rule={GD}", *(f"--set={each}" for each in settings)]
+    said = " ".join(train(dense + claim("dense wins", "dense", GD), *options).out.split())
+    assert claims(code=3)["dense wins"]["measured"] == 0
+    assert_the_table_agrees(code=3)
+    table = pd.read_csv("out/report/results.csv")
+    assert (table["best_val_loss"] < table["final_val_loss"]).sum() == 3
+    # The training text has 200 bytes and an end-of-text token.
+    assert list(table["epochs"]) == pytest.approx([40 * 4 * 16 / 201] * 6)
+    assert "12.7 epochs" in said
+    assert "fewer tokens than eval.tokens asks for: 64 of 512" in said
+
+
+def test_no_way_of_looking_changes_a_claim_or_the_whole_report(train, tmp_path):
+    suite = FAST + FAST_WINS + claim("fast beats Polyak", "fast", POLYAK)
+    train(suite)
+    whole = claims()
+    yuriibench("report", "out")
+    page = (tmp_path / "out/report/report.html").read_bytes()
+    for options in (["--only", "seed=0"], ["--only", f"rule={GD}"], ["--baseline", "fast"]):
+        assert claims(*options) == claims(*options, source="out/report/results.csv") == whole
+        assert 'Your claim "fast beats Polyak" holds' in yuriibench("report", "out", *options).out
+        yuriibench("report", "out", *options, "--out", "out/report", code=2)
+    assert 'Your claim "fast beats Polyak" holds' in train(suite, "--only", "seed=1").out
+    assert claims() == whole
+    assert (tmp_path / "out/report/report.html").read_bytes() == page
+
+
+def test_the_correction_counts_the_runs_that_were_never_asked_for(train):
+    suite = SUITE.replace("[settings]", '"model.positions" = ["learned", "rotary"]\n[settings]')
+    train(FAST + FAST_WINS, "--only", f"rule={GD}", "--only", "model.positions=learned", suite=suite)
+    assert claims()["fast wins"]["tolerance"] == pytest.approx(margin(tail=0.025 / 2))
+
+
+def test_the_claims_are_those_of_each_suite_as_it_now_stands(train):
+    train(FAST + claim("wrong", GD, "fast"), code=1)
+    train(claim("fast wins", GD, POLYAK), name="other.toml", code=1)
+    yuriibench("reproduce", "out", code=1)
+    train(FAST + FAST_WINS, code=1)
+    assert {claim.name for claim in Output(Path("out")).claims()} == {"fast wins (s)", "fast wins (other)"}
+    train("", name="other.toml")
+    assert list(claims()) == ["fast wins"]
+
+
+def margin(tail):
+    yuriibench("report", "out")
+    losses = pd.read_csv("out/report/results.csv").fillna({"control": "none"}).query("rule == @GD")
+    by_seed = losses.pivot(index="seed", columns="control", values="best_val_loss")
+    gaps = by_seed["none"] - by_seed["fast"]
+    return stats.t.isf(tail, len(gaps) - 1) * stdev(gaps) / len(gaps) ** 0.5
+
+
+def test_more_seeds_are_held_to_a_stricter_level_also_in_a_folder_that_kept_no_looks(train, tmp_path):
+    train(FAST + FAST_WINS, "--only", f"rule={GD}")
+    assert claims()["fast wins"]["tolerance"] == pytest.approx(margin(tail=0.025))
+    for options in (["--seeds", 4], []):
+        train(FAST + FAST_WINS, "--only", f"rule={GD}", *options)
+    found = claims()
+    assert found["fast wins"]["tolerance"] == pytest.approx(margin(tail=0.005))
+    assert_the_table_agrees(code=0)
+    listing = json.loads((tmp_path / "out/suite.json").read_text())
+    del listing["looks"]
+    (tmp_path / "out/suite.json").write_text(json.dumps(listing))
+    assert claims() == found
+
+
+def test_a_report_replaces_an_edited_file_only_in_its_own_folder(train, tmp_path):
+    train("", "--only", "seed=0", "--only", f"rule={GD}")
+    yuriibench("report", "out")
+    ours = (tmp_path / "out/report/methods.tex").read_text()
+    shutil.copytree(tmp_path / "out/report", tmp_path / "paper")
+    for folder in ("out/report", "paper"):
+        (tmp_path / folder / "methods.tex").write_text("mine")
+    yuriibench("report", "out")
+    assert "methods.tex" in yuriibench("report", "out", "--out", "paper", code=2).err
+    assert [(tmp_path / each / "methods.tex").read_text() for each in ("out/report", "paper")] == [
+        ours,
+        "mine",
+    ]
