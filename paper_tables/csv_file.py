@@ -82,15 +82,11 @@ class CsvFile:
             if (setting_in(name) or name) in replaced:
                 name = f"{title} (replaced)"
             if places.setdefault(name, index) != index:
-                raise self.error(
-                    self.header_line, f"two columns mean {name}. Choose one: --column {name}=THEIRS."
-                )
+                remedy = f"Choose one with --column {name}=THEIRS." if parser_of(name) else "Keep one."
+                raise self.error(self.header_line, f"two columns mean {name}. {remedy}")
         # In the W&B export of the harness's own runs, we know that these columns hold the last value.
-        if (
-            {"state", "train.steps"} <= set(places)
-            and not {*LOSSES} & {*places}
-            and "val_loss" not in self.named
-        ):
+        names_a_loss = places.keys() & LOSSES or "val_loss" in self.named
+        if {"state", "train.steps"} <= set(places) and not names_a_loss:
             final = {"val_loss": "final_val_loss", "train_loss": "final_train_loss"}
             return {final.get(name, name): index for name, index in places.items()}
         return places

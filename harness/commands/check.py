@@ -49,7 +49,7 @@ def check(path: Path, options: CheckOptions) -> int:
         results, checks = judged_selection(source, options.only, paper, options.baseline)
         if isinstance(source, Results) and not source.curves.empty:
             curves = curve_checks(results)
-    # The early part of a log is checked to learn whether the run should go on, so its end is not missed.
+    # A log is checked early to learn whether its run should go on, so a healthy start passes.
     too_early = bool(curves) and not results.runs["status"].isin(("done", "diverged", "failed")).any()
     checks, runs = (curves, results.runs[:0]) if too_early else ([*checks, *curves], results.runs)
     if options.as_json:
@@ -58,9 +58,7 @@ def check(path: Path, options: CheckOptions) -> int:
         print_json({"checks": [found.as_dict() for found in checks]})
     else:
         if too_early:
-            summary = Summary(
-                "No run is finished, so no best or final loss is judged.", [], [*results.warnings]
-            )
+            summary = Summary("No run is finished, so no final loss is judged.", [], [*results.warnings])
         else:
             summary = paper_tables.summary(results, checks, paper, options.strict)
         print_summary(with_curves(summary, curves) if curves else summary, explain_exit=True)
