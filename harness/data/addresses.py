@@ -22,8 +22,6 @@ _ADDRESS = re.compile(
     r"hf://datasets/(?P<repository>\w[\w.-]*/\w[\w.-]*)"
     r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
 )
-# What lies in a folder of such a name is one text, however many folders it is spread over.
-_HOLDS_SHARDS = {"data", *SPLIT_WORDS}
 
 
 @dataclass(frozen=True)
@@ -96,9 +94,8 @@ class HubPath:
         """Folders side by side are often versions or samples of one text, which must not be mixed."""
         parts: dict[str, list[Path]] = {}
         for file in found.used():
-            folders = file.relative_to(found.root).parent.parts
-            part = "/".join(itertools.takewhile(lambda folder: folder not in _HOLDS_SHARDS, folders))
-            parts.setdefault("data" if folders[:1] == ("data",) else part, []).append(file)
+            if (part := _part_of(file.relative_to(found.root))) is not None:
+                parts.setdefault(part, []).append(file)
         if len(parts) < 2 or set(self.path) & set("*?["):
             return
         if parts.pop("data", None) is None:
@@ -128,6 +125,14 @@ class HubPath:
             },
             shards=len(sizes),
         )
+
+
+def _part_of(file: Path) -> str | None:
+    """The folder that holds a file's text. Inside data/ or a split's folder, further folders only hold shards."""
+    folders = list(itertools.takewhile(lambda folder: folder not in SPLIT_WORDS, file.parent.parts))
+    if file.parent.parts and not folders:
+        return None  # A split's folder at the top belongs to whichever text is chosen.
+    return "/".join(folders[: folders.index("data") + 1] if "data" in folders else folders)
 
 
 Source = Path | HubPath

@@ -36,7 +36,7 @@ _CAUSES = {
     **dict.fromkeys(("ConnectError", "ConnectTimeout", "ReadTimeout"), _NO_ANSWER),
 }
 # A URL may have a password before its host, and a token or a signature in its query.
-_SECRET_IN_URL = re.compile(r"(?<=://)\S*@|\?\S*=\S*")
+_SECRET_IN_URL = re.compile(r"(?<=://).*@|\?\S*=\S*")
 
 
 @dataclass(frozen=True)

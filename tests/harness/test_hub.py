@@ -308,6 +308,7 @@ def test_a_firewall_before_the_large_files_ends_the_download_with_its_cause(serv
     ("endpoint", "proxy"),
     [
         ("http://me:FAKE@HUB", ""),
+        ("http://me:FAKE with@FAKE@HUB", ""),
         ("https://me:FAKE@HUB", ""),
         ("http://me:FAKE/x@HUB", ""),
         ("https://HUB", "http://me:FAKE@HUB"),
@@ -346,6 +347,13 @@ def test_overlapping_samples_are_not_taken_for_one_corpus(server):
     assert not server.fetched
     assert prepared("hf://datasets/me/web/sample/10BT").manifest["rows"] == {"train": 40}
     assert prepared("hf://datasets/me/web/sample/*").manifest["rows"] == {"train": 120}
+
+
+@pytest.mark.usefixtures("use_endpoint")
+def test_folders_of_shards_and_of_splits_are_one_corpus(server):
+    names = ("data/2023/a.jsonl", "data/2024/a.jsonl", "validation/1/a.jsonl", "validation/2/a.jsonl")
+    commit(server, "b", {name: jsonl(numbered(name)).encode() for name in names})
+    assert prepared("hf://datasets/me/web").manifest["rows"] == {"train": 80, "validation": 80}
 
 
 @pytest.mark.usefixtures("use_endpoint")
