@@ -59,7 +59,9 @@ def shell_word(value: str) -> str:
     value = re.sub(r"^~(?=/|$)", "$HOME", value)
     if "$" not in value:
         return shlex.quote(value)
-    return '"' + re.sub(r'\\\$|([\\"`]|\$(?![A-Za-z_{(]))', lambda m: "\\" * bool(m[1]) + m[0], value) + '"'
+    # Within double quotes these need a backslash. The user's own `\$` has one already.
+    special = r'\\(?!\$)|["`]|(?<!\\)\$(?![A-Za-z_{(])|(?<=\$)\$'
+    return '"' + re.sub(special, r"\\\g<0>", value) + '"'
 
 
 Lines = Annotated[tuple[str, ...], BeforeValidator(_listed)]
@@ -166,9 +168,8 @@ class Resources(BaseModel):
         count = {"gpus": per_node * self.nodes, "gpus-per-task": 1}.get(self.gpu_request, per_node)
         parts = ["gpu" if self.gpu_request == "gres" else None, self.gpu_type, str(count)]
         option: dict[str, str] = {self.gpu_request: ":".join(filter(None, parts))}
-        if (
-            self.gpu_request == "gpus" and self.nodes > 1
-        ):  # A total alone may be spread unevenly over the nodes.
+        # A total alone may be spread unevenly over the nodes.
+        if self.gpu_request == "gpus" and self.nodes > 1:
             option["gpus-per-node"] = ":".join(filter(None, [self.gpu_type, str(per_node)]))
         return option
 

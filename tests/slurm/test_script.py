@@ -48,7 +48,7 @@ def after_setup(profile, folder, then, **environment):
         ("${UNSET:-${SLURM_TMPDIR}}", "/local/7"),
         ("$(echo made)", "made"),
         ("~/cache", "/home/me/cache"),
-        (r'pa$$ \$HOME `id` "\n" $', r'pa$$ $HOME `id` "\n" $'),
+        (r'pa$$word \$HOME `id` "\n" $', r'pa$$word $HOME `id` "\n" $'),
     ],
 )
 def test_a_variable_is_expanded_by_the_job(name, written, value, tmp_path):
