@@ -1,6 +1,7 @@
 """Finds, downloads and checks the token files that a set of runs needs."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,6 +23,8 @@ from harness.terminal import count, notice, say
 
 if TYPE_CHECKING:
     from harness.data.tokens import TokenFiles
+
+_OVERLAP_TO_TELL = 0.01
 
 
 class TokenCounts(NamedTuple):
@@ -89,6 +92,19 @@ class Inputs:
                     )
                 return Corpus(name, data_settings, files.folder, files.manifest["origin"])
         return None
+
+    @contextmanager
+    def _naming_the_way_on(self, corpus: Corpus) -> Iterator[None]:
+        """If new token files are refused, the runs can still finish on those that they began on."""
+        try:
+            yield
+        except InputError as error:
+            began_on = [files.folder for files in self._began_on(corpus.name, corpus.data_settings)]
+            if not (others := [folder for folder in began_on if folder != corpus.folder]):
+                raise
+            raise InputError(
+                f"{error}. To go on with the token files that the runs began on, pass --data {corpus.name}={others[0]}"
+            ) from None
 
     def _tell(self, text: str) -> None:
         if text not in self._told:
@@ -187,7 +203,8 @@ class Inputs:
                     say(f"  {progress.documents:,} documents, {tokens:,} tokens")
                     shown = tokens
 
-            prepare(corpus, workers or places.usable_cpus(), show)
+            with self._naming_the_way_on(corpus):
+                prepare(corpus, workers or places.usable_cpus(), show)
 
     def check(
         self, planned_runs: Sequence[PlannedRun], output: Output, reused: Iterable[RunFolder] = ()
@@ -208,18 +225,12 @@ class Inputs:
             if corpus.ready:
                 files = TokenFiles(corpus.folder)
                 files.require_length(max(spec.model.context for spec in own))
-                files.require_separate_splits()
                 shortfall = files.manifest["shortfall"]
-                try:
+                with self._naming_the_way_on(corpus):
+                    files.require_separate_splits()
                     output.require_same_tokens(own[0], files, started)
-                except InputError as error:
-                    first = next(self._began_on(corpus.name, corpus.data_settings), None)
-                    if first is None or first.digest == files.digest:
-                        raise
-                    raise InputError(
-                        f"{error}. To go on with the token files that it began on, pass --data "
-                        f"{corpus.name}={first.folder}"
-                    ) from None
+                if files.overlap and files.overlap.share > _OVERLAP_TO_TELL:
+                    self._tell(f"{corpus.name}: {files.overlap}")
             if shortfall and any(not departures(spec).deviations for spec in own):
                 notice([f"runs on {corpus.origin} will not be comparable with the paper, as {shortfall}"])
         self.tell_about_size(planned_runs)

@@ -189,6 +189,12 @@ def test_a_shard_beside_its_copy_is_refused_each_time(ending, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_few_duplicates_are_told(tmp_path):
+    source = write(tmp_path / "text", {"train.jsonl": jsonl(PAGES[:41]), "val.jsonl": jsonl(PAGES[40:])})
+    told = yuriibench("reproduce", *mine(source, "--out", tmp_path / "out")).err
+    assert "mine: 1 validation document(s), or 5.0% of the validation text, are training" in told
+
+
 def test_epochs_are_estimated_and_then_exact_and_a_small_corpus_is_told(tmp_path):
     source = write(tmp_path / "text", {"train.jsonl": jsonl(["a" * 127] * 3), "val.jsonl": jsonl(["b" * 99])})
     options = mine(source, "--out", tmp_path / "out")  # The run trains on 12 × 8 × 16 tokens.
@@ -215,7 +221,7 @@ def test_the_papers_runs_get_their_epochs_before_any_download():
     assert runs[0]["epochs"] == pytest.approx(runs[0]["tokens"] / 473_992_236, rel=0.01)
 
 
-@pytest.mark.parametrize("change", ["edit", "removal"])
+@pytest.mark.parametrize("change", ["edit", "removal", "chmod"])
 def test_runs_keep_a_releases_token_files_until_their_source_changes(change, release, tmp_path, monkeypatch):
     monkeypatch.setenv("YURIIBENCH_CACHE", str(tmp_path / "cache"))
     # The releases left out the empty document, and accepted the copy.
@@ -244,8 +250,12 @@ def test_runs_keep_a_releases_token_files_until_their_source_changes(change, rel
     assert "training documents too" in yuriibench("prepare", *options[:-1], tmp_path / "new", code=2).err
     if change == "edit":
         edit_in_secret(source / "b.txt", b"Line", b"Verb")
-    else:
+    elif change == "removal":
         (source / "b.txt").unlink()
-    with pytest.raises(InputError, match=r"began on other tokens.* pass --data mine=") as refusal:
+    else:
+        (source / "b.txt").chmod(0o400)
+    with pytest.raises(
+        InputError, match=r"(began on other tokens|training documents too).* pass --data mine="
+    ) as refusal:
         folder_for(source)
     assert folder_for(Path(str(refusal.value).rpartition("mine=")[2])) == old.folder
