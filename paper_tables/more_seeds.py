@@ -9,7 +9,7 @@ from paper_tables.checks import Check, claim_verdict, decisive
 from paper_tables.intervals import MOST_SEEDS
 from paper_tables.results import UNFINISHED, Run
 from paper_tables.study import Arm, Study
-from paper_tables.table import join_distinct, plural
+from paper_tables.table import join_distinct, plural, significant
 
 # The fewest seeds whose spread gives a usable interval: t is 12.7 for two seeds, and 4.3 for three.
 FIRST_SEEDS = 3
@@ -31,11 +31,11 @@ class MoreRuns:
     def __str__(self) -> str:
         text = f"That takes {plural(self.count, 'more run')}"
         if self.gpu_hours:
-            text += f" and about {_rounded(self.gpu_hours)} GPU-hours"
+            text += f" and about {significant(self.gpu_hours, 2)} GPU-hours"
         elif self.seconds:
             units = ((3600, "hours"), (60, "minutes"))
             length, unit = next((each for each in units if self.seconds >= 2 * each[0]), (1, "seconds"))
-            text += f" and about {_rounded(self.seconds / length)} {unit} of training"
+            text += f" and about {significant(self.seconds / length, 2)} {unit} of training"
         if "--plugin" in self.command:
             text += ". If the folder is not yours, read its plugins before you run this"
         return f"{text}: {self.command}" if self.command else f"{text}."
@@ -128,8 +128,3 @@ def _selection(study: Study, checks: Sequence[Check]) -> dict[str, list[str]]:
 
 def _label(run: Run, axis: str) -> str:
     return run.text(axis) or ("none" if axis == "control" else "")
-
-
-def _rounded(value: float) -> str:
-    """An estimate deserves two digits."""
-    return f"{float(f'{value:.2g}'):,.10g}"

@@ -9,7 +9,7 @@ from paper_tables.names import DATASETS, RULES, SIZES
 from paper_tables.pairing import CONFOUNDERS, vary_in, why_undeclared
 from paper_tables.paper import Paper
 from paper_tables.study import Study, grouped
-from paper_tables.table import MAX_LISTED, join_distinct, plural
+from paper_tables.table import MAX_LISTED, join_distinct, plural, significant
 
 
 def is_about_the_paper(study: Study, checks: Sequence[Check]) -> bool:
@@ -71,7 +71,7 @@ def _notes_on_data(study: Study) -> Iterator[str]:
     repeated, short = [], []
     for run in study.finished:
         if (epochs := run.number("epochs") or 0) > 1:
-            repeated.append(f"{epochs:.3g} epochs on {run.setting}")
+            repeated.append(f"{significant(epochs, 3)} epochs on {run.setting}")
         had, asked = run.number("validation_tokens"), run.settings.get("eval.tokens")
         # Validation takes whole sequences, so it may fall short by less than one.
         if had and asked and had + run.settings["model.context"] <= asked:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from decimal import Decimal
 
 from paper_tables.names import score_in
 
@@ -60,6 +61,11 @@ def format_number(
     sign = "+" if signed else ""
     text = f"{value * scale:{sign}z.{digits}f}".replace("-", "−")
     return text if margin is None else f"{text} ± {margin * scale:.{digits}f}"
+
+
+def significant(value: float, digits: int) -> str:
+    """The number with that many significant digits, and never with an exponent."""
+    return f"{Decimal(f'{value:.{digits}g}'):,f}"
 
 
 def plural(count: int, noun: str) -> str:

@@ -10,7 +10,7 @@ from paper_tables.report.formats import file_stem, with_best
 from paper_tables.report.wording import UNIT, baseline_title, interval_sentence
 from paper_tables.speedup import CLOCKS, Ratio, Speedup
 from paper_tables.study import Arm, Setting, Study, grouped
-from paper_tables.table import BLANK, Table, format_number, join_distinct
+from paper_tables.table import BLANK, Table, format_number, join_distinct, significant
 
 Columns = dict[str, list[str]]  # A table's cells, by the header of their column.
 BOLD = " Bold is the best mean, which may not be significantly better."
@@ -43,7 +43,10 @@ def cost_table(setting: Setting) -> Table:
         "Parameters": cells("parameters", ",.0f"),
         "GFLOPs per step": cells("flops_per_step", ",.2f", 1e9),
         "Oracle calls": cells("oracle_calls", "g"),
-        "Epochs": cells("epochs", ".3g"),
+        "Epochs": [
+            significant(epochs, 3) if (epochs := arm.first.number("epochs")) else BLANK
+            for arm in setting.arms
+        ],
         "Time": [_duration(arm.mean("seconds")) for arm in setting.arms],
         "Tuned": [arm.first.text("tuned") for arm in setting.arms],
     }

@@ -10,7 +10,7 @@ from paper_tables.report.tuning import tuning_sentences
 from paper_tables.report.wording import listed, titles
 from paper_tables.results import Run
 from paper_tables.study import PAIRED, Setting, Study, grouped
-from paper_tables.table import join_distinct, plural
+from paper_tables.table import join_distinct, plural, significant
 
 # Each phrase is used if the runs recorded its column.
 PHRASES = {
@@ -84,7 +84,7 @@ def _phrases(run: Run) -> dict[str, str]:
             phrase = phrase.format(cell if isinstance(cell, str) else f"{cell:,.0f}")
             phrases[column] = re.sub(r"^(1 \w+)s\b", r"\1", phrase)  # "1 layers" becomes "1 layer".
     if epochs := run.number("epochs"):
-        phrases["epochs"] = f"{epochs:.3g} epochs"
+        phrases["epochs"] = f"{significant(epochs, 3)} epochs"
     if tokens := run.number("validation_tokens"):
         phrases["validation_tokens"] = f"{tokens:,.0f} validation tokens"
     return phrases
