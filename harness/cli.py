@@ -102,6 +102,10 @@ def reproduce(
     max_gpu_hours: Annotated[
         float | None, Option(min=0, metavar="H", help="Stop, resumably, once the folder has cost this much.")
     ] = None,
+    retrain: Annotated[
+        bool,
+        Option("--retrain", help="Train again the runs that the installed code would compute differently."),
+    ] = False,
 ) -> None:
     """Prepare, train what is unfinished, evaluate, report and check. Always safe to run again."""
     from harness.launch.local import LocalMachine
@@ -117,7 +121,7 @@ def reproduce(
     from harness.commands.reproduce import reproduce
     from harness.launch.rounds import Launch
 
-    launch = Launch(grid, Output(_out(out, grid, others)), target, others, max_gpu_hours)
+    launch = Launch(grid, Output(_out(out, grid, others)), target, others, max_gpu_hours, retrain)
     raise typer.Exit(reproduce(launch, wait=not no_wait))
 
 

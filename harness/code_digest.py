@@ -1,12 +1,24 @@
-"""The digest of a plugin's code, which is part of its runs' ids and is the same on every Python version."""
+"""A plugin's code: the user's own modules that it imports, and its digest, which is part of its runs' ids.
+
+The digest is the same on every Python version.
+"""
 
 import ast
 import copy
+import hashlib
+import importlib.util
+import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from pathlib import Path
 
 from harness.storage import digest_of
 
+PACKAGES = ("baselines", "harness", "paper_tables", "slurm")
+# These are never part of a plugin, even if they are installed from a clone.
+_LIBRARIES = {*PACKAGES, "numpy", "torch", "__main__", *sys.stdlib_module_names}
 _QUOTES = ("'", '"', '"""', "'''")
 
 
@@ -92,6 +104,55 @@ def _unparse(tree: ast.AST) -> str:
 def code_digest(source: bytes) -> str:
     """Comments, docstrings and layout are left out, so that explaining a rule does not retrain it."""
     return digest_of(_unparse(_parse_without_docstrings(source)))
+
+
+def plugin_digest(source: bytes, modules: Mapping[str, bytes]) -> str:
+    digests = {
+        name: code_digest(content) if name.endswith(".py") else hashlib.sha256(content).hexdigest()
+        for name, content in modules.items()
+    }
+    return digest_of([code_digest(source), digests]) if modules else code_digest(source)
+
+
+def _imported_names(source: bytes, package: str) -> Iterator[str]:
+    """Every name that may be a module, also in imports that run only when a function is called."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{parent}.{alias.name}" for alias in node.names)
+
+
+def _own_module(name: str) -> ModuleSpec | None:
+    """None for a name that is no module, and for a module of an installed library."""
+    with suppress(ImportError, ValueError, AttributeError):
+        if name not in _LIBRARIES and (spec := importlib.util.find_spec(name)):
+            place = (
+                spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or ()), None)
+            )
+            if place and not {"site-packages", "dist-packages"} & set(Path(place).parts):
+                return spec
+    return None
+
+
+def own_modules(source: bytes, loaded: Iterable[str]) -> dict[str, bytes]:
+    """The user's modules that a plugin imports, directly or not, by their paths below the import path.
+
+    `loaded` names the modules that running the plugin imported, which shows those of `import_module` too.
+    """
+    modules, seen, names = {}, set(), [*_imported_names(source, ""), *loaded]
+    while names:
+        parts = names.pop().split(".")
+        for depth in range(1, len(parts) + 1):
+            if (spec := _own_module(".".join(parts[:depth]))) is None:
+                break
+            if spec.has_location and spec.name not in seen:
+                seen.add(spec.name)
+                file, package = Path(str(spec.origin)), spec.parent or ""
+                modules[Path(*package.split("."), file.name).as_posix()] = content = file.read_bytes()
+                names += _imported_names(content, package) if file.suffix == ".py" else ()
+    return modules
 
 
 def former_digest(source: bytes) -> str | None:

@@ -1,9 +1,6 @@
 """The functions that a local worker or a SLURM job runs, one for each stage.
 
 Each is safe to call again, and imports heavy modules only when it is called.
-
-A paused run resumes from the snapshot that it began with, so a later release calls `train` in an older copy of
-this file. Its arguments must therefore stay as they are: see docs/formats.md.
 """
 
 from contextlib import ExitStack

@@ -17,7 +17,7 @@ from typing import Any
 from harness.errors import InputError
 from slurm.locks import confirm
 
-FORMAT = 1
+FORMAT = 2
 DRAFT_SUFFIX = ".draft"
 
 

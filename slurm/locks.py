@@ -2,12 +2,10 @@
 
 The holder takes three things, because each covers a gap in the others:
 
-- `flock` on the lock file, which is what the first release takes. On GPFS it holds within one node only.
+- `flock` on the lock file. On GPFS it holds within one node only.
 - A POSIX lock on a second file, which spans nodes on GPFS. On NFS the two kinds would collide on one file.
 - A lease: a file that names the holder, and that the holder keeps touching. It works where no lock spans nodes,
   as on Lustre with `localflock`.
-
-Jobs that run from an older snapshot load this file by its path, so it imports only what every snapshot has.
 """
 
 import errno
@@ -129,15 +127,14 @@ def _leased(lock: Path) -> Iterator[None]:
 
 
 @contextmanager
-def locked(lock: Path, patience: float = float("inf"), flock: bool = True) -> Iterator[None]:
-    """Raises Busy after `patience` seconds. `flock=False` leaves that lock to code that takes it itself."""
+def locked(lock: Path, patience: float = float("inf")) -> Iterator[None]:
+    """Raises Busy after `patience` seconds."""
     lock.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + patience
-    kernel_locks = [(fcntl.flock, lock)] if flock else []
     while True:
         with ExitStack() as stack:
             try:
-                for take, path in [*kernel_locks, (fcntl.lockf, _posix_file(lock))]:
+                for take, path in [(fcntl.flock, lock), (fcntl.lockf, _posix_file(lock))]:
                     if not _is_granted(take, stack.enter_context(path.open("a"))):
                         raise Busy(lock)
                 stack.enter_context(_leased(lock))
@@ -170,24 +167,17 @@ def parts_seen_held(lock: Path) -> list[str]:
 
 
 @contextmanager
-def alone(job: Job, lock: Path, flock: bool = True) -> Iterator[bool]:
+def alone(job: Job, lock: Path) -> Iterator[bool]:
     """Holds the lock and yields True, or yields False if another process holds it.
 
     A cluster job raises NodeFault instead of yielding False, so that SLURM starts it again later.
     """
     with ExitStack() as stack:
         try:
-            stack.enter_context(locked(lock, PATIENCE_SECONDS["cluster" if job.notes else "local"], flock))
+            stack.enter_context(locked(lock, PATIENCE_SECONDS["cluster" if job.notes else "local"]))
             acquired = True
         except Busy:
             if job.notes:
                 raise NodeFault(f"another process holds {lock}") from None
             acquired = False
         yield acquired
-
-
-def call_alone(lock: str, call: Callable[[Job], object], job: Job) -> None:
-    """Adds the POSIX lock and the lease to a task from an older snapshot, whose rank 0 takes only `flock`."""
-    with ExitStack() as stack:
-        if job.rank > 0 or stack.enter_context(alone(job, Path(lock), flock=False)):
-            call(job)

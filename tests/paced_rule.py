@@ -13,7 +13,8 @@ class Paced(Nesterov):
     def forward(self, oracle, x, v):
         pace = Path(os.environ.get("PACE", "no such file"))
         # Only a job is paced, not the submitter's vetting. A job loads its snapshot's copy, OUT/…/plugins/DIGEST.py.
-        if Path(__file__).parent.name == "plugins" and pace.exists():
+        # Nor is the job's probe, whose context is 12.
+        if Path(__file__).parent.name == "plugins" and x.shape[1] != 12 and pace.exists():
             time.sleep(0.1)
             if pace.exists() and pace.stat().st_size:
                 raise ValueError("the rule was told to break")

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.runs.output import Output
-from tests.tiny import ROOT, losses
+from tests.tiny import ROOT
 
 SAMPLES = ROOT / "tests" / "harness" / "stored"
 ARCHIVES = sorted(SAMPLES.glob("release-*.tar.xz"))
@@ -47,15 +47,3 @@ class Release:
         assert done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
         [run] = Output(out).all_runs()
         return run
-
-    @cached_property
-    def undisturbed(self):
-        """Trained on this machine, because another processor could give other bits."""
-        return self.reproduce(self.folder / "undisturbed", code=0)
-
-    def assert_resumed(self, run):
-        first, second = run.attempts()
-        assert (first.code, second.code) == (self.snapshot.name, self.snapshot.name)
-        assert (first.outcome, second.from_step, second.outcome) == ("interrupted", 1, "done")
-        assert losses(run) == losses(self.undisturbed)
-        assert run.weights("final").read_bytes() == self.undisturbed.weights("final").read_bytes()

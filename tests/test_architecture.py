@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.runs.snapshot import PACKAGES
+from harness.code_digest import PACKAGES
 from tests.tiny import ROOT
 
 

@@ -19,10 +19,10 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from harness.code_digest import PACKAGES
 from harness.runs import metrics_log
 from harness.runs.folder import Attempt, RunFolder
 from harness.runs.output import Output
-from harness.runs.snapshot import PACKAGES
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection

@@ -1,43 +1,18 @@
 """Turns runs into jobs with dependencies: tokenising, then training, then evaluation, then the report."""
 
-import operator
-import runpy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from harness import jobs
 from harness.data.corpus import Corpus
 from harness.evaluation.plan import EvalPlan
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
-from harness.runs.snapshot import snapshot_to_resume
 from harness.runs.status import REPORT_KEY, Status, statuses, train_key
 from harness.suites.planned import PlannedRun
 from slurm.executor import Executor, Task, TaskKey
-from slurm.job import Job
-
-LOCKS = Path("slurm", "locks.py")
-
-
-@dataclass(frozen=True)
-class _CalledInJob:
-    """Unpickles as the result of `function(*arguments)`."""
-
-    function: Callable[..., object]
-    arguments: tuple[object, ...]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.function, self.arguments
-
-
-def _under_todays_lock(call: Callable[[Job], object], lock: Path, snapshot: Path) -> Callable[[Job], object]:
-    """Code that takes only `flock` cannot import `slurm.locks`, so its job loads that file by its path."""
-    module = _CalledInJob(runpy.run_path, (str(snapshot / LOCKS),))
-    call_alone: Any = _CalledInJob(operator.getitem, (module, "call_alone"))
-    return partial(operator.call, call_alone, str(lock), call)
 
 
 @dataclass(frozen=True)
@@ -57,7 +32,7 @@ class JobPlan:
 
     def tasks(self, executor: Executor) -> list[Task]:
         tasks = [*map(self._prepare_task, self.to_tokenise)]
-        tasks += [self._train_task(status, executor) for status in statuses(self.output, self.to_train)]
+        tasks += [self._train_task(status, executor) for status in statuses(self.output, self.to_train, {})]
         if self.may_evaluate:
             tasks += self.evaluation_tasks(executor)
         if tasks or self.reused:
@@ -72,7 +47,7 @@ class JobPlan:
     def _train_task(self, status: Status, executor: Executor) -> Task:
         planned, labels = status.planned, status.planned.labels()
         tokens = self.inputs.of(planned).folder
-        call: Callable[[Job], object] = partial(
+        call = partial(
             jobs.train,
             folder=str(self.output.run(planned).path),
             tokens=str(tokens),
@@ -80,17 +55,8 @@ class JobPlan:
             budget=self.budget,
         )
         needs = tuple(_prepare_key(corpus) for corpus in self.to_tokenise if corpus.folder == tokens)
-        code = self._code_for(status)
-        if not (code / LOCKS).exists():
-            call = _under_todays_lock(call, self.output.run(planned).lock, self.snapshot)
         flops = planned.flops_per_step * (planned.spec.train.steps - status.step)
-        return Task(train_key(planned), call, code, labels, needs, length=flops)
-
-    def _code_for(self, status: Status) -> Path:
-        """A paused run resumes with the code that it began with. A failed one gets today's, with any fix."""
-        if status.state == "failed":
-            return self.snapshot
-        return snapshot_to_resume(self.output.run(status.planned), self.snapshot)
+        return Task(train_key(planned), call, self.snapshot, labels, needs, length=flops)
 
     def evaluation_tasks(self, executor: Executor) -> list[Task]:
         """The jobs that make the missing scores of the finished runs, and of those that this round trains."""

@@ -8,13 +8,13 @@ Each round must handle a run that no earlier round did, so the rounds always end
 import io
 import pickle
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from harness.cost import Cost, output_bytes, runs_within
-from harness.data.corpus import Corpus
+from harness.data.corpus import DATASETS, Corpus
 from harness.errors import InputError
 from harness.evaluation.plan import EvalPlan
 from harness.launch.inputs import Inputs
@@ -23,16 +23,18 @@ from harness.launch.progress import ProgressDisplay
 from harness.launch.target import Target
 from harness.rules import RuleRegistry
 from harness.runs.attempt_log import record_failure
-from harness.runs.folder import RunFolder
+from harness.runs.folder import Probe, RunFolder
 from harness.runs.history import Command
+from harness.runs.migrate import needs_replay, require_no_older_jobs
 from harness.runs.output import Output, require_one_text
-from harness.runs.reuse import adopt, reusable
+from harness.runs.reuse import REPLACED, adopt, reusable, set_aside
 from harness.runs.snapshot import own_snapshot, plugins_in, take_snapshot
 from harness.runs.status import LIVE, statuses, train_key
 from harness.storage import digest_of, require_space
 from harness.suites.grid import Expansion, Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import notice, say
+from harness.training import same_code
 from slurm.executor import Executor, Outcome, Task, TaskKey
 from slurm.job import Job
 
@@ -54,13 +56,17 @@ class Launch:
         target: Target,
         reuse: Sequence[Output] = (),
         budget: float | None = None,
+        retrain: bool = False,
     ) -> None:
         self.grid, self.output, self.target, self.reuse, self.budget = grid, output, target, reuse, budget
-        self.inputs = Inputs(grid.data, output)
+        self.retrain, self.inputs = retrain, Inputs(grid.data, output)
         # The ids of the runs that some round has trained or reused. One command never retries a run.
         self.handled: set[str] = set()
         # The failed jobs of the other stages. A failed training job is shown by its run's status.
         self.failures: dict[TaskKey, Outcome] = {}
+        # The run folders whose code has been checked, and those among them that failed and are trained again.
+        self._checked: set[Path] = set()
+        self._not_reused: set[Path] = set()
 
     def expand(self) -> Expansion:
         return self.grid.expand(self.output.final_loss)
@@ -133,10 +139,13 @@ class Launch:
 
     def _plan_round(self) -> Round:
         """Refuses a bad request before it writes anything to the output folder."""
+        require_no_older_jobs(self.output)
+        replaced = self.output.replaced_by(self.expand().planned_runs)
+        self._refuse_if_live(replaced, "with the same axes and other settings")
+        proven = self._check_stored_runs()
         suite, expansion = self.grid.suite, self.expand()
         planned_runs = expansion.planned_runs
-        self._refuse_replacing_live_runs(planned_runs)
-        elsewhere = reusable(self.output, planned_runs, self.reuse)
+        elsewhere = self._reusable(planned_runs)
         if elsewhere:
             here = map(self.output.run, self.output.planned_runs())
             require_one_text([*here, *elsewhere.values()], "drop that --reuse, or use another --out")
@@ -153,6 +162,9 @@ class Launch:
 
         notice(self.output.add(planned_runs, suite.downstream.datasets, self._command))
         reused = self._reuse(once_each(planned_runs), elsewhere, to_tokenise)
+        for path, probe in proven.items():
+            if (run := self.output.run_with_id(path.name)).has_progress and probe != run.probe():
+                run.write_probe(probe)
         counts = f"{len(once_each(planned_runs))} runs, {len(to_train)} to train"
         say(f"{suite.name}: {counts}" + (f", {reused} reused" if reused else ""))
         self.handled.update(planned.id for planned in to_train)
@@ -160,6 +172,48 @@ class Launch:
         executor = self.target.executor(self.output, to_train or planned_runs, plan.snapshot)
         self._advise_doctor(to_train, executor)
         return Round(plan, executor, plan.tasks(executor), reading)
+
+    def _reusable(self, planned_runs: Sequence[PlannedRun]) -> dict[str, RunFolder]:
+        found = reusable(self.output, planned_runs, self.reuse)
+        return {run_id: run for run_id, run in found.items() if run.path not in self._not_reused}
+
+    def _check_stored_runs(self) -> dict[Path, Probe]:
+        """Refuses the runs that today's code would not compute, or with --retrain sets them aside.
+
+        The folder's other runs count too, since its report pools them all. Returns the probes of those that pass.
+        """
+        asked = self.expand().planned_runs
+        replaced = {planned.id for planned in self.output.replaced_by(asked)}
+        listed = [planned for planned in self.output.planned_runs() if planned.id not in replaced]
+        runs = [*map(self.output.run, [*listed, *asked]), *self._reusable(asked).values()]
+        runs = [run for run in runs if run.path not in self._checked]
+        known_data = (*DATASETS, *self.grid.data.corpora)
+        replayed = [p for p in asked if needs_replay(self.output.run(p)) and p.spec.dataset in known_data]
+        self.target.get_data(self.inputs, replayed)
+        self.inputs.check(replayed, self.output)
+        to_train = [planned.spec for planned in self._unhandled(asked)]
+        answers = same_code.examine(runs, self.grid.registry.plugins, to_train, always=self.retrain)
+        self._checked.update(self.output.run(planned).path for planned in asked)
+        self._checked.update(answers)
+        if objections := same_code.objections_in(answers):
+            if not self.retrain:
+                raise InputError(
+                    f"{same_code.in_words(objections)}\nUndo the change, or add --retrain to train them again. "
+                    f"That keeps their present folders in {self.output.shown / REPLACED}"
+                )
+            self._set_aside(objections, [*listed, *asked])
+        return {path: answer for path, answer in answers.items() if isinstance(answer, Probe)}
+
+    def _set_aside(self, paths: Collection[Path], planned_runs: Sequence[PlannedRun]) -> None:
+        here = once_each(planned for planned in planned_runs if self.output.run(planned).path in paths)
+        self._refuse_if_live(here, "that other code began")
+        self._refuse_impossible(here)
+        self._not_reused.update(paths)
+        for planned in here:
+            set_aside(self.output.run(planned))
+        notice(
+            [f"{len(here)} run(s) of other code were moved to {self.output.shown / REPLACED}"] if here else []
+        )
 
     def _advise_doctor(self, to_train: Sequence[PlannedRun], executor: Executor) -> None:
         on_gpu = (
@@ -205,7 +259,7 @@ class Launch:
         if was_cancelled or was_stopped or not all(corpus.ready for corpus in plan.to_tokenise):
             return False
         left = self._unhandled(self.expand().planned_runs)
-        return bool(reusable(self.output, left, self.reuse) or self.affordable(left))
+        return bool(self._reusable(left) or self.affordable(left))
 
     def _unhandled(self, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
         unfinished = (planned for planned in once_each(planned_runs) if not self.output.run(planned).finished)
@@ -234,14 +288,12 @@ class Launch:
             notice([f"{busy} run(s) are not reused, as they are being trained here: `cancel` stops them"])
         return reused
 
-    def _refuse_replacing_live_runs(self, planned_runs: Sequence[PlannedRun]) -> None:
+    def _refuse_if_live(self, replaced: Sequence[PlannedRun], which: str) -> None:
         """A replaced run would keep spending GPU-hours, but `status` would no longer show it."""
-        replaced = statuses(self.output, self.output.replaced_by(planned_runs))
-        if live := [status for status in replaced if status.state in LIVE]:
+        if live := [status for status in statuses(self.output, replaced) if status.state in LIVE]:
             raise InputError(
-                f"{len(live)} run(s) with the same axes and other settings are still queued or running, such as "
-                f"{live[0].planned.title}: stop them with `yuriibench cancel {self.output.shown}`, "
-                "or use another --out"
+                f"{len(live)} run(s) {which} are still queued or running, such as {live[0].planned.title}: stop "
+                f"them with `yuriibench cancel {self.output.shown}`, or use another --out"
             )
 
     def _refuse_impossible(self, planned_runs: Sequence[PlannedRun]) -> None:
@@ -254,7 +306,7 @@ class Launch:
 
     def _continuation(self, current: Round, later: Sequence[PlannedRun]) -> Task:
         """The job that runs after this round's, and goes on as `run` would have."""
-        elsewhere = reusable(self.output, later, self.reuse)
+        elsewhere = self._reusable(later)
         if to_train := [planned for planned in later if planned.id not in elsewhere]:
             # Nobody will be watching that job, and it has no network, so check and download for it now.
             self.target.refuse_impossible(self.grid.suite, self.output, to_train)

@@ -9,7 +9,7 @@ from harness.data.addresses import HubPath, Source, parse_source
 from harness.errors import InputError, validated
 from harness.runs.damage import warn
 from harness.runs.output import Output
-from harness.runs.snapshot import plugin_copies, snapshot_name, snapshot_to_resume
+from harness.runs.snapshot import plugin_copies
 from harness.spec import ExecSettings
 from harness.storage import Damaged
 from harness.suites.downstream import Downstream
@@ -96,7 +96,7 @@ def source_folder(grid: Grid) -> Output | None:
 
 
 def require_safe_to_train(grid: Grid, output: Output) -> None:
-    """Refuses what would run the code of a folder that is given as the suite, or write outside that folder."""
+    """With a folder as the suite, refuses runs whose plugin is not named, and links out of that folder."""
     if (source := source_folder(grid)) is None:
         return
     planned_runs = grid.expand(output.final_loss).planned_runs
@@ -105,14 +105,6 @@ def require_safe_to_train(grid: Grid, output: Output) -> None:
     if output.path != source.path:
         return
     output.refuse_links_out()
-    todays = output.path / "code" / snapshot_name(grid.registry.sources)
-    for planned in unfinished:
-        if (snapshot := snapshot_to_resume(output.run(planned), todays)) != todays:
-            raise InputError(
-                f"{planned.title} is paused, and would resume with the code in {snapshot}, but a folder that is "
-                "given as the suite never has its code run. If you trust that code, resume with the suite file "
-                f"and --out {output.shown}. To train the run anew with today's code, pass another --out"
-            )
     if not unfinished:
         notice(["these runs are finished here. To train them again, pass another --out"])
 

@@ -23,6 +23,8 @@ from slurm.locks import is_locked
 Outcome = Literal["done", "diverged", "interrupted", "failed"]
 WEIGHTS = ("best", "final")
 CHECKSUM_LENGTH = 16
+# Only names of exactly this form are ours, so a copy that a user keeps beside them stays.
+_CHECKPOINT = f"step-{9 * '[0-9]'}-{CHECKSUM_LENGTH * '[0-9a-f]'}"
 # What the result of each status must hold.
 _RESULT_KEYS = {
     "done": {"step", "best_step", "best_val_loss", "final_val_loss", "final_train_loss"},
@@ -36,10 +38,7 @@ class Contradiction(Damaged):
 
 @dataclass
 class Attempt:
-    """One start of a run. An attempt without an outcome is still under way, or was killed.
-
-    Add no field: the code of a paused run refuses unknown keys, also in other runs' files (docs/formats.md).
-    """
+    """One start of a run. An attempt without an outcome is still under way, or was killed."""
 
     job: str
     code: str
@@ -74,6 +73,15 @@ class Attempt:
     def gpu_hours(self) -> float:
         """Each rank counts as one GPU even if it has none, so that a budget can be tried out anywhere."""
         return self.ranks * (self.seconds + self.stalled_seconds) / 3600
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What the code that trained a run computes on a narrow model. `training/probe.py` takes it."""
+
+    code: list[str]  # The source digests that are known to compute the same.
+    training: dict[str, list[float | None]]  # By rule.
+    forward: float | None
 
 
 def counted_attempts(attempts: list[Attempt]) -> list[Attempt]:
@@ -114,6 +122,7 @@ class RunFolder:
         self.result_file = path / "result.json"
         self.checksums_file = path / "checksums.json"
         self.removed_file = path / "removed.json"
+        self.probe_file = path / "probe.json"
         self._listed_spec = spec
 
     @cached_property
@@ -139,7 +148,7 @@ class RunFolder:
             raise invalid(error, str(self.spec_file)) from None
 
     def create(self, spec: RunSpec) -> None:
-        """Writes the spec if the folder lacks it. Damaged records are set aside, since old code stops at them."""
+        """Writes the spec if the folder lacks it. Damaged records are set aside."""
         for file in (self.spec_file, self.attempts_file, self.result_file):
             with suppress(FileNotFoundError):
                 try:
@@ -223,6 +232,31 @@ class RunFolder:
 
     def write_attempts(self, attempts: list[Attempt]) -> None:
         write_json(self.attempts_file, {"attempts": [asdict(attempt) for attempt in attempts]})
+
+    @property
+    def has_progress(self) -> bool:
+        """Whether any training of it would be kept."""
+        return self.result_file.exists() or any(self.checkpoints.glob("*.safetensors")) or self.held
+
+    def probe(self) -> Probe | None:
+        try:
+            with parsing(self.probe_file):
+                return Probe(**read_json(self.probe_file))
+        except FileNotFoundError:
+            return None
+        except Damaged:
+            warn(f"{self.probe_file} is damaged, so other code is checked against the run's log instead")
+            return None
+
+    def write_probe(self, probe: Probe) -> None:
+        write_json(self.probe_file, asdict(probe))
+
+    def known_code(self) -> list[str]:
+        """The source digests that are known to compute this run."""
+        if probe := self.probe():
+            return probe.code
+        sources = {attempt.code.partition("+")[0] for attempt in counted_attempts(self.attempts())}
+        return list(sources) if len(sources) == 1 else []
 
     def gpu_hours(self) -> float:
         """What the run has cost in this output folder. A reused run's attempts were paid for elsewhere."""
@@ -324,8 +358,8 @@ class RunFolder:
         write_json(self.removed_file, {"files": {file.name: how for file in files} | self.removed()})
 
     def newest_checkpoints(self) -> list[Path]:
-        return sorted(self.checkpoints.glob("step-*.safetensors"), reverse=True)
+        return sorted(self.checkpoints.glob(f"{_CHECKPOINT}.safetensors"), reverse=True)
 
     def discard_checkpoints(self) -> None:
-        for path in self.checkpoints.glob("step-*"):
+        for path in [*self.newest_checkpoints(), *self.checkpoints.glob(f"{_CHECKPOINT}.damaged")]:
             path.unlink()

@@ -1,5 +1,6 @@
-"""Takes finished runs from other output folders, which it only reads."""
+"""Moves runs in and out: finished ones from other output folders, and those of other code out of the way."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,8 @@ from harness.runs.output import Output
 from harness.storage import Damaged, replacing
 from harness.suites.planned import PlannedRun
 from slurm.locks import Busy, locked
+
+REPLACED = "replaced"
 
 
 def reusable(
@@ -70,3 +73,12 @@ def adopt(source: RunFolder, target: RunFolder) -> bool:
     except Busy:
         return False
     return True
+
+
+def set_aside(run: RunFolder) -> None:
+    """Moves the run to `OUT/replaced/`, which leaves it pending."""
+    folder, spec = run.path.parent.with_name(REPLACED), run.spec
+    folder.mkdir(exist_ok=True)
+    names = (folder / f"{run.path.name}.{number}" for number in itertools.count(1))
+    run.path.rename(next(name for name in names if not name.exists()))
+    run.create(spec)

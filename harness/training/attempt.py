@@ -7,7 +7,6 @@ from pathlib import Path
 from torch import Tensor
 
 from baselines.model import GPT
-from baselines.rule_info import flops_per_token
 from harness.data.tokens import TokenFiles
 from harness.errors import InputError
 from harness.gpus import mfu
@@ -15,8 +14,9 @@ from harness.rules import RuleRegistry
 from harness.runs.attempt_log import BUDGET_CAUSE, AttemptLog
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
+from harness.runs.snapshot import source_digest
 from harness.spec import ExecSettings
-from harness.training import checkpoints, execution, loop
+from harness.training import checkpoints, execution, loop, probe
 from harness.training.devices import hardware, versions
 from harness.training.execution import Execution
 from harness.training.ranks import Ranks
@@ -48,9 +48,10 @@ def attempt(
     chosen = None
     if attempt_log:
         chosen = _choose_options_and_checkpoint(attempt_log, files, asked, model, ranks, job.cpus)
+        _take_or_check_probe(run, registry, is_resuming=chosen[1] is not None)
     options, checkpoint = ranks.from_first(chosen) or (Execution(), None)
     options.apply()
-    flops = flops_per_token(spec.model, spec.vocabulary, registry.footprint(spec))
+    flops = registry.flops_per_token(spec)
 
     def speed(seconds: float) -> dict[str, float]:
         tokens_per_second = spec.tokens_per_step / seconds
@@ -87,6 +88,20 @@ def _restore(trainer: Trainer, checkpoint: Path | None) -> tuple[TrainingState, 
     tensors, metadata = read_tensors(checkpoint)
     trainer.load_state_dict(tensors)
     return TrainingState(**metadata), section(tensors, "best")
+
+
+def _take_or_check_probe(run: RunFolder, registry: RuleRegistry, is_resuming: bool) -> None:
+    """The command has checked the code already, but what a plugin imports may have changed while the job waited."""
+    stored = run.probe() if is_resuming else None
+    if stored is None:
+        run.write_probe(probe.take_probe(run.spec, registry))
+        return
+    may_differ = run.spec.rule_code or source_digest() not in stored.code
+    if may_differ and not probe.same_training(probe.take_probe(run.spec, registry), stored):
+        raise InputError(
+            "the run began with other code, and this job's code gives other losses: undo the change, or repeat "
+            "the `reproduce` command with --retrain"
+        )
 
 
 def _require_own_tokens(run: RunFolder, files: TokenFiles) -> None:

@@ -28,7 +28,9 @@ def save(run: RunFolder, step: int, tensors: Mapping[str, Tensor], metadata: Map
 
 def newest_valid(run: RunFolder, expected_step: int, warn: Callable[[str], None]) -> Path | None:
     """Returns None only if the run never had a checkpoint. One that lost them must not quietly start again."""
-    for leftover in run.checkpoints.glob(".*"):  # A process that was killed while saving leaves these.
+    for leftover in run.checkpoints.glob(
+        f".*{DRAFT_SUFFIX}"
+    ):  # A process that was killed while saving leaves these.
         leftover.unlink()
     found = run.newest_checkpoints()
     valid = next(filter(checkpoint_is_whole, found), None)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from baselines.optimisers import rate_factor
-from harness.data.batches import extend_digest, validation_blocks
+from harness.data.batches import TrainingBatches, extend_digest, validation_blocks
 from harness.data.tokenizers import Tokens
 from harness.data.tokens import TokenFiles
 from harness.spec import RunSpec
@@ -33,7 +33,7 @@ def train(
     speed: Callable[[float], dict[str, float]],
 ) -> bool:
     """Continues from `state`. Returns True once the run has finished, and False if it saved and stopped."""
-    for line, stop in steps(trainer, files, state, should_stop, speed):
+    for line, stop in steps(trainer, files.tokens, state, should_stop, speed):
         if recorder:
             recorder.append(line)
         if line["step"] == 0:
@@ -52,18 +52,18 @@ def train(
 
 def steps(
     trainer: Trainer,
-    files: TokenFiles,
+    tokens_of: Callable[[str], Tokens],
     state: TrainingState,
     should_stop: Callable[[], bool] = lambda: False,
     speed: Callable[[float], dict[str, float]] = lambda _: {},
 ) -> Iterator[tuple[dict[str, Any], bool]]:
     """Takes the steps after `state`. Yields each one's line of metrics, and whether any rank wants to stop."""
     spec, ranks = trainer.spec, trainer.ranks
-    blocks = validation_blocks(files.tokens("validation"), spec.model.context, spec.eval.tokens)
+    blocks = validation_blocks(tokens_of("validation"), spec.model.context, spec.eval.tokens)
     if state.step == 0:
         yield {"step": 0, "val_loss": trainer.validate(blocks), "seconds": 0.0}, False
 
-    for step, batch, staged in _prefetched(trainer, files, state.step + 1):
+    for step, batch, staged in _prefetched(trainer, tokens_of("train"), state.step + 1):
         began = time.perf_counter()
         loss, norm, teleport = trainer.step(step, staged)
         # The ranks agree on stopping in the same all-reduce that adds up the loss.
@@ -81,10 +81,10 @@ def steps(
         yield line, bool(stop)
 
 
-def _prefetched(trainer: Trainer, files: TokenFiles, first: int) -> Iterator[tuple[int, Tokens, Tensor]]:
+def _prefetched(trainer: Trainer, tokens: Tokens, first: int) -> Iterator[tuple[int, Tokens, Tensor]]:
     """Each step with its global batch and this rank's share, read while earlier steps compute."""
     spec = trainer.spec
-    batches = files.batches(spec)
+    batches = TrainingBatches(tokens, spec.model.context, spec.train.batch_size, spec.seed)
     with ThreadPoolExecutor(READ_AHEAD) as readers:
         upcoming = deque(readers.submit(batches, first + ahead) for ahead in range(READ_AHEAD))
         for step in range(first, spec.train.steps + 1):

@@ -53,7 +53,8 @@ def replay(run: RunFolder, files: TokenFiles, registry: RuleRegistry, steps: int
         found = Replay(steps, BANDS[spec.train.precision] if differs_in else 0.0, differs_in)
         with options.private_compiler_cache():
             state = TrainingState()
-            replayed = islice(loop.steps(Trainer(model, spec, options, ranks), files, state), len(logged))
+            trainer = Trainer(model, spec, options, ranks)
+            replayed = islice(loop.steps(trainer, files.tokens, state), len(logged))
             for theirs, (ours, _) in zip(logged, replayed, strict=False):
                 found.problem = _compare(found, theirs, finite(ours) | {"batch_digest": state.batch_digest})
                 if found.problem:

@@ -34,7 +34,12 @@ def probe_tokens(spec: RunSpec, files: TokenFiles, model: GPT) -> Tensor:
 
 
 def _result(run: RunFolder, files: TokenFiles, status: str, fields: dict[str, Any]) -> dict[str, Any]:
-    data = {**data_record(files), "complete_data": files.complete}
+    spec = run.spec
+    validated = validation_blocks(files.tokens("validation"), spec.model.context, spec.eval.tokens)[
+        :, 1:
+    ].size
+    sizes = {"train_tokens": files.count("train"), "validation_tokens": validated}
+    data = {**data_record(files), "complete_data": files.complete, **sizes}
     return dict(finite({"id": run.spec.id, "status": status, **data, **fields}))
 
 

@@ -1,6 +1,7 @@
 """A model's weights in safetensors files, and a run's model from its folder."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,37 @@ from harness.errors import InputError
 from harness.rules import RuleRegistry
 from harness.runs.damage import warn
 from harness.runs.folder import WEIGHTS, RunFolder, checkpoint_is_whole
-from harness.runs.snapshot import plugin_copies
+from harness.runs.snapshot import plugin_copies, source_digest
 from harness.spec import RunSpec
 from harness.storage import FORMAT, Damaged, check_format, replacing, require_space
 
 
 def build_model(spec: RunSpec, registry: RuleRegistry) -> GPT:
     return GPT(spec.model, spec.vocabulary, registry.scheme(spec), spec.seed)
+
+
+@torch.no_grad()
+def forward_probe(spec: RunSpec, registry: RuleRegistry) -> float:
+    """The loss of a narrow model with fixed weights, which shows any change to what stored weights compute."""
+    settings = spec.model.model_copy(update={"heads": 2, "width": 16, "context": 12})
+    model = GPT(settings, 32, registry.scheme(spec)).double()
+    for weight in model.parameters():
+        weight.copy_(
+            0.3 * torch.arange(1, weight.numel() + 1, dtype=torch.float64).square().sin().view_as(weight)
+        )
+    tokens = torch.arange(24).view(2, 12)
+    return float(model.logits(tokens).logsumexp(-1).mean())
+
+
+def _require_same_model(run: RunFolder, registry: RuleRegistry) -> None:
+    probe = run.probe()
+    if probe is None or probe.forward is None or (source_digest() in probe.code and not run.spec.rule_code):
+        return
+    if not math.isclose(forward_probe(run.spec, registry), probe.forward, rel_tol=1e-6):
+        raise InputError(
+            f"{run.path} was trained by other code, and the installed model computes something else from the "
+            "same weights: undo the change, or repeat its `reproduce` command with --retrain"
+        )
 
 
 def model_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -101,6 +126,7 @@ def load_with_step(run: Path | str, which: str, plugins: Iterable[Path | str] = 
     registry = RuleRegistry(map(Path, plugins))
     registry.learn_former_digests(plugin_copies(folder.path.resolve().parent.parent))
     model = build_model(spec, registry)
+    _require_same_model(folder, registry)
     load_weights(model, weights)
     return model.eval(), saved.get("step")
 

@@ -20,7 +20,6 @@ from harness.reporting.report import refresh_report
 from harness.reporting.results import collect, runs_in
 from harness.runs import damage, snapshot
 from harness.runs.output import Output
-from harness.runs.snapshot import PACKAGES
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
@@ -28,7 +27,7 @@ from harness.training.metrics import MetricsFile
 from harness.training.weights import load_model, load_with_step
 from slurm.job import Job
 from tests.in_process import jobs_here, yuriibench
-from tests.releases import ARCHIVES, SAMPLES, unpack
+from tests.releases import SAMPLES
 from tests.tiny import TINY, StopsAfter, interrupted, losses, tiny_options, tiny_run, train_in_process
 
 SETTINGS = {"model.layers": 1, "train.steps": 6, "eval.every": 2, "data.documents": 40}
@@ -65,13 +64,8 @@ def _few_files():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(paper_tables, "write_report", write_table)
-        patch.setattr(snapshot, "PACKAGES", ("slurm",))
+        patch.setattr(snapshot, "_own_sources", lambda: {"slurm/worker.py": b"# A stand-in."})
         yield
-
-
-@pytest.fixture
-def _whole_snapshots(monkeypatch):
-    monkeypatch.setattr(snapshot, "PACKAGES", PACKAGES)
 
 
 @pytest.fixture(scope="module")
@@ -300,18 +294,6 @@ def test_without_its_attempts_the_first_releases_run_resumes_only_on_its_own_tex
     assert run.attempts()[-1].from_step == 5
 
 
-@pytest.mark.parametrize("harm", ["deleted", "zeroed"])
-@pytest.mark.usefixtures("_whole_snapshots")
-def test_a_run_never_resumes_with_a_damaged_snapshot(harm, tmp_path, capsys):
-    output, todays = Output(unpack(ARCHIVES[0], tmp_path)), tmp_path / "out" / "code" / "today"
-    [run], [own] = output.all_runs(), (output.path / "code").iterdir()
-    assert snapshot.snapshot_to_resume(run, todays) == own
-    HARMS[harm](own / "baselines" / "model.py")
-    assert snapshot.snapshot_to_resume(run, todays) == todays
-    assert f"the code snapshot {own} is damaged" in capsys.readouterr().err
-
-
-@pytest.mark.usefixtures("_whole_snapshots")
 def test_todays_snapshot_is_restored_and_keeps_no_foreign_file(tmp_path, capsys):
     taken = snapshot.take_snapshot(tmp_path, {})
     (taken / "harness" / "jobs.py").unlink()
@@ -320,7 +302,8 @@ def test_todays_snapshot_is_restored_and_keeps_no_foreign_file(tmp_path, capsys)
         storage.write_bytes(file, b"raise SystemExit")
     assert snapshot.is_whole(snapshot.take_snapshot(tmp_path, {}))
     assert not any(file.exists() for file in planted)
-    assert f"{taken} had lost harness/jobs.py" in capsys.readouterr().err
+    assert f"{taken} had been changed" in capsys.readouterr().err
+    assert len(list(tmp_path.glob(".*/sitecustomize.py"))) == 1
 
 
 @dataclass

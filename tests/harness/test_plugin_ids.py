@@ -12,7 +12,7 @@ import pytest
 from harness.code_digest import code_digest, former_digest
 from harness.errors import InputError
 from harness.runs.output import Output
-from harness.runs.snapshot import take_snapshot
+from harness.runs.snapshot import is_whole, source_digest, take_snapshot
 from harness.training.weights import load_model
 from tests.tiny import ROOT, interrupted, tiny_options, tiny_run
 
@@ -87,8 +87,7 @@ def paused_on_another_python(out, plugin, digest):
     run = output.run(planned)
     shutil.copytree(trained.path, run.path, ignore=shutil.ignore_patterns("spec.json"))
     output.add([planned])
-    snapshot = take_snapshot(out / "code", {digest: PLUGIN})
-    (snapshot / "harness" / "code_digest.py").unlink()
+    snapshot = take_snapshot(out / "code", {f"plugins/{digest}.py": PLUGIN})
     snapshot = snapshot.rename(snapshot.with_name(f"0123456789ab+{digest}"))
     run.write_attempts([replace(attempt, code=snapshot.name) for attempt in run.attempts()])
     return run
@@ -114,3 +113,14 @@ def test_a_run_from_another_python_resumes_and_new_seeds_join_it(cli, tmp_path):
     plugin.write_bytes(PLUGIN.replace(b"0.5", b"0.25"))
     with pytest.raises(InputError, match="pass that version with --plugin"):
         load_model(run.path, plugins=[plugin])
+
+
+@pytest.mark.parametrize("named_by_code", [False, True], ids=["today", "format 1"])
+def test_an_edited_plugin_in_a_snapshot_shows(named_by_code, tmp_path):
+    digest = code_digest(PLUGIN)
+    snapshot = take_snapshot(tmp_path, {f"plugins/{digest}.py": PLUGIN})
+    if named_by_code:
+        snapshot = snapshot.rename(snapshot.with_name(f"{source_digest()}+{digest}"))
+    assert is_whole(snapshot)
+    (snapshot / "plugins" / f"{digest}.py").write_bytes(PLUGIN.replace(b"0.5", b"0.25"))
+    assert not is_whole(snapshot)

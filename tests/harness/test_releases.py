@@ -1,34 +1,38 @@
-"""A run that an earlier release paused resumes with that release's code. docs/formats.md has the contract."""
+"""A run that an earlier release paused finishes with the installed code."""
 
 import pandas as pd
 import pytest
 
 from harness.runs.output import Output
-from tests.releases import PAUSE, SAMPLES, sample_options, unpack
+from harness.runs.snapshot import source_digest
+from slurm.locks import locked
+from tests.in_process import yuriibench
+from tests.releases import SAMPLES, sample_options, unpack
 
 
-def test_a_paused_run_resumes_to_the_same_bits_beside_a_run_of_today(release, cli, tmp_path):
-    """Under a budget the old code reads every run's files, including those that today's code has written."""
-    paused = release.reproduce(tmp_path, *PAUSE, code=3)
-    cli("reproduce", *sample_options(tmp_path, teleport="off,on"), "--jobs", "1", "--max-gpu-hours", "100")
-    release.assert_resumed(paused)
-    [todays] = Output(tmp_path).all_runs()[0].attempts()
-    assert todays.code != release.snapshot.name
-    assert todays.started < paused.attempts()[-1].started
-
-
-def test_the_stored_folder_opens_and_its_run_goes_on_with_its_snapshot(release, cli, tmp_path):
+def test_the_stored_folder_opens_and_its_run_finishes_with_the_installed_code(release, cli, tmp_path):
     out = unpack(release.archive, tmp_path)
+    with (out / "code" / release.snapshot.name / "baselines" / "model.py").open("a") as their_code:
+        their_code.write("raise SystemExit('their code ran')\n")
     [status] = cli("status", out, "--json").json["runs"]
     assert (status["status"], status["step"]) == ("interrupted", 1)
-    jobs = Output(out).submissions.latest()
-    assert [key.stage for key in jobs] == ["prepare", "train", "report"]
-    assert str(jobs["train", status["id"]].log) == status["log"]
+    assert status["log"].endswith("_log.out")
 
     cli("reproduce", *sample_options(out))
     [run] = Output(out).all_runs()
-    assert (run.attempts()[-1].code, run.attempts()[-1].from_step) == (release.snapshot.name, 1)
+    last = run.attempts()[-1]
+    assert (last.code, last.from_step) == (source_digest(), 1)
+    assert f"code changed from {release.snapshot.name} to {source_digest()} at step 1" in last.notices
     expected = pd.read_csv(SAMPLES / "format-1" / "results.csv").set_index("id").loc[status["id"]]
     assert run.result()["batch_digest"] == expected.batch_digest
     # The checkpoint was made on another machine, so the last bits may differ.
     assert run.result()["final_val_loss"] == pytest.approx(expected.final_val_loss, abs=1e-5)
+
+
+def test_a_folder_in_which_an_older_release_still_trains_is_left_alone(release, tmp_path):
+    out = unpack(release.archive, tmp_path)
+    [run] = Output(out).all_runs()
+    with locked(run.lock):
+        before = sorted((file, file.stat().st_size) for file in out.rglob("*"))
+        assert "older release" in yuriibench("reproduce", *sample_options(out), code=2).err
+        assert sorted((file, file.stat().st_size) for file in out.rglob("*")) == before

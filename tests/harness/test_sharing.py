@@ -66,7 +66,7 @@ def _few_files():
     """Drawing a report and copying all the code would take most of these tests' time."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(paper_tables, "write_report", lambda *_, **__: None)
-        patch.setattr(snapshot, "PACKAGES", ("slurm",))
+        patch.setattr(snapshot, "_own_sources", lambda: {"slurm/worker.py": b"# A stand-in."})
         yield
 
 
@@ -222,7 +222,7 @@ def test_reading_runs_none_of_their_code_and_writes_nothing(kind, request, tmp_p
 def test_a_folder_as_the_suite_never_resumes_with_its_own_snapshot(author, tmp_path):
     options = ["--only", "rule=gd-euler", "--out", tmp_path]
     yuriibench("reproduce", author / "study.toml", *OPTIONS, *options, job=StopsAfter(steps=2), code=3)
-    assert "never has its code run" in yuriibench("reproduce", tmp_path, code=2).err
+    assert "--plugin" in yuriibench("reproduce", tmp_path, code=2).err
     yuriibench("reproduce", tmp_path, "--plugin", author / "mine.py")
     assert [run.finished for run in Output(tmp_path).all_runs()] == [True]
 

@@ -10,13 +10,12 @@ from harness.data.tokens import TokenFiles
 from harness.evaluation.scoring import run_blocks
 from harness.runs.output import Output
 from harness.spec import ADDED_SETTINGS, DataSettings, RunSpec
-from harness.storage import FORMAT
 from harness.training.weights import load_model
 from tests.harness.store_sample import PAUSED_STEP, SAMPLES
 from tests.tiny import tiny_run
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=[1])
 def sample(request, tmp_path):
     return shutil.copytree(SAMPLES / f"format-{request.param}", tmp_path / "sample")
 

@@ -9,16 +9,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness.launch.local import LocalMachine
-from harness.launch.rounds import Launch
-from harness.runs.output import Output
-from harness.suites.file import load_suite
-from harness.suites.grid import Grid
-from harness.suites.selection import Selection
 from slurm import locks
-from slurm.local import LocalExecutor, Slot
 from slurm.locks import Busy, is_locked, locked, parts_seen_held
-from tests.releases import PAUSE, SAMPLES
 from tests.tiny import ROOT
 
 ON_ANOTHER_HOST = """
@@ -106,19 +98,3 @@ def test_a_frozen_holder_that_was_replaced_writes_nothing_more(tmp_path):
         with locked(tmp_path / "lock", patience=0):
             holder.send_signal(signal.SIGCONT)
             assert (holder.communicate("go\n")[0], holder.returncode) == ("", 1)
-
-
-def test_a_run_that_resumes_from_an_older_snapshot_waits_for_another_host(release, tmp_path):
-    run = release.reproduce(tmp_path / "out", *PAUSE, code=3)
-    [task] = (task for task in planned_tasks(tmp_path / "out") if task.key.stage == "train")
-    assert task.code.name == release.snapshot.name
-    executor = LocalExecutor([Slot()], lambda _: tmp_path / "log")
-    with held(run.lock):
-        executor.submit([task])
-        assert executor.wait([task.key])[task.key].kind == "finished"
-    assert len(run.attempts()) == 1
-
-
-def planned_tasks(out):
-    grid = Grid(load_suite(str(SAMPLES / "format-1" / "suite.toml")), Selection({"teleport": ["on"]}))
-    return Launch(grid, Output(out), LocalMachine())._plan_round().tasks

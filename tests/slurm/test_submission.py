@@ -9,8 +9,8 @@ import sys
 import psutil
 import pytest
 
+from harness.code_digest import PACKAGES
 from harness.runs.output import Output
-from harness.runs.snapshot import PACKAGES
 from tests.slurm.conftest import slurm
 from tests.tiny import ROOT, losses, tiny_options, tiny_run, train_in_process
 from tests.waiting import running, until
