@@ -8,6 +8,10 @@ INTERRUPTED = 130  # Shells report a command that Ctrl-C ended with this code.
 def main() -> None:
     """The command line is imported late, so that a Ctrl-C during that import prints no traceback either."""
     try:
+        from slurm.secrets import RedactingStream
+
+        # The hub's client, for one, logs a mirror's address with its password.
+        sys.stderr = RedactingStream(2)
         from harness import cli
 
         cli.main()

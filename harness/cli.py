@@ -77,12 +77,12 @@ def _grid(suite: str, only: Only, settings: Set, seeds: Seeds, data: Data, plugi
 def _out(out: Path | None, grid: "Grid", others: Sequence["Output"] = ()) -> Path:
     """Chooses the output folder, and tells the grid which ids its runs and those of `others` already have."""
     from harness import places
+    from harness.runs.migrate import keep_stored_ids
     from harness.runs.output import Output
-    from harness.runs.snapshot import plugin_copies
 
     path = out or places.results() / grid.suite.results
     for output in (Output(path), *others):
-        grid.keep_stored_ids(output.specs(), plugin_copies(output.path))
+        keep_stored_ids(grid.registry, output.path, output.specs())
     return path
 
 

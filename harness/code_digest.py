@@ -91,7 +91,7 @@ class _FixedSpelling(ast.NodeTransformer):
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
         if not _spelling_varies(node):
             return node
-        # The quotes are chosen as Python 3.11 chooses them, so most digests from that version do not change.
+        # The quotes are chosen as Python 3.11 chooses them.
         text = _literal_text(node)
         quote = next((quote for quote in _QUOTES if quote not in text), _QUOTES[-1])
         return ast.Name(f"f{quote}{text}{quote}")
@@ -155,10 +155,14 @@ def own_modules(source: bytes, loaded: Iterable[str]) -> dict[str, bytes]:
     return modules
 
 
-def former_digest(source: bytes) -> str | None:
-    """The digest that the first release gave this code on this Python version.
+def digest_of_plugin(source: bytes) -> str | None:
+    """None if this Python cannot parse it."""
+    with suppress(SyntaxError, ValueError):
+        return code_digest(source)
+    return None
 
-    It is None for most code, whose digest was `code_digest` on every version.
-    """
+
+def version_dependent_digest(source: bytes) -> str | None:
+    """The digest with this Python's own spelling of literals. None for most code, where all spell alike."""
     tree = _parse_without_docstrings(source)
     return digest_of(ast.unparse(tree)) if any(map(_spelling_varies, ast.walk(tree))) else None

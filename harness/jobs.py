@@ -48,12 +48,14 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
 
         from harness.data.tokens import TokenFiles
         from harness.rules import RuleRegistry
+        from harness.runs.migrate import recognise_plugins
         from harness.training.attempt import attempt
         from harness.training.ranks import joined
 
         with joined(job, asked.device or "cpu") as ranks:
             if ranks.from_first(attempt_log is not None):
                 registry = RuleRegistry(plugins_in(own_snapshot()))
+                recognise_plugins(registry, output.path)
                 attempt(job, ranks, run, attempt_log, TokenFiles(Path(tokens)), asked, registry)
 
 

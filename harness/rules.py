@@ -4,19 +4,18 @@ This module imports torch only if there is a plugin.
 """
 
 import importlib
-import itertools
-import re
 import sys
 import traceback
 import types
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from baselines.rule_info import BUILT_IN_RULES, Footprint, RuleInfo, flops_per_token
-from harness.code_digest import code_digest, former_digest, own_modules, plugin_digest
+from harness.code_digest import code_digest, own_modules, plugin_digest
 from harness.errors import InputError
 from harness.spec import RunSpec
 
@@ -42,15 +41,11 @@ def _plugin_errors(plugin: Path, subject: str = "") -> Iterator[None]:
         raise InputError(f"{where}: {subject}{type(error).__name__}: {error}") from None
 
 
-def _rule_code(digests: Iterable[str]) -> str:
-    """A rule's template and its splitting may come from two plugins."""
-    return "+".join(sorted(digests))
-
-
-class _Plugin(NamedTuple):
+class Plugin(NamedTuple):
     path: Path
+    source: bytes
     digest: str
-    modules: dict[str, bytes]
+    modules: dict[str, bytes]  # The user's own modules that it imports, by their paths.
 
 
 # What the plugins of the last registry added to `sys.path` and `sys.modules`.
@@ -88,24 +83,19 @@ def _execute(plugin: Path, source: bytes) -> tuple[dict[str, object], dict[str, 
 class RuleRegistry:
     def __init__(self, plugins: Iterable[Path] = ()) -> None:
         self.rules: dict[str, RuleInfo] = dict(BUILT_IN_RULES)
-        self.plugins = list(plugins)
-        # What a snapshot gets of the plugins, by path, even if their files are edited meanwhile.
-        self.sources: dict[str, bytes] = {}
+        self.plugins: list[Plugin] = []
         # The rules that the plugins add to a grid: their parts, paired with the paper's and with each other.
         self.offered: list[str] = []
-        # The user's modules among those.
-        self.modules: dict[str, bytes] = {}
-        self._loaded: dict[str, _Plugin] = {}  # By the digest of its own file.
-        self._plugin_of: dict[type, _Plugin] = {}
+        self._plugin_of: dict[type, Plugin] = {}
         # The numbers that the plugins log, for the runs of every rule. They are no part of an id.
         self.metrics: dict[str, Metric] = {}
         self._file_of_metric: dict[str, Path] = {}
-        # The digests under which earlier releases knew a plugin, by its digest of today.
-        self.former_digests: dict[str, set[str]] = {}
-        if self.plugins:
+        # Other digests that stored runs know a plugin by, each with its digest of today.
+        self.aliases: dict[str, str] = {}
+        if paths := list(plugins):
             _forget_earlier_plugins()
-        for plugin in self.plugins:
-            self._load(plugin)
+        for path in paths:
+            self._load(path)
         if self._plugin_of:
             self._describe_new_rules()
 
@@ -122,41 +112,27 @@ class RuleRegistry:
             raise InputError(f"plugin {plugin} does not exist")
         source = plugin.read_bytes()
         with _plugin_errors(plugin):
-            if (own := code_digest(source)) in self._loaded:
-                self._add_former_digest(self._loaded[own], plugin.stem, source)
+            if any(code_digest(source) == code_digest(loaded.source) for loaded in self.plugins):
                 return
             namespace, modules = _execute(plugin, source)
             parts = self.registry.add(namespace)
             metrics = add_metrics(self.metrics, namespace)
         if not parts and not metrics:
             raise InputError(f'plugin {plugin} registers nothing: put @register("name") above its class')
-        self._loaded[own] = loaded = _Plugin(plugin, plugin_digest(source, modules), modules)
-        self.modules |= modules
-        self.sources |= {f"plugins/{loaded.digest}.py": source, **modules}
-        self._plugin_of |= dict.fromkeys(parts, loaded)
+        self.plugins.append(Plugin(plugin, source, plugin_digest(source, modules), modules))
+        self._plugin_of |= dict.fromkeys(parts, self.plugins[-1])
         self._file_of_metric |= dict.fromkeys(metrics, plugin)
-        if (former := former_digest(source)) or modules:  # The releases left its modules out of the digest.
-            self.former_digests[loaded.digest] = {own, former or own}
-            self._add_former_digest(loaded, plugin.stem, source)
 
-    def learn_former_digests(self, copies: Iterable[Path]) -> None:
-        """A snapshot names its copy of a plugin by the digest, so it shows what another Python version gave.
+    @property
+    def modules(self) -> dict[str, bytes]:
+        return {name: content for plugin in self.plugins for name, content in plugin.modules.items()}
 
-        The copies are only parsed, never executed.
-        """
-        for copy in copies if self.former_digests else ():
-            with suppress(SyntaxError, ValueError):  # This Python cannot parse it, so it is another plugin.
-                source = copy.read_bytes()
-                if plugin := self._loaded.get(code_digest(source)):
-                    self._add_former_digest(plugin, copy.stem, source)
+    @property
+    def sources(self) -> dict[str, bytes]:
+        """What a snapshot gets of the plugins, by path. These are the bytes that were loaded, even after an edit."""
+        return {f"plugins/{plugin.digest}.py": plugin.source for plugin in self.plugins} | self.modules
 
-    def _add_former_digest(self, plugin: _Plugin, digest: str, source: bytes) -> None:
-        """The next snapshot gets a copy under that name too, from which its jobs learn the same."""
-        if former_digest(source) and not plugin.modules and re.fullmatch("[0-9a-f]{12}", digest):
-            self.former_digests.setdefault(plugin.digest, set()).add(digest)
-            self.sources.setdefault(f"plugins/{digest}.py", self.sources[f"plugins/{plugin.digest}.py"])
-
-    def _plugins_of(self, rule: str) -> list[_Plugin]:
+    def _plugins_of(self, rule: str) -> list[Plugin]:
         parts = self.registry.rules()[rule]
         plugins = (self._plugin_of[part] for part in parts if part in self._plugin_of)
         return list({plugin.digest: plugin for plugin in plugins}.values())
@@ -166,10 +142,15 @@ class RuleRegistry:
 
     def has_rule_of(self, spec: RunSpec) -> bool:
         """Whether the run's rule is loaded, with the same code that the run's id was made from."""
-        if spec.rule not in self.rules or not self.rules[spec.rule].code:
-            return spec.rule in self.rules and not spec.rule_code
-        known = [{p.digest, *self.former_digests.get(p.digest, ())} for p in self._plugins_of(spec.rule)]
-        return spec.rule_code in map(_rule_code, itertools.product(*known))
+        info = self.rules.get(spec.rule)
+        return info is not None and self._digests(info.code) == self._digests(spec.rule_code)
+
+    def _digests(self, code: str) -> set[str]:
+        return {self.aliases.get(digest, digest) for digest in code.split("+")}
+
+    def name_code(self, rule: str, code: str) -> None:
+        """Gives the rule's new runs this spelling of its plugins' digests."""
+        self.rules[rule] = replace(self.rules[rule], code=code)
 
     def _describe_new_rules(self) -> None:
         from baselines.vetting import footprint
@@ -177,7 +158,8 @@ class RuleRegistry:
         pairable = {None, *self._plugin_of, *(self.registry.parts[name] for name in _PAPER_PARTS)}
         for name, (core, splitting) in self.registry.rules().items():
             if plugins := self._plugins_of(name):
-                code = _rule_code(plugin.digest for plugin in plugins)
+                # A rule's template and its splitting may come from two plugins.
+                code = "+".join(sorted(plugin.digest for plugin in plugins))
                 self.rules[name] = RuleInfo(core.Settings, partial(footprint, core, splitting), code)
                 if {core, splitting} <= pairable:
                     self.offered.append(name)
@@ -187,7 +169,7 @@ class RuleRegistry:
             raise InputError(
                 f"the rule {spec.rule} of this run comes from a plugin ({spec.rule_code}), and opening a run "
                 "never executes code by itself: pass that version with --plugin. The output folder keeps a "
-                "copy in code/*/plugins/"
+                "copy in sources/"
             )
 
     def scheme(self, spec: RunSpec) -> "Scheme":

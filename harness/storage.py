@@ -40,7 +40,7 @@ def naming(path: Path) -> Iterator[None]:
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path, where the caller writes a file or a folder. Once complete, it becomes `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    # A snapshot's name grows with its plugins, so it is cut to keep within the limit on a file name's length.
+    # The name is cut, so that the draft's keeps within the limit on a file name's length.
     draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
     try:
         with naming(path):
@@ -98,12 +98,17 @@ def parsing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_versioned(path: Path) -> tuple[dict[str, Any], int]:
+    """A JSON file's content, and its format."""
     with parsing(path):
         content = json.loads(_read_replaceable(path))
         version = int(content.pop("format"))
     check_format(version, path)
-    return dict(content)
+    return content, version
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return read_versioned(path)[0]
 
 
 def check_format(version: int, path: Path) -> None:

@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
 from typing import TypeVar
 
 from slurm.secrets import redacted
@@ -27,6 +28,12 @@ def harmless(text: str) -> str:
 
 def say(text: str) -> None:
     print(harmless(redacted(text)), file=sys.stderr, flush=True)
+
+
+@cache
+def warn(text: str) -> None:
+    """A command may read one file many times, so each warning is printed only once."""
+    say(f"warning: {text}")
 
 
 def progress(items: Collection[Item], what: str) -> Iterator[Item]:

@@ -4,7 +4,8 @@ import signal
 from unittest.mock import patch
 
 from harness import jobs
-from harness.runs import damage, snapshot
+from harness.runs import snapshot
+from harness.terminal import warn
 from slurm.executor import Outcome, ignore
 from slurm.job import Interrupted, Job
 from slurm.local import LocalExecutor
@@ -39,6 +40,6 @@ def jobs_here(job=None):
 
 def yuriibench(*words, code=0, job=None):
     """Like `command`, but it runs the jobs here too, as this `job`."""
-    damage.warn.cache_clear()
+    warn.cache_clear()
     with patch.object(signal, "signal"), jobs_here(job):
         return command(*words, code=code)

@@ -9,8 +9,10 @@ import pytest
 
 from harness import jobs
 from harness.launch.inputs import Inputs
-from harness.runs import metrics_log
+from harness.runs.integrity import write_checksums
+from harness.runs.metrics import Metrics
 from harness.runs.output import Output
+from harness.runs.records import Result
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import DataPaths, Selection
@@ -81,6 +83,22 @@ def interrupted(out, planned, *steps):
     return Output(out).run(planned)
 
 
+def result_of(run):
+    """The content of result.json, as docs/formats.md describes it."""
+    result = run.result()
+    return result and result.stored()
+
+
+def store_result(run, content, checksums=False):
+    Result.model_validate(content).write(run.result_file)
+    if checksums:
+        write_checksums(run, run.result())
+
+
+def log_of(run):
+    return Metrics.read(run.metrics).lines()
+
+
 def losses(run):
     """Every logged number that does not depend on the clock."""
     return [
@@ -91,14 +109,13 @@ def losses(run):
             line.get("grad_norm"),
             line.get("teleport"),
         )
-        for line in run.metric_lines()
+        for line in log_of(run)
     ]
 
 
 def move_loss(run, step, key, change):
     """Moves a loss in a finished run's log, and makes its result and its checksums agree with that."""
-    lines = run.metric_lines()
+    lines = log_of(run)
     lines[step][key] += change
     run.metrics.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    run.write_result(run.result() | metrics_log.summary(run.metric_bytes()))
-    run.write_checksums(run.result())
+    store_result(run, result_of(run) | Metrics.read(run.metrics).summary(), checksums=True)

@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harness.runs.folder import RunFolder
+from harness.runs.metrics import Metrics
 from harness.runs.output import Output
 from harness.storage import file_digest, readable_size
 from harness.suites.grid import MAIN_PAIR
@@ -48,7 +49,7 @@ def reproduce(out: Path, options: Sequence[str], requeue: bool) -> int:
     ) as command:
         while command.poll() is None:
             time.sleep(0.5)
-            for run in (run for run in Output(out).all_runs() if run.held):
+            for run in (run for run in Output(out).all_runs() if run.is_held()):
                 for attempt in run.attempts()[-1:]:
                     peak = max(peak, linux_bytes(f"/proc/{attempt.pid}/status", "VmHWM") or 0)
                     if requeue and run.spec.rule == NESTEROV and attempt.step >= 1:
@@ -61,7 +62,7 @@ def reproduce(out: Path, options: Sequence[str], requeue: bool) -> int:
 
 
 def _logged(run: RunFolder, kind: str) -> list[float]:
-    return [line[kind] for line in run.metric_lines() if kind in line]
+    return [loss for line in Metrics.read(run.metrics).lines() if isinstance(loss := line.get(kind), float)]
 
 
 def problems(pair: Output, requeued: RunFolder, undisturbed: RunFolder) -> Iterator[str]:

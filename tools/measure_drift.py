@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.runs.metrics import Metrics
 from harness.runs.output import Output
 
 AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
@@ -36,7 +37,11 @@ def curves(threads: int, env: dict[str, str]) -> NDArray[np.float64]:
         subprocess.run(
             [*command, "--set", f"exec.threads={threads}"], env=os.environ | env, capture_output=True
         )
-        lines = [line for run in Output.existing(Path(scratch)).all_runs() for line in run.metric_lines()]
+        lines = [
+            line
+            for run in Output.existing(Path(scratch)).all_runs()
+            for line in Metrics.read(run.metrics).lines()
+        ]
     return np.array([line[loss] for line in lines for loss in ("train_loss", "val_loss") if loss in line])
 
 

@@ -20,9 +20,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.code_digest import PACKAGES
-from harness.runs import metrics_log
-from harness.runs.folder import Attempt, RunFolder
+from harness.runs.folder import RunFolder
+from harness.runs.integrity import write_checksums
+from harness.runs.metrics import Metrics
 from harness.runs.output import Output
+from harness.runs.records import Attempt, Result
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
@@ -56,16 +58,18 @@ def finish(run: RunFolder, log: Path) -> None:
     attempt.data_digest, attempt.hardware = run.spec.dataset, "made up"
     run.write_attempts([attempt])
     layers = range(run.spec.model.layers)
-    result = {
-        "status": "done",
-        **metrics_log.summary(log.read_bytes()),
-        **dict.fromkeys(("data_digest", "train_data", "validation_data"), run.spec.dataset),
-        "batch_digest": f"{run.spec.dataset}-{run.spec.seed}",
-        "scalars": [{"beta": 0.9} for _ in layers],
-        "energies": [{"log_interaction": 1.0, "potential": 1.0 / (1 + layer)} for layer in layers],
-    }
-    run.write_result(result)
-    run.write_checksums(result)
+    result = Result.model_validate(
+        {
+            "status": "done",
+            **Metrics.read(log).summary(),
+            **dict.fromkeys(("data_digest", "train_data", "validation_data"), run.spec.dataset),
+            "batch_digest": f"{run.spec.dataset}-{run.spec.seed}",
+            "scalars": [{"beta": 0.9} for _ in layers],
+            "energies": [{"log_interaction": 1.0, "potential": 1.0 / (1 + layer)} for layer in layers],
+        }
+    )
+    result.write(run.result_file)
+    write_checksums(run, result)
 
 
 def made_up_folder(path: Path, seeds: int, logs: dict[str, Path]) -> Output:

@@ -17,7 +17,7 @@ def main() -> None:
         # It exits 1 where the losses have moved, which is why one records.
         subprocess.run([Path(sys.executable).with_name("yuriibench"), "reproduce", "--out", scratch])
         runs = Output.existing(Path(scratch)).all_runs()
-        results = {run.spec.id: run.result() or {} for run in runs}
+        results = {run.spec.id: result.stored() if (result := run.result()) else {} for run in runs}
         if unfinished := [name for name, result in results.items() if result.get("status") != "done"]:
             sys.exit(f"Nothing was recorded, as these runs are not done: {', '.join(unfinished)}")
         platform = platform_of(runs[0])

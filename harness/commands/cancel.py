@@ -23,7 +23,9 @@ def cancel(path: Path) -> None:
     output = Output.existing(path)
     cancelled = output.submissions.cancel()
     local = [
-        run for run in output.all_runs() if run.held and all(a.job == "local" for a in run.attempts()[-1:])
+        run
+        for run in output.all_runs()
+        if run.is_held() and all(a.job == "local" for a in run.attempts()[-1:])
     ]
     reachable = [run for run in local if _worker(run)]
     if hung := _still_running_after(signal.SIGTERM, reachable, SAVE_SECONDS):
@@ -33,7 +35,7 @@ def cancel(path: Path) -> None:
         hung = _still_running_after(number, hung, END_SECONDS)
     stopped = len(reachable) - len(hung)
     print(f"Cancelled {cancelled} SLURM job(s) and stopped {stopped} local run(s). `reproduce` resumes them.")
-    if left := [*hung, *(run for run in local if run not in reachable and run.held)]:
+    if left := [*hung, *(run for run in local if run not in reachable and run.is_held())]:
         raise InputError(
             f"{len(left)} run(s) could not be stopped, such as {left[0].path.name}: {_why(left[0])}"
         )

@@ -21,7 +21,7 @@ def _removable(output: Output, keeping_best: Container[str]) -> Iterator[tuple[R
     """Yields each run that has something to remove, with those files."""
     live = {key.name for key, job in output.submissions.latest().items() if job.live}
     for run in output.all_runs():
-        if not run.finished or run.held or run.path.name in live:
+        if not run.finished or run.is_held() or run.path.name in live:
             continue
         kept = run.weights("best") if run.path.name in keeping_best else None
         ours = (file for file in sorted(run.checkpoints.glob("*")) if _OURS.fullmatch(file.name))

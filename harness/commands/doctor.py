@@ -20,6 +20,7 @@ from harness.gpus import identify, mfu
 from harness.launch.local import LocalMachine
 from harness.launch.profile import ClusterProfile
 from harness.runs.folder import RunFolder
+from harness.runs.metrics import finite
 from harness.runs.output import Output
 from harness.runs.snapshot import take_snapshot
 from harness.spec import DataSettings, RunSpec
@@ -27,7 +28,6 @@ from harness.storage import FORMAT, readable_size
 from harness.suites.grid import MAIN_PAIR, Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, hours, print_json, say
-from harness.training.metrics import finite
 from slurm import site
 from slurm.cluster import OWN_CODE, SlurmExecutor
 from slurm.executor import Executor, Outcome, Task, TaskKey

@@ -22,6 +22,7 @@ def report(
     name = "report" if is_whole else "custom-report"
     folder = out or outputs[0].shown / name
     if out is None:
+        outputs[0].require_no_older_jobs()
         outputs[0].refuse_links_out(name, "report.lock", "report.lock.posix")
     if (owner := owner_of(folder)) and not (is_whole and owner.path == outputs[0].path):
         raise InputError(f"{folder} is kept for the whole report of that folder alone: choose another --out")

@@ -106,11 +106,9 @@ def _token_files(grid: Grid, output: Output, planned: PlannedRun, digest: str | 
 def _show(
     runs: Sequence[RunFolder], problems: Sequence[Problem], replays: dict[str, "Replay"], as_json: bool
 ) -> int:
-    finished = [run for run in runs if run.finished]
-    if unchecked := sum(not run.checksums() and not run.lost_checksums for run in finished):
-        notice(
-            [f"{unchecked} run(s) of an earlier release have no checksums, so changed weights would not show"]
-        )
+    finished = list(filter(None, (run.result() for run in runs)))
+    if unchecked := sum(not result.has_checksums for result in finished):
+        notice([f"{unchecked} run(s) have no checksums, so changed weights would not show"])
     if as_json:
         found: dict[str, Any] = {"problems": [{"run": run, "message": message} for run, message in problems]}
         replayed = [{"run": run_id, **asdict(replay)} for run_id, replay in replays.items()]

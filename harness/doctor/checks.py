@@ -15,6 +15,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
+from harness.runs.metrics import Metrics
 from slurm.job import Interrupted, Job
 from slurm.secrets import redacted
 
@@ -239,14 +240,13 @@ def _largest_model(job: Job, rehearsal: Rehearsal) -> Finding:
     if job.rank > 0:
         return Finding("rank 0 has the results")
     run = _run(rehearsal.undisturbed)
-    result, last = run.result() or {}, run.attempts()[-1]
-    if result["status"] != "done":
-        raise ArithmeticError(f"the run diverged: {result['cause']}")
+    if (last := run.attempts()[-1]).outcome != "done":
+        raise ArithmeticError(f"the run diverged: {last.cause}")
     # The first steps are slower, as they allocate memory. Only the steps between the last validations count.
-    *_, earlier, later = (line for line in run.metric_lines() if "val_loss" in line)
+    *_, earlier, later = Metrics.read(run.metrics).validations()
     step_seconds = (later["seconds"] - earlier["seconds"]) / (later["step"] - earlier["step"])
     numbers = {"step_seconds": step_seconds, "hardware": last.hardware, **last.execution}
-    steps, micro_batch = result["step"], last.execution["micro_batch_size"]
+    steps, micro_batch = last.step, last.execution["micro_batch_size"]
     return Finding(f"trained {steps} steps in micro-batches of {micro_batch}", numbers=numbers)
 
 
@@ -272,10 +272,15 @@ def _same_bits(job: Job, rehearsal: Rehearsal) -> Finding:
     if job.rank > 0:
         return Finding("rank 0 has the results")
     runs = _run(rehearsal.undisturbed), _run(rehearsal.paused)
-    if (result := runs[1].result() or {})["status"] != "done":
-        raise ArithmeticError(f"the resumed run diverged: {result['cause']}")
-    lines = zip(*(run.metric_lines() for run in runs), strict=True)
-    loss = max(abs(a[key] - b[key]) for a, b in lines for key in ("train_loss", "val_loss") if key in a)
+    if (last := runs[1].attempts()[-1]).outcome != "done":
+        raise ArithmeticError(f"the resumed run diverged: {last.cause}")
+    first, second = (Metrics.read(run.metrics).lines() for run in runs)
+    pairs = [
+        (a.get(key), b.get(key))
+        for a, b in zip(first, second, strict=True)
+        for key in ("train_loss", "val_loss")
+    ]
+    loss = max(abs(a - b) for a, b in pairs if isinstance(a, float) and isinstance(b, float))
     expected, found = (read_tensors(run.weights("final"))[0] for run in runs)
     weight = max((expected[name] - found[name]).abs().max().item() for name in expected)
     numbers = {"loss_difference": loss, "weight_difference": weight}

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,9 +13,9 @@ from harness.evaluation.model import LanguageModel, open_reference, open_run
 from harness.evaluation.plan import Evaluation, ReferenceEvaluation, RunEvaluation
 from harness.evaluation.scoring import RunningMean, accuracy, mean_loss, run_blocks
 from harness.evaluation.tasks import FewShotTask
-from harness.runs.damage import read_or_warn
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
+from harness.runs.records import Record
 from harness.runs.scores import (
     current_score,
     has_score_on_items,
@@ -26,12 +27,18 @@ from harness.runs.scores import (
 )
 from harness.runs.snapshot import own_snapshot, plugins_in
 from harness.spec import RunSpec
-from harness.storage import digest_of, write_json
+from harness.storage import digest_of
 from harness.training.ranks import joined
 from slurm.job import Job
 from slurm.locks import alone
 
 SAVE_SECONDS = 30.0
+
+
+class _PartialSums(Record):
+    subject: str
+    done: int
+    sums: Any
 
 
 class CheckpointedMean(RunningMean):
@@ -41,9 +48,9 @@ class CheckpointedMean(RunningMean):
         super().__init__()
         self.job, self.inputs_digest, self.file = job, inputs_digest, score.with_suffix(".partial")
         self.saved_at = time.monotonic()
-        saved = read_or_warn(self.file, "this score is computed from the start")
-        if saved and saved.get("subject") == self._digest(saved.get("done"), saved.get("sums")):
-            self.done, self.sums = saved["done"], saved["sums"]
+        saved = _PartialSums.read_or_warn(self.file, "this score is computed from the start")
+        if saved and saved.subject == self._digest(saved.done, saved.sums):
+            self.done, self.sums = saved.done, saved.sums
 
     def _digest(self, done: object, sums: object) -> str:
         """It covers the sums too, so that damaged ones never reach a score."""
@@ -53,7 +60,7 @@ class CheckpointedMean(RunningMean):
         self.job.beat()
         if self.job.stop_requested or time.monotonic() - self.saved_at >= SAVE_SECONDS:
             subject = self._digest(self.done, self.sums)
-            write_json(self.file, {"subject": subject, "done": self.done, "sums": self.sums})
+            _PartialSums(subject=subject, done=self.done, sums=self.sums).write(self.file)
             print(f"{self.file.stem}: {self.done:,} of {total:,}", flush=True)
             self.saved_at = time.monotonic()
             self.job.saved_progress()

@@ -19,7 +19,8 @@ from baselines.positions import WAVELENGTH_BASE
 from harness.data.texts import SEPARATOR
 from harness.data.tokenizers import fetch_gpt2
 from harness.errors import InputError
-from harness.runs.folder import RunFolder, checksum
+from harness.runs.folder import RunFolder
+from harness.runs.integrity import checksum
 from harness.spec import RunSpec, token_count
 from harness.storage import DRAFT_SUFFIX, read_json, require_space, write_bytes, write_json
 from harness.training.weights import load_with_step, model_weights, write_tensors

@@ -111,4 +111,4 @@ def _is_taken(output: Output, key: TaskKey) -> bool:
     if key.stage != "train" or (run := output.run_with_id(key.name)).finished:
         return False
     job = output.submissions.recent().get(key)
-    return run.held or (job is not None and job.live)
+    return run.is_held() or (job is not None and job.live)

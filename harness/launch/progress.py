@@ -86,7 +86,8 @@ class ProgressDisplay:
         for text in status.notices[len(before.notices) :]:
             self._print(f"warning: {status.planned.title}: {text}")
         if status.state != before.state and status.state in (*FINISHED, "failed"):
-            loss = (self.output.run(status.planned).result() or {}).get("final_val_loss")
+            result = self.output.run(status.planned).result()
+            loss = result and result.final_val_loss
             detail = status.cause if loss is None else f"validation loss {loss:.4f}"
             self._print(f"{status.state}: {status.planned.title}: {detail}")
 

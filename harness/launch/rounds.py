@@ -23,11 +23,11 @@ from harness.launch.progress import ProgressDisplay
 from harness.launch.target import Target
 from harness.rules import RuleRegistry
 from harness.runs.attempt_log import record_failure
-from harness.runs.folder import Probe, RunFolder
+from harness.runs.folder import RunFolder
 from harness.runs.history import Command
-from harness.runs.migrate import needs_replay, require_no_older_jobs
-from harness.runs.output import Output, require_one_text
-from harness.runs.reuse import REPLACED, adopt, reusable, set_aside
+from harness.runs.output import REPLACED, Output, require_one_text
+from harness.runs.records import Probe
+from harness.runs.reuse import adopt, reusable, set_aside
 from harness.runs.snapshot import own_snapshot, plugins_in, take_snapshot
 from harness.runs.status import LIVE, statuses, train_key
 from harness.storage import digest_of, require_space
@@ -139,7 +139,7 @@ class Launch:
 
     def _plan_round(self) -> Round:
         """Refuses a bad request before it writes anything to the output folder."""
-        require_no_older_jobs(self.output)
+        self.output.require_no_older_jobs()
         replaced = self.output.replaced_by(self.expand().planned_runs)
         self._refuse_if_live(replaced, "with the same axes and other settings")
         proven = self._check_stored_runs()
@@ -163,8 +163,8 @@ class Launch:
         notice(self.output.add(planned_runs, suite.downstream.datasets, self._command))
         reused = self._reuse(once_each(planned_runs), elsewhere, to_tokenise)
         for path, probe in proven.items():
-            if (run := self.output.run_with_id(path.name)).has_progress and probe != run.probe():
-                run.write_probe(probe)
+            if (run := self.output.run_with_id(path.name)).has_progress() and probe != run.probe():
+                probe.write(run.probe_file)
         counts = f"{len(once_each(planned_runs))} runs, {len(to_train)} to train"
         say(f"{suite.name}: {counts}" + (f", {reused} reused" if reused else ""))
         self.handled.update(planned.id for planned in to_train)
@@ -188,11 +188,15 @@ class Launch:
         runs = [*map(self.output.run, [*listed, *asked]), *self._reusable(asked).values()]
         runs = [run for run in runs if run.path not in self._checked]
         known_data = (*DATASETS, *self.grid.data.corpora)
-        replayed = [p for p in asked if needs_replay(self.output.run(p)) and p.spec.dataset in known_data]
+        replayed = [
+            p for p in asked if p.spec.dataset in known_data and same_code.needs_replay(self.output.run(p))
+        ]
         self.target.get_data(self.inputs, replayed)
         self.inputs.check(replayed, self.output)
+        tokens = {planned.id: self.inputs.of(planned).folder for planned in replayed}
         to_train = [planned.spec for planned in self._unhandled(asked)]
-        answers = same_code.examine(runs, self.grid.registry.plugins, to_train, always=self.retrain)
+        plugins = [plugin.path for plugin in self.grid.registry.plugins]
+        answers = same_code.examine(runs, plugins, to_train, tokens, always=self.retrain)
         self._checked.update(self.output.run(planned).path for planned in asked)
         self._checked.update(answers)
         if objections := same_code.objections_in(answers):

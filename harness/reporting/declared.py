@@ -95,5 +95,5 @@ def _likeness(planned: PlannedRun, command: Command, suite: Suite) -> tuple[bool
         spec.rule in command.only.get("rule", suite.axes.get("rule", ()))
         or bool(spec.rule_code and command.plugins),
         matches(values_of(planned), {axis: words for axis, words in command.only.items() if axis != "seed"}),
-        str(spec.seed) in command.seeds_of(suite),
+        str(spec.seed) in command.only.get("seed", map(str, range(command.seeds or 0) or suite.axes["seed"])),
     )

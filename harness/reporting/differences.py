@@ -8,11 +8,11 @@ import pandas as pd
 
 from harness.data.tokens import cached_tokens, first_different_batch
 from harness.errors import InputError
-from harness.reporting.logs import every_step
 from harness.reporting.provenance import provenance
-from harness.runs import metrics_log
 from harness.runs.folder import RunFolder
-from harness.storage import Damaged, parsing
+from harness.runs.integrity import checked_log
+from harness.runs.metrics import Metrics
+from harness.storage import Damaged
 from paper_tables.causes import causes
 
 KINDS = ("train_data", "validation_data", "code", "plugin", "hardware", "execution")
@@ -82,19 +82,18 @@ def changes(a: RunFolder, b: RunFolder) -> dict[str, str]:
 
 
 def _row(run: RunFolder, columns: dict[str, Any]) -> dict[str, Any]:
-    row = columns | {"rule": run.spec.rule, "batch_digest": (run.result() or {}).get("batch_digest", "")}
+    result = run.result()
+    row = columns | {"rule": run.spec.rule, "batch_digest": (result and result.batch_digest) or ""}
     return {column: cell for column, cell in row.items() if cell != ""}
 
 
 def _losses(run: RunFolder) -> pd.DataFrame:
-    content = run.checked_metric_bytes()
-    with parsing(run.metrics):
-        return every_step(content).set_index("step")[["train_loss", "val_loss"]]
+    return checked_log(run).table(["train_loss", "val_loss"]).set_index("step")
 
 
 def _diverged_at(run: RunFolder, step: int) -> bool:
     result = run.result()
-    return result is not None and (result["status"], result["step"]) == ("diverged", step)
+    return result is not None and (result.status, result.step) == ("diverged", step)
 
 
 def _parting(a: pd.DataFrame, b: pd.DataFrame, tolerance: float) -> Parting | None:
@@ -132,10 +131,9 @@ def _batches(a: RunFolder, b: RunFolder) -> Batches:
 
 
 def _running_digests(run: RunFolder) -> dict[int, str]:
-    """The digest of all batches up to a step. The first release recorded only that of the last step."""
-    lines = []
-    with suppress(ValueError):  # A damaged log is reported when its losses are read.
-        lines = metrics_log.validation_lines(run.metric_bytes())
-    return {
-        line["step"]: line["batch_digest"] for line in [*lines, run.result() or {}] if "batch_digest" in line
-    }
+    """The digest of all batches up to a step, for the steps at which one was recorded."""
+    digests, result = {}, run.result()
+    with suppress(Damaged):  # A damaged log is reported when its losses are read.
+        lines = Metrics.read(run.metrics).validations()
+        digests = {line["step"]: line["batch_digest"] for line in lines if "batch_digest" in line}
+    return digests | ({result.step: result.batch_digest} if result and result.batch_digest else {})

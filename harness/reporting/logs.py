@@ -1,14 +1,12 @@
 """Reads a run's log into the few hundred rows that verdicts and figures use, so that no caller holds every step."""
 
-import io
 from dataclasses import dataclass, field
-from typing import Any
 
 import pandas as pd
 
-from harness.runs import metrics_log
-from harness.runs.folder import Contradiction, RunFolder
-from harness.runs.losses import whole_lines
+from harness.runs.folder import RunFolder
+from harness.runs.integrity import Contradiction, checked_log
+from harness.runs.metrics import Line
 from harness.storage import Damaged, parsing
 from paper_tables.curves import Curve
 from paper_tables.thinning import CURVE_COLUMNS, thinned
@@ -34,34 +32,19 @@ class Log:
 def read_log(run: RunFolder, validations_only: bool) -> Log:
     """Parsing every step takes most of the time, and only figures need the train losses and logged numbers."""
     try:
-        content = run.checked_metric_bytes()
+        log = checked_log(run)
+        if not (validations := log.validations()):
+            return Log()
         with parsing(run.metrics):
-            if not (validations := metrics_log.validation_lines(content)):
-                return Log()
             if validations_only:
                 curve = pd.DataFrame(validations, columns=["step", *CURVE_COLUMNS])
                 return Log(curve.astype(dict.fromkeys(CURVE_COLUMNS, float)))
-            return Log(thinned(every_step(content)), _logged(validations))
+            return Log(thinned(log.table(CURVE_COLUMNS)), _logged(validations))
     except Damaged as error:
         return Log(problem=str(error), contradicts_result=isinstance(error, Contradiction))
 
 
-def every_step(content: bytes) -> pd.DataFrame:
-    import pyarrow as pa
-    from pyarrow import json
-
-    schema = pa.schema({"step": pa.int64(), **dict.fromkeys(CURVE_COLUMNS, pa.float64())})
-    if not (lines := whole_lines(content)):
-        return pd.DataFrame(schema.empty_table().to_pandas())
-    table = json.read_json(
-        io.BytesIO(lines),
-        json.ReadOptions(use_threads=False),  # This runs on a login node, which others share.
-        json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
-    )
-    return pd.DataFrame(table.to_pandas())
-
-
-def _logged(validations: list[dict[str, Any]]) -> pd.DataFrame:
+def _logged(validations: list[Line]) -> pd.DataFrame:
     rows = [
         (line["step"], name, layer, value)
         for line in validations

@@ -20,15 +20,16 @@ from harness.reporting.only import Only, chosen, shown, values_of
 from harness.reporting.protocol import departures
 from harness.reporting.provenance import provenance
 from harness.reporting.watching import cited_reference_for
-from harness.runs.damage import warn
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
-from harness.runs.scores import reference_rows, score_columns
+from harness.runs.records import Result
+from harness.runs.scores import reference_rows, score_columns, score_problems
 from harness.runs.status import FINISHED, Status, statuses
 from harness.spec import ADDED_SETTINGS, RunSpec
 from harness.suites.planned import PlannedRun
 from harness.suites.reporting import ReportSettings
-from harness.terminal import progress
+from harness.terminal import progress, warn
+from harness.training.same_code import require_one_code
 from paper_tables import Check, Paper, Results, UserClaim
 from slurm.executor import TaskKey
 from slurm.states import Submitted
@@ -84,6 +85,7 @@ def judged(
 
     All runs are judged, and `wanted` only says which of them to show.
     """
+    require_one_code([output.run(status.planned) for output, status in found if status.state in FINISHED])
     results = collect(found, for_figures)
     checks = paper_tables.judge(results, paper)
     for index, (output, status) in enumerate(found):
@@ -97,13 +99,13 @@ def _runs_table(found: Sequence[FoundRun], outputs: Sequence[Output]) -> pd.Data
     declarations = {output.path: Declarations(output) for output in outputs}
     looks, earlier = {}, 0
     for output in outputs:  # The seeds that another folder adds make a later look too.
-        looks[output.path] = {run_id: earlier + look for run_id, look in output.looks().items()}
+        looks[output.path] = {run_id: earlier + look for run_id, look in output.listing().looks.items()}
         earlier = max(looks[output.path].values(), default=earlier)
     runs = [output.run(status.planned) for output, status in found]
     token_files, rows = cache(cached_tokens), []
     for run, (output, status), origin in zip(runs, found, provenance(runs), strict=True):
         result = _result(run, status)
-        files = None if "train_tokens" in result else token_files(origin["data_digest"] or None)
+        files = None if result and result.train_tokens else token_files(origin["data_digest"] or None)
         rows.append(
             _row(run, status, result, origin)
             | _data_used(run.spec, result, files)
@@ -115,9 +117,9 @@ def _runs_table(found: Sequence[FoundRun], outputs: Sequence[Output]) -> pd.Data
     return pd.DataFrame(rows)
 
 
-def _data_used(spec: RunSpec, result: Mapping[str, Any], files: TokenFiles | None) -> dict[str, Any]:
+def _data_used(spec: RunSpec, result: Result | None, files: TokenFiles | None) -> dict[str, Any]:
     """If the result does not give the numbers of tokens, as while the run trains, its token files do."""
-    train, validation = result.get("train_tokens"), result.get("validation_tokens")
+    train, validation = (result.train_tokens, result.validation_tokens) if result else (None, None)
     if files:
         context, train = spec.model.context, files.count("train")
         validation = min(spec.eval.tokens, files.count("validation") - 1) // context * context
@@ -142,15 +144,15 @@ def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
         log = read_log(run, validations_only=not (for_figures or _verdict_needs_train_losses(status)))
         # A report gets passed on, so it names no path outside its folder.
         logs[run_id] = replace(log, problem=log.problem.replace(f"{output.path}/", ""))
-        result = _result(run, status) if for_figures and not log.contradicts_result else {}
+        result = _result(run, status) if for_figures and not log.contradicts_result else None
         scalars += [
             (run_id, layer, name, value)
-            for layer, values in enumerate(result.get("scalars", ()))
+            for layer, values in enumerate(result.scalars if result else ())
             for name, value in values.items()
         ]
         energies += [
             (run_id, depth, energy["log_interaction"], energy["potential"])
-            for depth, energy in enumerate(result.get("energies", ()))
+            for depth, energy in enumerate(result.energies if result else ())
         ]
 
     # One of two records that disagree has been edited, so no table or verdict may rest on that run.
@@ -160,16 +162,24 @@ def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
     ]
     outputs = list({output.path: output for output, _ in found}.values())
     # Where merged folders disagree, the first one wins.
+    listings = [output.listing() for output in reversed(outputs)]
     claims = {
-        claim.name: UserClaim(**claim.model_dump(), comparisons=output.comparisons(claim))
-        for output in reversed(outputs)
-        for claim in output.claims()
+        claim.name: UserClaim(**claim.model_dump(), comparisons=listing.comparisons(claim))
+        for listing in listings
+        for claim in listing.claims()
     }
-    settings = reduce(ReportSettings.updated, (output.report_settings() for output in reversed(outputs)))
+    settings = reduce(ReportSettings.updated, (listing.report_settings() for listing in listings))
     runs = _runs_table(trusted, outputs)
     runs["metrics_warning"] = [logs[one.planned.id].problem for _, one in found]
     if claims:  # With them, `check` judges results.csv as it does the folder.
         runs["claims"] = json.dumps({name: asdict(claim) for name, claim in claims.items()})
+    warnings = [text for run_id, (_, one) in distinct.items() for text in _warnings(one, logs[run_id])]
+    for output in outputs:
+        problems = score_problems(output)
+        problems += [
+            text for o, one in distinct.values() if o is output for text in score_problems(o.run(one.planned))
+        ]
+        warnings += [f"{problem.replace(f'{output.path}/', '')}." for problem in problems]
     return Results(
         runs=runs,
         curves=_stacked({run_id: log.curve for run_id, log in logs.items()}),
@@ -180,7 +190,7 @@ def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
         claims=list(claims.values()),
         report=paper_tables.ReportSettings(**settings.model_dump(exclude_defaults=True)),
         command=more_seeds_command(found),
-        warnings=[text for run_id, (_, one) in distinct.items() for text in _warnings(one, logs[run_id])],
+        warnings=warnings,
     )
 
 
@@ -190,23 +200,21 @@ def _verdict_needs_train_losses(status: Status) -> bool:
     return spec.dataset == "tinystories" and not departures(spec).deviations
 
 
-def _result(run: RunFolder, status: Status) -> dict[str, Any]:
+def _result(run: RunFolder, status: Status) -> Result | None:
     """A run that has finished since its status was read still counts as unfinished."""
-    return (run.result() or {}) if status.state in FINISHED else {}
+    return run.result() if status.state in FINISHED else None
 
 
-def _row(
-    run: RunFolder, status: Status, result: Mapping[str, Any], origin: Mapping[str, Any]
-) -> dict[str, Any]:
+def _row(run: RunFolder, status: Status, result: Result | None, origin: Mapping[str, Any]) -> dict[str, Any]:
     planned, spec = status.planned, status.planned.spec
-    changed = departures(spec, result.get("complete_data", True))
+    changed = departures(spec, result is None or result.complete_data)
     return {
         "id": planned.id,
         **planned.axes(),
         "status": status.state,
         "protocol": "modified" if changed.deviations else "paper",
         "steps": spec.train.steps,
-        **{key: result[key] if status.state == "done" else None for key in _MEASURED},
+        **{key: getattr(result, key) if status.state == "done" else None for key in _MEASURED},
         "warmup_steps": spec.schedule.warmup_steps(spec.train.steps),
         "deviations": ", ".join(changed.deviations),
         "changed_assumptions": ", ".join(changed.changed_assumptions),
@@ -250,7 +258,9 @@ def more_seeds_command(found: Sequence[FoundRun], out: Path | None = None) -> st
         return ""
     out = out or output.shown
     words = ["yuriibench", "reproduce", str(out)]
-    plugins = {name: command.folder(out) / name for command in output.commands() for name in command.plugins}
+    plugins = {
+        name: command.folder(out) / name for command in output.listing().commands for name in command.plugins
+    }
     for copy in plugins.values():
         words += ["--plugin", str(copy)]
     if any(attempt.job != "local" for _, status in found for attempt in status.attempts):

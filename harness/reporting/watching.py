@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from harness.reporting.protocol import departures
-from harness.runs.losses import LatestLosses, LossLog
+from harness.runs.metrics import GrowingLog, LatestLosses
 from harness.runs.output import Output
 from harness.runs.status import Status
 from harness.storage import Damaged
@@ -47,8 +47,8 @@ class LossMonitor:
 
     def __init__(self, output: Output, baseline: str | None = None, against: Output | None = None) -> None:
         self.output, self.against = output, against
-        self.baseline = baseline or output.report_settings().baseline or BASELINE
-        self._logs: dict[tuple[Output, str], LossLog] = {}
+        self.baseline = baseline or output.listing().report_settings().baseline or BASELINE
+        self._logs: dict[tuple[Output, str], GrowingLog] = {}
         self._earlier = defaultdict(list)
         for planned in against.planned_runs() if against else ():
             self._earlier[_comparable(planned)].append(planned)
@@ -94,10 +94,10 @@ class LossMonitor:
         except Damaged:
             return {}
 
-    def _log(self, planned: PlannedRun, output: Output | None = None) -> LossLog:
+    def _log(self, planned: PlannedRun, output: Output | None = None) -> GrowingLog:
         output = output or self.output
         if (output, planned.id) not in self._logs:
-            self._logs[output, planned.id] = LossLog(output.run(planned).metrics)
+            self._logs[output, planned.id] = GrowingLog(output.run(planned).metrics)
         return self._logs[output, planned.id]
 
     def _pairing(self, planned: PlannedRun) -> tuple[object, ...]:
@@ -124,14 +124,15 @@ class LossMonitor:
             return None
         ours, theirs = self._log(planned), self._log(baseline)
         their_latest = theirs.latest()
-        if latest.val_step is None or their_latest.val_step is None:
-            return None
-        step = min(latest.val_step, their_latest.val_step)
-        our_loss = latest.val_loss if latest.val_step == step else ours.val_loss_at(step)
-        their_loss = their_latest.val_loss if their_latest.val_step == step else theirs.val_loss_at(step)
-        if our_loss is not None and their_loss is not None:
+        step, our_loss, their_loss = latest.val_step, latest.val_loss, their_latest.val_loss
+        if (
+            step == their_latest.val_step
+            and step is not None
+            and our_loss is not None
+            and their_loss is not None
+        ):
             return Gap(our_loss - their_loss, step, baseline)
-        # The runs validate at different steps, or one has diverged, so both logs must be read in full.
+        # One run is ahead of the other, or has diverged, so both logs must be read in full.
         our_curve, their_curve = ours.curve(), theirs.curve()
         if not (shared := our_curve.keys() & their_curve.keys()):
             return None

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from harness.data.addresses import HubPath, Source, parse_source
 from harness.errors import InputError, validated
-from harness.runs.damage import warn
+from harness.runs import migrate
 from harness.runs.output import Output
-from harness.runs.snapshot import plugin_copies
 from harness.spec import ExecSettings
 from harness.storage import Damaged
 from harness.suites.downstream import Downstream
@@ -18,7 +17,7 @@ from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun
 from harness.suites.selection import Selection
 from harness.suites.stored import StoredGrid
-from harness.terminal import notice
+from harness.terminal import notice, warn
 
 
 def open_grid(suite: str, selection: Selection) -> Grid:
@@ -30,27 +29,28 @@ def open_grid(suite: str, selection: Selection) -> Grid:
 
 def stored_grid(output: Output, selection: Selection) -> StoredGrid:
     """The folder's runs. Their default output folder is that folder itself."""
-    commands = output.latest_commands()
+    listing = output.listing()
+    commands = listing.latest_commands()
     scoring = [command.downstream for command in commands if command.downstream.datasets]
     suite = Suite(
         name=commands[-1].suite if commands else output.path.name,
         results=str(output.path),
         data=_available_data(output, selection),
-        claims=tuple(output.claims()),
-        report=output.report_settings(),
+        claims=tuple(listing.claims()),
+        report=listing.report_settings(),
         sweeps=tuple(Clause(sweep.when, sweep.values) for command in commands for sweep in command.sweeps),
         downstream=scoring[-1] if scoring else Downstream(),
         files=tuple(_suite_files(output)),
     )
     runs = [_as_it_was_trained(output, planned) for planned in output.planned_runs()]
     grid = StoredGrid(suite, runs, selection)
-    grid.registry.learn_former_digests(plugin_copies(output.path))
+    migrate.recognise_plugins(grid.registry, output.path)
     return grid
 
 
 def _suite_files(output: Output) -> list[Path]:
     files = []
-    for command in output.latest_commands():
+    for command in output.listing().latest_commands():
         try:
             command.read_sources(output.path)
         except Damaged as error:
@@ -62,7 +62,7 @@ def _suite_files(output: Output) -> list[Path]:
 
 def _available_data(output: Output, selection: Selection) -> dict[str, Source]:
     """The recorded --data, as far as this machine can reach it."""
-    recorded = {name: text for command in output.commands() for name, text in command.data.items()}
+    recorded = {name: text for command in output.listing().commands for name, text in command.data.items()}
     sources = {name: parse_source(text) for name, text in recorded.items() if name not in selection.data}
     absent = [
         name for name, source in sources.items() if not isinstance(source, HubPath) and not _is_here(source)
@@ -116,7 +116,7 @@ def require_plugins(grid: Grid, source: Output, planned_runs: Sequence[PlannedRu
     except InputError as error:
         copies = {
             command.folder(source.shown) / name: None
-            for command in source.commands()
+            for command in source.listing().commands
             for name in command.plugins
         }
         hint = f", and by name in {', '.join(map(str, copies))}. Read it before you run it" if copies else ""

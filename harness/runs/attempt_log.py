@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from harness.errors import InputError
-from harness.runs.folder import Attempt, Outcome, RunFolder
+from harness.runs.folder import RunFolder
 from harness.runs.output import Output
+from harness.runs.records import Attempt, Outcome
 from harness.storage import Damaged, naming
 from slurm.job import Interrupted, Job, NodeFault
 from slurm.locks import Busy, locked
@@ -24,8 +25,8 @@ class AttemptLog:
         self.run, self.job, self.budget = run, job, budget
         try:
             self.earlier, notices = run.stored_attempts(), []
-        except Damaged:
-            self.earlier, notices = [], [run.attempts_lost]
+        except Damaged as error:
+            self.earlier, notices = [], [str(error)]
         saved = self.earlier[-1].saved_step if self.earlier else 0
         self.attempt = Attempt(job.name, code, job.ranks, from_step=saved, step=saved, saved_step=saved)
         self.attempt.notices = notices

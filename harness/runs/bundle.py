@@ -5,19 +5,21 @@ import socket
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.runs.damage import warn
-from harness.runs.folder import WEIGHTS, Attempt, RunFolder
+from harness.code_digest import digest_of_plugin
+from harness.runs.folder import WEIGHTS, RunFolder
 from harness.runs.history import Command, sources_digest
-from harness.runs.metrics_log import first_line
+from harness.runs.integrity import checked_log
+from harness.runs.migrate import plugin_copies
 from harness.runs.output import Output
+from harness.runs.records import Attempt, Attempts, Removed
 from harness.runs.scores import checked_score, receipt, stored_files
-from harness.runs.snapshot import BUNDLED_CODE, digest_of_plugin, plugin_copies
-from harness.storage import Damaged, decode_text, json_bytes, read_json
-from harness.terminal import progress
+from harness.runs.snapshot import BUNDLED_CODE
+from harness.storage import Damaged, decode_text, read_json
+from harness.terminal import progress, warn
 from slurm.secrets import redacted
 
 LEFT_OUT = "..."
@@ -114,8 +116,8 @@ def bundled_files(output: Output) -> Iterator[tuple[str, bytes]]:
     """Each file's name in the bundle, with its content. Only the files that are named here get in."""
     runs = output.all_runs()
     anonymous = Anonymiser(output.path, (attempt for run in runs for attempt in run.attempts()))
-    commands = [_anonymous_command(command, output, anonymous) for command in output.commands()]
-    listing = json_bytes(output.listing() | {"commands": [command.stored() for command in commands]})
+    commands = [_anonymous_command(command, output, anonymous) for command in output.listing().commands]
+    listing = output.listing().model_copy(update={"commands": commands}).as_bytes()
     yield "README.txt", _README.encode()
     yield output.list_file.name, listing
     yield output.backup_file.name, listing
@@ -123,7 +125,6 @@ def bundled_files(output: Output) -> Iterator[tuple[str, bytes]]:
         command.folder(Path()) / name: text for command in commands for name, text in command.contents.items()
     }
     yield from ((path.as_posix(), text) for path, text in sources.items())
-    # Earlier releases kept a plugin only in its snapshots, under its digest.
     digests = {digest for planned in output.planned_runs() for digest in planned.spec.rule_code.split("+")}
     for name, copy in {
         copy.name: copy for copy in plugin_copies(output.path) if copy.stem in digests
@@ -139,15 +140,19 @@ def _anonymous_command(command: Command, output: Output, anonymous: Anonymiser) 
     try:
         stored = command.read_sources(output.path)
     except Damaged as error:
-        if command not in output.latest_commands():  # Nothing can copy an earlier version of a file again.
+        if (
+            command not in output.listing().latest_commands()
+        ):  # Nothing can copy an earlier version of a file again.
             warn(f"{error}, so the bundle lacks the files of that earlier command")
-            command = command.model_copy(update={"files": [], "plugins": [], "sources": sources_digest({})})
+            command = command.model_copy(
+                update={"files": [], "plugins": [], "modules": [], "sources": sources_digest({})}
+            )
             return _anonymous_command(command, output, anonymous)
         raise Damaged(
             f"{error}: repeat the `reproduce` command of {command.suite}, which copies it again"
         ) from None
     contents = {name: anonymous.suite_file(stored[name]) for name in command.files}
-    contents |= {name: anonymous.plugin(name, stored[name]) for name in command.plugins}
+    contents |= {name: anonymous.plugin(name, stored[name]) for name in (*command.plugins, *command.modules)}
     values = {name: anonymous.values(getattr(command, name)) for name in ("data", "settings")}
     return command.model_copy(update={**values, "contents": contents, "sources": sources_digest(contents)})
 
@@ -162,19 +167,17 @@ def _score_files(owner: RunFolder | Output) -> Iterator[tuple[str, bytes]]:
 
 def _run_files(run: RunFolder, anonymous: Anonymiser) -> Iterator[tuple[str, bytes]]:
     run.stored_spec()  # Without it, whoever gets the bundle could not verify the run.
-    log = run.checked_metric_bytes()
-    if first_line(run.metrics):
+    if log := checked_log(run).content:
         yield run.metrics.name, log
-    # Checksums and ids cover these three, so they go in unchanged.
-    for file in (run.spec_file, run.result_file, run.checksums_file):
-        if file.exists():
-            content = json_bytes(read_json(file))
-            if anonymous.home.search(content.decode()):
-                warn(f"{file} holds one of your paths, which the bundle has to keep")
-            yield file.name, content
-    if attempts := [asdict(anonymous.attempt(attempt)) for attempt in run.attempts()]:
-        yield run.attempts_file.name, json_bytes({"attempts": attempts})
+    # Checksums and ids cover these, so they go in unchanged.
+    for file in filter(Path.exists, (run.spec_file, run.result_file, run.checksums_file, run.probe_file)):
+        read_json(file)
+        if anonymous.home.search(file.read_text()):
+            warn(f"{file} holds one of your paths, which the bundle has to keep")
+        yield file.name, file.read_bytes()
+    if attempts := list(map(anonymous.attempt, run.attempts())):
+        yield run.attempts_file.name, Attempts(attempts=attempts).as_bytes()
     yield from _score_files(run)
     weights = list(map(run.weights, WEIGHTS)) if run.finished else run.newest_checkpoints()
     left_out = {file.name: "was bundled without them" for file in weights}
-    yield run.removed_file.name, json_bytes({"files": left_out | run.removed()})
+    yield run.removed_file.name, Removed(files=left_out | run.removed()).as_bytes()

@@ -1,13 +1,16 @@
-"""What an output folder keeps of each `reproduce` command: its suite files, options, plugins and claims."""
+"""`suite.json`: the runs that an output folder lists, and what it keeps of each `reproduce` command."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraints
 
 from harness.data.addresses import HubPath
+from harness.runs.records import Record
 from harness.storage import Damaged, digest_of, write_bytes
 from harness.suites.downstream import Downstream
 from harness.suites.file import Suite, load_copies
@@ -17,6 +20,7 @@ from harness.suites.stored import StoredGrid
 
 # The record may be someone else's, so a name in it must not lead out of its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^[^/\x00]*[^/\x00.][^/\x00]*$")]
+ModulePath = Annotated[str, StringConstraints(pattern=r"^(\w+/)*\w[\w.-]*$")]
 
 
 class Sweep(BaseModel):
@@ -32,6 +36,7 @@ class Command(BaseModel):
     suite: str
     files: list[FileName] = []  # The suite's own file comes last, after those that it extends.
     plugins: list[FileName] = []
+    modules: list[ModulePath] = []  # The user's own modules that the plugins import.
     sources: FileName
     only: dict[str, list[str]] = {}
     settings: dict[str, Any] = {}
@@ -51,13 +56,14 @@ class Command(BaseModel):
     @classmethod
     def of(cls, grid: Grid) -> Self:
         suite, selection = grid.suite, grid.selection
-        contents: dict[str, bytes] = {}
+        contents = grid.registry.modules
         files = _read_into(contents, suite.files)
         plugins = _read_into(contents, [*suite.plugins, *selection.plugins])
         return cls(
             suite=suite.name,
             files=files,
             plugins=plugins,
+            modules=sorted(grid.registry.modules),
             sources=sources_digest(contents),
             only=dict(selection.only),
             settings=dict(selection.settings),
@@ -89,10 +95,10 @@ class Command(BaseModel):
                 write_bytes(path, content)
 
     def read_sources(self, out: Path) -> dict[str, bytes]:
-        paths = [self.folder(out) / name for name in (*self.files, *self.plugins)]
-        contents = {path.name: path.read_bytes() for path in paths if path.is_file()}
+        paths = {name: self.folder(out) / name for name in (*self.files, *self.plugins, *self.modules)}
+        contents = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
         if sources_digest(contents) != self.sources:
-            suspects = [path.name for path in paths if path.name not in contents] or contents
+            suspects = [name for name in paths if name not in contents] or contents
             raise Damaged(f"{self.folder(out)} no longer holds {' or '.join(suspects)} as it was run")
         return contents
 
@@ -100,10 +106,46 @@ class Command(BaseModel):
         self.read_sources(out)
         return load_copies(self.folder(out) / name for name in self.files)
 
-    def seeds_of(self, suite: Suite) -> list[str]:
-        return self.only.get("seed") or list(
-            map(str, range(self.seeds) if self.seeds else suite.axes["seed"])
+
+class Listing(Record):
+    # Each entry holds the run's spec too, so that deleting a run's folder simply makes it pending again.
+    runs: list[dict[str, Any]]
+    scored_datasets: list[str] = []  # Some suite has asked for downstream scores of the runs on these.
+    commands: list[Command] = []  # The latest comes last.
+    # Numbers each run, by its id, after the command that first listed it. More seeds make a later look.
+    looks: dict[str, int] = {}
+
+    def stored(self) -> dict[str, Any]:
+        return super().stored() | {"commands": [command.stored() for command in self.commands]}
+
+    def latest_commands(self) -> list[Command]:
+        """The latest command of each suite, so that an option which is taken out of a suite file is gone."""
+        latest: dict[str, Command] = {}
+        for command in reversed([each for each in self.commands if not each.repeats_folder] or self.commands):
+            latest.setdefault(command.suite, command)
+        return list(reversed(latest.values()))
+
+    def claims(self) -> list[Claim]:
+        """The claims of each suite as it was last run. Different claims of one name get their suites' names."""
+        suites = {claim: command.suite for command in self.latest_commands() for claim in command.claims}
+        names = Counter(claim.name for claim in suites)
+        return [
+            claim.model_copy(update={"name": f"{claim.name} ({suite})"}) if names[claim.name] > 1 else claim
+            for claim, suite in suites.items()
+        ]
+
+    def comparisons(self, claim: Claim) -> int:
+        """How many comparisons the claim makes in the largest suite that has it."""
+        return max(
+            command.comparisons.get(each.name, 1)
+            for command in self.latest_commands()
+            for each in command.claims
+            if (each.better, each.than) == (claim.better, claim.than)
         )
+
+    def report_settings(self) -> ReportSettings:
+        settings = (command.report for command in self.latest_commands())
+        return reduce(ReportSettings.updated, settings, ReportSettings())
 
 
 def sources_digest(contents: Mapping[str, bytes]) -> str:

@@ -1,52 +1,96 @@
-"""All that is known of what earlier releases stored."""
+"""All that is known of what earlier releases stored. Everything else sees today's format only.
+
+Records are upgraded in memory as they are read. So a read-only folder opens too, and there is no upgrade that could
+be interrupted: a file gets today's format when it is next replaced.
+"""
 
 import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+from harness.code_digest import code_digest, digest_of_plugin, version_dependent_digest
 from harness.errors import InputError
-from harness.runs.folder import RunFolder
-from harness.runs.snapshot import source_digest
-from harness.storage import FORMAT
-from slurm.commands import SlurmError
-
-if TYPE_CHECKING:
-    from harness.runs.output import Output
+from harness.rules import RuleRegistry
+from harness.spec import RunSpec
+from harness.storage import FORMAT, read_versioned
+from harness.suites.file import load_copies
 
 # The source digests of commits 40c7f3f and f1085fa, whose runs have no probe.
 RELEASED_CODE = frozenset({"5fc899fad14f", "2b40951ac585"})
 RELEASED_PROBES = Path(__file__).with_name("released_probes.json")
 
 
+def upgraded(path: Path, content: dict[str, Any], version: int) -> dict[str, Any]:
+    if version == FORMAT:
+        return content
+    if path.name == "result.json" and "train_data" not in content:
+        return content | {"has_checksums": False}  # The digests of the splits came with the checksums.
+    if path.name in ("suite.json", "suite.backup.json"):
+        return content | {"looks": _looks(content, path.parent)}
+    return content
+
+
+def _looks(listing: Mapping[str, Any], out: Path) -> dict[str, int]:
+    """Format 1 keeps the commands but not which listed a run, so we assume that they asked for ever more seeds."""
+    asked = []
+    for command in listing.get("commands", ()):
+        with suppress(InputError, OSError, KeyError):
+            copies = (out / "sources" / command["sources"] / name for name in command["files"])
+            seeds = range(command["seeds"]) if "seeds" in command else load_copies(copies).axes["seed"]
+            asked.append(command.get("only", {}).get("seed") or list(map(str, seeds)))
+    numbered = list(enumerate(sorted(asked, key=len), 1))
+    first = {seed: look for look, seeds in reversed(numbered) for seed in seeds}
+    return {run["id"]: first.get(str(run["seed"]), len(asked) + 1) for run in listing["runs"]}
+
+
+def is_older(list_file: Path) -> bool:
+    """Whether no command of this release has listed runs in the folder yet."""
+    with suppress(OSError, InputError):
+        return read_versioned(list_file)[1] < FORMAT
+    return False
+
+
 @cache
 def released_probes() -> list[tuple[dict[str, object], list[float | None]]]:
-    """What those releases compute. Each probe comes with the settings of the runs that it speaks for."""
+    """What the releases compute. Each probe comes with the settings of the runs that it speaks for."""
     return [(entry["when"], entry["numbers"]) for entry in json.loads(RELEASED_PROBES.read_text())]
 
 
-def needs_replay(run: RunFolder) -> bool:
-    """Whether only its own log can show which code computes this run."""
-    if not run.has_progress or run.probe() or source_digest() in run.known_code():
-        return False
-    codes = {attempt.code for attempt in run.attempts()}
-    return not (codes and codes <= RELEASED_CODE)
+def plugin_copies(out: Path) -> Iterator[Path]:
+    """The plugins in a folder's snapshots, named by their digests. Commit 40c7f3f kept them nowhere else."""
+    return out.glob(f"code/[!.]*/plugins/{12 * '[0-9a-f]'}.py")
 
 
-def require_no_older_jobs(output: "Output") -> None:
-    """An older release's jobs refuse today's files, so nothing may be written beside them."""
-    try:
-        is_older = json.loads(output.list_file.read_bytes())["format"] < FORMAT
-    except (OSError, ValueError, LookupError, TypeError):
-        return
-    if not is_older:
-        return
-    live = sum(run.held for run in output.all_runs())
-    with suppress(SlurmError):  # Without SLURM here, the runs' locks still show the jobs that train.
-        live = max(live, sum(job.live for job in output.submissions.latest().values()))
-    if live:
-        raise InputError(
-            f"{live} job(s) of an older release are still live in {output.shown}, so nothing was changed. Let them "
-            f"finish, or stop them with `yuriibench cancel {output.shown}`, and then repeat this command"
-        )
+def has_named_plugins(digests: Sequence[str], plugins: Mapping[str, bytes]) -> bool:
+    """A snapshot of format 1 has the digest of each plugin's code in its name."""
+    return plugins.keys() == {f"plugins/{digest}.py" for digest in digests} and all(
+        (digest := digest_of_plugin(code)) and {digest, version_dependent_digest(code)} & set(digests)
+        for code in plugins.values()
+    )
+
+
+def recognise_plugins(registry: RuleRegistry, out: Path) -> None:
+    """Tells the registry the digests that format 1 gave its plugins.
+
+    Those left out a plugin's modules, and for some code they depended on the Python version. The folder's copies
+    show what another version gave. They are only parsed, never executed.
+    """
+    for plugin in registry.plugins:
+        own, former = code_digest(plugin.source), version_dependent_digest(plugin.source)
+        digests = {own, former or own}
+        if former and not plugin.modules:
+            digests |= {
+                copy.stem for copy in plugin_copies(out) if digest_of_plugin(copy.read_bytes()) == own
+            }
+        registry.aliases |= dict.fromkeys(digests - {plugin.digest}, plugin.digest)
+
+
+def keep_stored_ids(registry: RuleRegistry, out: Path, specs: Iterable[RunSpec]) -> None:
+    """Lets a folder's runs keep the ids that were made from such a digest, and lets new seeds join them."""
+    recognise_plugins(registry, out)
+    for spec in specs if registry.aliases else ():
+        if spec.rule_code and registry.has_rule_of(spec):
+            registry.name_code(spec.rule, spec.rule_code)

@@ -2,30 +2,29 @@
 
 import math
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
-from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
-from baselines.rule_info import Footprint
-from harness.errors import InputError, validated
-from harness.runs.damage import read_or_warn, warn
+from harness.errors import InputError
+from harness.runs import migrate
 from harness.runs.folder import RunFolder
-from harness.runs.history import Command
-from harness.spec import ExecSettings, RunSpec
-from harness.storage import Damaged, parsing, read_json, write_json
+from harness.runs.history import Command, Listing
+from harness.spec import RunSpec
+from harness.storage import Damaged, parsing
 from harness.suites.file import Suite, label
-from harness.suites.planned import LABELS, PlannedRun
-from harness.suites.reporting import Claim, ReportSettings
+from harness.suites.planned import PlannedRun
+from harness.terminal import warn
+from slurm.commands import SlurmError
 from slurm.locks import locked
 from slurm.submissions import SubmissionLog
 
 if TYPE_CHECKING:
     from harness.data.tokens import TokenFiles
 
+# --retrain moves the runs of other code to this folder.
+REPLACED = "replaced"
 _LIST_AGAIN = (
     "restore it from a copy, or repeat every `reproduce` command that made this folder, which lists the runs "
     "again and retrains none"
@@ -66,6 +65,19 @@ class Output:
                 "place as --out resumes each run from its last checkpoint"
             )
 
+    def require_no_older_jobs(self) -> None:
+        """An older release's jobs refuse today's files, so nothing may be written beside them."""
+        if not migrate.is_older(self.list_file):
+            return
+        live = sum(run.is_held() for run in self.all_runs())
+        with suppress(SlurmError):  # Without SLURM here, the runs' locks still show the jobs that train.
+            live = max(live, sum(job.live for job in self.submissions.latest().values()))
+        if live:
+            raise InputError(
+                f"{live} job(s) of an older release are still live in {self.shown}, so nothing was changed. Let "
+                f"them finish, or stop them with `yuriibench cancel {self.shown}`, and then repeat this command"
+            )
+
     def refuse_links_out(self, *names: str) -> None:
         """Someone else's folder may hold symbolic links, through which we would write to any other place.
 
@@ -103,7 +115,8 @@ class Output:
                 yield run.spec
 
     def gpu_hours(self) -> float:
-        return sum(run.gpu_hours() for run in self.all_runs()) + self.submissions.idle_gpu_hours("train")
+        runs = [*self.all_runs(), *map(RunFolder, self.path.glob(f"{REPLACED}/*/"))]
+        return sum(run.gpu_hours() for run in runs) + self.submissions.idle_gpu_hours("train")
 
     def gpu_hours_left(self, budget: float | None) -> float:
         """A budget covers all training in this folder, that of earlier commands included."""
@@ -123,91 +136,39 @@ class Output:
     def final_loss(self, planned: PlannedRun) -> float | None:
         """A sweep selects by this loss. It is infinite for a diverged run, and None for an unfinished one."""
         result = self.run(planned).result()
-        return None if result is None else float(result.get("final_val_loss", "inf"))
+        if result is None:
+            return None
+        return math.inf if result.final_val_loss is None else result.final_val_loss
 
-    def listing(self) -> dict[str, Any]:
+    def listing(self) -> Listing:
         """The content of `suite.json`, or of its backup if that file is lost."""
+        fault = "missing"
         try:
-            return read_json(self.list_file)
-        except (FileNotFoundError, NotADirectoryError, Damaged) as error:
-            fault = "damaged" if isinstance(error, Damaged) else "missing"
-        if backup := read_or_warn(self.backup_file, f"it cannot stand in for {self.list_file.name}"):
+            if listing := Listing.read(self.list_file):
+                return listing
+        except Damaged:
+            fault = "damaged"
+        if backup := Listing.read_or_warn(self.backup_file, f"it cannot stand in for {self.list_file.name}"):
             warn(f"{self.list_file} is {fault}, so its backup is read until `reproduce` writes it again")
             return backup
         if fault == "damaged":
             raise Damaged(f"{self.list_file} is damaged. Move it away, and then {_LIST_AGAIN}")
-        return {"runs": []}
+        return Listing(runs=[])
 
     def planned_runs(self) -> list[PlannedRun]:
         with parsing(self.list_file):
-            return [self._planned_run(entry) for entry in self.listing()["runs"]]
-
-    def scored_datasets(self) -> set[str]:
-        """The data sets for whose runs some suite has asked for downstream scores."""
-        return set(self.listing().get("scored_datasets", ()))
-
-    def commands(self) -> list[Command]:
-        """The `reproduce` commands that made this folder, the latest last. Earlier releases kept none."""
-        with parsing(self.list_file):
-            return [Command.model_validate(entry) for entry in self.listing().get("commands", ())]
-
-    def latest_commands(self) -> list[Command]:
-        """The latest command of each suite, so that an option which is taken out of a suite file is gone."""
-        latest: dict[str, Command] = {}
-        commands = self.commands()
-        for command in reversed([each for each in commands if not each.repeats_folder] or commands):
-            latest.setdefault(command.suite, command)
-        return list(reversed(latest.values()))
-
-    def claims(self) -> list[Claim]:
-        """The claims of each suite as it was last run. Different claims of one name get their suites' names."""
-        suites = {claim: command.suite for command in self.latest_commands() for claim in command.claims}
-        names = Counter(claim.name for claim in suites)
-        return [
-            claim.model_copy(update={"name": f"{claim.name} ({suite})"}) if names[claim.name] > 1 else claim
-            for claim, suite in suites.items()
-        ]
-
-    def comparisons(self, claim: Claim) -> int:
-        """How many comparisons the claim makes in the largest suite that has it."""
-        return max(
-            command.comparisons.get(each.name, 1)
-            for command in self.latest_commands()
-            for each in command.claims
-            if (each.better, each.than) == (claim.better, claim.than)
-        )
+            return [PlannedRun.from_stored(entry, str(self.list_file)) for entry in self.listing().runs]
 
     def suites(self) -> list[tuple[Command, Suite]]:
         """Each command that named a suite, with that suite as it then was."""
         found = []
-        for command in self.commands():
+        for command in self.listing().commands:
             try:
                 if command.files and not command.repeats_folder:
                     found.append((command, command.read_suite(self.path)))
             except InputError as error:
                 warn(f"{error}, so it is unknown which settings that command declared")
         return found
-
-    def looks(self) -> dict[str, int]:
-        """Numbers each run, by its id, after the command that first listed it. More seeds make a later look."""
-        if "looks" in (listing := self.listing()):
-            with parsing(self.list_file):
-                return {run_id: int(look) for run_id, look in dict(listing["looks"]).items()}
-        # A folder without that record still has its commands, and we assume that they asked for ever more seeds.
-        asked = sorted((command.seeds_of(suite) for command, suite in self.suites()), key=len)
-        first = {seed: look for look, seeds in reversed(list(enumerate(asked, 1))) for seed in seeds}
-        return {run.id: first.get(str(run.spec.seed), len(asked) + 1) for run in self.planned_runs()}
-
-    def report_settings(self) -> ReportSettings:
-        settings = (command.report for command in self.latest_commands())
-        return reduce(ReportSettings.updated, settings, ReportSettings())
-
-    def _planned_run(self, entry: dict[str, Any]) -> PlannedRun:
-        # The list holds each spec too, so that deleting a run's folder simply makes it pending again.
-        spec = validated(RunSpec, entry["spec"], str(self.list_file))
-        execution = validated(ExecSettings, entry.get("execution", {}), str(self.list_file))
-        labels = {name: entry[name] for name in LABELS}
-        return PlannedRun(spec, Footprint(**entry["footprint"]), execution, **labels)
 
     def replaced_by(self, planned_runs: Iterable[PlannedRun]) -> list[PlannedRun]:
         """The listed runs that adding these runs would take off the list."""
@@ -224,10 +185,11 @@ class Output:
         with locked(self.path / "suite.lock"):
             listed = {planned.place: planned for planned in self.planned_runs()}
             notices = replacements(listed.values(), planned_runs)
-            looks, added = self.looks(), [command] if command else []
+            old = self.listing()
+            looks, added = old.looks, [command] if command else []
             if command and command.folder_repeated and command.folder_repeated != self.path:
                 source = Output(command.folder_repeated)
-                looks, added = source.looks() | looks, [*source._commands_to_copy(), command]
+                looks, added = source.listing().looks | looks, [*source._commands_to_copy(), command]
             looks = (
                 dict.fromkeys((run.id for run in planned_runs), max(looks.values(), default=0) + 1) | looks
             )
@@ -236,15 +198,14 @@ class Output:
                 listed[planned.place] = planned
             if not self.exists():
                 notices += self._unlisted(planned_runs)
-            entries = [_entry(planned) for planned in listed.values()]
-            scored = sorted(self.scored_datasets().union(scored_datasets))
-            commands = list(self.listing().get("commands", ()))
+            commands = old.commands
             for new in added:
                 new.write_sources(self.path)
-                commands = [*(old for old in commands if old != new.stored()), new.stored()]
-            listing = {"runs": entries, "scored_datasets": scored, "commands": commands, "looks": looks}
+                commands = [*(earlier for earlier in commands if earlier.stored() != new.stored()), new]
+            entries = [planned.stored() for planned in listed.values()]
+            scored = sorted({*old.scored_datasets, *scored_datasets})
             for file in (self.list_file, self.backup_file):
-                write_json(file, listing)
+                Listing(runs=entries, scored_datasets=scored, commands=commands, looks=looks).write(file)
         return notices
 
     def _commands_to_copy(self) -> Iterator[Command]:
@@ -261,17 +222,6 @@ class Output:
         return [f"{lacking}: repeat the `reproduce` commands that made them"] if others else []
 
 
-def _entry(planned: PlannedRun) -> dict[str, Any]:
-    return {
-        "id": planned.id,
-        **planned.axes(),
-        "footprint": asdict(planned.footprint),
-        "spec": planned.spec.stored(),
-        # Whoever retrains the run from this list must not log to its author's project.
-        "execution": planned.execution.model_dump(exclude_defaults=True, exclude={"wandb_project"}),
-    }
-
-
 def require_one_text(runs: Iterable[RunFolder], remedy: str) -> None:
     """Refuses runs that trained on different copies of a data set, since one table would pool or compare them."""
     first: dict[object, tuple[RunFolder, str]] = {}
@@ -280,9 +230,12 @@ def require_one_text(runs: Iterable[RunFolder], remedy: str) -> None:
             continue
         other, expected = first.setdefault((run.spec.dataset, run.spec.data), (run, digest))
         if digest != expected:
-            ours, theirs = run.split_digests(), other.split_digests()
-            names = {"train": "training", "validation": "validation"}
-            splits = [names[split] for split in ours if theirs and ours[split] != theirs.get(split)]
+            ours, theirs = run.token_digests(), other.token_digests()
+            digests = {
+                "training": {ours.train_data, theirs.train_data},
+                "validation": {ours.validation_data, theirs.validation_data},
+            }
+            splits = [split for split, both in digests.items() if len(both - {""}) == 2]
             detail = f", whose {' and '.join(splits)} data differ" if splits else ""
             raise InputError(
                 f"{run.path} was trained on another copy of {run.spec.dataset} than {other.path}{detail}: {remedy}"

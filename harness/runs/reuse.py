@@ -6,14 +6,13 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from harness.runs.damage import warn
 from harness.runs.folder import RunFolder
-from harness.runs.output import Output
+from harness.runs.integrity import checked_log
+from harness.runs.output import REPLACED, Output
 from harness.storage import Damaged, replacing
 from harness.suites.planned import PlannedRun
+from harness.terminal import warn
 from slurm.locks import Busy, locked
-
-REPLACED = "replaced"
 
 
 def reusable(
@@ -34,7 +33,7 @@ def _is_finished_and_whole(run: RunFolder) -> bool:
     if not run.finished:
         return False
     try:
-        run.checked_metric_bytes()
+        checked_log(run)
     except Damaged as error:
         warn(f"a run is not reused, because {error}")
         return False
@@ -68,7 +67,8 @@ def adopt(source: RunFolder, target: RunFolder) -> bool:
                 if file.is_file() and _is_worth_copying(relative):
                     _copy(file, target.path / relative)
             # The result is written last, because it marks the run as finished.
-            target.write_result({**(source.result() or {}), "gpu_hours_before_reuse": spent})
+            if result := source.result():
+                result.model_copy(update={"gpu_hours_before_reuse": spent}).write(target.result_file)
             target.discard_checkpoints()
     except Busy:
         return False

@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.runs.damage import warn
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.spec import RunSpec
 from harness.storage import Damaged, digest_of, read_json, write_bytes, write_json
 from harness.suites.downstream import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES, Downstream
 from harness.suites.planned import PlannedRun
+from harness.terminal import warn
 
 ACCURACY_COLUMNS = ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items")
 # The name of each kind of score, with what such a file must hold.
@@ -25,7 +25,7 @@ _REFERENCE_SCORES = {f"{model}-*": {"dataset", "model", "data_digest", "val_loss
 
 def trained_successfully(run: RunFolder) -> bool:
     result = run.result()
-    return result is not None and result["status"] == "done"
+    return result is not None and result.status == "done"
 
 
 def is_scorable(run: RunFolder) -> bool:
@@ -145,7 +145,7 @@ def unscored_tasks(run: RunFolder, downstream: Downstream | None = None) -> list
 
 def awaiting_scores(output: Output) -> set[str]:
     """The ids of the runs that lack a score which their suite asks for, or that have lost one."""
-    datasets = output.scored_datasets()
+    datasets = output.listing().scored_datasets
     return {
         planned.id
         for planned in output.planned_runs()

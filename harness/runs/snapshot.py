@@ -3,18 +3,18 @@
 import hashlib
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
 import harness
-from harness.code_digest import PACKAGES, code_digest, former_digest
-from harness.runs.damage import warn
+from harness.code_digest import PACKAGES
+from harness.runs import migrate
 from harness.storage import replacing
+from harness.terminal import warn
 
 # A bundle has no snapshots. It keeps their plugins in a folder of this name, where they are looked for as usual.
 BUNDLED_CODE = "bundle"
-_PLUGINS = f"plugins/{12 * '[0-9a-f]'}.py"
 
 
 def _files_under(root: Path, folder: str = "") -> dict[str, bytes]:
@@ -74,29 +74,14 @@ def take_snapshot(folder: Path, plugins: Mapping[str, bytes]) -> Path:
     return snapshot
 
 
-def digest_of_plugin(source: bytes) -> str | None:
-    try:
-        return code_digest(source)
-    except (SyntaxError, ValueError):
-        return None
-
-
 def is_whole(snapshot: Path) -> bool:
     """Whether the snapshot still has the digests that its name gives. Its files are read, never executed."""
     sources = _sources(snapshot)
     plugins = {name: content for name, content in _files_under(snapshot).items() if name not in sources}
     if snapshot.name == _name(sources, plugins):
         return True
-    # Format 1 names each plugin by the digest of its code.
     source, *digests = snapshot.name.split("+")
-    return (
-        source == _digest(sources)
-        and plugins.keys() == {f"plugins/{digest}.py" for digest in digests}
-        and all(
-            (digest := digest_of_plugin(code)) and {digest, former_digest(code)} & set(digests)
-            for code in plugins.values()
-        )
-    )
+    return source == _digest(sources) and migrate.has_named_plugins(digests, plugins)
 
 
 def own_snapshot() -> Path:
@@ -105,9 +90,4 @@ def own_snapshot() -> Path:
 
 
 def plugins_in(snapshot: Path) -> list[Path]:
-    return sorted(snapshot.glob(_PLUGINS))
-
-
-def plugin_copies(out: Path) -> Iterator[Path]:
-    """The plugins in all snapshots of an output folder."""
-    return out.glob(f"code/[!.]*/{_PLUGINS}")
+    return sorted(snapshot.glob(f"plugins/{12 * '[0-9a-f]'}.py"))

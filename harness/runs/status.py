@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from harness.runs.folder import Attempt
 from harness.runs.output import Output
+from harness.runs.records import Attempt
 from harness.suites.planned import PlannedRun
 from slurm.executor import TaskKey
 from slurm.states import Submitted
@@ -84,7 +84,7 @@ class StatusCache:
 
 def _status(output: Output, planned: PlannedRun, jobs: Mapping[TaskKey, Submitted]) -> Status:
     run = output.run(planned)
-    held, result, attempts = run.held, run.result(), run.attempts()
+    held, result, attempts = run.is_held(), run.result(), run.attempts()
     last = attempts[-1] if attempts else None
     submitted = jobs.get(train_key(planned))
     if submitted and not submitted.live and last and last.job == "local" and last.started > submitted.time:
@@ -95,7 +95,7 @@ def _status(output: Output, planned: PlannedRun, jobs: Mapping[TaskKey, Submitte
     status = Status(planned, attempts, step=last.saved_step if last else 0, log=log)
 
     if result:
-        return replace(status, state=result["status"], step=result["step"], cause=result.get("cause", ""))
+        return replace(status, state=result.status, step=result.step, cause=result.cause)
     if held or (in_queue and in_queue.state == "RUNNING"):
         return replace(status, state="running", step=last.step if last and held else status.step)
     if in_queue:

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from baselines.rule_info import non_positional_parameters
@@ -57,8 +56,6 @@ class Grid:
         self.axes = selected_axes(suite, self.selection, self.registry, self.data)
         self.wanted_controls = self.axes.pop("control", None)
         self._vetted: set[str] = set()
-        self._stored_ids: set[str] = set()
-        self._stored_codes: dict[str, list[str]] = {}  # By rule.
         self._where = f"the settings of {suite.name}"
         self._check_run_count()
         self._check_arm_names()
@@ -107,26 +104,6 @@ class Grid:
         """Refuses runs whose plugin is not loaded, as happens when the suite is an output folder."""
         for planned in planned_runs:
             self.registry.require_rule_of(planned.spec)
-
-    def keep_stored_ids(self, specs: Iterable[RunSpec], plugin_copies: Iterable[Path]) -> None:
-        """Lets stored runs keep ids that were made from a former digest of their plugin."""
-        if not self.registry.former_digests:
-            return
-        self.registry.learn_former_digests(plugin_copies)
-        for spec in specs:
-            if spec.rule_code and self.registry.has_rule_of(spec):
-                self._stored_ids.add(spec.id)
-                codes = self._stored_codes.setdefault(spec.rule, [])
-                if spec.rule_code not in codes:
-                    codes.append(spec.rule_code)
-
-    def _with_stored_id(self, spec: RunSpec) -> RunSpec:
-        """A new run takes the stored runs' digest too, so that it counts as another seed of theirs."""
-        codes = self._stored_codes.get(spec.rule, [spec.rule_code])
-        candidates = [spec.model_copy(update={"rule_code": code}) for code in codes]
-        return next(
-            (candidate for candidate in candidates if candidate.id in self._stored_ids), candidates[0]
-        )
 
     def expand(self, loss_of: LossOf = lambda _: None) -> Expansion:
         planned_runs, awaited, abandoned = [], [], []
@@ -188,8 +165,6 @@ class Grid:
             settings[match.key] = self._matched_value(point, settings, match)
         spec, execution = self._validate(point, settings)
         self._vet_once(spec)
-        if spec.rule_code:
-            spec = self._with_stored_id(spec)
         variant, control_label = self._arm_labels(point, control)
         footprint = self.registry.footprint(spec)
         planned = PlannedRun(spec, footprint, execution, variant, control_label, _as_label(tuned or {}))

@@ -1,10 +1,11 @@
 """One run as a suite asks for it: its spec, and the labels that place it in the tables."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
 from baselines.rule_info import Footprint, flops_per_token, non_positional_parameters
+from harness.errors import validated
 from harness.spec import AXES, ExecSettings, RunSpec
 from harness.suites.file import label
 
@@ -30,6 +31,23 @@ class PlannedRun:
     def axes(self) -> dict[str, Any]:
         axes = {axis: getattr(self.spec, axis) for axis in AXES}
         return axes | {name: getattr(self, name) for name in LABELS}
+
+    def stored(self) -> dict[str, Any]:
+        """Its entry in an output folder's list."""
+        return {
+            "id": self.id,
+            **self.axes(),
+            "footprint": asdict(self.footprint),
+            "spec": self.spec.stored(),
+            # Whoever retrains the run from this list must not log to its author's project.
+            "execution": self.execution.model_dump(exclude_defaults=True, exclude={"wandb_project"}),
+        }
+
+    @classmethod
+    def from_stored(cls, entry: Mapping[str, Any], where: str) -> Self:
+        spec = validated(RunSpec, entry["spec"], where)
+        execution = validated(ExecSettings, entry.get("execution", {}), where)
+        return cls(spec, Footprint(**entry["footprint"]), execution, **{name: entry[name] for name in LABELS})
 
     def labels(self) -> dict[str, str]:
         """The axes as --only and a profile's overrides spell them."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from harness.data.corpus import DATASETS
@@ -34,10 +33,6 @@ class StoredGrid(Grid):
     def comparisons(self) -> dict[str, int]:
         """The commands that made the folder have counted them."""
         return {}
-
-    def keep_stored_ids(self, specs: Iterable[RunSpec], plugin_copies: Iterable[Path]) -> None:
-        """The specs have their stored ids already, but the registry has to recognise their plugins."""
-        self.registry.learn_former_digests(plugin_copies)
 
     def expand(self, loss_of: LossOf = lambda _: None) -> Expansion:
         for planned in self._runs:

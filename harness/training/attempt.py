@@ -21,7 +21,7 @@ from harness.training.devices import hardware, versions
 from harness.training.execution import Execution
 from harness.training.ranks import Ranks
 from harness.training.recorder import Recorder, TrainingState
-from harness.training.result import batch_digest, rebuild_result
+from harness.training.result import rebuild_result
 from harness.training.trainer import Trainer, section
 from harness.training.weights import build_model, read_tensors
 from slurm.job import Interrupted, Job
@@ -41,7 +41,7 @@ def attempt(
     model = build_model(spec, registry).to(ranks.device)
     if attempt_log:
         _require_own_tokens(run, files)
-    if ranks.from_first(attempt_log is not None and run.trained_to_the_end):
+    if ranks.from_first(attempt_log is not None and run.has_all_steps()):
         if attempt_log:
             rebuild_result(attempt_log, files, model)
         return
@@ -53,12 +53,8 @@ def attempt(
     options.apply()
     flops = registry.flops_per_token(spec)
 
-    def speed(seconds: float) -> dict[str, float]:
-        tokens_per_second = spec.tokens_per_step / seconds
-        utilisation = mfu(tokens_per_second * flops / ranks.count, hardware(ranks.device))
-        return {"tokens_per_second": tokens_per_second} | (
-            {"utilisation": utilisation} if utilisation else {}
-        )
+    def utilisation(tokens_per_second: float) -> float | None:
+        return mfu(tokens_per_second * flops / ranks.count, hardware(ranks.device))
 
     def should_stop() -> bool:
         return job.stop_requested or (attempt_log is not None and attempt_log.budget_is_spent())
@@ -72,7 +68,7 @@ def attempt(
                 closing(Recorder(attempt_log, trainer, files, state, best_weights, asked, registry.metrics))
             )
         del best_weights
-        finished = loop.train(trainer, files, state, recorder, should_stop, speed)
+        finished = loop.train(trainer, files, state, recorder, should_stop, utilisation)
     # No rank may leave before rank 0 has saved, or srun would end them all.
     [signalled] = ranks.sum(job.stop_requested)
     if not finished and signalled:
@@ -94,7 +90,7 @@ def _take_or_check_probe(run: RunFolder, registry: RuleRegistry, is_resuming: bo
     """The command has checked the code already, but what a plugin imports may have changed while the job waited."""
     stored = run.probe() if is_resuming else None
     if stored is None:
-        run.write_probe(probe.take_probe(run.spec, registry))
+        probe.take_probe(run.spec, registry).write(run.probe_file)
         return
     may_differ = run.spec.rule_code or source_digest() not in stored.code
     if may_differ and not probe.same_training(probe.take_probe(run.spec, registry), stored):
@@ -110,24 +106,12 @@ def _require_own_tokens(run: RunFolder, files: TokenFiles) -> None:
     Output(run.path.parent.parent).require_same_tokens(run.spec, files, [run])
 
 
-def _require_same_batches(attempt_log: AttemptLog, files: TokenFiles, checkpoint: Path) -> None:
-    """If a run of an earlier release loses `attempts.json`, only its checkpoint shows what it trained on."""
-    run, state = attempt_log.run, TrainingState(**read_tensors(checkpoint, "model/")[1])
-    if batch_digest(run.spec, files, state.step, attempt_log.write) != state.batch_digest:
-        raise InputError(
-            f"{run.path} began on other tokens than those of {files.manifest['origin']}: pass the --data that "
-            "it began with"
-        )
-
-
 def _choose_options_and_checkpoint(
     attempt_log: AttemptLog, files: TokenFiles, asked: ExecSettings, model: GPT, ranks: Ranks, cpus: int
 ) -> tuple[Execution, Path | None]:
     run, now = attempt_log.run, attempt_log.attempt
     checkpoint = checkpoints.newest_valid(run, now.saved_step, attempt_log.notice)
     now.from_step = now.step = now.saved_step = checkpoints.step_of(checkpoint) if checkpoint else 0
-    if checkpoint and run.data_digest() is None:
-        _require_same_batches(attempt_log, files, checkpoint)
     previous = next((earlier for earlier in reversed(attempt_log.earlier) if earlier.execution), None)
     options = execution.choose(asked, previous, model, run.spec, ranks, cpus)
     now.data_digest, now.execution = files.digest, asdict(options)

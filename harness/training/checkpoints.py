@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from harness.errors import InputError
-from harness.runs.folder import RunFolder, checkpoint_is_whole, checksum
+from harness.runs.folder import RunFolder
+from harness.runs.integrity import checkpoint_is_whole, checksum
 from harness.storage import DRAFT_SUFFIX
 from harness.training.weights import write_tensors
 

@@ -7,22 +7,23 @@ change.
 import pickle
 import sys
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from harness.data.tokens import cached_tokens
+from harness.data.tokens import TokenFiles, cached_tokens
 from harness.errors import InputError
 from harness.rules import RuleRegistry
-from harness.runs.folder import Probe, RunFolder
-from harness.runs.migrate import RELEASED_CODE, needs_replay, released_probes
-from harness.runs.snapshot import plugin_copies, source_digest
+from harness.runs.folder import RunFolder
+from harness.runs.integrity import checked_log
+from harness.runs.migrate import RELEASED_CODE, recognise_plugins, released_probes
+from harness.runs.records import Probe
+from harness.runs.snapshot import source_digest
 from harness.spec import RunSpec
 from harness.training import probe
 from harness.training.replay import replay
-from harness.training.same_code import Objection, Question
+from harness.training.same_code import Objection, Question, needs_replay
 
 REPLAYED_STEPS = 20
 # About half a minute on one core.
@@ -32,7 +33,7 @@ _OTHER_LOSSES = Objection("gives other losses")
 
 class _Examination:
     def __init__(self, question: Question) -> None:
-        self.built_in = RuleRegistry()
+        self.built_in, self.tokens = RuleRegistry(), question.tokens
         self._probes: dict[str, Probe] = {}
         self._replays: dict[tuple[str, ...], Objection | None] = {}
         specs = [*question.to_train, *(spec for _, spec in question.runs)]
@@ -42,7 +43,7 @@ class _Examination:
         if question.plugins:
             self.registry = RuleRegistry(question.plugins)
             for out in {run.parent.parent for run, _ in question.runs}:
-                self.registry.learn_former_digests(plugin_copies(out))
+                recognise_plugins(self.registry, out)
             # A plugin may also change other code only once its own rule is built.
             for spec in specs:
                 self.probe_of(spec)
@@ -67,12 +68,16 @@ class _Examination:
         """Gives the run's probe, with the installed code added to it, or the reason why that code may not be."""
         now, stored = self.probe_of(run.spec), run.probe()
         if stored is None:
-            return self._without_probe(run) or replace(now, code=[*run.known_code(), *now.code])
+            return self._without_probe(run) or now.model_copy(
+                update={"code": list(dict.fromkeys([*run.known_code(), *now.code]))}
+            )
         if not probe.same_training(now, stored):
             return _OTHER_LOSSES
         # The stored numbers stay, so that many small changes cannot add up unseen.
         code = list(dict.fromkeys([*stored.code, *now.code]))
-        return Probe(code, now.training | stored.training, stored.forward or now.forward)
+        return Probe(
+            code=code, training=now.training | stored.training, forward=stored.forward or now.forward
+        )
 
     def _without_probe(self, run: RunFolder) -> Objection | None:
         """The run's own log is the best evidence. A release's recorded probes serve where a replay is too slow."""
@@ -98,17 +103,25 @@ class _Examination:
         spec, registry = run.spec, self.registry if run.spec.rule_code else self.built_in
         if not registry.has_rule_of(spec):
             return Objection("cannot be checked without their plugin (pass --plugin)", is_proven=False)
-        if (files := cached_tokens(run.data_digest())) is None:
+        folder = self.tokens.get(spec.id)
+        is_ready = folder is not None and (folder / "manifest.json").exists()
+        if (files := TokenFiles(folder) if folder and is_ready else cached_tokens(run.data_digest())) is None:
             return Objection("cannot be checked without their token files (`prepare` makes them)", False)
         steps = min(REPLAYED_STEPS, spec.train.steps)
         tokens = steps * spec.tokens_per_step + spec.eval.tokens * (1 + steps // spec.eval.every) / 3
         if tokens * registry.flops_per_token(spec) > REPLAY_FLOPS_ON_A_CPU and not torch.cuda.is_available():
             return Objection("can only be checked on a GPU (repeat this command on one)", is_proven=False)
         try:
-            run.checked_metric_bytes()
+            checked_log(run)
         except InputError as error:
             return Objection(f"cannot be checked, as {error}", is_proven=False)
-        return _OTHER_LOSSES if replay(run, files, registry, steps).problem else None
+        if not replay(run, files, registry, steps).problem:
+            return None
+        return (
+            _OTHER_LOSSES
+            if run.data_digest()
+            else Objection("gives other losses, or they began on other tokens")
+        )
 
 
 def released_spec(when: dict[str, object]) -> RunSpec:

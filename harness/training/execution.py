@@ -12,7 +12,7 @@ import torch
 
 from baselines.model import GPT
 from harness.errors import InputError
-from harness.runs.folder import Attempt
+from harness.runs.records import Attempt
 from harness.spec import ExecSettings, RunSpec
 from harness.suites.file import label
 from harness.training.devices import hardware, require_precision

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from typing import Any
 
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from baselines.optimisers import rate_factor
 from harness.data.batches import TrainingBatches, extend_digest, validation_blocks
 from harness.data.tokenizers import Tokens
 from harness.data.tokens import TokenFiles
+from harness.runs.metrics import Line
 from harness.spec import RunSpec
 from harness.training.recorder import Recorder, TrainingState
 from harness.training.trainer import Trainer
@@ -30,10 +30,10 @@ def train(
     state: TrainingState,
     recorder: Recorder | None,
     should_stop: Callable[[], bool],
-    speed: Callable[[float], dict[str, float]],
+    utilisation: Callable[[float], float | None],
 ) -> bool:
     """Continues from `state`. Returns True once the run has finished, and False if it saved and stopped."""
-    for line, stop in steps(trainer, files.tokens, state, should_stop, speed):
+    for line, stop in steps(trainer, files.tokens, state, should_stop, utilisation):
         if recorder:
             recorder.append(line)
         if line["step"] == 0:
@@ -55,8 +55,8 @@ def steps(
     tokens_of: Callable[[str], Tokens],
     state: TrainingState,
     should_stop: Callable[[], bool] = lambda: False,
-    speed: Callable[[float], dict[str, float]] = lambda _: {},
-) -> Iterator[tuple[dict[str, Any], bool]]:
+    utilisation: Callable[[float], float | None] = lambda _: None,
+) -> Iterator[tuple[Line, bool]]:
     """Takes the steps after `state`. Yields each one's line of metrics, and whether any rank wants to stop."""
     spec, ranks = trainer.spec, trainer.ranks
     blocks = validation_blocks(tokens_of("validation"), spec.model.context, spec.eval.tokens)
@@ -72,12 +72,18 @@ def steps(
         state.step, state.seconds = step, state.seconds + elapsed
         state.batch_digest = extend_digest(state.batch_digest, batch)
 
-        line: dict[str, Any] = {"step": step, "train_loss": train_loss, "grad_norm": grad_norm}
+        line: Line = {"step": step, "train_loss": train_loss, "grad_norm": grad_norm}
         line["lr_factor"] = rate_factor(spec.schedule, step, spec.train.steps)
         if teleport:
             line["teleport"] = asdict(teleport)
         if step % spec.eval.every == 0 or step == spec.train.steps:
-            line |= {"val_loss": trainer.validate(blocks), "seconds": state.seconds, **speed(elapsed)}
+            line["val_loss"], line["seconds"] = trainer.validate(blocks), state.seconds
+            line["batch_digest"], line["tokens_per_second"] = (
+                state.batch_digest,
+                spec.tokens_per_step / elapsed,
+            )
+            if share := utilisation(line["tokens_per_second"]):
+                line["utilisation"] = share
         yield line, bool(stop)
 
 
@@ -93,9 +99,9 @@ def _prefetched(trainer: Trainer, tokens: Tokens, first: int) -> Iterator[tuple[
             yield step, batch, trainer.stage(batch)
 
 
-def _divergence(spec: RunSpec, line: dict[str, Any]) -> str | None:
+def _divergence(spec: RunSpec, line: Line) -> str | None:
     worst_loss = DIVERGED_LOSS_FACTOR * math.log(spec.vocabulary)
     for name, limit in (("train_loss", worst_loss), ("val_loss", worst_loss), ("grad_norm", math.inf)):
-        if not line.get(name, 0) < limit:  # This is also true of NaN.
-            return f"{name} was {line[name]:.4g} at step {line['step']}"
+        if isinstance(value := line.get(name), float) and not value < limit:  # This is also true of NaN.
+            return f"{name} was {value:.4g} at step {line['step']}"
     return None

@@ -15,12 +15,12 @@ import torch
 from baselines.rule_info import BUILT_IN_RULES
 from harness.data.tokenizers import Tokens
 from harness.rules import RuleRegistry
-from harness.runs.folder import Probe
+from harness.runs.metrics import finite
+from harness.runs.records import Probe
 from harness.runs.snapshot import source_digest
 from harness.spec import RunSpec
 from harness.training import loop
 from harness.training.execution import Execution
-from harness.training.metrics import finite
 from harness.training.ranks import Ranks
 from harness.training.recorder import TrainingState
 from harness.training.trainer import Trainer
@@ -70,7 +70,9 @@ def trained_numbers(spec: RunSpec, registry: RuleRegistry) -> list[float | None]
         lines = [line for line, _ in loop.steps(trainer, _tokens, TrainingState())]
     finally:
         torch.set_num_threads(threads)
-    numbers = [line[key] for line in lines for key in ("train_loss", "val_loss", "grad_norm") if key in line]
+    numbers = [
+        line.get(key) for line in lines for key in ("train_loss", "val_loss", "grad_norm") if key in line
+    ]
     weights = torch.cat([weight.detach().flatten() for weight in model.parameters()])
     return list(finite([*numbers, weights.double().norm().item()]))
 
@@ -89,7 +91,8 @@ def take_probe(spec: RunSpec, registry: RuleRegistry) -> Probe:
     if registry.has_rule_of(spec):
         specs.append(spec)
         forward = forward_probe(spec, registry)
-    return Probe([source_digest()], {each.rule: trained_numbers(each, registry) for each in specs}, forward)
+    training = {each.rule: trained_numbers(each, registry) for each in specs}
+    return Probe(code=[source_digest()], training=training, forward=finite(forward))
 
 
 def same_training(ours: Probe, theirs: Probe) -> bool:

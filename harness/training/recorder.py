@@ -4,16 +4,16 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from torch import Tensor
 
 from baselines.metrics import Metric, measure
 from harness.data.tokens import TokenFiles
 from harness.runs.attempt_log import AttemptLog
+from harness.runs.integrity import write_checksums
+from harness.runs.metrics import Line, MetricsWriter
 from harness.spec import ExecSettings
 from harness.training import checkpoints
-from harness.training.metrics import MetricsFile
 from harness.training.result import data_record, diverged_result, done_result, probe_tokens
 from harness.training.tracking import Tracker
 from harness.training.trainer import Trainer, in_section
@@ -47,25 +47,24 @@ class Recorder:
         self.run = attempt_log.run
         # The best weights are kept in memory and in each checkpoint, so an older checkpoint restores them too.
         self.best = best
-        self.metrics = MetricsFile(self.run.metrics, state.metrics_bytes, state.step)
+        self.metrics = MetricsWriter(self.run.metrics, state.metrics_bytes, state.step)
         self.tracker = Tracker(asked.wandb_project, self.run, attempt_log.notice)
         self.plugin_metrics = plugin_metrics
         self.probe = probe_tokens(trainer.spec, files, trainer.model)
         self.interval = asked.checkpoint_seconds
         self.last_save = time.monotonic()
 
-    def append(self, line: dict[str, Any]) -> None:
+    def append(self, line: Line) -> None:
         state = self.state
-        if line["step"] and line.get("val_loss", math.inf) < state.best_val_loss:
-            state.best_val_loss, state.best_step = line["val_loss"], line["step"]
+        loss = line.get("val_loss")
+        if line["step"] and loss is not None and loss < state.best_val_loss:
+            state.best_val_loss, state.best_step = loss, line["step"]
             self.best = {
                 name: w.to("cpu", copy=True) for name, w in model_weights(self.trainer.model).items()
             }
         if "val_loss" in line and (logged := self._measure_plugin_metrics()):
-            line = line | {"logged": logged}
-        # With these digests, the log shows what the run trained on even if its other records are lost.
-        digests = {"batch_digest": state.batch_digest} if line["step"] else data_record(self.files)
-        self.metrics.append(line | digests if "val_loss" in line else line)
+            line["logged"] = logged
+        self.metrics.append(line, data_record(self.files))
         self.tracker.append(line)
         self.attempt_log.reached(line["step"])
         if "val_loss" in line:
@@ -105,9 +104,9 @@ class Recorder:
             write_tensors(run.weights("best"), self.best, {"step": state.best_step})
             write_tensors(run.weights("final"), model_weights(model), {"step": state.step})
             result = done_result(run, self.files, model)
-        run.write_checksums(result)
-        self.attempt_log.end(result["status"], divergence or "")
-        run.write_result(result)
+        write_checksums(run, result)
+        self.attempt_log.end(result.status, divergence or "")
+        result.write(run.result_file)
         if not divergence:  # A faulty GPU can cause a divergence, so the checkpoints before one are kept.
             run.discard_checkpoints()
 

@@ -2,19 +2,19 @@
 
 from dataclasses import asdict, dataclass
 from itertools import islice
-from typing import Any
 
 import torch
 
 from harness import places
 from harness.data.tokens import TokenFiles
 from harness.rules import RuleRegistry
-from harness.runs.folder import Attempt, RunFolder, counted_attempts
+from harness.runs.folder import RunFolder
+from harness.runs.metrics import Line, Metrics, finite
+from harness.runs.records import Attempt, counted_attempts
 from harness.runs.snapshot import source_digest
 from harness.spec import ExecSettings
 from harness.training import execution, loop
 from harness.training.devices import hardware, versions
-from harness.training.metrics import finite
 from harness.training.ranks import joined
 from harness.training.recorder import TrainingState
 from harness.training.trainer import Trainer
@@ -37,7 +37,7 @@ class Replay:
 
 def replay(run: RunFolder, files: TokenFiles, registry: RuleRegistry, steps: int) -> Replay:
     """Stops at the first step that differs. The run's log must be whole."""
-    spec, logged = run.spec, run.metric_lines()[: steps + 1]
+    spec, logged = run.spec, Metrics.read(run.metrics).lines()[: steps + 1]
     steps = len(logged) - 1
     begun = counted_attempts([attempt for attempt in run.attempts() if attempt.execution])
     attempts = [attempt for attempt in begun if attempt.from_step < max(1, steps)]
@@ -52,11 +52,10 @@ def replay(run: RunFolder, files: TokenFiles, registry: RuleRegistry, steps: int
         differs_in = _differences(attempts, now)
         found = Replay(steps, BANDS[spec.train.precision] if differs_in else 0.0, differs_in)
         with options.private_compiler_cache():
-            state = TrainingState()
             trainer = Trainer(model, spec, options, ranks)
-            replayed = islice(loop.steps(trainer, files.tokens, state), len(logged))
+            replayed = islice(loop.steps(trainer, files.tokens, TrainingState()), len(logged))
             for theirs, (ours, _) in zip(logged, replayed, strict=False):
-                found.problem = _compare(found, theirs, finite(ours) | {"batch_digest": state.batch_digest})
+                found.problem = _compare(found, theirs, finite(ours))
                 if found.problem:
                     break
     return found
@@ -66,7 +65,7 @@ def _conditions(attempt: Attempt) -> dict[str, object]:
     """Everything that decides the last bits."""
     return {
         "hardware": attempt.hardware,
-        "code": attempt.code.partition("+")[0],
+        "code": attempt.source,
         "torch version": [attempt.versions.get(name) for name in ("platform", "torch", "cuda", "rocm")],
         "execution options": attempt.execution,
     }
@@ -81,15 +80,15 @@ def _differences(attempts: list[Attempt], now: Attempt) -> list[str]:
     return differs_in + ([] if is_repeatable else ["the order of its sums, as exec.deterministic is off"])
 
 
-def _compare(found: Replay, theirs: dict[str, Any], ours: dict[str, Any]) -> str | None:
+def _compare(found: Replay, theirs: Line, ours: Line) -> str | None:
     step = ours["step"]
-    if theirs.get("batch_digest", ours["batch_digest"]) != ours["batch_digest"]:
+    if theirs.get("batch_digest") not in (None, ours.get("batch_digest")):
         return f"up to step {step}, the log records other batches than the replay trained on"
     for key in ("train_loss", "val_loss"):
         logged, replayed = theirs.get(key), ours.get(key)
         if logged == replayed:
             continue
-        if isinstance(logged, float | int) and replayed is not None:
+        if isinstance(logged, float | int) and isinstance(replayed, float):
             found.largest_difference = max(found.largest_difference, abs(logged - replayed))
             if abs(logged - replayed) <= found.tolerance:
                 continue

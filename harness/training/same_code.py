@@ -15,10 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.runs.damage import warn
-from harness.runs.folder import Probe, RunFolder
+from harness.runs.folder import RunFolder
+from harness.runs.migrate import RELEASED_CODE
+from harness.runs.records import Probe
 from harness.runs.snapshot import own_snapshot, source_digest
 from harness.spec import RunSpec
+from harness.terminal import warn
 
 _RUNS_NAMED = 5
 
@@ -26,8 +28,9 @@ _RUNS_NAMED = 5
 @dataclass(frozen=True)
 class Question:
     runs: Sequence[tuple[Path, RunSpec]]
-    plugins: Sequence[Path] = ()
-    to_train: Sequence[RunSpec] = ()  # The plugins must leave the built-in rules of these alone too.
+    plugins: Sequence[Path]
+    to_train: Sequence[RunSpec]  # The plugins must leave the built-in rules of these alone too.
+    tokens: Mapping[str, Path]  # The token folders for replays, by run id, where the command knows them.
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,14 @@ class Objection:
 
     words: str
     is_proven: bool = True  # False if it could not be checked at all.
+
+
+def needs_replay(run: RunFolder) -> bool:
+    """Whether only its own log can show which code computes this run."""
+    if not run.has_progress() or run.probe() or source_digest() in run.known_code():
+        return False
+    codes = {attempt.code for attempt in run.attempts()}
+    return not (codes and codes <= RELEASED_CODE)
 
 
 def _examined(question: Question) -> list[Probe | Objection]:
@@ -54,7 +65,11 @@ def _examined(question: Question) -> list[Probe | Objection]:
 
 
 def examine(
-    runs: Iterable[RunFolder], plugins: Sequence[Path], to_train: Sequence[RunSpec], always: bool = False
+    runs: Iterable[RunFolder],
+    plugins: Sequence[Path],
+    to_train: Sequence[RunSpec],
+    tokens: Mapping[str, Path],
+    always: bool = False,
 ) -> dict[Path, Probe | Objection]:
     """The answer for each run that has begun and needs one, by its folder.
 
@@ -62,11 +77,11 @@ def examine(
     """
     ours, always = source_digest(), always or bool(plugins)
     asked = {
-        run.path: run.spec for run in runs if run.has_progress and (always or ours not in run.known_code())
+        run.path: run.spec for run in runs if run.has_progress() and (always or ours not in run.known_code())
     }
     if not asked and not (plugins and to_train):
         return {}
-    return dict(zip(asked, _examined(Question(list(asked.items()), plugins, to_train)), strict=True))
+    return dict(zip(asked, _examined(Question(list(asked.items()), plugins, to_train, tokens)), strict=True))
 
 
 def objections_in(answers: Mapping[Path, Probe | Objection]) -> dict[Path, Objection]:
@@ -90,7 +105,7 @@ def require_one_code(runs: Sequence[RunFolder]) -> None:
     known = [set(codes) for run in runs if (codes := run.known_code())]
     if not known or set.intersection(*known):
         return
-    objections = objections_in(examine(runs, (), ()))
+    objections = objections_in(examine(runs, (), (), {}))
     if proven := {path: objection for path, objection in objections.items() if objection.is_proven}:
         raise InputError(
             f"these runs come from several versions of the code, so they cannot be judged together. "

@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from baselines.model import GPT
 from harness.errors import InputError
 from harness.rules import RuleRegistry
-from harness.runs.damage import warn
-from harness.runs.folder import WEIGHTS, RunFolder, checkpoint_is_whole
-from harness.runs.snapshot import plugin_copies, source_digest
+from harness.runs.folder import WEIGHTS, RunFolder
+from harness.runs.integrity import checked_weights, checkpoint_is_whole
+from harness.runs.migrate import recognise_plugins
+from harness.runs.snapshot import source_digest
 from harness.spec import RunSpec
 from harness.storage import FORMAT, Damaged, check_format, replacing, require_space
+from harness.terminal import warn
 
 
 def build_model(spec: RunSpec, registry: RuleRegistry) -> GPT:
@@ -94,8 +96,8 @@ def _latest_weights(run: RunFolder) -> tuple[dict[str, Tensor], dict[str, Any]]:
     while True:
         saved_step = max((attempt.saved_step for attempt in run.attempts()[-1:]), default=0)
         found = run.newest_checkpoints()
-        if run.trained_to_the_end:
-            return read_tensors(run.checked_weights("final"))
+        if run.has_all_steps():
+            return read_tensors(checked_weights(run, "final"))
         try:
             for checkpoint in found:
                 if checkpoint_is_whole(checkpoint):
@@ -121,10 +123,10 @@ def load_with_step(run: Path | str, which: str, plugins: Iterable[Path | str] = 
     if which not in (*WEIGHTS, "latest"):
         raise InputError(f"a run has its `best`, its `final` and its `latest` weights, not {which!r}")
     weights, saved = (
-        _latest_weights(folder) if which == "latest" else read_tensors(folder.checked_weights(which))
+        _latest_weights(folder) if which == "latest" else read_tensors(checked_weights(folder, which))
     )
     registry = RuleRegistry(map(Path, plugins))
-    registry.learn_former_digests(plugin_copies(folder.path.resolve().parent.parent))
+    recognise_plugins(registry, folder.path.resolve().parent.parent)
     model = build_model(spec, registry)
     _require_same_model(folder, registry)
     load_weights(model, weights)

@@ -13,8 +13,8 @@ from harness.data.sources import sort_files
 from harness.data.tokens import TokenFiles
 from harness.errors import InputError
 from harness.launch.inputs import Inputs
-from harness.runs.folder import Attempt
 from harness.runs.output import Output
+from harness.runs.records import Attempt
 from harness.spec import DataSettings
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid

@@ -15,7 +15,7 @@ from harness.suites.selection import DataPaths
 from paper_tables import summary
 from tests.harness.test_plugin_ids import PLUGIN
 from tests.harness.watched import command, log
-from tests.tiny import interrupted, tiny_run, train_in_process
+from tests.tiny import interrupted, log_of, result_of, store_result, tiny_run, train_in_process
 
 TEXT = "".join(file.read_text("utf-8") for file in embedded_corpus()["train"][:2])[:12_000]
 # One epoch then takes ten of the twelve steps, so every block is in some batch.
@@ -64,10 +64,10 @@ def as_in_the_first_release(out, target):
     new_keys = ("train_data", "validation_data")
     lines = [
         {key: value for key, value in line.items() if key not in (*new_keys, "batch_digest")}
-        for line in run.metric_lines()
+        for line in log_of(run)
     ]
     run.metrics.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    run.write_result({key: value for key, value in run.result().items() if key not in new_keys})
+    store_result(run, {key: value for key, value in result_of(run).items() if key not in new_keys})
     run.checksums_file.unlink()
     return target
 
@@ -93,9 +93,7 @@ def test_a_changed_setting_is_named_with_both_values(made):
     base, clipped = made("base"), made("clipped", **{"optim.clip": 0.01})
     found = diff(base, clipped)
     assert (found["settings"], found["changed"]) == ({"optim.clip": [1.0, 0.01]}, [])
-    ours, theirs = (
-        [line.get("train_loss") for line in run_in(out).metric_lines()] for out in (base, clipped)
-    )
+    ours, theirs = ([line.get("train_loss") for line in log_of(run_in(out))] for out in (base, clipped))
     step = found["first_different_step"]
     assert ours[:step] == theirs[:step]
     assert ours[step] != theirs[step]
@@ -143,8 +141,8 @@ def test_a_run_that_diverged_does_not_agree_with_one_that_went_on(made, tmp_path
     copy = copied(made("base"), tmp_path)
     run = run_in(copy)
     run.metrics.write_text("".join(run.metrics.read_text().splitlines(keepends=True)[:6]))
-    run.write_result(run.result() | {"status": "diverged", "step": 5})
-    run.write_checksums(run.result())
+    store_result(run, result_of(run) | {"status": "diverged", "step": 5})
+    run.write_checksums(result_of(run))
     assert diff(made("base"), copy)["first_different_step"] == 5
     assert diff(copy, copy, code=0)["agree"]
 
@@ -220,7 +218,7 @@ def test_an_edited_plugin_is_named_everywhere(tmp_path):
         log(Output(tmp_path / name).run(planned), {12: 4.0 + (name == "b")})
         result = dict.fromkeys(("best_val_loss", "final_val_loss"), 4.0 + (name == "b"))
         result |= {"status": "done", "step": 12, "best_step": 12, "seconds": 12, "batch_digest": "same"}
-        Output(tmp_path / name).run(planned).write_result(result | {"final_train_loss": 1 / 12})
+        store_result(Output(tmp_path / name).run(planned), result | {"final_train_loss": 1 / 12})
     a, b = tmp_path / "a", tmp_path / "b"
     found = diff(a, b)
     assert (found["settings"], found["changed"]) == ({}, ["plugin"])

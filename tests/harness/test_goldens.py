@@ -6,6 +6,7 @@ from baselines import rules
 from baselines.rule_info import PAPER_RULES
 from baselines.teleport import Teleporter
 from harness.data.batches import TrainingBatches
+from tests.tiny import log_of
 
 SETTINGS = {"model.width": 32, "model.context": 32, "train.steps": 30, "eval.every": 10, "eval.tokens": 1024}
 # docs/development.md gives the measured drift that this rests on.
@@ -15,7 +16,7 @@ TOLERANCE = {"atol": 1e-5, "rtol": 0}
 @pytest.fixture
 def check_cell(trained, tmp_path, num_regression):
     def check(rule, teleport):
-        lines = trained(tmp_path / "out", rule=rule, teleport=teleport, **SETTINGS).metric_lines()
+        lines = log_of(trained(tmp_path / "out", rule=rule, teleport=teleport, **SETTINGS))
         curves = {key: [line.get(key, float("nan")) for line in lines] for key in ("train_loss", "val_loss")}
         num_regression.check(curves, basename=f"{rule}_teleport-{teleport}", default_tolerance=TOLERANCE)
 

@@ -18,7 +18,7 @@ from baselines.rule_info import BUILT_IN_RULES, PAPER_RULES
 from baselines.settings import ModelSettings
 from harness.training.trainer import Trainer
 from tests.baselines.models import POSITIONS
-from tests.tiny import ROOT, interrupted, losses, tiny_run, train_in_process
+from tests.tiny import ROOT, interrupted, log_of, losses, result_of, tiny_run, train_in_process
 
 BF16 = {"train.precision": "bf16"}
 
@@ -90,11 +90,7 @@ def test_muon_shared_out_over_ranks_equals_the_plain_one(tmp_path, monkeypatch):
 @pytest.mark.parametrize("rule", PAPER_RULES)
 def test_every_rule_learns_in_bf16(rule, tmp_path):
     run = train_in_process(tmp_path, tiny_run(rule, "on", **BF16))
-    assert (
-        run.result()["final_val_loss"]
-        < run.metric_lines()[0]["val_loss"]
-        < 1.1 * math.log(run.spec.vocabulary)
-    )
+    assert result_of(run)["final_val_loss"] < log_of(run)[0]["val_loss"] < 1.1 * math.log(run.spec.vocabulary)
 
 
 def test_bf16_training_stays_close_to_float32(tmp_path):
@@ -104,7 +100,7 @@ def test_bf16_training_stays_close_to_float32(tmp_path):
         )
         for precision in ("bf16", "float32")
     )
-    assert 0 < abs(ours.result()["final_val_loss"] - reference.result()["final_val_loss"]) < 5e-2
+    assert 0 < abs(result_of(ours)["final_val_loss"] - result_of(reference)["final_val_loss"]) < 5e-2
 
 
 @pytest.fixture

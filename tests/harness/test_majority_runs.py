@@ -5,7 +5,7 @@ import multiprocessing
 import pytest
 
 from slurm.job import Job
-from tests.tiny import interrupted, losses, tiny_run, train_in_process
+from tests.tiny import interrupted, log_of, losses, tiny_run, train_in_process
 
 # One burst covers steps 3 to 10.
 BURST = {
@@ -30,7 +30,7 @@ def undisturbed(planned, tmp_path_factory):
 
 
 def accepted_steps(run):
-    events = {line["step"]: line["teleport"] for line in run.metric_lines() if "teleport" in line}
+    events = {line["step"]: line["teleport"] for line in log_of(run) if "teleport" in line}
     assert list(events) == list(range(3, 11))
     return [step for step, event in events.items() if event["moved"]]
 

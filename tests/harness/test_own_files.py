@@ -10,8 +10,8 @@ import zipfile
 import pytest
 
 from harness.commands import cancel
-from harness.runs.folder import Attempt
 from harness.runs.output import Output
+from harness.runs.records import Attempt
 from harness.runs.scores import loss_file, reference_file, score_columns, write_score
 from harness.storage import readable_size
 from slurm.locks import locked
@@ -105,6 +105,15 @@ def test_a_lost_or_changed_score_is_named_and_computed_again(harm, output, tmp_p
     yuriibench(*evaluate)
     assert score_columns(run) == expected
     yuriibench("verify", output.path)
+
+
+def test_the_report_names_a_lost_score(two_runs, tmp_path):
+    output = Output(shutil.copytree(two_runs, tmp_path / "out"))
+    file = loss_file(output.all_runs()[0], "news")
+    write_score(file, {"loss": 3.0})
+    file.unlink()
+    yuriibench("report", output.path)
+    assert "loss-on-news.json is missing" in (output.report / "report.md").read_text()
 
 
 def test_a_bundle_keeps_the_proof_of_its_reference_losses(output, tmp_path):

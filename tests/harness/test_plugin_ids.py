@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from harness.code_digest import code_digest, former_digest
+from harness.code_digest import code_digest, version_dependent_digest
 from harness.errors import InputError
 from harness.runs.output import Output
 from harness.runs.snapshot import is_whole, source_digest, take_snapshot
 from harness.training.weights import load_model
-from tests.tiny import ROOT, interrupted, tiny_options, tiny_run
+from tests.tiny import ROOT, interrupted, result_of, tiny_options, tiny_run
 
 PLUGIN = b'''
 from baselines.plugin import Template, register
@@ -54,8 +54,8 @@ def python(minor):
 def test_every_python_gives_the_same_digests(minor):
     sources = [PLUGIN, *(line.encode() for line in LINES)]
     script = (
-        "import json; from harness.code_digest import code_digest, former_digest; "
-        f"print(json.dumps([former_digest({PLUGIN!r}), *map(code_digest, {sources!r})]))"
+        "import json; from harness.code_digest import code_digest, version_dependent_digest; "
+        f"print(json.dumps([version_dependent_digest({PLUGIN!r}), *map(code_digest, {sources!r})]))"
     )
     printed = subprocess.check_output([python(minor), "-B", "-c", script], cwd=ROOT)
     former, *digests = json.loads(printed)
@@ -65,7 +65,7 @@ def test_every_python_gives_the_same_digests(minor):
 
 def test_digests_never_change_between_releases():
     adam = (ROOT / "examples" / "adam_rule.py").read_bytes()
-    assert (code_digest(adam), former_digest(adam)) == ("0b9c23bded77", None)
+    assert (code_digest(adam), version_dependent_digest(adam)) == ("0b9c23bded77", None)
     assert code_digest(PLUGIN) == FIRST_RELEASE[11]
 
 
@@ -103,7 +103,7 @@ def test_a_run_from_another_python_resumes_and_new_seeds_join_it(cli, tmp_path):
 
     cli("reproduce", *options, "--out", out)
     assert [each.path for each in Output(out).all_runs()] == [run.path]
-    assert (run.result()["status"], run.attempts()[-1].from_step) == ("done", 5)
+    assert (result_of(run)["status"], run.attempts()[-1].from_step) == ("done", 5)
     load_model(run.path, plugins=[plugin])
 
     old, new = cli("plan", *options, "--seeds", 2, "--reuse", out, "--json").json["runs"]

@@ -13,7 +13,7 @@ from harness.suites.grid import Grid
 from harness.suites.selection import Selection
 from harness.training.weights import build_model, load_model
 from tests.baselines.models import batch, small_model
-from tests.tiny import ROOT, losses, tiny_options, tiny_run, train_in_process
+from tests.tiny import ROOT, log_of, losses, tiny_options, tiny_run, train_in_process
 
 ADAM = ROOT / "examples" / "adam_rule.py"
 TRIPLE = ROOT / "examples" / "triple_momentum.py"
@@ -64,7 +64,7 @@ def test_a_metric_is_logged_and_plotted_for_a_built_in_rule_and_changes_no_loss(
     planned = tiny_run(teleport="on")
     run = Output(out).run(planned)
     assert losses(run) == losses(train_in_process(tmp_path, planned))
-    logged = {line["step"]: line["logged"] for line in run.metric_lines() if "logged" in line}
+    logged = {line["step"]: line["logged"] for line in log_of(run) if "logged" in line}
     assert list(logged) == [0, 4, 8, 12]
     assert len(logged[12]["attention_entropy"]) == 2
     assert list(out.glob("report/figures/logged-attention-entropy-by-layer-*.pdf"))

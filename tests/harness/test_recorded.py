@@ -10,7 +10,7 @@ from harness.runs.output import Output
 from harness.storage import read_json
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
-from tests.tiny import move_loss, train_in_process
+from tests.tiny import move_loss, result_of, store_result, train_in_process
 
 RUNS = Grid(load_suite("quick")).expand().planned_runs
 
@@ -61,5 +61,5 @@ def test_a_run_on_other_text_is_not_compared_with_the_record(output):
     [attempt] = run.attempts()
     attempt.data_digest = "other"
     run.write_attempts([attempt])
-    run.write_result(run.result() | {"data_digest": "other"})
+    store_result(run, result_of(run) | {"data_digest": "other"})
     assert checks_of(output) == []

@@ -8,6 +8,7 @@ from harness.runs.snapshot import source_digest
 from slurm.locks import locked
 from tests.in_process import yuriibench
 from tests.releases import SAMPLES, sample_options, unpack
+from tests.tiny import result_of
 
 
 def test_the_stored_folder_opens_and_its_run_finishes_with_the_installed_code(release, cli, tmp_path):
@@ -24,9 +25,9 @@ def test_the_stored_folder_opens_and_its_run_finishes_with_the_installed_code(re
     assert (last.code, last.from_step) == (source_digest(), 1)
     assert f"code changed from {release.snapshot.name} to {source_digest()} at step 1" in last.notices
     expected = pd.read_csv(SAMPLES / "format-1" / "results.csv").set_index("id").loc[status["id"]]
-    assert run.result()["batch_digest"] == expected.batch_digest
+    assert result_of(run)["batch_digest"] == expected.batch_digest
     # The checkpoint was made on another machine, so the last bits may differ.
-    assert run.result()["final_val_loss"] == pytest.approx(expected.final_val_loss, abs=1e-5)
+    assert result_of(run)["final_val_loss"] == pytest.approx(expected.final_val_loss, abs=1e-5)
 
 
 def test_a_folder_in_which_an_older_release_still_trains_is_left_alone(release, tmp_path):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from harness.runs.output import Output
-from tests.tiny import losses, tiny_options, tiny_run, train_in_process
+from tests.tiny import log_of, losses, tiny_options, tiny_run, train_in_process
 from tests.waiting import PACED_PLUGIN, alive, last_attempt, running, until
 
 PAIR = tiny_options("gd-lie-trotter,nesterov-lie-trotter", "off")
@@ -44,7 +44,7 @@ def test_it_ends_in_a_table_and_a_report(finished, cli):
     table = pd.read_csv(out / "report" / "results.csv").set_index("id")
     assert set(table.protocol) == {"modified"}
     for run in Output(out).all_runs():
-        assert table.final_val_loss[run.spec.id] == run.metric_lines()[-1]["val_loss"]
+        assert table.final_val_loss[run.spec.id] == log_of(run)[-1]["val_loss"]
     checks = cli("check", out, "--json", code=3).json["checks"]
     assert [check["verdict"] for check in checks if check["kind"] == "pairing"] == ["match"]
 
@@ -127,7 +127,7 @@ def test_clean_asks_first_and_causes_no_retraining(out, cli, trained, tmp_path):
 
 def test_a_file_of_a_later_format_is_refused_not_misread(out, cli):
     listed = json.loads((out / "suite.json").read_text())
-    (out / "suite.json").write_text(json.dumps(listed | {"format": 2}))
+    (out / "suite.json").write_text(json.dumps(listed | {"format": 99}))
     assert "upgrade yuriibench" in cli("status", out, code=2).err
     assert "no output folder" in cli("status", out / "runs", code=2).err
 
@@ -151,7 +151,7 @@ def test_no_disturbance_changes_a_loss_or_leaves_a_worker(undisturbed, cli, tmp_
         with running(*command, env={"PACE": pace}) as process:
             until(
                 lambda n=number: (
-                    any(last_attempt(r) for r in Output(out).all_runs() if r.held) and attempts(out) >= n
+                    any(last_attempt(r) for r in Output(out).all_runs() if r.is_held()) and attempts(out) >= n
                 )
             )
             workers = psutil.Process(process.pid).children(recursive=True)

@@ -13,10 +13,10 @@ import paper_tables
 from harness.reporting.results import collect, runs_in
 from harness.runs import snapshot
 from harness.runs.bundle import Anonymiser
-from harness.runs.folder import Attempt
 from harness.runs.output import Output
+from harness.runs.records import Attempt
 from tests.in_process import yuriibench
-from tests.tiny import StopsAfter, as_options, losses, move_loss
+from tests.tiny import StopsAfter, as_options, log_of, losses, move_loss
 
 OPTIONS = as_options({"train.steps": 4, "train.batch_size": 4, "eval.every": 2, "eval.tokens": 64})
 SUITE = """\
@@ -67,7 +67,9 @@ def _few_files():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(paper_tables, "write_report", lambda *_, **__: None)
         patch.setattr(snapshot, "_own_sources", lambda: {"slurm/worker.py": b"# A stand-in."})
+        snapshot.source_digest.cache_clear()
         yield
+    snapshot.source_digest.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +117,7 @@ def edit(file, change):
 
 def test_the_folder_records_the_suite_file_the_options_and_the_plugins(author):
     output = Output(author / "out")
-    [command] = output.commands()
+    [command] = output.listing().commands
     assert (command.suite, command.files, command.plugins) == (
         "study",
         ["quick.toml", "study.toml"],
@@ -129,12 +131,12 @@ def test_the_folder_records_the_suite_file_the_options_and_the_plugins(author):
 def test_a_claim_and_a_report_option_can_be_taken_back(author, copy, tmp_path):
     shutil.copy(author / "mine.py", tmp_path)
     text = (author / "study.toml").read_text().replace('report.names.mine-euler = "Ours"', "")
-    assert copy.report_settings().names == {"mine-euler": "Ours"}
+    assert copy.listing().report_settings().names == {"mine-euler": "Ours"}
     for suite in (text + "by = 0.5", text.replace("mine is better", "another")):
         (tmp_path / "study.toml").write_text(suite)
         yuriibench("reproduce", tmp_path / "study.toml", *OPTIONS, "--out", copy.path)
-    assert {claim.name: claim.by for claim in copy.claims()} == {"another": 0}
-    assert copy.report_settings().names == {}
+    assert {claim.name: claim.by for claim in copy.listing().claims()} == {"another": 0}
+    assert copy.listing().report_settings().names == {}
 
 
 def test_a_colleague_retrains_and_compares_one_tuned_run_in_two_commands(author, unpacked, tmp_path):
@@ -155,7 +157,7 @@ def test_a_bundle_has_no_weights_paths_or_host_names_and_reads_like_the_folder(a
     assert str(author.parent) not in everything
     assert f"on {socket.gethostname()}" not in everything
     assert {attempt.host for run in unpacked.all_runs() for attempt in run.attempts()} == {""}
-    assert unpacked.claims() == Output(author / "out").claims()
+    assert unpacked.listing().claims() == Output(author / "out").listing().claims()
     yuriibench("verify", unpacked.path)
     yuriibench("diff", unpacked.path, author / "out")
     assert "bundled without them" in yuriibench("sample", tuned_run(unpacked).path, code=2).err
@@ -219,12 +221,13 @@ def test_reading_runs_none_of_their_code_and_writes_nothing(kind, request, tmp_p
     assert listing() == before
 
 
-def test_a_folder_as_the_suite_never_resumes_with_its_own_snapshot(author, tmp_path):
+def test_a_folder_as_the_suite_resumes_a_built_in_rule_without_its_plugins(author, tmp_path):
     options = ["--only", "rule=gd-euler", "--out", tmp_path]
     yuriibench("reproduce", author / "study.toml", *OPTIONS, *options, job=StopsAfter(steps=2), code=3)
-    assert "--plugin" in yuriibench("reproduce", tmp_path, code=2).err
-    yuriibench("reproduce", tmp_path, "--plugin", author / "mine.py")
-    assert [run.finished for run in Output(tmp_path).all_runs()] == [True]
+    yuriibench("reproduce", tmp_path, code=None)
+    [run] = Output(tmp_path).all_runs()
+    assert run.finished
+    assert ["+" in attempt.code for attempt in run.attempts()] == [True, False]
 
 
 @pytest.mark.parametrize(("command", "link"), [("report", "report"), ("reproduce", "suite.lock")])
@@ -333,7 +336,7 @@ def test_a_plugins_numbers_are_logged_at_each_validation_and_change_no_loss(auth
     yuriibench("reproduce", author / "out", *options)
     [plain], logging = Output(tmp_path).all_runs(), Output(author / "out").all_runs()[0]
     assert losses(plain) == losses(logging)
-    assert not any("logged" in line for line in plain.metric_lines())
-    logged = {line["step"]: line["logged"]["size"] for line in logging.metric_lines() if "logged" in line}
+    assert not any("logged" in line for line in log_of(plain))
+    logged = {line["step"]: line["logged"]["size"] for line in log_of(logging) if "logged" in line}
     assert list(logged) == [0, 2, 4]
     assert 0 < logged[0][0] != logged[4][0]

@@ -7,13 +7,13 @@ import pytest
 
 from harness.commands import status as status_command
 from harness.launch import progress
-from harness.runs.losses import LatestLosses, LossLog
+from harness.runs.metrics import GrowingLog, LatestLosses
 from harness.runs.output import Output
 from paper_tables.curves import cited_reference
 from slurm.locks import locked
 from slurm.submissions import SubmissionLog
 from tests.harness.watched import command, listed, log
-from tests.tiny import DONE, tiny_run
+from tests.tiny import DONE, store_result, tiny_run
 
 BASELINE, NESTEROV = "gd-lie-trotter", "nesterov-lie-trotter"
 CITED = cited_reference("openwebtext", "small", BASELINE).curve
@@ -29,19 +29,19 @@ def status(out, *options):
 
 def test_the_latest_losses_skip_a_line_that_is_being_written(tmp_path):
     [run] = listed(tmp_path, [BASELINE])
-    assert LossLog(run.metrics).latest() == LatestLosses()
+    assert GrowingLog(run.metrics).latest() == LatestLosses()
     log(run, {100: 5.0}, until=2000)  # The last validation lies far before the file's end.
     with run.metrics.open("a") as file:
         file.write('{"step": 2001, "train_loss": 7.0, "val_loss": 6')
-    assert LossLog(run.metrics).latest() == LatestLosses(2000, 1 / 2000, 5.0, 100)
-    assert LossLog(run.metrics).curve() == {0: 11.0, 100: 5.0}
-    losses = [LossLog(run.metrics).val_loss_at(step) for step in (0, 99, 100, 2001, 9000)]
+    assert GrowingLog(run.metrics).latest() == LatestLosses(2000, 1 / 2000, 5.0, 100)
+    assert GrowingLog(run.metrics).curve() == {0: 11.0, 100: 5.0}
+    losses = [GrowingLog(run.metrics).val_loss_at(step) for step in (0, 99, 100, 2001, 9000)]
     assert losses == [11.0, None, 5.0, None, None]
 
 
 def test_a_curve_follows_a_log_that_grows_and_is_cut_back(tmp_path):
     [run] = listed(tmp_path, [BASELINE])
-    followed = LossLog(run.metrics)
+    followed = GrowingLog(run.metrics)
     for curve in ({10: 5.0}, {10: 5.0, 20: 4.0}, {10: 5.0}, {10: 5.0, 20: 4.5}, {10: 5.5, 20: 4.5, 30: 4.0}):
         log(run, curve)
         assert followed.curve() == {0: 11.0, **curve}
@@ -149,7 +149,7 @@ def test_watch_follows_a_run_until_it_ends_and_rarely_asks_slurm(tmp_path, monke
         curve[max(curve) + 100] = min(curve.values()) - 1
         log(run, curve)
         if len(curve) == 8:
-            run.write_result({"status": "diverged", "step": 800, "cause": "the loss was nan"})
+            store_result(run, {"status": "diverged", "step": 800, "cause": "the loss was nan"})
 
     monkeypatch.setattr(status_command.time, "sleep", train_on)
     ask_squeue = SubmissionLog._ask
@@ -176,7 +176,7 @@ def test_watch_waits_for_the_runs_that_follow_a_sweep_and_ends_quietly_at_ctrl_c
     output = Output(tmp_path)
     sweep = replace(tiny_run(), tuning=True, tuned="optim.muon_lr=0.02")
     output.add([sweep])
-    output.run(sweep).write_result(DONE)
+    store_result(output.run(sweep), DONE)
 
     def plan_next_round_then_press_ctrl_c(_):
         if len(output.planned_runs()) > 1:

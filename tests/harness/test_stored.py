@@ -12,7 +12,7 @@ from harness.runs.output import Output
 from harness.spec import ADDED_SETTINGS, DataSettings, RunSpec
 from harness.training.weights import load_model
 from tests.harness.store_sample import PAUSED_STEP, SAMPLES
-from tests.tiny import tiny_run
+from tests.tiny import result_of, tiny_run
 
 
 @pytest.fixture(params=[1])
@@ -40,7 +40,7 @@ def test_the_weights_give_the_stored_loss_on_the_stored_tokens(sample):
     assert files.digest == run.data_digest()
     blocks = torch.from_numpy(run_blocks(files, run.spec).astype("int64"))
     loss = load_model(run.path, "final")(blocks[:, :-1], blocks[:, 1:]) / blocks[:, 1:].numel()
-    assert loss.item() == pytest.approx(run.result()["final_val_loss"], abs=1e-5)
+    assert loss.item() == pytest.approx(result_of(run)["final_val_loss"], abs=1e-5)
 
 
 def test_an_added_setting_is_stored_and_hashed_only_away_from_its_default(monkeypatch):

@@ -19,7 +19,7 @@ from harness.training.trainer import Trainer
 from harness.training.weights import load_model
 from slurm.job import Job, NodeFault
 from slurm.locks import PATIENCE_SECONDS, locked
-from tests.tiny import interrupted, losses, tiny_run, train_in_process
+from tests.tiny import interrupted, log_of, losses, result_of, tiny_run, train_in_process
 
 # Teleports on steps 3, 6, 9 and 12, and a total radius that the later ones run into.
 TELEPORTING = {
@@ -57,7 +57,7 @@ def test_a_resumed_run_is_the_undisturbed_one_bit_for_bit(changes, tmp_path):
     ]
     train_in_process(tmp_path / "b", planned)
     assert losses(run) == losses(undisturbed)
-    assert run.result() | {"seconds": 0} == undisturbed.result() | {"seconds": 0}
+    assert result_of(run) | {"seconds": 0} == result_of(undisturbed) | {"seconds": 0}
     assert same_weights(run, undisturbed)
     assert [(a.from_step, a.step) for a in run.attempts()] == [(0, 1), (1, 5), (5, 8), (8, 12)]
     assert sorted(path.name for path in run.checkpoints.iterdir()) == [
@@ -70,17 +70,17 @@ def test_rules_and_micro_batches_share_one_batch_digest(trained, tmp_path):
     whole = trained(tmp_path / "a", **TELEPORTING)
     ragged = trained(tmp_path / "b", **TELEPORTING, **{"exec.micro_batch_size": 3})
     other_rule, other_seed = trained(tmp_path / "a"), trained(tmp_path / "a", seed=1)
-    digests = [run.result()["batch_digest"] for run in (whole, ragged, other_rule, other_seed)]
+    digests = [result_of(run)["batch_digest"] for run in (whole, ragged, other_rule, other_seed)]
     assert digests[0] == digests[1] == digests[2] != digests[3]
     for key in ("train_loss", "grad_norm"):
-        ours, theirs = ([line[key] for line in run.metric_lines()[1:]] for run in (whole, ragged))
+        ours, theirs = ([line[key] for line in log_of(run)[1:]] for run in (whole, ragged))
         assert ours == pytest.approx(theirs, abs=1e-4)
-    assert [line["step"] for line in whole.metric_lines() if "teleport" in line] == [3, 6, 9, 12]
+    assert [line["step"] for line in log_of(whole) if "teleport" in line] == [3, 6, 9, 12]
 
 
 def test_the_best_weights_are_those_of_the_best_validation(trained, tmp_path):
     run = trained(tmp_path, **{"optim.adamw_lr": 0.3, "schedule.warmup": 1, "eval.every": 1})
-    result, curve = run.result(), {line["step"]: line["val_loss"] for line in run.metric_lines()[1:]}
+    result, curve = result_of(run), {line["step"]: line["val_loss"] for line in log_of(run)[1:]}
     assert result["best_step"] == min(curve, key=curve.get) < 12
     assert (result["best_val_loss"], result["final_val_loss"]) == (curve[result["best_step"]], curve[12])
     assert not torch.equal(load_model(run.path, "best").head, load_model(run.path, "final").head)
@@ -184,7 +184,7 @@ def test_a_run_that_diverged_by_a_fault_can_be_resumed(trained, tmp_path, monkey
     run = interrupted(tmp_path / "out", tiny_run(), 5)
     with monkeypatch.context() as faulty:
         faulty.setattr(Trainer, "validate", lambda self, blocks: float("nan"))
-        assert trained(tmp_path / "out").result()["cause"] == "val_loss was nan at step 8"
+        assert result_of(trained(tmp_path / "out"))["cause"] == "val_loss was nan at step 8"
     (run.path / "result.json").unlink()
     assert losses(trained(tmp_path / "out")) == losses(trained(tmp_path / "undisturbed"))
     assert run.attempts()[-1].from_step == 5
@@ -195,9 +195,9 @@ def test_a_held_run_is_left_to_its_holder(tmp_path, monkeypatch):
     run = Output(tmp_path).run(tiny_run())
     with locked(run.lock):
         train_in_process(tmp_path, tiny_run())
-        assert run.held
+        assert run.is_held()
     assert not run.attempts()
-    assert not run.held
+    assert not run.is_held()
 
 
 def test_a_signal_only_sets_a_flag():
@@ -229,14 +229,14 @@ def test_weights_and_biases_continues_one_run_across_a_restart(tmp_path, monkeyp
     logs = list(run.path.glob("wandb/offline-run-*/run-*.wandb"))
     assert len({log.name for log in logs}) == 1
     logged = b"".join(log.read_bytes() for log in logs)
-    assert all(repr(run.metric_lines()[step]["train_loss"]).encode() in logged for step in (1, 5, 6, 12))
+    assert all(repr(log_of(run)[step]["train_loss"]).encode() in logged for step in (1, 5, 6, 12))
     assert not any(attempt.notices for attempt in run.attempts())
 
 
 def test_a_failing_tracker_does_not_stop_the_run(trained, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     run = trained(tmp_path, **{"exec.wandb_project": "trial"})
-    assert run.result()["status"] == "done"
+    assert result_of(run)["status"] == "done"
     assert "Weights & Biases stopped" in run.attempts()[-1].notices[0]
 
 
@@ -294,6 +294,6 @@ def test_a_plugins_metric_that_fails_does_not_stop_the_run(trained, tmp_path, mo
 
     monkeypatch.setattr("harness.rules.RuleRegistry", with_metric)
     run = trained(tmp_path)
-    assert run.result()["status"] == "done"
+    assert result_of(run)["status"] == "done"
     [notice] = run.attempts()[-1].notices
     assert "metric failed at step 0" in notice

@@ -153,7 +153,10 @@ def test_the_claims_are_those_of_each_suite_as_it_now_stands(train):
     train(claim("fast wins", GD, POLYAK), name="other.toml", code=1)
     yuriibench("reproduce", "out", code=1)
     train(FAST + FAST_WINS)
-    assert {claim.name for claim in Output(Path("out")).claims()} == {"fast wins (s)", "fast wins (other)"}
+    assert {claim.name for claim in Output(Path("out")).listing().claims()} == {
+        "fast wins (s)",
+        "fast wins (other)",
+    }
     train("", name="other.toml")
     assert list(claims()) == ["fast wins"]
 

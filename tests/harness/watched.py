@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 from harness import cli
-from harness.runs.folder import Attempt
 from harness.runs.output import Output
+from harness.runs.records import Attempt
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
@@ -22,7 +22,7 @@ def command(*words, code=0):
     argv = mock.patch.object(sys, "argv", ["yuriibench", *map(str, words)])
     with argv, redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ended:
         cli.main()
-    assert ended.value.code == code, f"exit {ended.value.code}\n{out.getvalue()}\n{err.getvalue()}"
+    assert code in (None, ended.value.code), f"exit {ended.value.code}\n{out.getvalue()}\n{err.getvalue()}"
     return Finished(ended.value.code, out.getvalue(), err.getvalue())
 
 

@@ -39,7 +39,7 @@ partition = "cancel"
 
 def disturb(output, choose):
     """Returns what it did, or None if no run was training."""
-    attempts = [run.attempts()[-1] for run in output.all_runs() if run.held and run.attempts()]
+    attempts = [run.attempts()[-1] for run in output.all_runs() if run.is_held() and run.attempts()]
     if not (training := [attempt for attempt in attempts if attempt.outcome is None and attempt.step]):
         return None
     victim = choose(training)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.slurm.conftest import Trial, slurm
-from tests.tiny import losses, tiny_run, train_in_process
+from tests.tiny import log_of, losses, result_of, tiny_run, train_in_process
 
 pytestmark = pytest.mark.slurm
 
@@ -15,8 +15,8 @@ def single(tmp_path_factory):
 
 
 def assert_agrees(run, single):
-    assert run.result()["batch_digest"] == single.result()["batch_digest"]
-    for ours, theirs in zip(run.metric_lines(), single.metric_lines(), strict=True):
+    assert result_of(run)["batch_digest"] == result_of(single)["batch_digest"]
+    for ours, theirs in zip(log_of(run), log_of(single), strict=True):
         assert ("teleport" in ours) == ("teleport" in theirs)
         for key in {"train_loss", "val_loss", "grad_norm"} & set(theirs):
             assert ours[key] == pytest.approx(theirs[key], abs=1e-4)

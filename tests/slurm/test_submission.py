@@ -114,7 +114,7 @@ def test_what_the_cluster_cannot_give_is_refused_before_anything_is_queued(keys,
 def test_jobs_keep_the_gpus_and_cpus_that_slurm_gave_them(trial):
     trial.pace.touch()
     trial.cli(*trial.command("--no-wait", "--seeds", "2", steps=600, gpus=1, cpus=2))
-    until(lambda: all(run.held for run in trial.output.all_runs()))
+    until(lambda: all(run.is_held() for run in trial.output.all_runs()))
     envs = [psutil.Process(until(run.attempts)[-1].pid).environ() for run in trial.output.all_runs()]
     assert len({(env["SLURMD_NODENAME"], env["CUDA_VISIBLE_DEVICES"]) for env in envs}) == 2
     assert {env["SLURM_CPUS_PER_TASK"] for env in envs} == {"2"}

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.slurm.conftest import Trial, preempt, slurm
-from tests.tiny import losses, tiny_run, train_in_process
+from tests.tiny import log_of, losses, tiny_run, train_in_process
 from tests.waiting import last_attempt, until
 
 pytestmark = pytest.mark.slurm
@@ -34,7 +34,7 @@ def finish(trial):
     trial.pace.unlink()
     trial.drained()
     assert [run["status"] for run in trial.statuses()] == ["done"], trial.log()
-    assert [line["step"] for line in trial.run.metric_lines()] == list(range(STEPS + 1))
+    assert [line["step"] for line in log_of(trial.run)] == list(range(STEPS + 1))
     return losses(trial.run)
 
 

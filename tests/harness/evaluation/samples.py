@@ -11,7 +11,7 @@ from harness.rules import RuleRegistry
 from harness.runs.folder import RunFolder
 from harness.training.weights import build_model, model_weights, write_tensors
 from slurm.job import Job
-from tests.tiny import DONE, tiny_run
+from tests.tiny import DONE, store_result, tiny_run
 
 CPU = torch.device("cpu")
 WORDS = ("rain", "a stone", "the moon", "warm air", "salt", "two magnets", "ice")
@@ -69,7 +69,7 @@ def untrained_run(folder, **settings):
     weights = model_weights(build_model(spec, RuleRegistry()))
     moved = {name: w + 0.3 * torch.randn(w.shape, generator=stream) for name, w in weights.items()}
     write_tensors(run.weights("best"), moved, {})
-    run.write_result(DONE)
+    store_result(run, DONE)
     return run
 
 

@@ -11,11 +11,12 @@ from harness.errors import InputError
 from harness.evaluation.sampling import as_text, continuation, draw
 from harness.training.weights import load_model
 from tests.harness.evaluation.samples import counting_model, write_rows
+from tests.tiny import result_of
 
 
 @pytest.mark.parametrize("which", ["best", "final"])
 def test_a_runs_loss_is_the_one_that_training_measured(run, evaluate, which):
-    logged = run.result()[f"{which}_val_loss"]
+    logged = result_of(run)[f"{which}_val_loss"]
     assert evaluate(run.path, "loss", weights=which)["loss"] == pytest.approx(logged, abs=1e-5)
 
 

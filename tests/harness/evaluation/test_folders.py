@@ -19,7 +19,7 @@ from harness.runs.output import Output
 from harness.runs.scores import checked_score, loss_file, score_columns, score_file, write_score
 from harness.suites.selection import DataPaths
 from tests.harness.evaluation.samples import write_rows
-from tests.tiny import interrupted, tiny_run, train_in_process
+from tests.tiny import interrupted, log_of, result_of, tiny_run, train_in_process
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +119,7 @@ def test_the_latest_weights_are_read_without_changing_the_run(output, text, eval
     result = evaluate(paused.path, "loss", weights="latest")
     assert (result["step"], result["loss"]) == (
         4,
-        pytest.approx(paused.metric_lines()[4]["val_loss"], abs=1e-5),
+        pytest.approx(log_of(paused)[4]["val_loss"], abs=1e-5),
     )
     whole = evaluate(output.path, "loss", data={"news": text}, weights="latest")
     assert ([run["step"] for run in whole["runs"]], whole["stored"]) == ([12, 12, 4], False)
@@ -145,7 +145,7 @@ def sequences(run, step, capsys):
 def test_batch_gives_the_tokens_that_the_run_trained_on(run, capsys):
     steps = [sequences(run, step, capsys) for step in range(1, 13)]
     batches = (np.array([sequence["tokens"] for sequence in step]) for step in steps)
-    assert reduce(extend_digest, batches, "") == run.result()["batch_digest"]
+    assert reduce(extend_digest, batches, "") == result_of(run)["batch_digest"]
     assert steps[0][0]["text"] == bytes(steps[0][0]["tokens"]).decode()
     for step in (0, 13):
         with pytest.raises(InputError, match="from 1 to 12"):

@@ -19,7 +19,7 @@ from harness.suites.selection import DataPaths
 from slurm.job import Interrupted, Job
 from slurm.locks import PATIENCE_SECONDS, locked
 from tests.harness.evaluation.samples import run_job, task_folders
-from tests.tiny import tiny_run
+from tests.tiny import store_result, tiny_run
 
 pytestmark = pytest.mark.usefixtures("offline")
 SOTU = Downstream(datasets=("sotu",))
@@ -119,7 +119,7 @@ def test_a_bad_path_is_an_error(run, data, tmp_path, name):
 
 def test_other_data_sets_and_diverged_runs_need_nothing(run, offline):
     assert evaluations_for(run, {}, Downstream(datasets=("openwebtext",))) == ([], [])
-    run.write_result({"status": "diverged", "step": 1})
+    store_result(run, {"status": "diverged", "step": 1})
     assert evaluations_for(run, {}) == ([], [])
     assert not offline
 

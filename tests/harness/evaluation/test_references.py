@@ -11,8 +11,8 @@ from harness.errors import InputError
 from harness.evaluation import references
 from harness.evaluation.model import open_reference
 from harness.evaluation.plan import EvalPlan
-from harness.runs.folder import Attempt
 from harness.runs.output import Output
+from harness.runs.records import Attempt
 from harness.runs.scores import reference_rows
 from harness.storage import write_json
 from harness.suites.downstream import REFERENCES, Downstream, Reference

@@ -1,0 +1,168 @@
+"""Checks a run's files against each other and against their checksums. It needs neither torch nor the data.
+
+Whatever reads a log or weights gets them from here, and `verify` runs all of these checks.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from harness.errors import InputError
+from harness.runs.folder import WEIGHTS, RunFolder
+from harness.runs.metrics import Metrics, token_digests
+from harness.runs.records import CHECKSUM_LENGTH, Checksums, Probe, Result
+from harness.storage import Damaged, file_digest
+from harness.terminal import warn
+
+# It raises Damaged at the first thing that is wrong with its files.
+FileCheck = Callable[[], object]
+
+
+class Contradiction(Damaged):
+    """A run's result is not the one that its other files describe."""
+
+
+def checksum(path: Path) -> str:
+    return file_digest(path)[:CHECKSUM_LENGTH]
+
+
+def checkpoint_is_whole(path: Path) -> bool:
+    """A checkpoint is `step-STEP-CHECKSUM.safetensors`, so that one rename publishes it with its checksum."""
+    return path.stem.endswith(f"-{checksum(path)}")
+
+
+def checksums(run: RunFolder) -> dict[str, str]:
+    stored = Checksums.read_or_warn(run.checksums_file, "the run's files cannot be checked against it")
+    return stored.sha256 if stored else {}
+
+
+def write_checksums(run: RunFolder, result: Result, keep: Mapping[str, str] | None = None) -> None:
+    files = [file for file in (run.metrics, *map(run.weights, WEIGHTS)) if file.exists()]
+    sums = keep or {file.name: checksum(file) for file in files}
+    Checksums(sha256={**sums, run.result_file.name: result.checksum()}).write(run.checksums_file)
+
+
+def _has_lost_checksums(run: RunFolder) -> bool:
+    result = run.result()
+    return result is not None and result.has_checksums and not checksums(run)
+
+
+def checked_log(run: RunFolder) -> Metrics:
+    """Raises Damaged if the log cannot be trusted, and Contradiction if the result cannot."""
+    # The log is read last, as it grows before the other files do. On a network disk it can still lag behind them
+    # while the run trains.
+    result = run.result()
+    attempts = [] if result or run.is_held() else run.attempts()
+    last_step = result.step if result else attempts[-1].saved_step if attempts else 0
+    log = Metrics.read(run.metrics)
+    if last_step and not log.has_every_step(last_step):
+        fault = "has lost lines" if run.metrics.exists() else "is missing"
+        raise Damaged(f"{run.metrics} {fault}: restore it from a copy")
+    if result is None:
+        return log
+    sums = checksums(run)
+    if sums.get(run.metrics.name) not in (None, hashlib.sha256(log.content).hexdigest()[:CHECKSUM_LENGTH]):
+        raise Damaged(f"{run.metrics} has changed since the run finished: restore it from a copy")
+    for key, value in (log.summary() if result.status == "done" else {}).items():
+        if (stored := getattr(result, key)) != value:
+            raise Contradiction(f"{run.result_file} has {key} {stored}, but {run.metrics.name} gives {value}")
+    if sums.get(run.result_file.name) not in (None, result.checksum()):
+        raise Contradiction(f"{run.result_file} has changed since the run finished")
+    return log
+
+
+def checked_weights(run: RunFolder, which: str) -> Path:
+    """The file of these weights. Raises Damaged if it should be there and is not, or has changed."""
+    path, expected = run.weights(which), checksums(run).get(run.weights(which).name)
+    remedy = "restore it from a copy, or train the run again in another --out. Its losses still stand"
+    if path.exists():
+        if expected and checksum(path) != expected:
+            raise Damaged(f"{path} is damaged, as its checksum has changed: {remedy}")
+        if _has_lost_checksums(run):
+            warn(f"{run.checksums_file} is missing or damaged, so {path.name} cannot be checked")
+        return path
+    result = run.result()
+    if result is None:
+        reason = "is unfinished (--weights latest reads its newest checkpoint)"
+    elif result.status != "done":
+        reason = "diverged"
+    elif not (reason := run.removed().get(path.name, "")):
+        if result.has_checksums:
+            raise Damaged(f"{path} is missing: {remedy}")
+        raise InputError(f"{path} is missing, and `clean` may have removed it")
+    raise InputError(f"{run.path} has no {which} weights: it {reason}")
+
+
+def checks_of(run: RunFolder) -> list[FileCheck]:
+    whole_run = (_check_spec, _check_log, _check_result, _check_data, _check_checkpoints)
+    return [
+        *(partial(check, run) for check in whole_run),
+        *(partial(_check_weights, run, which) for which in WEIGHTS),
+        partial(Probe.read, run.probe_file),
+    ]
+
+
+def _check_spec(run: RunFolder) -> None:
+    # A listed run whose folder was deleted is simply pending.
+    if run.path.exists() and (found := run.stored_spec().id) != run.path.name:
+        raise Damaged(f"{run.spec_file} has the settings of another run, {found}")
+
+
+def _check_log(run: RunFolder) -> None:
+    log = checked_log(run)
+    if (result := run.result()) and [line["step"] for line in log.lines()] != list(range(result.step + 1)):
+        raise Damaged(f"{run.metrics} does not have each step once, from 0 to {result.step}")
+
+
+def _check_result(run: RunFolder) -> None:
+    if (result := Result.read(run.result_file)) is None:
+        if run.has_lost_result():
+            raise Damaged(f"{run.result_file} is missing: `yuriibench reproduce` rebuilds it")
+        return
+    if result.id != run.path.name:
+        raise Damaged(f"{run.result_file} is that of another run, {result.id}")
+    if result.status == "done" and result.step != run.spec.train.steps:
+        raise Damaged(f"{run.result_file} ends at step {result.step} of {run.spec.train.steps}")
+    if _has_lost_checksums(run):
+        raise Damaged(f"{run.checksums_file} is missing or damaged")
+
+
+def _check_data(run: RunFolder) -> None:
+    records = [*run.stored_attempts(), *filter(None, [run.result(), token_digests(run.metrics)])]
+    if len(distinct := list(dict.fromkeys(filter(None, map(attrgetter("data_digest"), records))))) > 1:
+        files = f"{run.attempts_file}, {run.result_file.name} and {run.metrics.name}"
+        raise Damaged(f"{files} name different token files: {' and '.join(distinct)}")
+
+
+def _check_weights(run: RunFolder, which: str) -> None:
+    if not run.finished:
+        return
+    try:
+        path = checked_weights(run, which)
+    except Damaged:
+        raise
+    except InputError:  # The run diverged, or its weights were removed on purpose.
+        return
+    try:
+        # Even without a checksum, opening the file shows whether it was cut short.
+        with safe_open(path, "numpy"):
+            pass
+    except SafetensorError as error:
+        raise Damaged(f"{path} is damaged ({error})") from None
+
+
+def _check_checkpoints(run: RunFolder) -> None:
+    if run.is_held():  # Training replaces them while we would read them.
+        return
+    found, attempts = run.newest_checkpoints(), run.attempts()
+    for checkpoint in found:
+        if not checkpoint_is_whole(checkpoint):
+            raise Damaged(f"{checkpoint} is damaged, as its checksum has changed")
+    if attempts and attempts[-1].saved_step and not (run.finished or run.has_all_steps()):
+        newest = f"step-{attempts[-1].saved_step:09}"
+        if not any(name.startswith(newest) for name in (*(path.name for path in found), *run.removed())):
+            raise Damaged(f"{run.checkpoints / newest}-*.safetensors is missing")
