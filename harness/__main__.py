@@ -1,6 +1,8 @@
 """The entry point. `python -m harness` is the same as `yuriibench`, and needs no installation."""
 
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 INTERRUPTED = 130  # Shells report a command that Ctrl-C ended with this code.
 
@@ -8,6 +10,7 @@ INTERRUPTED = 130  # Shells report a command that Ctrl-C ended with this code.
 def main() -> None:
     """The command line is imported late, so that a Ctrl-C during that import prints no traceback either."""
     try:
+        _refuse_shadowed_packages()
         from slurm.secrets import RedactingStream
 
         # The hub's client, for one, logs a mirror's address with its password.
@@ -20,6 +23,16 @@ def main() -> None:
             raise
         print("\nInterrupted.", file=sys.stderr)
         sys.exit(INTERRUPTED)
+
+
+def _refuse_shadowed_packages() -> None:
+    """Our packages have common names, so a user's own module may come before one of them on the import path."""
+    for name in ("baselines", "paper_tables", "slurm"):
+        origin = getattr(find_spec(name), "origin", None)
+        if origin and Path(origin).resolve().parent != Path(__file__).resolve().parents[1] / name:
+            remedy = "rename it, or take its folder off PYTHONPATH and run the command elsewhere"
+            print(f"error: {origin} hides yuriibench's own package `{name}`: {remedy}", file=sys.stderr)
+            sys.exit(2)
 
 
 def _comes_from_ctrl_c(error: BaseException | None) -> bool:

@@ -27,7 +27,7 @@ def test_the_contracts_catch_imports_inside_functions(tmp_path):
     for package in PACKAGES:
         shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
     forbidden = {
-        "harness.jobs": "harness.commands.report",
+        "harness.jobs": "harness.cli.results",
         "slurm.job": "baselines.settings",
         "paper_tables.report.style": "paper_tables.report.figures",
     }
@@ -37,7 +37,7 @@ def test_the_contracts_catch_imports_inside_functions(tmp_path):
     done = lint_imports(tmp_path)
     assert done.returncode == 1
     assert "3 broken" in done.stdout
-    assert "harness.jobs -> harness.commands.report" in done.stdout
+    assert "harness.jobs -> harness.cli.results" in done.stdout
 
 
 def modules_after(code):

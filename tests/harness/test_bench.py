@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness.bench import contenders, steps, timing
-from harness.commands.bench import bench
+from harness.cli.bench import bench
 
 
 def test_a_saved_benchmark_sets_plans_hours(cli, tmp_path, monkeypatch, capsys):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.commands.prepare import prepare
+from harness.cli.plan import prepare
 from harness.data.corpus import Corpus
 from harness.data.documents import MANY_FILES
 from harness.data.preparation import is_held_out

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.commands.report import report
+from harness.cli.results import report
 from harness.cost import Cost, runs_within
 from harness.errors import InputError
 from harness.launch.local import LocalMachine

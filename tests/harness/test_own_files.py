@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from harness.commands import cancel
+from harness.cli import folders
 from harness.runs.output import Output
 from harness.runs.records import Attempt
 from harness.runs.scores import loss_file, reference_file, score_columns, write_score
@@ -146,7 +146,7 @@ class Hanging(Nesterov):
 
 
 def test_cancel_ends_a_hung_run_and_its_command(tmp_path, monkeypatch):
-    monkeypatch.setattr(cancel, "SAVE_SECONDS", 0.5)
+    monkeypatch.setattr(folders, "SAVE_SECONDS", 0.5)
     (tmp_path / "hanging.py").write_text(HANGING)
     out = tmp_path / "out"
     options = [*tiny_options("hanging-euler", "off"), "--plugin", tmp_path / "hanging.py", "--seeds", 2]

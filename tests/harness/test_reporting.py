@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import paper_tables
-from harness.commands.report import report
+from harness.cli.results import report
 from harness.reporting.report import refresh_report
 from harness.reporting.results import collect, judged, runs_in
 from harness.runs.output import Output

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from harness.commands import status as status_command
+from harness.cli import status as status_command
 from harness.launch import progress
 from harness.runs.metrics import GrowingLog, LatestLosses
 from harness.runs.output import Output

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from harness.commands import reproduce
+from harness.cli import reproduce
 from harness.runs.output import Output
 from tests.in_process import yuriibench
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from harness.commands import models
+from harness.cli import models
 from harness.data import hub
 from harness.runs.folder import RunFolder
 from tests.harness.evaluation.samples import task_folders

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness.commands import models
+from harness.cli import models
 from harness.data.tokenizers import Bytes
 from harness.errors import InputError
 from harness.evaluation.sampling import as_text, continuation, draw

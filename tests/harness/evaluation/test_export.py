@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 from baselines.rule_info import BUILT_IN_RULES
-from harness.commands import models
+from harness.cli import models
 from harness.data.tokenizers import load_tokenizer
 from harness.errors import InputError
 from harness.training.weights import load_model

@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from harness.commands import eval_folder, models
-from harness.commands.batch import batch
+from harness.cli import models
+from harness.cli.folders import batch
 from harness.data.batches import extend_digest
 from harness.data.tokens import cached_tokens, first_different_batch
 from harness.errors import InputError
@@ -60,7 +60,7 @@ def test_a_folder_is_scored_as_its_runs_are_and_only_once(output, text, evaluate
     shorter = evaluate(output.path, "loss", data={"news": text}, limit=1)
     assert score_columns(finished[0])["loss_on_news"] == shorter["runs"][0]["loss"] != alone[0]
     assert score_columns(finished[0])["digest_on_news"] != table["digest_on_news"][0]
-    monkeypatch.setattr(eval_folder, "open_run", None)
+    monkeypatch.setattr(models, "open_run", None)
     assert evaluate(output.path, "loss", data={"news": text}, limit=1) == shorter
 
 

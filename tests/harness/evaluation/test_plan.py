@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from harness.commands.clean import clean
+from harness.cli.folders import clean
 from harness.errors import InputError
 from harness.evaluation import scoring
 from harness.evaluation.plan import EvalPlan, still_to_download

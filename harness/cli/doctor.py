@@ -8,9 +8,22 @@ from dataclasses import asdict, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
+from typer import Argument
 
 from harness import places
+from harness.cli import FAILED
+from harness.cli.options import (
+    Cluster,
+    Json,
+    OnlyOption,
+    Out,
+    Plugins,
+    Set,
+    grid_of,
+)
 from harness.cost import Speed
 from harness.data.corpus import EMBEDDED, Corpus
 from harness.data.preparation import prepare
@@ -247,9 +260,22 @@ def _remember(target: ClusterProfile | LocalMachine, report: Report, run: Planne
         report.write(f"The result could not be saved for `plan` and `reproduce`: {error}")
 
 
-def doctor(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, as_json: bool) -> int:
+def doctor(
+    suite: Annotated[str | None, Argument(help="[default: published with GPUs, quick without]")] = None,
+    cluster: Cluster = None,
+    out: Out = None,
+    only: OnlyOption = None,
+    settings: Set = None,
+    plugin: Plugins = None,
+    as_json: Json = False,
+) -> None:
+    target = ClusterProfile.load(cluster) if cluster else LocalMachine(jobs=1)
+    if suite is None:
+        has_gpus = target.profile.gpus if isinstance(target, ClusterProfile) else target.gpus
+        suite = "published" if has_gpus else "quick"
+    grid = grid_of(suite, only, settings, None, None, plugin)
     report = Report(say if as_json else partial(print, flush=True))
-    _rehearse(target, grid, out, report)
+    _rehearse(target, grid, out or places.results() / "doctor", report)
     if as_json:
         print_json(report.as_json())
-    return 0 if report.passed else 1
+    raise typer.Exit(0 if report.passed else FAILED)

@@ -1,15 +1,34 @@
-"""`plan`: the runs of a suite, with their cost in hours and disk. It writes and downloads nothing."""
+"""`plan` and `prepare`: what a suite will cost, and the data that it needs. Neither trains anything."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from typer import Option
 
 from harness import places
+from harness.cli.options import (
+    Cluster,
+    Data,
+    JobCount,
+    Json,
+    OnlyOption,
+    Out,
+    Plugins,
+    Reuse,
+    Seeds,
+    Set,
+    SuiteName,
+    grid_of,
+    output_of,
+)
 from harness.cost import Cost, Speed, billed_hours, output_bytes, requeues, runs_covered, validation_share
+from harness.data.corpus import Corpus
+from harness.data.tokens import SPLITS, TokenFiles
 from harness.errors import InputError
-from harness.evaluation.plan import still_to_download
+from harness.evaluation.plan import EvalPlan, still_to_download
 from harness.gpus import GPUS, Gpu, identify
 from harness.launch.inputs import Inputs, TokenCounts
 from harness.launch.local import LocalMachine
@@ -24,7 +43,7 @@ from harness.storage import bytes_under, readable_size
 from harness.suites.downstream import Downstream
 from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun, once_each
-from harness.terminal import count, duration, hours, notice, print_json, print_table
+from harness.terminal import count, duration, harmless, hours, notice, print_json, print_table
 from slurm.profile import Resources
 
 
@@ -265,9 +284,40 @@ def _print_layout(layout: Sequence[dict[str, Any]]) -> None:
 
 
 def plan(
-    grid: Grid, out: Path, pricing: Pricing, others: Sequence[Output], budget: float | None, as_json: bool
+    suite: SuiteName = "quick",
+    out: Out = None,
+    only: OnlyOption = None,
+    settings: Set = None,
+    seeds: Seeds = None,
+    data: Data = None,
+    plugin: Plugins = None,
+    cluster: Cluster = None,
+    jobs: JobCount = None,
+    reuse: Reuse = None,
+    speed: Annotated[Path | None, Option(metavar="FILE", help="Saved output of `bench --json`.")] = None,
+    gpu: Annotated[
+        str | None, Option(metavar="NAME", help="Price this GPU.  [default: the profile's gpu_type, or h100]")
+    ] = None,
+    max_gpu_hours: Annotated[
+        float | None, Option(min=0, metavar="H", help="Say which runs this budget covers.")
+    ] = None,
+    as_json: Json = False,
 ) -> None:
-    output, cluster, downstream = Output(out), pricing.cluster, grid.suite.downstream
+    grid = grid_of(suite, only, settings, seeds, data, plugin)
+    others = [Output.existing(folder) for folder in reuse or ()]
+    pricing = Pricing.from_options(ClusterProfile.load(cluster, jobs) if cluster else None, jobs, speed, gpu)
+    _plan(grid, output_of(out, grid, others), pricing, others, max_gpu_hours, as_json)
+
+
+def _plan(
+    grid: Grid,
+    output: Output,
+    pricing: Pricing,
+    others: Sequence[Output],
+    budget: float | None,
+    as_json: bool,
+) -> None:
+    cluster, downstream = pricing.cluster, grid.suite.downstream
     expansion = grid.expand(output.final_loss)
     if cluster:
         cluster.check(expansion.planned_runs)
@@ -318,3 +368,47 @@ def plan(
     _print_storage(storage, downloads)
     if layout:
         _print_layout(layout)
+
+
+def _describe(corpus: Corpus) -> None:
+    files = TokenFiles(corpus.folder)
+    files.verify()
+    counts = f"{files.count('train'):,} training and {files.count('validation'):,} validation tokens"
+    print(harmless(f"{corpus.name}: {counts}, digest {files.digest}, in {corpus.folder}"))
+    if files.overlap:
+        print(f"{corpus.name}: {files.overlap}")
+    names, documents = files.manifest.get("files", {}), files.documents()
+    if "validation" not in files.manifest["rows"]:
+        names["validation"] = (
+            f"{100 * corpus.data_settings.validation_share:g}% held out of the training files"
+        )
+    rows = [
+        (split, f"{documents[split]:,}", f"{files.count(split):,}", names.get(split, "")) for split in SPLITS
+    ]
+    print_table(("Split", "Documents", "Tokens", "Files"), rows)
+
+
+def prepare(
+    suite: SuiteName = "quick",
+    out: Out = None,
+    only: OnlyOption = None,
+    settings: Set = None,
+    data: Data = None,
+    plugin: Plugins = None,
+    download_only: Annotated[bool, Option("--download-only", help="Leave tokenising to a job.")] = False,
+    jobs: Annotated[int | None, Option(min=1, metavar="N", help="Threads.  [default: all cores]")] = None,
+) -> None:
+    grid = grid_of(suite, only, settings, None, data, plugin)
+    output = output_of(out, grid)
+    planned_runs = grid.expand().planned_runs
+    inputs = Inputs(grid.data, output, shown_files=None)
+    if download_only:
+        inputs.fetch(planned_runs)
+    else:
+        inputs.prepare(planned_runs, jobs)
+        inputs.check(planned_runs, output)
+    notice(EvalPlan.fetch(grid.suite.downstream, grid.data, output, planned_runs).notices)
+    for corpus in (corpus for corpus in inputs.distinct(planned_runs) if corpus.ready):
+        _describe(corpus)
+    if download_only:
+        print(f"The downloads are in {places.cache()}")

@@ -5,11 +5,14 @@ import math
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Argument, Option
 
 from harness import places
-from harness.commands.eval_folder import FolderEvaluation
+from harness.cli.options import Data, Json, Plugins, RunPath, WhichWeights
 from harness.data.addresses import HubPath, Source
 from harness.data.files import uncompressed_name
 from harness.data.tokenizers import fetch_gpt2
@@ -17,17 +20,102 @@ from harness.data.tokens import required_tokens
 from harness.errors import InputError, unknown
 from harness.evaluation.evaluator import store_reference_loss
 from harness.evaluation.export import export_run
-from harness.evaluation.measures import Accuracy, Loss, MeanWithProgress, Measure
+from harness.evaluation.measures import Accuracy, Loss, MeanWithProgress, Measure, Score
 from harness.evaluation.model import LanguageModel, best_device, open_named, open_run
 from harness.evaluation.sampling import as_text, continuation
 from harness.evaluation.tasks import FewShotTask, TaskFiles
 from harness.runs.folder import WEIGHTS, RunFolder
 from harness.runs.output import Output
-from harness.runs.scores import first_started, reference_groups
+from harness.runs.scores import first_started, reference_groups, trained_successfully
 from harness.storage import read_json
 from harness.suites.downstream import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES
-from harness.suites.selection import DataPaths
-from harness.terminal import harmless, notice, print_json, say
+from harness.suites.planned import PlannedRun, once_each
+from harness.suites.selection import DataPaths, parse_data
+from harness.terminal import harmless, notice, print_json, print_table, say
+
+
+@dataclass(frozen=True)
+class FolderEvaluation:
+    output: Output
+    measure: Measure
+    weights: str
+    plugins: Sequence[Path]
+
+    @property
+    def stores(self) -> bool:
+        """The report has the scores of the best weights, and already has the validation loss."""
+        return self.weights == "best" and not (isinstance(self.measure, Loss) and self.measure.source is None)
+
+    def _why_skipped(self, run: RunFolder) -> str | None:
+        if not trained_successfully(run):
+            if run.finished:
+                return "it diverged"
+            return None if self.weights == "latest" and run.newest_checkpoints() else "it is unfinished"
+        was_removed = run.weights("best" if self.weights == "best" else "final").name in run.removed()
+        return "its weights were removed" if was_removed else None
+
+    def _score(self, run: RunFolder) -> Score:
+        model = open_run(run.path, self.weights, self.plugins, best_device())
+        score = self.measure.score(model, run)
+        if self.stores:
+            self.measure.store(run, score)
+        return score | ({"step": model.step} if self.weights == "latest" else {})
+
+    def run(self, header: dict[str, Any], as_json: bool) -> None:
+        """One run that cannot be scored does not stop the others, but the command then ends with its error."""
+        if self.stores:
+            self.output.refuse_links_out("runs", "report", "report.lock", "report.lock.posix")
+        planned_runs = once_each(planned for planned in self.output.planned_runs() if not planned.tuning)
+        scored: list[tuple[PlannedRun, Score]] = []
+        skipped, failed = {}, {}
+        for number, planned in enumerate(planned_runs, 1):
+            run = self.output.run(planned)
+            if self.stores and trained_successfully(run) and (stored := self.measure.stored(run)):
+                scored.append((planned, stored))
+            elif reason := self._why_skipped(run):
+                skipped[planned.id] = reason
+            else:
+                say(f"Scoring {planned.title} ({number} of {len(planned_runs)})")
+                try:
+                    scored.append((planned, self._score(run)))
+                except InputError as error:
+                    failed[planned.id] = str(error)
+        unscored = skipped | failed
+        notice(f"{run_id} is not scored: {reason}" for run_id, reason in unscored.items())
+        if scored:
+            self._show(header, scored, unscored, as_json)
+        if failed:
+            raise InputError(f"{len(failed)} run(s) could not be scored: {next(iter(failed.values()))}")
+        if not scored:
+            raise InputError(f"{self.output.shown} has no run with {self.weights} weights to score")
+
+    def _show(
+        self,
+        header: dict[str, Any],
+        scored: list[tuple[PlannedRun, Score]],
+        unscored: dict[str, str],
+        as_json: bool,
+    ) -> None:
+        if as_json:
+            runs = [{"id": planned.id, **planned.axes(), **score} for planned, score in scored]
+            others = [{"id": run_id, "reason": reason} for run_id, reason in unscored.items()]
+            print_json({**header, "stored": self.stores, "runs": runs, "unscored": others})
+        else:
+            rows = [
+                (
+                    planned.title + (f", step {score['step']:,}" if "step" in score else ""),
+                    self.measure.describe(score),
+                )
+                for planned, score in scored
+            ]
+            print_table(("Run", "Score"), rows)
+        if self.stores:
+            from harness.reporting.report import refresh_report
+
+            say(f"The scores are stored, and {refresh_report(self.output)} compares them seed by seed.")
+        else:
+            say("Nothing is stored. The report takes scores of the best weights, on a task or on other text.")
+
 
 TASKS = ("loss", *BENCHMARKS)
 
@@ -107,22 +195,24 @@ def _losses_for_report(model: LanguageModel, name: str, output: Output) -> Resul
 
 
 def evaluate(
-    model: str,
-    task: str,
-    *,
-    shots: int,
-    limit: int | None,
-    data: Mapping[str, Source],
-    weights: str,
-    plugins: Sequence[Path],
-    out: Path | None,
-    as_json: bool,
-    text_column: str = "text",
+    model: Annotated[str, Argument(help="A run's folder, an output folder, gpt2 or gpt2-medium.")],
+    task: Annotated[str, Option("--task", metavar="TASK", help="loss, hellaswag or arc_easy.")],
+    shots: Annotated[int, Option(min=0, metavar="N", help="Solved examples before each item.")] = 0,
+    limit: Annotated[int | None, Option(min=1, metavar="N", help="Only the first N items or blocks.")] = None,
+    data: Data = None,
+    text_column: Annotated[
+        str, Option(metavar="NAME", help="The column that holds the text to score.")
+    ] = "text",
+    weights: WhichWeights = "best",
+    plugin: Plugins = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Score GPT-2 for this folder's report.")] = None,
+    as_json: Json = False,
 ) -> None:
-    _check_options(model, task, shots, limit, data, out)
+    sources, plugins = parse_data(data or ()), plugin or ()
+    _check_options(model, task, shots, limit, sources, out)
     if weights not in (*WEIGHTS, "latest"):
         raise unknown("weights", weights, (*WEIGHTS, "latest"), "--weights")
-    paths = DataPaths.parse(data)
+    paths = DataPaths.parse(sources)
     if paths.gpt2:
         fetch_gpt2(paths.gpt2)
     measure = _measure(task, shots, limit, paths, text_column)
@@ -149,31 +239,35 @@ def evaluate(
 
 
 def sample(
-    run: Path,
-    *,
-    prompt: str,
-    tokens: int,
-    temperature: float,
-    top_k: int | None,
-    seed: int,
-    weights: str,
-    plugins: Sequence[Path],
+    run: RunPath,
+    prompt: Annotated[str, Option(help="Text to continue.")] = "",
+    tokens: Annotated[int, Option(min=1, help="How many to generate.")] = 200,
+    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int | None, Option(min=1, help="Draw from the K likeliest only.")] = None,
+    seed: int = 0,
+    weights: WhichWeights = "best",
+    plugin: Plugins = None,
 ) -> None:
     if not 0 <= temperature < math.inf:
         raise InputError(f"--temperature must be a number from 0 up, not {temperature}")
     if prompt != prompt.encode(errors="replace").decode():
         raise InputError("--prompt is not UTF-8: check the terminal's encoding")
-    model = open_run(run, weights, plugins, best_device())
+    model = open_run(run, weights, plugin or (), best_device())
     _tell_step(weights, model.step)
     drawn = list(itertools.islice(continuation(model, prompt, temperature, top_k, seed), tokens))
     text = prompt + as_text(model.tokenizer, drawn)
     print(harmless(text) if sys.stdout.isatty() else text)
 
 
-def export(run: Path, *, out: Path | None, weights: str, plugins: Sequence[Path]) -> None:
+def export(
+    run: RunPath,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Where to write.")] = None,
+    weights: WhichWeights = "best",
+    plugin: Plugins = None,
+) -> None:
     source = RunFolder(run)
     folder = out or places.results() / "exports" / f"{source.spec.id}-{weights}"
-    loadable = export_run(source, folder, weights, plugins)
+    loadable = export_run(source, folder, weights, plugin or ())
     _tell_step(weights, read_json(folder / "export.json")["step"])
     print(f"Wrote the {weights} weights to {folder / 'weights.safetensors'}")
     if loadable:

@@ -7,8 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from typer import Option
+
+from harness.cli.options import Baseline, Folder, Json
 from harness.cost import Speed
 from harness.errors import InputError
 from harness.reporting.watching import Losses, LossMonitor, arm_of
@@ -47,11 +50,17 @@ class _Row:
 
 
 def status(
-    path: Path, as_json: bool, watch: bool = False, against: Path | None = None, baseline: str | None = None
+    out: Folder,
+    watch: Annotated[bool, Option("--watch", help="Keep it up to date until the runs end.")] = False,
+    against: Annotated[
+        Path | None, Option(metavar="OUT", help="Warn of curves that stray from this folder's.")
+    ] = None,
+    baseline: Baseline = None,
+    as_json: Json = False,
 ) -> None:
     if watch and as_json:
         raise InputError("--watch does not go with --json: a script can call `status --json` again instead")
-    output = Output.existing(path)
+    output = Output.existing(out)
     monitor = LossMonitor(output, baseline, Output.existing(against) if against else None)
     if baseline is not None:
         require_arm(baseline, [planned.axes() for planned in monitor.planned_runs])

@@ -2,8 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import Annotated, Any
 
+from typer import Option
+
+from harness.cli.options import (
+    Json,
+)
 from harness.errors import InputError, unknown
 from harness.storage import FORMAT, readable_size
 from harness.terminal import count, print_json, print_table, say
@@ -74,13 +79,19 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield f"yuriibench {command}", f"{seconds:.2f} s"
 
 
-def bench(only: Sequence[str], rounds: int, as_json: bool) -> None:
-    parts = [part for listed in only for part in listed.split(",")] or PARTS
+def bench(
+    only: Annotated[
+        list[str] | None, Option(metavar="PART", help="steps, memory, teleport, tokens or startup.")
+    ] = None,
+    repeats: Annotated[int, Option(min=1, metavar="N", help="Timed steps of the slowest contender.")] = 9,
+    as_json: Json = False,
+) -> None:
+    parts = [part for listed in only or () for part in listed.split(",")] or PARTS
     for part in set(parts) - set(PARTS):
         raise unknown("part", part, PARTS, "--only")
     if {"steps", "memory"} & set(parts) and not find_spec("transformers"):
         raise InputError("the peers are built on `transformers`: pip install transformers")
-    found = _measure(parts, rounds)
+    found = _measure(parts, repeats)
     if as_json:
         print_json(found)
     else:

@@ -2,9 +2,31 @@
 
 import shlex
 import signal
+from typing import Annotated
 
-from harness.commands.status import explain_trouble
-from harness.commands.verdicts import FAILED, UNFINISHED, show_verdicts
+import typer
+from typer import Option
+
+from harness.cli import FAILED, UNFINISHED
+from harness.cli.options import (
+    Cluster,
+    Data,
+    JobCount,
+    OnlyOption,
+    Out,
+    Plugins,
+    Reuse,
+    Seeds,
+    Set,
+    SuiteName,
+    grid_of,
+    output_of,
+)
+from harness.cli.results import show_verdicts
+from harness.cli.status import explain_trouble
+from harness.errors import InputError
+from harness.launch.local import LocalMachine
+from harness.launch.profile import ClusterProfile
 from harness.launch.rounds import Launch
 from harness.reporting.report import refresh_report
 from harness.runs.as_suite import require_safe_to_train, source_folder
@@ -13,20 +35,44 @@ from harness.runs.status import FINISHED, statuses
 from harness.terminal import hours, notice, say
 
 
-def reproduce(launch: Launch, wait: bool) -> int:
-    """Returns the exit code."""
+def reproduce(
+    suite: SuiteName = "quick",
+    out: Out = None,
+    only: OnlyOption = None,
+    settings: Set = None,
+    seeds: Seeds = None,
+    data: Data = None,
+    plugin: Plugins = None,
+    cluster: Cluster = None,
+    no_wait: Annotated[bool, Option("--no-wait", help="Return once the jobs are queued.")] = False,
+    jobs: JobCount = None,
+    reuse: Reuse = None,
+    max_gpu_hours: Annotated[
+        float | None, Option(min=0, metavar="H", help="Stop, resumably, once the folder has cost this much.")
+    ] = None,
+    retrain: Annotated[
+        bool,
+        Option("--retrain", help="Train again the runs that the installed code would compute differently."),
+    ] = False,
+) -> None:
+    grid = grid_of(suite, only, settings, seeds, data, plugin)
+    if no_wait and not cluster:
+        raise InputError("--no-wait goes with --cluster: local runs end when this command does")
+    target = ClusterProfile.load(cluster, jobs) if cluster else LocalMachine(jobs)
+    others = [Output.existing(folder) for folder in reuse or ()]
+    launch = Launch(grid, output_of(out, grid, others), target, others, max_gpu_hours, retrain)
     # A shell script starts its background jobs with SIGINT ignored, so set that handler too.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
         require_safe_to_train(launch.grid, launch.output)
-        if not wait:
-            return _queue(launch)
+        if no_wait:
+            raise typer.Exit(_queue(launch))
         launch.run()
-        return _conclude(launch)
+        raise typer.Exit(_conclude(launch))
     except KeyboardInterrupt:
         say(f"\n{launch.target.after_ctrl_c(launch.output)}")
-        return UNFINISHED
+        raise typer.Exit(UNFINISHED) from None
 
 
 def _queue(launch: Launch) -> int:

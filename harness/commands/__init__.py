@@ -1,1 +1,0 @@
-"""What each command does. `harness.cli` only declares their options."""
