@@ -24,7 +24,7 @@ from harness.storage import write_json
 DOCUMENT, ROW_GROUP = 4000, 1000
 FIRST_BATCH = """
 import sys; from pathlib import Path
-from harness.data.batches import TrainingBatches; from harness.data.tokens import TokenFiles
+from harness.data.tokens import TokenFiles, TrainingBatches
 files = TokenFiles(Path(sys.argv[1])); files.verify()
 TrainingBatches(files.tokens("train"), 1024, 480, 0)(29_999)
 """

@@ -13,8 +13,8 @@ from typer import Argument, Option
 
 from harness import places
 from harness.cli.options import Data, Json, Plugins, RunPath, WhichWeights
-from harness.data.addresses import HubPath, Source
 from harness.data.files import uncompressed_name
+from harness.data.sources import HubPath, Source
 from harness.data.tokenizers import fetch_gpt2
 from harness.data.tokens import required_tokens
 from harness.errors import InputError, unknown

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple, Self
 
 from harness import places
 from harness.data import hub
-from harness.data.addresses import HubPath, Source
-from harness.data.documents import estimated_text_bytes, format_of, split_documents
+from harness.data.documents import estimated_text_bytes, format_of, parquet_rows, split_documents
 from harness.data.files import Splits
 from harness.data.hub import HubDataset
-from harness.data.rows import parquet_rows
-from harness.data.sources import DataFiles, absolute, find_files, for_training
+from harness.data.sources import DataFiles, HubPath, Source, absolute, find_files, for_training
 from harness.errors import InputError
 from harness.spec import BYTE_TOKENS, GPT2_TOKENS, DataSettings, token_count
 from harness.storage import bytes_under, digest_of
@@ -110,10 +108,6 @@ class Corpus:
         key = digest_of([identity, data_settings.stored()])
         folder = places.cache() / "tokens" / f"{name}-{data_settings.tokenizer}-{key}"
         return cls(name, data_settings, folder, origin, on_hub, files, splits)
-
-    @property
-    def recipe(self) -> DataSettings:
-        return self.data_settings
 
     @property
     def ready(self) -> bool:

@@ -16,6 +16,7 @@ import webencodings
 
 from harness.errors import InputError
 
+SEPARATOR = "<|endoftext|>"
 # The most characters in one document or one line. This bounds the memory that tokenising takes.
 LONGEST_DOCUMENT = 16_000_000
 # What the decompressors raise on a damaged file.

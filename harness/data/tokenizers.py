@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from harness import places
 from harness.data import hub
+from harness.data.files import SEPARATOR
 from harness.data.hub import GPT2_REPOSITORY
-from harness.data.texts import SEPARATOR
 from harness.errors import InputError
 from harness.spec import token_count
 from harness.storage import copy_file, file_digest

@@ -1,5 +1,9 @@
-"""Token files: `train.bin` and `validation.bin` of little-endian 16-bit tokens, and their manifest."""
+"""Token files and the batches that are cut from them.
 
+A folder holds `train.bin` and `validation.bin`, of little-endian 16-bit tokens, and their manifest.
+"""
+
+import hashlib
 import mmap
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness import places
-from harness.data.batches import TrainingBatches
 from harness.data.tokenizers import Tokens
 from harness.errors import InputError
 from harness.spec import RunSpec, token_count
@@ -21,6 +25,8 @@ SPLITS = ("train", "validation")
 ALWAYS_HASHED_BYTES = 1 << 28
 # A source is refused if more than this share of its validation text is training text too.
 MOST_OVERLAP = 0.1
+Indices = NDArray[np.uint64]
+_FEISTEL_ROUNDS = 6
 
 
 class Overlap(NamedTuple):
@@ -98,7 +104,7 @@ class TokenFiles:
         mapped.madvise(mmap.MADV_RANDOM)  # Read-ahead would fetch far more than each 2 kB block.
         return np.frombuffer(mapped, "<u2")
 
-    def batches(self, spec: RunSpec) -> TrainingBatches:
+    def batches(self, spec: RunSpec) -> "TrainingBatches":
         return TrainingBatches(self.tokens("train"), spec.model.context, spec.train.batch_size, spec.seed)
 
     def verify(self) -> None:
@@ -175,3 +181,79 @@ def first_different_batch(a: RunSpec, a_files: TokenFiles, b: RunSpec, b_files: 
     a_batches, b_batches = a_files.batches(a), b_files.batches(b)
     steps = progress(range(1, min(a.train.steps, b.train.steps) + 1), "comparing batches")
     return next((step for step in steps if not np.array_equal(a_batches(step), b_batches(step))), None)
+
+
+def _key(*parts: int | str) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little")
+
+
+def _mix(x: Indices) -> Indices:
+    """SplitMix64's finaliser."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def permute(indices: Indices, size: int, key: int) -> Indices:
+    """Applies the permutation of range(size) that the key selects, without building the whole permutation.
+
+    A Feistel network permutes a range whose size is a power of four. Results that are too large go through it
+    again until they fit, which is known as cycle walking.
+    """
+    half = np.uint64(((size - 1).bit_length() + 1) // 2)
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = [np.uint64(_key(key, number)) for number in range(_FEISTEL_ROUNDS)]
+    result, outside = indices.copy(), np.ones(len(indices), bool)
+    while outside.any():
+        left, right = result[outside] >> half, result[outside] & mask
+        for round_key in round_keys:
+            left, right = right, left ^ (_mix(right ^ round_key) & mask)
+        result[outside] = (left << half) | right
+        outside = result >= size
+    return result
+
+
+def windows(tokens: Tokens, starts: NDArray[np.int64], context: int) -> Tokens:
+    """Has the shape (len(starts), context + 1), as the targets are the inputs shifted by one token."""
+    return np.take(tokens, starts[:, None] + np.arange(context + 1))
+
+
+class TrainingBatches:
+    """An epoch visits each block once. Later epochs shift the blocks' boundaries and use a new order.
+
+    The order depends only on the file's length, the seed and the position in the run. It uses no library's random
+    generator, because those change between releases. It keeps no state, so a run can resume at any step.
+    """
+
+    def __init__(self, tokens: Tokens, context: int, batch_size: int, seed: int) -> None:
+        self.tokens, self.context, self.batch_size, self.seed = tokens, context, batch_size, seed
+        # One block is left over as room for the shift, so that every epoch has the same length.
+        self.blocks = len(tokens) // context - 1
+
+    def starts(self, step: int) -> NDArray[np.int64]:
+        positions = (step - 1) * self.batch_size + np.arange(self.batch_size, dtype=np.int64)
+        epochs, within = np.divmod(positions, self.blocks)
+        starts = np.empty_like(positions)
+        for epoch in map(int, np.unique(epochs)):
+            shift = _key(self.seed, "shift", epoch) % self.context if epoch else 0
+            order = permute(
+                within[epochs == epoch].astype(np.uint64), self.blocks, _key(self.seed, "order", epoch)
+            )
+            starts[epochs == epoch] = shift + self.context * order.astype(np.int64)
+        return starts
+
+    def __call__(self, step: int) -> Tokens:
+        """The global batch of a step, counted from 1."""
+        return windows(self.tokens, self.starts(step), self.context)
+
+
+def validation_blocks(tokens: Tokens, context: int, wanted_tokens: int) -> Tokens:
+    """Distinct blocks that are spread evenly over the split. They are the same for every seed."""
+    available = (len(tokens) - 1) // context
+    count = min(available, wanted_tokens // context)
+    return windows(tokens, np.arange(count, dtype=np.int64) * available // count * context, context)
+
+
+def extend_digest(digest: str, batch: Tokens) -> str:
+    """Adds a batch to the running digest of the tokens that a run has trained on."""
+    return hashlib.sha256(digest.encode() + batch.astype("<u2").tobytes()).hexdigest()[:16]

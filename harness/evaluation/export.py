@@ -16,7 +16,7 @@ from torch import Tensor
 
 from baselines.model import GPT
 from baselines.positions import WAVELENGTH_BASE
-from harness.data.texts import SEPARATOR
+from harness.data.files import SEPARATOR
 from harness.data.tokenizers import fetch_gpt2
 from harness.errors import InputError
 from harness.runs.folder import RunFolder

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from harness.data.addresses import Source
-from harness.data.batches import extend_digest
+from harness.data.sources import Source
 from harness.data.tokenizers import Tokens, load_tokenizer
-from harness.data.tokens import required_tokens
+from harness.data.tokens import extend_digest, required_tokens
 from harness.evaluation.model import LanguageModel
 from harness.evaluation.scoring import RunningMean, accuracy, mean_loss, run_blocks
 from harness.evaluation.tasks import FewShotTask

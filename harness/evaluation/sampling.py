@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from baselines.seeding import generator
-from harness.data.texts import SEPARATOR
+from harness.data.files import SEPARATOR
 from harness.data.tokenizers import Tokenizer, with_separators
 from harness.evaluation.model import LanguageModel
 

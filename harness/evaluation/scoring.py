@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from baselines.kernels import matmul
-from harness.data.batches import validation_blocks
 from harness.data.tokenizers import Tokens
-from harness.data.tokens import TokenFiles
+from harness.data.tokens import TokenFiles, validation_blocks
 from harness.errors import InputError
 from harness.evaluation.model import LanguageModel
 from harness.evaluation.tasks import FewShotTask, Item

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from harness.data import hub
-from harness.data.documents import format_of, records
-from harness.data.rows import named
+from harness.data.documents import format_of, named, records
 from harness.data.sources import absolute, find_files, require_one_format
 from harness.errors import InputError
 from harness.storage import digest_of

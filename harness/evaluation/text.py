@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from harness.data import hub
-from harness.data.addresses import HubPath, Source
-from harness.data.batches import validation_blocks
 from harness.data.documents import ENDINGS, format_of, split_documents
 from harness.data.preparation import DocumentEncoder
 from harness.data.pretokenised import require_gpt2_tokens
-from harness.data.sources import absolute, find_files
+from harness.data.sources import HubPath, Source, absolute, find_files
 from harness.data.tokenizers import Tokenizer, Tokens, load_tokenizer
+from harness.data.tokens import validation_blocks
 from harness.errors import InputError
 from harness.terminal import notice
 

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from harness import places
 from harness.data import hub
-from harness.data.addresses import HubPath, Source, parse_source
 from harness.data.corpus import READER_VERSION, Corpus
 from harness.data.documents import format_of
-from harness.data.sources import absolute
+from harness.data.sources import HubPath, Source, absolute, parse_source
 from harness.errors import InputError
 from harness.reporting.protocol import departures
 from harness.runs.folder import RunFolder

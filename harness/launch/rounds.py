@@ -280,7 +280,7 @@ class Launch:
         to_tokenise: Sequence[Corpus],
     ) -> int:
         """Copies finished runs in. One whose token files do not exist yet waits, to be checked against them."""
-        missing = {(corpus.name, corpus.recipe) for corpus in to_tokenise}
+        missing = {(corpus.name, corpus.data_settings) for corpus in to_tokenise}
         ready = [
             planned
             for planned in planned_runs

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.data.addresses import HubPath, Source, parse_source
+from harness.data.sources import HubPath, Source, parse_source
 from harness.errors import InputError, validated
 from harness.runs import migrate
 from harness.runs.output import Output

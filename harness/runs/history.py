@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraints
 
-from harness.data.addresses import HubPath
+from harness.data.sources import HubPath
 from harness.runs.records import Record
 from harness.storage import Damaged, digest_of, write_bytes
 from harness.suites.downstream import Downstream

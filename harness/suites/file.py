@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from baselines.settings import Settings
-from harness.data.addresses import Source, parse_source
+from harness.data.sources import Source, parse_source
 from harness.errors import InputError, unknown, validated
 from harness.spec import flatten
 from harness.storage import read_toml

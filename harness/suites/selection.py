@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from harness.data.addresses import HubPath, Source, parse_source
+from harness.data.sources import HubPath, Source, parse_source
 from harness.errors import InputError
 from harness.suites.downstream import BENCHMARKS
 

@@ -10,9 +10,8 @@ from dataclasses import asdict
 from torch import Tensor
 
 from baselines.optimisers import rate_factor
-from harness.data.batches import TrainingBatches, extend_digest, validation_blocks
 from harness.data.tokenizers import Tokens
-from harness.data.tokens import TokenFiles
+from harness.data.tokens import TokenFiles, TrainingBatches, extend_digest, validation_blocks
 from harness.runs.metrics import Line
 from harness.spec import RunSpec
 from harness.training.recorder import Recorder, TrainingState

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from baselines.energies import log_interaction_energy, potential_energy
 from baselines.model import GPT
-from harness.data.batches import validation_blocks
-from harness.data.tokens import SPLITS, TokenFiles
+from harness.data.tokens import SPLITS, TokenFiles, validation_blocks
 from harness.errors import InputError
 from harness.runs.attempt_log import AttemptLog
 from harness.runs.folder import RunFolder

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.data.batches import TrainingBatches, extend_digest, permute, validation_blocks
+from harness.data.tokens import TrainingBatches, extend_digest, permute, validation_blocks
 
 TOKENS = np.arange(1003, dtype=np.uint16)
 

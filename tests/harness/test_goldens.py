@@ -5,7 +5,7 @@ import pytest
 from baselines import rules
 from baselines.rule_info import PAPER_RULES
 from baselines.teleport import Teleporter
-from harness.data.batches import TrainingBatches
+from harness.data.tokens import TrainingBatches
 from tests.tiny import log_of
 
 SETTINGS = {"model.width": 32, "model.context": 32, "train.steps": 30, "eval.every": 10, "eval.tokens": 1024}

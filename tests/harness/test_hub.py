@@ -17,9 +17,9 @@ import pytest
 from huggingface_hub import close_session, constants, hf_api
 
 from harness.data import hub
-from harness.data.addresses import HubPath, parse_source
 from harness.data.corpus import HUB_DATASETS, Corpus
 from harness.data.preparation import prepare
+from harness.data.sources import HubPath, parse_source
 from harness.data.tokenizers import Bytes
 from harness.data.tokens import TokenFiles
 from harness.errors import InputError

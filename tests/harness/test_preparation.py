@@ -188,7 +188,7 @@ def test_the_embedded_corpus_is_tokenised_and_read_without_the_heavy_packages():
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["datasets", "pyarrow", "huggingface_hub", "psutil", "submitit"]))
-from harness.data.batches import TrainingBatches
+from harness.data.tokens import TrainingBatches
 from harness.data.corpus import Corpus
 from harness.data.preparation import prepare
 from harness.spec import DataSettings

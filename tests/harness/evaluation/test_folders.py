@@ -11,8 +11,7 @@ from safetensors.torch import load_file
 
 from harness.cli import models
 from harness.cli.folders import batch
-from harness.data.batches import extend_digest
-from harness.data.tokens import cached_tokens, first_different_batch
+from harness.data.tokens import cached_tokens, extend_digest, first_different_batch
 from harness.errors import InputError
 from harness.reporting.results import collect, runs_in
 from harness.runs.output import Output

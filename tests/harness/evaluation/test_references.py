@@ -5,8 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness.data.batches import validation_blocks
-from harness.data.tokens import SPLITS, TokenFiles, describe_split
+from harness.data.tokens import SPLITS, TokenFiles, describe_split, validation_blocks
 from harness.errors import InputError
 from harness.evaluation import references
 from harness.evaluation.model import open_reference
