@@ -80,7 +80,7 @@ class Teleporter:
             moves = [
                 move @ choice.permutation() for move, choice in zip(moves, choices.values(), strict=True)
             ]
-        if moves := _from_first_rank(moves):
+        if moves := _broadcast_rank(moves):
             self.move(dict(zip(choices, moves, strict=True)))
         return Event(before.item(), self._gradient_norm().item(), bool(moves))
 
@@ -155,7 +155,7 @@ class Teleporter:
             total_move.copy_(state[name])
 
 
-def _from_first_rank(moves: list[Tensor] | None) -> list[Tensor] | None:
+def _broadcast_rank(moves: list[Tensor] | None) -> list[Tensor] | None:
     """Ranks on different processors could round a choice differently, and their weights would then diverge."""
     shared = [moves]
     if dist.is_initialized():

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from baselines.rule_info import flops_per_token
-from harness import places
+from harness import storage
 from harness.errors import InputError
-from harness.gpus import GPUS, Gpu, identify
+from harness.hardware import GPUS, Gpu, identify
 from harness.storage import check_format, digest_of, read_json, write_json
 from harness.suites.downstream import BENCHMARKS
 from harness.suites.planned import PlannedRun
@@ -119,7 +119,7 @@ class DoctorRecord:
 
     @property
     def path(self) -> Path:
-        return places.cache() / "speeds" / f"{self.name}.json"
+        return storage.cache_folder() / "speeds" / f"{self.name}.json"
 
     def _fingerprint(self, planned: PlannedRun) -> str:
         is_compiled = planned.execution.compile is not False

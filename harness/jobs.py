@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from slurm.job import Job
-from slurm.locks import alone
+from slurm.locks import try_lock
 
 if TYPE_CHECKING:
     from harness.data.corpus import Corpus
@@ -39,7 +39,7 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
         # Rank 0 decides whether there is anything to do. With one rank, it finds that out without torch.
         attempt_log = None
         if job.rank == 0:
-            has_lock = stack.enter_context(alone(job, run.lock))
+            has_lock = stack.enter_context(try_lock(job, run.lock))
             if has_lock and not run.finished and output.gpu_hours_left(budget) > 0:
                 attempt_log = AttemptLog(run, job, own_snapshot().name, budget)
                 stack.enter_context(attempt_log.recording())
@@ -53,7 +53,7 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
         from harness.training.ranks import joined
 
         with joined(job, asked.device or "cpu") as ranks:
-            if ranks.from_first(attempt_log is not None):
+            if ranks.broadcast(attempt_log is not None):
                 registry = RuleRegistry(plugins_in(own_snapshot()))
                 recognise_plugins(registry, output.path)
                 attempt(job, ranks, run, attempt_log, TokenFiles(Path(tokens)), asked, registry)

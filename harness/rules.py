@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from baselines.rule_info import BUILT_IN_RULES, Footprint, RuleInfo, flops_per_token
-from harness.code_digest import code_digest, own_modules, plugin_digest
 from harness.errors import InputError
+from harness.plugins import code_digest, own_modules, plugin_digest
 from harness.spec import RunSpec
 
 if TYPE_CHECKING:

@@ -176,7 +176,7 @@ class RunSpec(Settings):
         return f"{axes}_{digest_of(self._hashed(), 10)}"
 
     @property
-    def recipe(self) -> str:
+    def arm_digest(self) -> str:
         """A digest that is the same for runs that differ only in their seed."""
         return digest_of(self._hashed() | {"seed": None}, 10)
 

@@ -1,4 +1,4 @@
-"""Atomic writes, versioned JSON and digests."""
+"""The default folders, atomic writes, versioned JSON and digests."""
 
 import errno
 import hashlib
@@ -13,6 +13,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from harness.errors import InputError
 from slurm.locks import confirm
@@ -173,3 +175,17 @@ def require_space(path: Path, needed: float, purpose: str) -> None:
             f"{purpose} needs about {readable_size(needed)} in {path}, and {readable_size(free)} is free: "
             "free some space, or set YURIIBENCH_ROOT to a larger disk"
         )
+
+
+def _from_environment(name: str) -> Path | None:
+    return Path(os.environ[name]).expanduser().resolve() if os.environ.get(name) else None
+
+
+def cache_folder() -> Path:
+    root = _from_environment("YURIIBENCH_ROOT")
+    fallback = root / "cache" if root else platformdirs.user_cache_path("yuriibench")
+    return _from_environment("YURIIBENCH_CACHE") or fallback
+
+
+def results_folder() -> Path:
+    return (_from_environment("YURIIBENCH_ROOT") or Path()) / "results"

@@ -21,13 +21,13 @@ _NUMBER = re.compile(r"[-+−–]?[\d.,/e+-]* ?[A-Za-z%]{0,2}")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spells out the characters that a terminal would obey, so that a user's text is only ever shown."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def say(text: str) -> None:
-    print(harmless(redacted(text)), file=sys.stderr, flush=True)
+    print(escape_controls(redacted(text)), file=sys.stderr, flush=True)
 
 
 @cache
@@ -69,7 +69,7 @@ def print_json(content: object) -> None:
 
 def print_lines(lines: Iterable[str]) -> None:
     for line in lines:
-        print(harmless(redacted(line)))
+        print(escape_controls(redacted(line)))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
@@ -78,7 +78,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
 
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     """The table is never cut to the terminal's width, because a cut id or number is worse than a long line."""
-    cells = [[harmless(str(cell)) for cell in row] for row in (header, *rows)]
+    cells = [[escape_controls(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     numeric = [all(_NUMBER.fullmatch(cell) for cell in column[1:]) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])

@@ -167,7 +167,7 @@ def parts_seen_held(lock: Path) -> list[str]:
 
 
 @contextmanager
-def alone(job: Job, lock: Path) -> Iterator[bool]:
+def try_lock(job: Job, lock: Path) -> Iterator[bool]:
     """Holds the lock and yields True, or yields False if another process holds it.
 
     A cluster job raises NodeFault instead of yielding False, so that SLURM starts it again later.

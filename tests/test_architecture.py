@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.code_digest import PACKAGES
+from harness.plugins import PACKAGES
 from tests.tiny import ROOT
 
 

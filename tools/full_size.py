@@ -22,8 +22,8 @@ from harness.runs.output import Output
 from harness.storage import file_digest, readable_size
 from harness.suites.grid import MAIN_PAIR
 from harness.terminal import duration, print_table
-from harness.training.devices import has_fast_bf16, open_device
-from harness.training.memory import linux_bytes
+from harness.training.execution import linux_bytes
+from harness.training.ranks import has_fast_bf16, open_device
 
 BASELINE, NESTEROV = MAIN_PAIR
 SETTINGS = ("train.steps=4", "train.batch_size=2", "eval.tokens=2048", "exec.compile=true")

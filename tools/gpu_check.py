@@ -98,7 +98,7 @@ def main() -> int:
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()!r}: choose from {', '.join(PARTS)}")
 
-    from harness.gpus import visible_gpus
+    from harness.hardware import visible_gpus
     from harness.runs.snapshot import source_digest
     from harness.storage import read_json, write_json
 

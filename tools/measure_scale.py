@@ -19,7 +19,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.code_digest import PACKAGES
+from harness.plugins import PACKAGES
 from harness.runs.folder import RunFolder
 from harness.runs.integrity import write_checksums
 from harness.runs.metrics import Metrics

@@ -17,8 +17,7 @@ from harness.spec import ExecSettings, RunSpec
 from harness.suites.grid import MAIN_PAIR
 from harness.terminal import notice
 from harness.training import execution
-from harness.training.devices import autocast, open_device
-from harness.training.ranks import Ranks
+from harness.training.ranks import Ranks, autocast, open_device
 from harness.training.trainer import Trainer
 from harness.training.weights import build_model
 

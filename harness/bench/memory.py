@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from harness.bench.contenders import ADAMW_PEER, BASELINE, MUON_PEER, best_device, contender
-from harness.training.memory import peak_bytes
+from harness.training.execution import peak_bytes
 
 STEPS = 3
 

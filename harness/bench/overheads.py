@@ -9,11 +9,11 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from harness import places
 from harness.bench.timing import Rounds
 from harness.data.corpus import Corpus, embedded_corpus
 from harness.data.preparation import prepare
 from harness.data.tokenizers import BytePairs, fetch_gpt2
+from harness.hardware import usable_cpus
 from harness.runs.output import Output
 from harness.spec import DataSettings
 from harness.suites.file import load_suite
@@ -29,7 +29,7 @@ def tokenising() -> dict[str, float]:
     texts = [
         corpus[start : start + DOCUMENT_CHARACTERS] for start in range(0, len(corpus), DOCUMENT_CHARACTERS)
     ]
-    cpus, numbers = places.usable_cpus(), count()
+    cpus, numbers = usable_cpus(), count()
     encoding = BytePairs("gpt2", fetch_gpt2()).encoding
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "text.jsonl")

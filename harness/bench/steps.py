@@ -11,11 +11,11 @@ from baselines.teleport import Event
 from harness.bench import contenders
 from harness.bench.contenders import ADAMW_PEER, BASELINE, MUON_PEER, NESTEROV
 from harness.bench.timing import Rounds, seconds
-from harness.gpus import mfu
+from harness.hardware import mfu
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
-from harness.training.devices import hardware
+from harness.training.ranks import hardware
 
 # The narrow shape's steps are short, so it takes more of them to steady a median.
 _MORE_ROUNDS = {"narrow vocabulary": 8}

@@ -20,7 +20,7 @@ def _measure(parts: Sequence[str], rounds: int) -> dict[str, Any]:
     import torch
 
     from harness.bench import contenders, memory, overheads, steps
-    from harness.training.devices import hardware, versions
+    from harness.training.ranks import hardware, versions
 
     device = contenders.best_device()
     shapes = ["small"] if device.type == "cuda" else ["wide vocabulary", "narrow vocabulary"]

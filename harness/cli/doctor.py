@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument
 
-from harness import places
+from harness import storage
 from harness.cli import FAILED
 from harness.cli.options import (
     Cluster,
@@ -29,7 +29,7 @@ from harness.data.corpus import EMBEDDED, Corpus
 from harness.data.preparation import prepare
 from harness.doctor.checks import CHECKS, Finding, Rehearsal, python_version, rehearse
 from harness.errors import InputError
-from harness.gpus import identify, mfu
+from harness.hardware import identify, mfu
 from harness.launch.local import LocalMachine
 from harness.launch.profile import ClusterProfile
 from harness.runs.folder import RunFolder
@@ -221,10 +221,10 @@ def _rehearse(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, repo
     paused.add([run])
     # The embedded corpus's bytes are tokens of any vocabulary, and need no download.
     corpus = replace(Corpus.locate(EMBEDDED, DataSettings(tokenizer="bytes")), folder=output.path / "tokens")
-    places.cache().mkdir(parents=True, exist_ok=True)
+    storage.cache_folder().mkdir(parents=True, exist_ok=True)
     rehearsal = Rehearsal(
         folder=output.path,
-        cache=places.cache(),
+        cache=storage.cache_folder(),
         python=python_version(),
         modules=TRAINING_MODULES + (OTHER_MODULES if on_cluster else ()),
         tokens=prepare(corpus).folder,
@@ -275,7 +275,7 @@ def doctor(
         suite = "published" if has_gpus else "quick"
     grid = grid_of(suite, only, settings, None, None, plugin)
     report = Report(say if as_json else partial(print, flush=True))
-    _rehearse(target, grid, out or places.results() / "doctor", report)
+    _rehearse(target, grid, out or storage.results_folder() / "doctor", report)
     if as_json:
         print_json(report.as_json())
     raise typer.Exit(0 if report.passed else FAILED)

@@ -25,14 +25,14 @@ from harness.errors import InputError
 from harness.runs.as_suite import require_plugins, stored_grid
 from harness.runs.bundle import bundled_files, is_bundle
 from harness.runs.folder import RunFolder
+from harness.runs.integrity import folder_problems, run_problems
 from harness.runs.output import Output
 from harness.runs.scores import awaiting_scores
-from harness.runs.verification import folder_problems, run_problems
 from harness.storage import Damaged, readable_size, replacing
 from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.suites.selection import Selection
-from harness.terminal import harmless, notice, print_json, print_table, progress
+from harness.terminal import escape_controls, notice, print_json, print_table, progress
 from slurm.local import END_NOW
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ def _show(
     else:
         for run_id, message in problems:
             subject = f"{run_id}: " if run_id and run_id not in message else ""
-            print(harmless(f"problem: {subject}{message}"))
+            print(escape_controls(f"problem: {subject}{message}"))
         for line in _replay_summary(replays.values()):
             print(line)
         outcome = f"{len(problems)} problem(s)" if problems else "the files agree with each other"
@@ -358,4 +358,4 @@ def batch(
         return
     for number, sequence in enumerate(sequences, 1):
         print(f"--- step {step}, sequence {number} of {len(sequences)}, from token {sequence['start']:,}")
-        print(harmless(sequence["text"]))
+        print(escape_controls(sequence["text"]))

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from harness import places
+from harness import storage
 from harness.cli.options import Data, Json, Plugins, RunPath, WhichWeights
 from harness.data.files import uncompressed_name
 from harness.data.sources import HubPath, Source
@@ -31,7 +31,7 @@ from harness.storage import read_json
 from harness.suites.downstream import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES
 from harness.suites.planned import PlannedRun, once_each
 from harness.suites.selection import DataPaths, parse_data
-from harness.terminal import harmless, notice, print_json, print_table, say
+from harness.terminal import escape_controls, notice, print_json, print_table, say
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ class FolderEvaluation:
     def run(self, header: dict[str, Any], as_json: bool) -> None:
         """One run that cannot be scored does not stop the others, but the command then ends with its error."""
         if self.stores:
+            self.output.require_no_older_jobs()
             self.output.refuse_links_out("runs", "report", "report.lock", "report.lock.posix")
         planned_runs = once_each(planned for planned in self.output.planned_runs() if not planned.tuning)
         scored: list[tuple[PlannedRun, Score]] = []
@@ -256,7 +257,7 @@ def sample(
     _tell_step(weights, model.step)
     drawn = list(itertools.islice(continuation(model, prompt, temperature, top_k, seed), tokens))
     text = prompt + as_text(model.tokenizer, drawn)
-    print(harmless(text) if sys.stdout.isatty() else text)
+    print(escape_controls(text) if sys.stdout.isatty() else text)
 
 
 def export(
@@ -266,7 +267,7 @@ def export(
     plugin: Plugins = None,
 ) -> None:
     source = RunFolder(run)
-    folder = out or places.results() / "exports" / f"{source.spec.id}-{weights}"
+    folder = out or storage.results_folder() / "exports" / f"{source.spec.id}-{weights}"
     loadable = export_run(source, folder, weights, plugin or ())
     _tell_step(weights, read_json(folder / "export.json")["step"])
     print(f"Wrote the {weights} weights to {folder / 'weights.safetensors'}")

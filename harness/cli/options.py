@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from harness import places
+from harness import storage
 from harness.runs.as_suite import open_grid
 from harness.runs.migrate import keep_stored_ids
 from harness.runs.output import Output
@@ -62,7 +62,7 @@ def grid_of(suite: str, only: OnlyOption, settings: Set, seeds: Seeds, data: Dat
 
 def output_of(out: Out, grid: Grid, others: Sequence[Output] = ()) -> Output:
     """Chooses the output folder, and tells the grid which ids its runs and those of `others` already have."""
-    output = Output(out or places.results() / grid.suite.results)
+    output = Output(out or storage.results_folder() / grid.suite.results)
     for folder in (output, *others):
         keep_stored_ids(grid.registry, folder.path, folder.specs())
     return output

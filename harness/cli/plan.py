@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from typer import Option
 
-from harness import places
+from harness import storage
 from harness.cli.options import (
     Cluster,
     Data,
@@ -29,7 +29,7 @@ from harness.data.corpus import Corpus
 from harness.data.tokens import SPLITS, TokenFiles
 from harness.errors import InputError
 from harness.evaluation.plan import EvalPlan, still_to_download
-from harness.gpus import GPUS, Gpu, identify
+from harness.hardware import GPUS, Gpu, identify
 from harness.launch.inputs import Inputs, TokenCounts
 from harness.launch.local import LocalMachine
 from harness.launch.profile import STAGES, ClusterProfile, labels_for
@@ -43,7 +43,7 @@ from harness.storage import bytes_under, readable_size
 from harness.suites.downstream import Downstream
 from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun, once_each
-from harness.terminal import count, duration, harmless, hours, notice, print_json, print_table
+from harness.terminal import count, duration, escape_controls, hours, notice, print_json, print_table
 from slurm.profile import Resources
 
 
@@ -162,7 +162,7 @@ def _priced(
     inputs: Inputs,
 ) -> Iterator[PricedRun]:
     elsewhere = reusable(output, planned_runs, others)
-    earlier = {planned.place: planned for folder in [*others, output] for planned in folder.planned_runs()}
+    earlier = {planned.row_key: planned for folder in [*others, output] for planned in folder.planned_runs()}
     for status in statuses(output, planned_runs, {}):
         planned, speed = status.planned, pricing.speed(status.planned)
         if status.state in FINISHED:
@@ -171,7 +171,7 @@ def _priced(
             action = "reuse"
         else:
             action = "resume" if status.step else "new"
-        replaced = earlier.get(planned.place) if action == "new" else None
+        replaced = earlier.get(planned.row_key) if action == "new" else None
         yield PricedRun(
             planned,
             action,
@@ -207,7 +207,7 @@ def _storage(
         size = bytes_under(corpus.folder) if corpus.ready else corpus.estimated_bytes()
         yield entry(f"{corpus.name} tokens", corpus.folder, size)
     if any(corpus.data_settings.tokenizer != "bytes" for corpus in corpora):
-        folder, size = places.cache() / "gpt2", 1.5e6
+        folder, size = storage.cache_folder() / "gpt2", 1.5e6
         yield entry("GPT-2 tokenizer", folder, size, 0 if folder.exists() or inputs.data.gpt2 else size)
     yield entry("runs and report", output.path, bytes_under(output.path) + output_bytes(todo, at_once))
 
@@ -374,7 +374,7 @@ def _describe(corpus: Corpus) -> None:
     files = TokenFiles(corpus.folder)
     files.verify()
     counts = f"{files.count('train'):,} training and {files.count('validation'):,} validation tokens"
-    print(harmless(f"{corpus.name}: {counts}, digest {files.digest}, in {corpus.folder}"))
+    print(escape_controls(f"{corpus.name}: {counts}, digest {files.digest}, in {corpus.folder}"))
     if files.overlap:
         print(f"{corpus.name}: {files.overlap}")
     names, documents = files.manifest.get("files", {}), files.documents()
@@ -411,4 +411,4 @@ def prepare(
     for corpus in (corpus for corpus in inputs.distinct(planned_runs) if corpus.ready):
         _describe(corpus)
     if download_only:
-        print(f"The downloads are in {places.cache()}")
+        print(f"The downloads are in {storage.cache_folder()}")

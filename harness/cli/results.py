@@ -44,10 +44,12 @@ def print_summary(summary: Summary, explain_exit: bool = False) -> None:
 
 def show_verdicts(output: Output, found: Sequence[Status]) -> bool:
     """Prints the folder's claims and its verdicts on these runs, and returns whether one of them fails."""
-    everything, places = runs_in(output, jobs={}), {status.planned.place: status for status in found}
+    everything, places = runs_in(output, jobs={}), {status.planned.row_key: status for status in found}
     # The given statuses know of the queue, and so of runs that wait in it.
-    everything = [(output, places.get(status.planned.place, status)) for _, status in everything]
-    results, checks = judged(everything, wanted=[status.planned.place in places for _, status in everything])
+    everything = [(output, places.get(status.planned.row_key, status)) for _, status in everything]
+    results, checks = judged(
+        everything, wanted=[status.planned.row_key in places for _, status in everything]
+    )
     fails = any(check.fails() for check in checks)
     print()
     print_summary(paper_tables.summary(results, checks), explain_exit=fails)
@@ -216,10 +218,10 @@ def _run_or_output(path: Path) -> Output | RunFolder:
 
 def _diff_outputs(a: Output, b: Output, only: Only, tolerance: float, as_json: bool) -> bool:
     """Runs are matched by their axes, because a changed setting changes the id."""
-    in_a, in_b = ({planned.place: planned for planned in output.planned_runs()} for output in (a, b))
+    in_a, in_b = ({planned.row_key: planned for planned in output.planned_runs()} for output in (a, b))
     both = [*in_a.values(), *in_b.values()]
     wanted = chosen(list(map(values_of, both)), only)
-    runs = {planned.place: planned for planned, is_wanted in zip(both, wanted, strict=True) if is_wanted}
+    runs = {planned.row_key: planned for planned, is_wanted in zip(both, wanted, strict=True) if is_wanted}
     found = {
         place: difference(a.run(in_a[place]), b.run(in_b[place]), tolerance)
         for place in progress([place for place in runs if place in in_a and place in in_b], "comparing runs")

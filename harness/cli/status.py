@@ -19,7 +19,7 @@ from harness.runs.output import Output
 from harness.runs.status import FINISHED, REPORT_KEY, Status, StatusCache, statuses
 from harness.terminal import (
     duration,
-    harmless,
+    escape_controls,
     hours,
     notice,
     print_json,
@@ -28,7 +28,6 @@ from harness.terminal import (
     sparkline,
     table_lines,
 )
-from paper_tables.arm_names import require_arm
 from paper_tables.table import BLANK, format_number
 from slurm.commands import SlurmError
 from slurm.executor import TaskKey
@@ -62,8 +61,6 @@ def status(
         raise InputError("--watch does not go with --json: a script can call `status --json` again instead")
     output = Output.existing(out)
     monitor = LossMonitor(output, baseline, Output.existing(against) if against else None)
-    if baseline is not None:
-        require_arm(baseline, [planned.axes() for planned in monitor.planned_runs])
     try:
         jobs = output.submissions.latest()
         notice(filter(None, [output.submissions.stranded()]))
@@ -126,7 +123,7 @@ def _watch_on_terminal(screens: Iterator[list[str]]) -> None:
 
     with Live(auto_refresh=False) as live:
         for lines in screens:
-            live.update(Text(harmless("\n".join(lines))), refresh=True)
+            live.update(Text(escape_controls("\n".join(lines))), refresh=True)
 
 
 def _watch_in_log(screens: Iterator[list[str]]) -> None:

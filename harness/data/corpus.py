@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from harness import places
+from harness import storage
 from harness.data import hub
 from harness.data.documents import estimated_text_bytes, format_of, parquet_rows, split_documents
 from harness.data.files import Splits
@@ -106,7 +106,7 @@ class Corpus:
             on_hub = HUB_DATASETS[name]
             identity = origin = f"{on_hub.repository}@{on_hub.revision}"
         key = digest_of([identity, data_settings.stored()])
-        folder = places.cache() / "tokens" / f"{name}-{data_settings.tokenizer}-{key}"
+        folder = storage.cache_folder() / "tokens" / f"{name}-{data_settings.tokenizer}-{key}"
         return cls(name, data_settings, folder, origin, on_hub, files, splits)
 
     @property

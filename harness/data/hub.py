@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from harness import places
+from harness import storage
 from harness.data.files import Splits, missing_shards, refuse_lfs_pointer
 from harness.errors import InputError
 from harness.storage import copy_file, read_json, replacing, require_space, write_json
@@ -179,7 +179,7 @@ def local_copy_remedy(name: str) -> str:
 
 
 def folder_of(dataset: HubDataset) -> Path:
-    return places.cache() / "hub" / f"{dataset.repository.replace('/', '--')}-{dataset.revision[:12]}"
+    return storage.cache_folder() / "hub" / f"{dataset.repository.replace('/', '--')}-{dataset.revision[:12]}"
 
 
 def _listing_file(dataset: HubDataset) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, unquote
 
-from harness import places
+from harness import storage
 from harness.data import hub
 from harness.data.documents import (
     ENDINGS,
@@ -285,7 +285,7 @@ class HubPath:
     @property
     def _record(self) -> Path:
         name = f"{self.repository.replace('/', '--')}-{digest_of(str(self))}"
-        return places.cache() / "revisions" / f"{name}.json"
+        return storage.cache_folder() / "revisions" / f"{name}.json"
 
     @property
     def is_resolved(self) -> bool:

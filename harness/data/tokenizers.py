@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from harness import places
+from harness import storage
 from harness.data import hub
 from harness.data.files import SEPARATOR
 from harness.data.hub import GPT2_REPOSITORY
@@ -88,7 +88,7 @@ def _verify(folder: Path) -> None:
 
 def fetch_gpt2(local: Path | None = None) -> Path:
     """Puts the two files of GPT-2's BPE into the cache, from a local folder or from the hub."""
-    folder = places.cache() / "gpt2"
+    folder = storage.cache_folder() / "gpt2"
     if local:
         _verify(local)
         for name in GPT2_FILES:

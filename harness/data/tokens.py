@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness import places
+from harness import storage
 from harness.data.tokenizers import Tokens
 from harness.errors import InputError
 from harness.spec import RunSpec, token_count
@@ -147,7 +147,7 @@ class TokenFiles:
 
 
 def cached_copies(digest: str | None) -> Iterator[TokenFiles]:
-    for manifest in sorted(places.cache().glob("tokens/*/manifest.json")):
+    for manifest in sorted(storage.cache_folder().glob("tokens/*/manifest.json")):
         try:
             files = TokenFiles(manifest.parent)
         except Damaged:  # The commands that need these files report that.
@@ -165,7 +165,7 @@ def required_tokens(digest: str | None, run: str, other_remedy: str = "") -> Tok
     if files := cached_tokens(digest):
         return files
     raise InputError(
-        f"the token files of {run} are not in {places.cache()}: make them again with `yuriibench prepare` and "
+        f"the token files of {run} are not in {storage.cache_folder()}: make them again with `yuriibench prepare` and "
         f"the run's options{other_remedy}"
     )
 

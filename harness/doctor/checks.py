@@ -84,7 +84,7 @@ class Rehearsal:
         jobs.train(job, folder=str(run), tokens=str(self.tokens), options=self.options | options, budget=None)
 
     def device(self, job: Job) -> "torch.device":
-        from harness.training.devices import open_device
+        from harness.training.ranks import open_device
 
         return open_device(self.options["device"], job.rank_on_node)
 
@@ -115,7 +115,7 @@ def _imports(job: Job, rehearsal: Rehearsal) -> Finding:
         raise ImportError(f"the job has Python {python_version()}, and the submitter {rehearsal.python}")
     for name in rehearsal.modules:
         importlib.import_module(name)
-    from harness.training.devices import versions
+    from harness.training.ranks import versions
 
     return Finding(f"torch {versions()['torch']}", numbers=versions())
 
@@ -160,7 +160,7 @@ def _sbatch(job: Job, rehearsal: Rehearsal) -> Finding:
 def _driver(job: Job, rehearsal: Rehearsal) -> Finding:
     import torch
 
-    from harness.training.devices import hardware, require_precision
+    from harness.training.ranks import hardware, require_precision
 
     device = rehearsal.device(job)
     require_precision(_run(rehearsal.paused).spec, device)
@@ -172,13 +172,13 @@ def _driver(job: Job, rehearsal: Rehearsal) -> Finding:
 def _memory(job: Job, rehearsal: Rehearsal) -> Finding:
     """A GPU that runs out of memory raises an error. A host that does may go down, so it is asked first."""
     from harness.storage import readable_size
-    from harness.training import memory
+    from harness.training import execution
 
     if rehearsal.options["device"] != "cpu":
         return Finding("the micro-batch is fitted to the GPU's free memory")
     spec = _run(rehearsal.paused).spec
-    needed = memory.cpu_bytes_needed(spec, rehearsal.parameters, rehearsal.options.get("micro_batch_size"))
-    free = memory.host_bytes_per_rank()
+    needed = execution.cpu_bytes_needed(spec, rehearsal.parameters, rehearsal.options.get("micro_batch_size"))
+    free = execution.host_bytes_per_rank()
     summary = f"each rank needs about {readable_size(needed)}, and {readable_size(free)} is there for it"
     if needed > free:
         raise MemoryError(summary)
@@ -252,7 +252,7 @@ def _largest_model(job: Job, rehearsal: Rehearsal) -> Finding:
 
 def _requeue(job: Job, rehearsal: Rehearsal) -> Finding:
     """The first process stops after one step, as it would before a time limit. The next one finishes the run."""
-    from harness.training.memory import peak_bytes
+    from harness.training.execution import peak_bytes
 
     if not any(attempt.saved_step for attempt in _run(rehearsal.paused).attempts()):
         job.signals.add(signal.SIGUSR2)

@@ -21,8 +21,7 @@ from harness.data.tokenizers import Tokens
 from harness.rules import RuleRegistry
 from harness.spec import ExecSettings, RunSpec
 from harness.training import execution
-from harness.training.devices import has_fast_bf16
-from harness.training.ranks import Ranks
+from harness.training.ranks import Ranks, has_fast_bf16
 from harness.training.trainer import Trainer
 from harness.training.weights import build_model
 
@@ -133,7 +132,7 @@ def compare_with_float32(
     model = build_model(spec, registry)
     _perturb(model)
     model.to(ranks.device)
-    options = ranks.from_first(execution.choose(asked, None, model, spec, ranks, cpus))
+    options = ranks.broadcast(execution.choose(asked, None, model, spec, ranks, cpus))
     options.apply()
     batch = _batch(spec, options.micro_batch_size, ranks.count)
 

@@ -30,7 +30,7 @@ from harness.spec import RunSpec
 from harness.storage import digest_of
 from harness.training.ranks import joined
 from slurm.job import Job
-from slurm.locks import alone
+from slurm.locks import try_lock
 
 SAVE_SECONDS = 30.0
 
@@ -91,7 +91,7 @@ def _evaluate_run(job: Job, evaluation: RunEvaluation, device_kind: str) -> None
     run, limit = RunFolder(evaluation.folder), evaluation.limit
     if not is_scorable(run):
         return
-    with alone(job, run.path / "scores" / "lock") as acquired:
+    with try_lock(job, run.path / "scores" / "lock") as acquired:
         if not acquired:
             return
         tasks = [FewShotTask.load(files, shots, limit) for files, shots in evaluation.tasks]
@@ -115,7 +115,7 @@ def _evaluate_reference(job: Job, evaluation: ReferenceEvaluation, device_kind: 
             continue
         spec, files = RunFolder(folder).spec, TokenFiles(tokens)
         file = reference_file(output, evaluation.model, spec)
-        with alone(job, file.with_suffix(".lock")) as acquired:
+        with try_lock(job, file.with_suffix(".lock")) as acquired:
             if current_score(file, "data_digest", files.digest) or not acquired:
                 continue
             with _open_device(job, device_kind) as device:

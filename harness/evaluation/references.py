@@ -4,7 +4,7 @@ import json
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness import places
+from harness import storage
 from harness.data import hub
 from harness.errors import InputError
 from harness.storage import require_space
@@ -14,7 +14,7 @@ MODEL_FILES = ("config.json", "model.safetensors")
 
 
 def _cache_folder(name: str) -> Path:
-    return places.cache() / "hub" / name
+    return storage.cache_folder() / "hub" / name
 
 
 def _holds_model(folder: Path, name: str) -> bool:

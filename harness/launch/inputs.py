@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from harness import places
 from harness.data import hub
-from harness.data.corpus import READER_VERSION, Corpus
+from harness.data.corpus import DATASETS, READER_VERSION, Corpus
 from harness.data.documents import format_of
 from harness.data.sources import HubPath, Source, absolute, parse_source
 from harness.errors import InputError
+from harness.hardware import usable_cpus
 from harness.reporting.protocol import departures
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
@@ -60,6 +60,10 @@ class Inputs:
         self._resolved: set[str] = set()
         self._fetched: dict[Path, Corpus] = {}
         self._told: set[str] = set()
+
+    def knows(self, planned: PlannedRun) -> bool:
+        """A folder that is given as the suite may have finished runs whose text is not on this machine."""
+        return planned.spec.dataset in (*DATASETS, *self.data.corpora)
 
     def of(self, planned: PlannedRun) -> Corpus:
         key = planned.spec.dataset, planned.spec.data
@@ -145,6 +149,8 @@ class Inputs:
         return list({corpus.folder: corpus for corpus in map(self.of, planned_runs)}.values())
 
     def token_counts(self, planned: PlannedRun) -> TokenCounts:
+        if not self.knows(planned):
+            return TokenCounts(0, 0, is_estimate=True)
         corpus = self.of(planned)
         known = self._counts.get(corpus.folder)
         if corpus.ready and (known is None or known.is_estimate):
@@ -157,6 +163,7 @@ class Inputs:
 
     def tell_about_size(self, planned_runs: Sequence[PlannedRun]) -> None:
         """Says which runs repeat their training text, and which validate on less than they ask for."""
+        planned_runs = list(filter(self.knows, planned_runs))
         for corpus in self.distinct(planned_runs):
             own = [planned for planned in planned_runs if self.of(planned).folder == corpus.folder]
             tokens, specs = self.token_counts(own[0]), [planned.spec for planned in own]
@@ -203,7 +210,7 @@ class Inputs:
                     shown = tokens
 
             with self._naming_the_way_on(corpus):
-                prepare(corpus, workers or places.usable_cpus(), show)
+                prepare(corpus, workers or usable_cpus(), show)
 
     def check(
         self, planned_runs: Sequence[PlannedRun], output: Output, reused: Iterable[RunFolder] = ()

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-from harness import places
 from harness.cost import DoctorRecord, Speed
 from harness.data.corpus import Corpus
 from harness.errors import InputError
-from harness.gpus import RUNS_PER_GPU, visible_gpus
+from harness.hardware import RUNS_PER_GPU, usable_cpus, visible_gpus
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
 from harness.suites.file import Suite
@@ -49,7 +48,7 @@ class LocalMachine:
         return None
 
     def _slots(self, planned_runs: Sequence[PlannedRun]) -> list[Slot]:
-        cpus = places.usable_cpus()
+        cpus = usable_cpus()
         if any(planned.execution.device != "cpu" for planned in planned_runs) and self.gpus:
             count = self.jobs or len(self.gpus)
             sharing = {RUNS_PER_GPU: str(math.ceil(count / len(self.gpus)))}
@@ -69,7 +68,7 @@ class LocalMachine:
         on_cpu = [planned for planned in planned_runs if planned.execution.device == "cpu" or not self.gpus]
         self._refuse_gpu_work(suite, [planned for planned in on_cpu if planned.execution.device != "cpu"])
         if in_bf16 := [planned for planned in on_cpu if planned.spec.train.precision == "bf16"]:
-            from harness.training.devices import open_device, require_precision
+            from harness.training.ranks import open_device, require_precision
 
             for planned in in_bf16:
                 require_precision(planned.spec, open_device("cpu"))
@@ -78,7 +77,7 @@ class LocalMachine:
         """Refuses runs that want a GPU, and that would take this machine's CPU too long."""
         self.require_gpu_if_asked(for_gpu)
         flops = sum(planned.flops_per_step * planned.spec.train.steps for planned in for_gpu)
-        seconds = flops / ASSUMED_CORE_FLOPS / places.usable_cpus()
+        seconds = flops / ASSUMED_CORE_FLOPS / usable_cpus()
         if seconds > LONGEST_CPU_SECONDS:
             gpu_hours = hours(sum(map(Speed().gpu_hours, for_gpu)))
             raise InputError(
@@ -89,7 +88,7 @@ class LocalMachine:
             )
 
     def runs_at_once(self, runs: int) -> int:
-        return min(runs, self.jobs or min(8, places.usable_cpus()))
+        return min(runs, self.jobs or min(8, usable_cpus()))
 
     def get_data(self, inputs: Inputs, planned_runs: Sequence[PlannedRun]) -> list[Corpus]:
         """Tokenises right away, so that bad data is refused before anything is written to the output folder."""

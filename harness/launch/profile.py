@@ -16,7 +16,7 @@ from baselines.rule_info import BUILT_IN_RULES
 from harness.cost import DoctorRecord, Speed
 from harness.data.corpus import Corpus
 from harness.errors import InputError, close_matches, invalid, unknown
-from harness.gpus import identify
+from harness.hardware import identify
 from harness.launch.inputs import Inputs
 from harness.runs.output import Output
 from harness.spec import AXES

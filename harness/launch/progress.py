@@ -15,7 +15,7 @@ from harness.reporting.watching import Losses, LossMonitor
 from harness.runs.output import Output
 from harness.runs.status import FINISHED, Status, StatusCache
 from harness.suites.planned import PlannedRun, once_each
-from harness.terminal import duration, harmless
+from harness.terminal import duration, escape_controls
 
 REFRESH_SECONDS = 1
 # A log gets its first lines soon, and later ones ever more rarely, so that a run of days does not flood it.
@@ -67,7 +67,7 @@ class ProgressDisplay:
             )
 
     def _print(self, line: str) -> None:
-        self.console.print(harmless(line))
+        self.console.print(escape_controls(line))
 
     def _running(self) -> list[tuple[Status, str]]:
         """The first few running runs, with their progress in words. Any running run's warning is printed once."""
@@ -120,7 +120,7 @@ class ProgressDisplay:
         table = Table.grid(padding=(0, 2))
         for status, words in self._running():
             bar = ProgressBar(status.planned.spec.train.steps, status.step, width=20)
-            table.add_row(Text(harmless(status.planned.title)), bar, words)
+            table.add_row(Text(escape_controls(status.planned.title)), bar, words)
         share = self._share_done()
         table.add_row(Text(self._headline(), "bold"), ProgressBar(1, share, width=20), f"{share:.0%}")
         return table

@@ -14,7 +14,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from harness.cost import Cost, output_bytes, runs_within
-from harness.data.corpus import DATASETS, Corpus
+from harness.data.corpus import Corpus
 from harness.errors import InputError
 from harness.evaluation.plan import EvalPlan
 from harness.launch.inputs import Inputs
@@ -187,10 +187,7 @@ class Launch:
         listed = [planned for planned in self.output.planned_runs() if planned.id not in replaced]
         runs = [*map(self.output.run, [*listed, *asked]), *self._reusable(asked).values()]
         runs = [run for run in runs if run.path not in self._checked]
-        known_data = (*DATASETS, *self.grid.data.corpora)
-        replayed = [
-            p for p in asked if p.spec.dataset in known_data and same_code.needs_replay(self.output.run(p))
-        ]
+        replayed = [p for p in asked if self.inputs.knows(p) and same_code.needs_replay(self.output.run(p))]
         self.target.get_data(self.inputs, replayed)
         self.inputs.check(replayed, self.output)
         tokens = {planned.id: self.inputs.of(planned).folder for planned in replayed}

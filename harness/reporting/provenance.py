@@ -18,7 +18,7 @@ def provenance(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
     known = _token_digests(zip(digests, runs, strict=True))
     return [
         {
-            "recipe": run.spec.recipe,
+            "recipe": run.spec.arm_digest,
             "settings": _settings(run.spec),
             "plugin": run.spec.rule_code,
             **_attempts(run.attempts()),

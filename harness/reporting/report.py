@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 import paper_tables
-from harness import places
+from harness import storage
 from harness.reporting.results import FoundRun, judged, more_seeds_command, runs_in
 from harness.runs.output import Output
 from harness.runs.snapshot import source_digest
@@ -99,7 +99,7 @@ def _stamp(folder: Path) -> str | None:
 def _keep_font_cache_out_of_home() -> None:
     """matplotlib caches fonts in the home folder by default, which may be read-only on a compute node."""
     with suppress(OSError):
-        folder = places.cache() / "matplotlib"
+        folder = storage.cache_folder() / "matplotlib"
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             os.environ.setdefault("MPLCONFIGDIR", str(folder))

@@ -48,7 +48,7 @@ def merged_runs(outputs: Sequence[Output]) -> list[FoundRun]:
     found: dict[tuple[object, ...], FoundRun] = {}
     for output in outputs:
         for _, status in runs_in(output, jobs={}):
-            key = (*status.planned.place, status.planned.id)
+            key = (*status.planned.row_key, status.planned.id)
             if key not in found or found[key][1].state not in FINISHED:
                 found[key] = output, status
             elif status.state in FINISHED:

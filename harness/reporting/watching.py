@@ -12,7 +12,7 @@ from harness.runs.output import Output
 from harness.runs.status import Status
 from harness.storage import Damaged
 from harness.suites.planned import PlannedRun
-from paper_tables.arm_names import ArmName, axis_of, labels
+from paper_tables.arm_names import ArmName, axis_of, labels, require_arm
 from paper_tables.curves import SAME_SEED_TOLERANCE, TOLERANCE, Curve, Deviation, Reference, cited_reference
 from paper_tables.names import BASELINE
 
@@ -54,6 +54,8 @@ class LossMonitor:
             self._earlier[_comparable(planned)].append(planned)
         self._listed_at: int | None = None
         self.notice_new_runs()
+        if baseline is not None:
+            require_arm(baseline, [planned.axes() for planned in self.planned_runs])
 
     def notice_new_runs(self) -> None:
         """Reads the folder's list of runs again if it has changed, as it does when a sweep ends."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.code_digest import digest_of_plugin
+from harness.plugins import digest_of_plugin
 from harness.runs.folder import WEIGHTS, RunFolder
 from harness.runs.history import Command, sources_digest
 from harness.runs.integrity import checked_log

@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from harness.code_digest import code_digest, digest_of_plugin, version_dependent_digest
 from harness.errors import InputError
+from harness.plugins import code_digest, digest_of_plugin, version_dependent_digest
 from harness.rules import RuleRegistry
 from harness.spec import RunSpec
 from harness.storage import FORMAT, read_versioned

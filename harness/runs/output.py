@@ -172,8 +172,8 @@ class Output:
 
     def replaced_by(self, planned_runs: Iterable[PlannedRun]) -> list[PlannedRun]:
         """The listed runs that adding these runs would take off the list."""
-        ids = {planned.place: planned.id for planned in planned_runs}
-        return [old for old in self.planned_runs() if old.place in ids and old.id not in ids.values()]
+        ids = {planned.row_key: planned.id for planned in planned_runs}
+        return [old for old in self.planned_runs() if old.row_key in ids and old.id not in ids.values()]
 
     def add(
         self,
@@ -183,7 +183,7 @@ class Output:
     ) -> list[str]:
         """Adds the runs to the list. Each replaces any older run with its axes, which the returned notices tell."""
         with locked(self.path / "suite.lock"):
-            listed = {planned.place: planned for planned in self.planned_runs()}
+            listed = {planned.row_key: planned for planned in self.planned_runs()}
             notices = replacements(listed.values(), planned_runs)
             old = self.listing()
             looks, added = old.looks, [command] if command else []
@@ -195,7 +195,7 @@ class Output:
             )
             for planned in planned_runs:
                 self.run(planned).create(planned.spec)
-                listed[planned.place] = planned
+                listed[planned.row_key] = planned
             if not self.exists():
                 notices += self._unlisted(planned_runs)
             commands = old.commands
@@ -249,11 +249,11 @@ def why_another_id(old: PlannedRun, new: PlannedRun) -> str:
 
 def replacements(listed: Iterable[PlannedRun], planned_runs: Iterable[PlannedRun]) -> list[str]:
     """One line for each way in which the runs differ from listed ones with the same axes."""
-    by_place = {planned.place: planned for planned in listed}
+    by_place = {planned.row_key: planned for planned in listed}
     reasons = [
-        why_another_id(by_place[planned.place], planned)
+        why_another_id(by_place[planned.row_key], planned)
         for planned in planned_runs
-        if planned.place in by_place and by_place[planned.place].id != planned.id
+        if planned.row_key in by_place and by_place[planned.row_key].id != planned.id
     ]
     return [
         f"{reasons.count(reason)} run(s) replace earlier ones with the same axes, whose folders stay: {reason}"

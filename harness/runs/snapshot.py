@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import harness
-from harness.code_digest import PACKAGES
+from harness.plugins import PACKAGES
 from harness.runs import migrate
 from harness.storage import replacing
 from harness.terminal import warn

@@ -1,24 +1,51 @@
 """Reads a suite file, with the suites that it extends. `docs/suites.md` describes the format."""
 
-from collections.abc import Iterable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
-from baselines.settings import Settings
+from baselines.settings import ModelSettings, Settings
 from harness.data.sources import Source, parse_source
 from harness.errors import InputError, unknown, validated
 from harness.spec import flatten
 from harness.storage import read_toml
 from harness.suites.downstream import Downstream
-from harness.suites.limits import MAX_SUITE_BYTES
-from harness.suites.matching import Match
 from harness.suites.reporting import Claim, ReportSettings
 from harness.terminal import notice
 
+
+class Match(Settings):
+    of: str  # A rule, a control's name, or RULE:CONTROL.
+    by: Literal["width", "layers"] = "width"
+
+    @property
+    def key(self) -> str:
+        return f"model.{self.by}"
+
+    def unit(self, model: ModelSettings) -> int:
+        """Only multiples of this are valid. The heads share the width, and rotary positions turn pairs."""
+        if self.by == "layers":
+            return 1
+        return model.heads * (2 if model.positions == "rotary" else 1)
+
+
+def nearest_multiple(unit: int, parameters_at: Callable[[int], int], target: int) -> int:
+    """The multiple of `unit` whose parameter count is nearest to `target`. The count grows with the value."""
+    upper = unit
+    while parameters_at(upper) < target:
+        upper *= 2
+    values = range(unit, upper + 1, unit)
+    above = bisect_left(values, target, key=parameters_at)
+    neighbours = values[max(0, above - 1) : above + 1]
+    return min(neighbours, key=lambda value: abs(parameters_at(value) - target))
+
+
 BUILT_IN = Path(__file__).parent
+MAX_SUITE_BYTES = 1_000_000
 
 
 def label(value: object) -> str:

@@ -11,10 +11,8 @@ from baselines.settings import ModelSettings
 from harness.errors import InputError, unknown, validated
 from harness.rules import RuleRegistry
 from harness.spec import AXES, ExecSettings, RunSpec
-from harness.suites.file import Clause, Suite, label
-from harness.suites.limits import check_parameters, check_run_count, check_settings
-from harness.suites.matching import Match, nearest_multiple
-from harness.suites.names import LABEL_AXES, selected_axes
+from harness.suites.file import Clause, Match, Suite, label, nearest_multiple
+from harness.suites.names import LABEL_AXES, check_parameters, check_run_count, check_settings, selected_axes
 from harness.suites.planned import PlannedRun
 from harness.suites.selection import DataPaths, Selection
 from paper_tables.arm_names import count_comparisons, require_arm
@@ -129,7 +127,7 @@ class Grid:
         if not planned_runs:
             raise InputError(f"the suite {self.suite.name} has no run with these axes: loosen --only")
         # A run that lacks the setting of a `rule.*` or `teleportation.*` axis was added once for each value.
-        distinct = {planned.place: planned for planned in planned_runs}.values()
+        distinct = {planned.row_key: planned for planned in planned_runs}.values()
         return Expansion(sorted(distinct, key=_priority), awaited, abandoned)
 
     def _arms(self, axes: Mapping[str, list[Any]]) -> Iterator[tuple[Point, Clause]]:

@@ -59,7 +59,7 @@ class PlannedRun:
         return {"device": "cuda" if has_gpu else "cpu"} | self.execution.model_dump(exclude_none=True)
 
     @property
-    def place(self) -> tuple[object, ...]:
+    def row_key(self) -> tuple[object, ...]:
         """Identifies its row in the results. An output folder lists one run for each place."""
         axes = self.axes()
         if not self.tuning:  # If a sweep's best value changes, the new run replaces the old one.

@@ -10,8 +10,7 @@ from harness.rules import RuleRegistry
 from harness.spec import ExecSettings, RunSpec
 from harness.suites.file import Suite
 from harness.suites.grid import Expansion, Grid, LossOf
-from harness.suites.limits import check_run_count
-from harness.suites.names import parse_axis_value
+from harness.suites.names import check_run_count, parse_axis_value
 from harness.suites.planned import LABELS, PlannedRun
 from harness.suites.selection import DataPaths, Selection
 
@@ -64,11 +63,11 @@ def _with_seeds(runs: list[PlannedRun], seeds: int) -> list[PlannedRun]:
         return replace(planned, spec=RunSpec.model_validate(planned.spec.model_dump() | {"seed": seed}))
 
     sweeps = [planned for planned in runs if planned.tuning]
-    arms = {at_seed(planned, 0).place: planned for planned in runs if not planned.tuning}
+    arms = {at_seed(planned, 0).row_key: planned for planned in runs if not planned.tuning}
     check_run_count(len(sweeps) + seeds * len(arms), f"--seeds {seeds}")
-    listed = {planned.place: planned for planned in runs}
+    listed = {planned.row_key: planned for planned in runs}
     seeded = (at_seed(arm, seed) for seed in range(seeds) for arm in arms.values())
-    return [*sweeps, *(listed.get(planned.place, planned) for planned in seeded)]
+    return [*sweeps, *(listed.get(planned.row_key, planned) for planned in seeded)]
 
 
 def _selected(runs: list[PlannedRun], only: Mapping[str, list[str]]) -> list[PlannedRun]:

@@ -9,19 +9,17 @@ from torch import Tensor
 from baselines.model import GPT
 from harness.data.tokens import TokenFiles
 from harness.errors import InputError
-from harness.gpus import mfu
+from harness.hardware import mfu
 from harness.rules import RuleRegistry
 from harness.runs.attempt_log import BUDGET_CAUSE, AttemptLog
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.runs.snapshot import source_digest
 from harness.spec import ExecSettings
-from harness.training import checkpoints, execution, loop, probe
-from harness.training.devices import hardware, versions
+from harness.training import execution, loop, probe, weights
 from harness.training.execution import Execution
-from harness.training.ranks import Ranks
-from harness.training.recorder import Recorder, TrainingState
-from harness.training.result import rebuild_result
+from harness.training.ranks import Ranks, hardware, versions
+from harness.training.recorder import Recorder, TrainingState, rebuild_result
 from harness.training.trainer import Trainer, section
 from harness.training.weights import build_model, read_tensors
 from slurm.job import Interrupted, Job
@@ -41,7 +39,7 @@ def attempt(
     model = build_model(spec, registry).to(ranks.device)
     if attempt_log:
         _require_own_tokens(run, files)
-    if ranks.from_first(attempt_log is not None and run.has_all_steps()):
+    if ranks.broadcast(attempt_log is not None and run.has_all_steps()):
         if attempt_log:
             rebuild_result(attempt_log, files, model)
         return
@@ -49,7 +47,7 @@ def attempt(
     if attempt_log:
         chosen = _choose_options_and_checkpoint(attempt_log, files, asked, model, ranks, job.cpus)
         _take_or_check_probe(run, registry, is_resuming=chosen[1] is not None)
-    options, checkpoint = ranks.from_first(chosen) or (Execution(), None)
+    options, checkpoint = ranks.broadcast(chosen) or (Execution(), None)
     options.apply()
     flops = registry.flops_per_token(spec)
 
@@ -110,8 +108,8 @@ def _choose_options_and_checkpoint(
     attempt_log: AttemptLog, files: TokenFiles, asked: ExecSettings, model: GPT, ranks: Ranks, cpus: int
 ) -> tuple[Execution, Path | None]:
     run, now = attempt_log.run, attempt_log.attempt
-    checkpoint = checkpoints.newest_valid(run, now.saved_step, attempt_log.notice)
-    now.from_step = now.step = now.saved_step = checkpoints.step_of(checkpoint) if checkpoint else 0
+    checkpoint = weights.newest_valid(run, now.saved_step, attempt_log.notice)
+    now.from_step = now.step = now.saved_step = weights.step_of(checkpoint) if checkpoint else 0
     previous = next((earlier for earlier in reversed(attempt_log.earlier) if earlier.execution), None)
     options = execution.choose(asked, previous, model, run.spec, ranks, cpus)
     now.data_digest, now.execution = files.digest, asdict(options)

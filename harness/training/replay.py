@@ -5,8 +5,8 @@ from itertools import islice
 
 import torch
 
-from harness import places
 from harness.data.tokens import TokenFiles
+from harness.hardware import usable_cpus
 from harness.rules import RuleRegistry
 from harness.runs.folder import RunFolder
 from harness.runs.metrics import Line, Metrics, finite
@@ -14,8 +14,7 @@ from harness.runs.records import Attempt, counted_attempts
 from harness.runs.snapshot import source_digest
 from harness.spec import ExecSettings
 from harness.training import execution, loop
-from harness.training.devices import hardware, versions
-from harness.training.ranks import joined
+from harness.training.ranks import hardware, joined, versions
 from harness.training.recorder import TrainingState
 from harness.training.trainer import Trainer
 from harness.training.weights import build_model
@@ -45,7 +44,7 @@ def replay(run: RunFolder, files: TokenFiles, registry: RuleRegistry, steps: int
     on_gpu = torch.cuda.is_available() and not (first and first.execution.get("device") == "cpu")
     with joined(Job(), "cuda" if on_gpu else "cpu") as ranks:
         model = build_model(spec, registry).to(ranks.device)
-        options = execution.choose(ExecSettings(), first, model, spec, ranks, places.usable_cpus())
+        options = execution.choose(ExecSettings(), first, model, spec, ranks, usable_cpus())
         options.apply()
         now = Attempt("replay", source_digest(), hardware=hardware(ranks.device), versions=versions())
         now.execution = asdict(options)

@@ -1,7 +1,7 @@
 """Keeps a stored run from being reused, resumed or pooled under code that would not have computed it.
 
 Each run lists the source digests that are known to compute it. Any other code has to show that it does, in
-`examination.py`. This module loads no torch, since most commands find every digest listed.
+`probe.py`. This module loads no torch, since most commands find every digest listed.
 """
 
 import os
@@ -21,6 +21,7 @@ from harness.runs.records import Probe
 from harness.runs.snapshot import own_snapshot, source_digest
 from harness.spec import RunSpec
 from harness.terminal import warn
+from slurm.job import COMPILER_CACHES
 
 _RUNS_NAMED = 5
 
@@ -51,11 +52,12 @@ def needs_replay(run: RunFolder) -> bool:
 
 def _examined(question: Question) -> list[Probe | Objection]:
     path = os.pathsep.join(filter(None, [str(own_snapshot()), os.environ.get("PYTHONPATH")]))
+    env = {name: value for name, value in os.environ.items() if name not in COMPILER_CACHES}
     with tempfile.TemporaryDirectory(prefix="yuriibench-") as folder:
         exchange = Path(folder, "exchange.pkl")
         exchange.write_bytes(pickle.dumps(question))
-        command = [sys.executable, "-P", "-m", "harness.training.examination", str(exchange)]
-        done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+        command = [sys.executable, "-P", "-m", "harness.training.probe", str(exchange)]
+        done = subprocess.run(command, env=env | {"PYTHONPATH": path}, capture_output=True, text=True)
         if done.returncode:
             raise InputError(f"the installed code fails to train a tiny model:\n{done.stderr.strip()}")
         answers: list[Probe | Objection] | InputError = pickle.loads(exchange.read_bytes())

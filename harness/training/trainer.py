@@ -12,9 +12,8 @@ from baselines.optimisers import Optimisers, rate_factor
 from baselines.teleport import Event, Teleporter
 from harness.data.tokenizers import Tokens
 from harness.spec import RunSpec
-from harness.training.devices import autocast
 from harness.training.execution import Execution
-from harness.training.ranks import Ranks
+from harness.training.ranks import Ranks, autocast
 from harness.training.weights import load_weights, model_weights
 
 

@@ -1,8 +1,8 @@
-"""A model's weights in safetensors files, and a run's model from its folder."""
+"""A run's weights and checkpoints in safetensors files, and its model from those."""
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,11 @@ from baselines.model import GPT
 from harness.errors import InputError
 from harness.rules import RuleRegistry
 from harness.runs.folder import WEIGHTS, RunFolder
-from harness.runs.integrity import checked_weights, checkpoint_is_whole
+from harness.runs.integrity import checked_weights, checkpoint_is_whole, checksum
 from harness.runs.migrate import recognise_plugins
 from harness.runs.snapshot import source_digest
 from harness.spec import RunSpec
-from harness.storage import FORMAT, Damaged, check_format, replacing, require_space
+from harness.storage import DRAFT_SUFFIX, FORMAT, Damaged, check_format, replacing, require_space
 from harness.terminal import warn
 
 
@@ -139,3 +139,46 @@ def load_model(run: Path | str, which: str = "best", plugins: Iterable[Path | st
     A plugin's rule needs its file.
     """
     return load_with_step(run, which, plugins)[0]
+
+
+KEPT = 2
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.split("-")[1])
+
+
+def save(run: RunFolder, step: int, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+    unnamed = run.checkpoints / f".unnamed{DRAFT_SUFFIX}"
+    write_tensors(unnamed, tensors, metadata)
+    unnamed.replace(run.checkpoints / f"step-{step:09}-{checksum(unnamed)}.safetensors")
+    for old in run.newest_checkpoints()[KEPT:]:
+        old.unlink()
+
+
+def newest_valid(run: RunFolder, expected_step: int, warn: Callable[[str], None]) -> Path | None:
+    """Returns None only if the run never had a checkpoint. One that lost them must not quietly start again."""
+    for leftover in run.checkpoints.glob(
+        f".*{DRAFT_SUFFIX}"
+    ):  # A process that was killed while saving leaves these.
+        leftover.unlink()
+    found = run.newest_checkpoints()
+    valid = next(filter(checkpoint_is_whole, found), None)
+    if valid is None:
+        if found or expected_step:
+            problem = (
+                f"all its checkpoints are damaged, {found[0].name} too"
+                if found
+                else f"its checkpoint of step {expected_step} is gone"
+            )
+            raise InputError(
+                f"the run cannot resume, as {problem}: restore {run.checkpoints} from a copy, or move "
+                f"{run.path} out of the output folder to train it from the start"
+            )
+        return None
+    for damaged in found[: found.index(valid)]:
+        warn(f"the checkpoint {damaged.name} is damaged: resuming from {valid.name}")
+        damaged.rename(damaged.with_suffix(".damaged"))
+    if valid == found[0] and step_of(valid) < expected_step:
+        warn(f"the checkpoint of step {expected_step} is gone: resuming from {valid.name}")
+    return valid

@@ -13,7 +13,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from harness.code_digest import PACKAGES
+from harness.plugins import PACKAGES
 from tests.releases import PAUSE, RELEASE_COMMAND, SAMPLES, sample_options
 from tests.tiny import ROOT
 

@@ -16,7 +16,7 @@ def test_a_saved_benchmark_sets_plans_hours(cli, tmp_path, monkeypatch, capsys):
             contenders.SHAPES, shape, toy | {"train": {"batch_size": 2, "precision": "float32"}}
         )
     monkeypatch.setattr(steps, "best_matmul_flops", lambda device: 1e11)
-    bench(["steps"], rounds=1, as_json=True)
+    bench(["steps"], repeats=1, as_json=True)
     saved = json.loads(capsys.readouterr().out)
     times = saved["steps"][0]["median_seconds"]
     assert saved["steps"][0]["speed_over_adamw_peer"] == times["transformers+AdamW"] / times["gd-lie-trotter"]

@@ -1,13 +1,12 @@
 """What `plan` says that runs will cost."""
 
-import json
-
 import pytest
 
-from harness import cli
+from harness.errors import InputError
 from harness.launch.profile import ClusterProfile
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
+from tests.harness.watched import command
 from tests.tiny import tiny_run
 
 
@@ -20,9 +19,10 @@ def plan(tmp_path, monkeypatch, capsys):
         if profile is not None:
             (tmp_path / "site.toml").write_text(profile)
             words += ("--cluster", str(tmp_path / "site.toml"))
-        cli.app(["plan", suite, "--json", "--out", str(tmp_path / "out"), *words], standalone_mode=False)
-        printed = capsys.readouterr()
-        return json.loads(printed.out) | {"notices": printed.err}
+        done = command("plan", suite, "--json", "--out", tmp_path / "out", *words, code=None)
+        if done.code:
+            raise InputError(done.err)
+        return done.json | {"notices": done.err}
 
     return run
 

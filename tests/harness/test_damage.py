@@ -19,7 +19,7 @@ from harness.reporting.logs import read_log
 from harness.reporting.report import refresh_report
 from harness.reporting.results import collect, runs_in
 from harness.runs import snapshot
-from harness.runs.metrics import MetricsFile
+from harness.runs.metrics import MetricsWriter
 from harness.runs.output import Output
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
@@ -348,7 +348,7 @@ def test_a_write_that_fails_names_its_file(tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    log = MetricsFile(tmp_path / "metrics.jsonl", 0, 0)
+    log = MetricsWriter(tmp_path / "metrics.jsonl", 0, 0)
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match=r"No space left on device: '.*/result\.json'"):
         storage.write_json(tmp_path / "result.json", {})

@@ -166,7 +166,12 @@ def test_prepare_prints_each_splits_files_documents_and_tokens(tmp_path, capsys)
         {"a.jsonl": text, "notes.md": "", "\x1b[2J.pdf": ""},
     )
     for _ in ("tokenising", "from the cache"):
-        prepare(grid_of(source), tmp_path / "out", download_only=False, workers=1)
+        prepare(
+            only=["dataset=mine"],
+            settings=["model.context=16"],
+            data=[f"mine={source}"],
+            out=tmp_path / "out",
+        )
         printed = capsys.readouterr()
         train, validation = (line.split() for line in printed.out.splitlines()[-2:])
         assert "0 validation document(s), or 0.0% of" in printed.out

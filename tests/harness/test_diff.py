@@ -142,7 +142,7 @@ def test_a_run_that_diverged_does_not_agree_with_one_that_went_on(made, tmp_path
     run = run_in(copy)
     run.metrics.write_text("".join(run.metrics.read_text().splitlines(keepends=True)[:6]))
     store_result(run, result_of(run) | {"status": "diverged", "step": 5})
-    run.write_checksums(result_of(run))
+    store_result(run, result_of(run), checksums=True)
     assert diff(made("base"), copy)["first_different_step"] == 5
     assert diff(copy, copy, code=0)["agree"]
 

@@ -28,3 +28,11 @@ def test_ctrl_c_during_the_imports_gives_one_line(module, error):
     script = SCRIPT.format(module=module, error=error)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr.strip()) == (130, "Interrupted.")
+
+
+@pytest.mark.parametrize("name", ["baselines.py", "slurm/__init__.py"])
+def test_a_users_module_that_hides_one_of_ours_is_named_in_one_line(name, cli, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("MINE = 1\n")
+    [line] = cli("plan", env={"PYTHONPATH": tmp_path}, code=2).err.splitlines()
+    assert f"{tmp_path / name} hides" in line

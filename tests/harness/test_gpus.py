@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness import gpus
+from harness import hardware
 from harness.bench.contenders import spec_of
 from harness.errors import InputError
 from harness.launch import local
@@ -13,7 +13,7 @@ from harness.runs.output import Output
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
-from harness.training import devices, execution, memory
+from harness.training import execution, ranks
 from harness.training.ranks import Ranks
 from harness.training.weights import build_model
 from tests.tiny import tiny_run
@@ -42,7 +42,7 @@ CUDA = torch.device("cuda", 0)
     ],
 )
 def test_a_gpu_is_known_by_whole_words(name, known_as):
-    assert getattr(gpus.identify(name), "name", None) == known_as
+    assert getattr(hardware.identify(name), "name", None) == known_as
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_gpus_are_found_through_torch_alone(rocm, env, expected, tmp_path, monke
         monkeypatch.delenv(name, raising=False)
     for name, value in {"PYTHONPATH": str(tmp_path), "PATH": "", **env}.items():
         monkeypatch.setenv(name, value)
-    assert gpus.visible_gpus() == expected
+    assert hardware.visible_gpus() == expected
 
 
 @pytest.fixture
@@ -79,8 +79,8 @@ def test_a_workstation_gets_one_run_on_each_gpu_and_tells_runs_that_share_one(tw
         return [slot.gpu for slot in local.LocalMachine(jobs)._slots([tiny_run(**settings)] * 12)]
 
     on_gpu = {"exec.device": "cuda"}
-    assert slots(None, **on_gpu) == [{"GPU": gpu, gpus.RUNS_PER_GPU: "1"} for gpu in "25"]
-    assert slots(3, **on_gpu) == [{"GPU": gpu, gpus.RUNS_PER_GPU: "2"} for gpu in "252"]
+    assert slots(None, **on_gpu) == [{"GPU": gpu, hardware.RUNS_PER_GPU: "1"} for gpu in "25"]
+    assert slots(3, **on_gpu) == [{"GPU": gpu, hardware.RUNS_PER_GPU: "2"} for gpu in "252"]
     assert not any(slots(None))
 
 
@@ -124,7 +124,7 @@ def test_a_gpu_that_only_emulates_bf16_is_refused_before_training(v100):
     planned = tiny_run(**{"train.precision": "bf16"})
     with pytest.raises(InputError, match=r"Tesla V100 has no bf16.*train\.precision=float32"):
         execution.choose(planned.execution, None, None, planned.spec, Ranks(device=CUDA), cpus=1)
-    devices.require_precision(tiny_run().spec, CUDA)
+    ranks.require_precision(tiny_run().spec, CUDA)
 
 
 def test_a_torch_without_kernels_for_the_gpu_is_refused(v100, monkeypatch):
@@ -133,7 +133,7 @@ def test_a_torch_without_kernels_for_the_gpu_is_refused(v100, monkeypatch):
 
     monkeypatch.setattr(torch, "ones", launch)
     with pytest.raises(InputError, match=r"no kernels for the Tesla V100, only for sm_75, sm_80: install"):
-        devices.open_device("cuda")
+        ranks.open_device("cuda")
 
 
 @pytest.fixture
@@ -142,20 +142,20 @@ def micro_batch_on_gpu(monkeypatch):
     spec = spec_of("small")
     with torch.device("meta"):
         model = build_model(spec, RuleRegistry())
-    monkeypatch.setattr(memory, "_saved_bytes", lambda model, spec, device, sequences: 5e8 * sequences)
+    monkeypatch.setattr(execution, "_saved_bytes", lambda model, spec, device, sequences: 5e8 * sequences)
     for held in ("memory_reserved", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, held, lambda device: 5e8)
 
     def fit(free=80e9, total=80e9, compiled=True):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, total))
-        return memory.fitting_micro_batch(model, spec, CUDA, 1, compiled)
+        return execution.fitting_micro_batch(model, spec, CUDA, 1, compiled)
 
     return fit
 
 
 def test_the_micro_batch_fits_what_is_free_and_this_runs_share(micro_batch_on_gpu, monkeypatch):
     assert (micro_batch_on_gpu(), micro_batch_on_gpu(free=40e9)) == (96, 54)
-    monkeypatch.setenv(gpus.RUNS_PER_GPU, "2")
+    monkeypatch.setenv(hardware.RUNS_PER_GPU, "2")
     assert micro_batch_on_gpu() == 54
 
 

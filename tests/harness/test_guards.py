@@ -52,7 +52,7 @@ def test_reuse_never_puts_a_run_on_other_text_in_the_place_of_a_paused_one(on_ot
 def test_a_report_never_pools_seeds_of_other_text(on_other_text, trained, tmp_path):
     trained(tmp_path, seed=1)
     with pytest.raises(InputError, match="another copy of sotu"):
-        report([tmp_path, on_other_text], {}, None, None, None)
+        report([tmp_path, on_other_text], None, None, None, None)
 
 
 def test_reuse_leaves_a_run_that_is_being_trained(trained, cli, tmp_path):

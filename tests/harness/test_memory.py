@@ -7,7 +7,7 @@ import pytest
 # In a process of its own, since the setting cannot be undone.
 SHARE_KEPT = """
 import sys, psutil
-from harness.training.memory import keep_freed_memory
+from harness.training.execution import keep_freed_memory
 if sys.argv[1] == "keep":
     keep_freed_memory()
 resident = lambda: psutil.Process().memory_info().rss

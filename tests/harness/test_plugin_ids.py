@@ -9,13 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from harness.code_digest import code_digest, version_dependent_digest
 from harness.errors import InputError
+from harness.plugins import code_digest, version_dependent_digest
 from harness.runs.output import Output
 from harness.runs.snapshot import is_whole, source_digest, take_snapshot
 from harness.training.weights import load_model
 from tests.tiny import ROOT, interrupted, result_of, tiny_options, tiny_run
 
+# Another Python can import those that are not compiled.
+LIBRARIES = str(Path(pytest.__file__).parents[1])
 PLUGIN = b'''
 from baselines.plugin import Template, register
 
@@ -54,10 +56,12 @@ def python(minor):
 def test_every_python_gives_the_same_digests(minor):
     sources = [PLUGIN, *(line.encode() for line in LINES)]
     script = (
-        "import json; from harness.code_digest import code_digest, version_dependent_digest; "
+        "import json; from harness.plugins import code_digest, version_dependent_digest; "
         f"print(json.dumps([version_dependent_digest({PLUGIN!r}), *map(code_digest, {sources!r})]))"
     )
-    printed = subprocess.check_output([python(minor), "-B", "-c", script], cwd=ROOT)
+    printed = subprocess.check_output(
+        [python(minor), "-B", "-c", script], cwd=ROOT, env={"PYTHONPATH": LIBRARIES}
+    )
     former, *digests = json.loads(printed)
     assert digests == [code_digest(source) for source in sources]
     assert former == FIRST_RELEASE[minor]

@@ -29,7 +29,7 @@ def test_report_holds_the_lock_of_the_folder_that_it_writes(
     monkeypatch.setattr(
         paper_tables, "write_report", lambda *_, **__: held.append(is_locked(tmp_path / lock))
     )
-    report([tmp_path / "out"], {}, None, None, destination and tmp_path / destination)
+    report([tmp_path / "out"], None, None, None, destination and tmp_path / destination)
     assert held == [True]
     assert not is_locked(tmp_path / lock)
 

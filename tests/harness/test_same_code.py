@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 
-from harness.code_digest import PACKAGES
+from harness.plugins import PACKAGES
 from harness.rules import RuleRegistry
 from harness.runs.migrate import released_probes
 from harness.runs.output import Output
 from harness.training import probe
-from harness.training.examination import released_spec
+from harness.training.probe import released_spec
 from tests.in_process import yuriibench
 from tests.tiny import ROOT, StopsAfter, tiny_options, tiny_run
 

@@ -185,7 +185,7 @@ def test_host_names_go_from_a_long_description_and_from_a_docstring_beside_a_pat
 
 
 def test_a_lost_file_of_an_earlier_command_does_not_block_the_bundle(author, copy, tmp_path):
-    [first] = copy.commands()
+    [first] = copy.listing().commands
     shutil.copy(author / "mine.py", tmp_path)
     (tmp_path / "study.toml").write_text((author / "study.toml").read_text() + "# One more comment.")
     yuriibench("reproduce", tmp_path / "study.toml", *OPTIONS, "--out", copy.path)
@@ -249,7 +249,8 @@ def test_a_linked_folder_cannot_hide_a_link_out(unpacked, tmp_path):
 
 
 def test_a_recorded_file_name_cannot_lead_out_of_the_folder(copy, tmp_path):
-    edit(copy.list_file, lambda listed: listed["commands"][0]["files"].append("../../../secret"))
+    for file in (copy.list_file, copy.backup_file):
+        edit(file, lambda listed: listed["commands"][0]["files"].append("../../../secret"))
     assert "suite.json is damaged" in yuriibench("bundle", copy.path, tmp_path / "b.zip", code=2).err
 
 

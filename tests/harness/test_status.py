@@ -35,8 +35,6 @@ def test_the_latest_losses_skip_a_line_that_is_being_written(tmp_path):
         file.write('{"step": 2001, "train_loss": 7.0, "val_loss": 6')
     assert GrowingLog(run.metrics).latest() == LatestLosses(2000, 1 / 2000, 5.0, 100)
     assert GrowingLog(run.metrics).curve() == {0: 11.0, 100: 5.0}
-    losses = [GrowingLog(run.metrics).val_loss_at(step) for step in (0, 99, 100, 2001, 9000)]
-    assert losses == [11.0, None, 5.0, None, None]
 
 
 def test_a_curve_follows_a_log_that_grows_and_is_cut_back(tmp_path):

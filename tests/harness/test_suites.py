@@ -104,7 +104,7 @@ def test_an_id_follows_what_changes_the_result_and_nothing_else():
     assert tiny_run(**{"optim.muon_lr": 0.03}).id != plain
     assert tiny_run(**{"train.precision": "bf16"}).id != plain
     assert tiny_run(teleport="on", **{"teleportation.radius": 3}).id != tiny_run(teleport="on").id
-    assert tiny_run(seed=1).spec.recipe == tiny_run().spec.recipe
+    assert tiny_run(seed=1).spec.arm_digest == tiny_run().spec.arm_digest
 
 
 @pytest.mark.parametrize(
@@ -246,7 +246,7 @@ def test_bad_input_exits_2_before_any_work(words, message, cli, tmp_path):
         ('extend = "quick"', "Did you mean extends"),
         ('extends = "study.toml"', "extends itself"),
         ("[axes", "not valid TOML"),
-        ("format = 2", "upgrade yuriibench"),
+        ("format = 99", "upgrade yuriibench"),
         ('[axes]\nrule = "gd-euler"', "needs dataset under"),
         ('extends = "quick"\n[axes]\nrule = []', "one or more"),
         ('extends = "quick"\n[axes]\nrule = "polyak_euler"', "Did you mean polyak-euler"),

@@ -8,8 +8,8 @@ from harness import terminal
 
 
 def test_control_characters_are_spelled_out_and_other_text_is_kept():
-    assert terminal.harmless("a\x1b[2J\r\x9b\u202eb") == r"a\x1b[2J\r\x9b\u202eb"
-    assert terminal.harmless("naïve\t語\n") == "naïve\t語\n"
+    assert terminal.escape_controls("a\x1b[2J\r\x9b\u202eb") == r"a\x1b[2J\r\x9b\u202eb"
+    assert terminal.escape_controls("naïve\t語\n") == "naïve\t語\n"
 
 
 def test_a_table_never_prints_a_control_character(capsys):

@@ -13,7 +13,7 @@ from harness.rules import RuleRegistry
 from harness.runs.output import Output
 from harness.runs.reuse import adopt
 from harness.suites.selection import DataPaths
-from harness.training import memory, weights
+from harness.training import execution, weights
 from harness.training.ranks import joined
 from harness.training.trainer import Trainer
 from harness.training.weights import load_model
@@ -159,8 +159,8 @@ def test_the_micro_batch_shrinks_to_fit_and_divides_evenly(monkeypatch):
     spec = tiny_run().spec
     model, fitted = weights.build_model(spec, RuleRegistry()), []
     for room in (1e9, 2e5, 1):
-        monkeypatch.setattr(memory, "CPU_ACTIVATION_BYTES", room)
-        fitted.append(memory.fitting_micro_batch(model, spec, torch.device("cpu"), 1, compiled=False))
+        monkeypatch.setattr(execution, "CPU_ACTIVATION_BYTES", room)
+        fitted.append(execution.fitting_micro_batch(model, spec, torch.device("cpu"), 1, compiled=False))
     assert fitted == [8, 4, 1]
 
 
@@ -169,7 +169,7 @@ def test_logits_that_are_never_held_do_not_shrink_the_micro_batch():
     model = weights.build_model(spec, RuleRegistry())
     bf16 = spec.model_copy(update={"train": spec.train.model_copy(update={"precision": "bf16"})})
     fitted = [
-        memory.fitting_micro_batch(model, one, torch.device("cpu"), 1, compiled)
+        execution.fitting_micro_batch(model, one, torch.device("cpu"), 1, compiled)
         for one, compiled in ((spec, False), (bf16, True), (bf16, False))
     ]
     assert fitted == [8, 8, 4]

@@ -179,7 +179,7 @@ def test_more_seeds_are_held_to_a_stricter_level_also_in_a_folder_that_kept_no_l
     assert_the_table_agrees(code=0)
     listing = json.loads((tmp_path / "out/suite.json").read_text())
     del listing["looks"]
-    (tmp_path / "out/suite.json").write_text(json.dumps(listing))
+    (tmp_path / "out/suite.json").write_text(json.dumps(listing | {"format": 1}))
     assert claims() == found
 
 

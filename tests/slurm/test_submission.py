@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from harness.code_digest import PACKAGES
+from harness.plugins import PACKAGES
 from harness.runs.output import Output
 from tests.slurm.conftest import slurm
 from tests.tiny import ROOT, losses, tiny_options, tiny_run, train_in_process

@@ -41,9 +41,9 @@ def evaluate(capsys):
     """`eval --json`, in this process."""
 
     def call(model, task, **options):
-        defaults = {"shots": 0, "limit": None, "data": {}, "weights": "best", "plugins": (), "out": None}
+        data = [f"{name}={path}" for name, path in options.pop("data", {}).items()]
         capsys.readouterr()
-        models.evaluate(str(model), task, **defaults | options, as_json=True)
+        models.evaluate(str(model), task, data=data, **options, as_json=True)
         return json.loads(capsys.readouterr().out)
 
     return call

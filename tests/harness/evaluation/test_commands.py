@@ -81,7 +81,7 @@ def test_the_command_prints_json_alone(run, data, cli):
 
 def test_a_sample_depends_on_its_seed_alone(run, capsys):
     def sample(seed, temperature=1.0):
-        options = {"tokens": 30, "top_k": None, "weights": "best", "plugins": ()}
+        options = {"tokens": 30, "top_k": None, "weights": "best", "plugin": None}
         models.sample(run.path, prompt="We the", temperature=temperature, seed=seed, **options)
         return capsys.readouterr().out
 

@@ -13,7 +13,7 @@ TEXT = "Naïve café\tprices rose 12.5%,\n\n  didn't they? \xad\x7f ✓"
 
 
 def export(run, out):
-    models.export(run.path, out=out, weights="best", plugins=())
+    models.export(run.path, out=out, weights="best", plugin=None)
     return out
 
 

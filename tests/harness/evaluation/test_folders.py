@@ -124,9 +124,9 @@ def test_the_latest_weights_are_read_without_changing_the_run(output, text, eval
     assert ([run["step"] for run in whole["runs"]], whole["stored"]) == ([12, 12, 4], False)
 
     models.sample(
-        paused.path, prompt="We", tokens=3, temperature=0, top_k=None, seed=0, weights="latest", plugins=()
+        paused.path, prompt="We", tokens=3, temperature=0, top_k=None, seed=0, weights="latest", plugin=None
     )
-    models.export(paused.path, out=tmp_path / "export", weights="latest", plugins=())
+    models.export(paused.path, out=tmp_path / "export", weights="latest", plugin=None)
     assert capsys.readouterr().err.count("those of step 4") == 2
     saved = load_file(paused.newest_checkpoints()[0])
     exported = load_file(tmp_path / "export/weights.safetensors")

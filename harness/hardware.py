@@ -1,4 +1,4 @@
-"""The GPUs that we know by name, with their peak speeds, and the GPUs that this machine has."""
+"""The GPUs that we know by name, with their peak speeds, and the GPUs and cores that this machine has."""
 
 import json
 import os
@@ -88,3 +88,9 @@ def visible_gpus() -> list[dict[str, str]]:
     )
     devices = os.environ[variable].split(",") if variable in os.environ else list(map(str, range(count)))
     return [{variable: device} for device in devices[:count]]
+
+
+def usable_cpus() -> int:
+    """The cores that this process may use. macOS has no CPU affinity, so there it is all of them."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
