@@ -12,9 +12,10 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import platformdirs
+from boltons.fileutils import atomic_save
 
 from harness.errors import InputError
 from slurm.locks import confirm
@@ -59,14 +60,29 @@ def replacing(path: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
+def draft_of(path: Path) -> Path:
+    """A new name to write under. It is cut to keep within the limit on a file name's length."""
+    return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+
+
+@contextmanager
+def saving(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
+    """Yields a file that replaces `path` once it is complete."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with naming(path), atomic_save(path.as_posix(), part_file=(draft or draft_of(path)).name) as file:
+        yield file
+        file.flush()
+        confirm()
+
+
 def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(content)
+    with saving(path) as file:
+        file.write(content)
 
 
 def copy_file(source: Path, target: Path) -> None:
-    with replacing(target) as draft:
-        shutil.copyfile(source, draft)
+    with source.open("rb") as original, saving(target) as copy:
+        shutil.copyfileobj(original, copy)
 
 
 def json_bytes(content: Mapping[str, Any]) -> bytes:

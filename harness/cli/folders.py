@@ -13,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 import typer
 from typer import Argument, Option
 
@@ -28,7 +28,7 @@ from harness.runs.folder import RunFolder
 from harness.runs.integrity import folder_problems, run_problems
 from harness.runs.output import Output
 from harness.runs.scores import awaiting_scores
-from harness.storage import Damaged, readable_size, replacing
+from harness.storage import Damaged, readable_size, saving
 from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.suites.selection import Selection
@@ -320,7 +320,7 @@ def bundle(
         raise InputError(f"a bundle is a zip archive, so name it {archive.name}.zip, not {archive.name}")
     if archive.exists() and not is_bundle(archive):
         raise InputError(f"{archive} holds something other than a bundle: choose another name, or remove it")
-    with replacing(archive) as draft, zipfile.ZipFile(draft, "w") as opened:
+    with saving(archive) as file, zipfile.ZipFile(file, "w") as opened:
         for name, content in bundled_files(output):
             # A member made this way has a fixed date, so the same folder always gives the same bytes.
             member = zipfile.ZipInfo(name)

@@ -10,7 +10,7 @@ from pathlib import Path
 import harness
 from harness.plugins import PACKAGES
 from harness.runs import migrate
-from harness.storage import replacing
+from harness.storage import draft_of, naming
 from harness.terminal import warn
 
 # A bundle has no snapshots. It keeps their plugins in a folder of this name, where they are looked for as usual.
@@ -63,12 +63,15 @@ def take_snapshot(folder: Path, plugins: Mapping[str, bytes]) -> Path:
         warn(
             f"the code snapshot {snapshot} had been changed, so it was moved to {aside.name} and taken again"
         )
+    draft = draft_of(snapshot)
     try:
-        with replacing(snapshot) as draft:
+        with naming(snapshot):
             for name, content in files.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).write_bytes(content)
+        draft.rename(snapshot)
     except OSError:
+        shutil.rmtree(draft, ignore_errors=True)
         if not snapshot.exists():  # If it exists, another command has just written the same snapshot.
             raise
     return snapshot

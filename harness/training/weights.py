@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from harness.runs.integrity import checked_weights, checkpoint_is_whole, checksu
 from harness.runs.migrate import recognise_plugins
 from harness.runs.snapshot import source_digest
 from harness.spec import RunSpec
-from harness.storage import DRAFT_SUFFIX, FORMAT, Damaged, check_format, replacing, require_space
+from harness.storage import DRAFT_SUFFIX, FORMAT, Damaged, check_format, draft_of, require_space, saving
 from harness.terminal import warn
 
 
@@ -66,16 +67,19 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+    """safetensors writes only to a path, so it fills the draft that `saving` will rename."""
     require_space(path.parent, sum(tensor.nbytes for tensor in tensors.values()), "saving the run")
     header = {"yuriibench": json.dumps({"format": FORMAT, **metadata})}
-    with replacing(path) as draft:
-        draft.touch()
-        mode = draft.stat().st_mode
+    draft = draft_of(path)
+    with saving(path, draft) as file:
         try:
             save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, draft, header)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
-        draft.chmod(mode)  # safetensors may make the file private, but colleagues reuse runs.
+        # It may have put a new, private file there, but colleagues reuse runs.
+        draft.chmod(os.fstat(file.fileno()).st_mode)
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
 
 
 def read_tensors(path: Path, prefix: str = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -158,9 +162,8 @@ def save(run: RunFolder, step: int, tensors: Mapping[str, Tensor], metadata: Map
 
 def newest_valid(run: RunFolder, expected_step: int, warn: Callable[[str], None]) -> Path | None:
     """Returns None only if the run never had a checkpoint. One that lost them must not quietly start again."""
-    for leftover in run.checkpoints.glob(
-        f".*{DRAFT_SUFFIX}"
-    ):  # A process that was killed while saving leaves these.
+    # A process that was killed while saving leaves these. safetensors calls its own drafts `.tmp…`.
+    for leftover in [*run.checkpoints.glob(f".*{DRAFT_SUFFIX}"), *run.checkpoints.glob(".tmp??????")]:
         leftover.unlink()
     found = run.newest_checkpoints()
     valid = next(filter(checkpoint_is_whole, found), None)

@@ -28,17 +28,16 @@ def test_a_stale_nfs_handle_is_opened_again(code, times, is_read, tmp_path, monk
             storage.read_json(tmp_path / "file.json")
 
 
-def test_a_folder_appears_whole_and_never_replaces_another(tmp_path):
-    def write(text):
-        with storage.replacing(tmp_path / "folder") as draft:
-            draft.mkdir()
-            (draft / "file").write_text(text)
+def test_a_file_is_replaced_only_once_it_is_whole(tmp_path):
+    def write_half():
+        with storage.saving(tmp_path / "file") as file:
+            file.write(b"half")
+            raise KeyboardInterrupt
 
-    write("first")
-    with pytest.raises(OSError, match="folder"):
-        write("second")
-    assert [path.name for path in tmp_path.iterdir()] == ["folder"]
-    assert (tmp_path / "folder" / "file").read_text() == "first"
+    storage.write_bytes(tmp_path / "file", b"first")
+    with pytest.raises(KeyboardInterrupt):
+        write_half()
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "first"}
 
 
 @pytest.mark.parametrize(("typed", "shown"), [("=\xa01", r"=\xa01"), ("= “x”", r"= \u201cx\u201d")])
