@@ -32,8 +32,11 @@ def pause_with(commit, scratch):
 def remove_this_machine(out):
     for folder in [out / "report", *out.rglob("__pycache__")]:
         shutil.rmtree(folder)
-    for file in [*out.rglob("*lock"), *out.glob("slurm/*/*.pkl"), *out.glob("slurm/*/*.sh")]:
+    for file in [*out.rglob("*lock*"), *out.glob("slurm/**/*.pkl"), *out.glob("slurm/*/*.sh")]:
         file.unlink()
+    (out / "backlog.json").unlink(missing_ok=True)
+    for file in out.glob("suite*.json"):
+        file.write_text(file.read_text().replace(str(SAMPLES), "/lab"))
     for log in out.glob("slurm/*/*.out"):
         log.write_text("")
     for record in out.glob("slurm/*/tasks.json"):

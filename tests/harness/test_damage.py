@@ -1,5 +1,6 @@
 """A purge or an interrupted copy hits single files. None may change a result without a word."""
 
+import contextlib
 import errno
 import json
 import os
@@ -7,27 +8,22 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
 import paper_tables
 from harness import storage
 from harness.errors import InputError
-from harness.launch.local import LocalMachine
-from harness.launch.rounds import Launch
-from harness.reporting.logs import read_log
-from harness.reporting.report import refresh_report
-from harness.reporting.results import collect, runs_in
 from harness.runs import snapshot
 from harness.runs.metrics import MetricsWriter
 from harness.runs.output import Output
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
-from harness.terminal import warn
 from harness.training.weights import load_model, load_with_step
 from slurm.job import Job
-from tests.in_process import jobs_here, yuriibench
+from tests.in_process import yuriibench
 from tests.releases import SAMPLES
 from tests.tiny import (
     TINY,
@@ -71,6 +67,8 @@ def _few_files():
 
     def write_table(results, checks, folder, **options):
         storage.write_bytes(folder / "results.csv", results.runs.to_csv().encode())
+        curves = results.curves.reindex(columns=["step", "train_loss", "val_loss"])
+        storage.write_bytes(folder / ".figures", (curves.to_csv() + results.energies.to_csv()).encode())
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(paper_tables, "write_report", write_table)
@@ -98,77 +96,70 @@ def finished(folders, tmp_path):
 def stored_files(out):
     """All the code snapshot's files are treated alike, so one stands for them."""
     files = (file.relative_to(out) for file in sorted(out.rglob("*")) if file.is_file())
-    return [file for file in files if file.parts[0] != "code" or file.name == "worker.py"]
+    return [
+        file
+        for file in files
+        if (file.parts[0] != "code" or file.name == "worker.py") and file.name != ".figures"
+    ]
 
 
-def tables(out):
-    """Everything that a report is made from, apart from timings."""
-    results = collect(runs_in(Output.existing(out), {}))
-    columns = ["id", "status", "best_val_loss", "final_val_loss", "batch_digest", "data_digest", "hardware"]
-    curves = results.curves.reindex(columns=["step", "train_loss", "val_loss"])
-    for warning in results.warnings:
-        print(warning)
-    return [table.to_csv() for table in (results.runs[columns], curves, results.energies)]
-
-
-def weights(out):
-    [run] = Output(out).all_runs()
-    models = (load_model(run.path, which) for which in (("best", "final") if run.finished else ("latest",)))
-    return [[weight.tolist() for weight in model.parameters()] for model in models]
-
-
-def reproduced(out):
-    """The run as it is once the same command has been given again."""
-    output = Output(out)
-    with jobs_here():
-        Launch(GRID, output, LocalMachine()).run()
-    [run], [code] = output.all_runs(), output.path.glob("code/[!.]*")
-    print(read_log(run, validations_only=True).problem, [attempt.cause for attempt in run.attempts()])
-    result = result_of(run) and result_of(run) | {"seconds": 0}
-    return (
-        result,
-        losses(run),
-        run.spec,
-        snapshot.is_whole(code),
-        output.listing().commands[0].read_sources(out),
-    )
+# Each of these runs one command. It returns what the user gets from it, and all that the command itself printed.
 
 
 def report(out):
-    refresh_report(Output(out))
-    return (out / "report" / "results.csv").read_text()
+    call = yuriibench("report", out, code=None)
+    if call.code:
+        return call.code, call
+    columns = ["id", "status", "best_val_loss", "final_val_loss", "batch_digest", "data_digest", "hardware"]
+    table = pd.read_csv(out / "report" / "results.csv")[columns]
+    return [table.to_csv(), (out / "report" / ".figures").read_text()], call
+
+
+def evaluated(which):
+    def evaluate(out):
+        [run] = (out / "runs").iterdir()
+        call = yuriibench("eval", run, "--task", "loss", "--weights", which, "--json", code=None)
+        return call.code or call.json, call
+
+    return evaluate
+
+
+def reproduce(out):
+    call = yuriibench("reproduce", *OPTIONS, "--out", out, code=None)
+    [run] = (out / "runs").iterdir()
+    if call.code:
+        return call.code, call
+    result = json.loads((run / "result.json").read_text()) | {"seconds": 0}
+    with contextlib.suppress(OSError, ValueError):
+        lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+        return [result, [(line.get("train_loss"), line.get("val_loss")) for line in lines]], call
+    return "a broken log", call
 
 
 @pytest.mark.parametrize("harm", HARMS)
 @pytest.mark.parametrize("state", ["paused", "finished"])
-def test_each_damaged_file_changes_nothing_or_is_named(state, harm, folders, tmp_path, capsys):
-    def observe(file, uses):
+def test_each_damaged_file_changes_nothing_or_is_named(state, harm, folders, tmp_path):
+    commands = [report, *map(evaluated, ["latest"] if state == "paused" else ["best", "final"]), reproduce]
+
+    def observe(file):
         out = shutil.copytree(folders[state], tmp_path / "out", copy_function=shutil.copyfile)
         if file:
             HARMS[harm](out / file)
-        for use in uses:
-            warn.cache_clear()
-            try:
-                outcome = use(out)
-            except InputError as error:
-                outcome = print(error)
-            yield use.__name__, outcome, "".join(capsys.readouterr())
+        yield from (command(out) for command in commands)
         shutil.rmtree(out)
 
-    undisturbed = {use: outcome for use, outcome, _ in observe(None, (report, tables, weights, reproduced))}
-    assert undisturbed["reproduced"][1] == losses(Output(folders["finished"]).all_runs()[0])
+    undisturbed = [outcome for outcome, _ in observe(None)]
+    assert not any(isinstance(outcome, int | str) for outcome in undisturbed)
+    assert undisturbed[-1] == reproduce(shutil.copytree(folders["finished"], tmp_path / "whole"))[0]
     silent = []
     for file in stored_files(folders[state]):
         if harm != "deleted" and not (folders[state] / file).stat().st_size:
             continue
         # A checkpoint that is gone can be named only by its step.
-        names = (
-            [file.name, f"checkpoint of step {int(file.name[5:14])}"] if "step-" in file.name else [file.name]
-        )
-        uses = [report] if file.parts[0].startswith("report") else [tables, weights, reproduced]
-        for use, outcome, said in observe(file, uses):
-            if outcome != undisturbed[use] and not any(name in said for name in names):
-                silent.append((str(file), use, said))
+        names = [file.name, *([f"checkpoint of step {int(file.name[5:14])}"] if "step-" in file.name else [])]
+        for (outcome, call), expected, command in zip(observe(file), undisturbed, commands, strict=True):
+            if outcome != expected and not any(name in call.out + call.err for name in names):
+                silent.append((str(file), command.__name__, call.out, call.err))
     assert silent == []
 
 
@@ -341,7 +332,9 @@ def test_a_folder_that_is_moved_during_training_gives_one_error_and_resumes(fold
     assert f"{out} was moved or deleted" in call.err
     assert not out.exists()
     yuriibench("reproduce", *OPTIONS, "--out", tmp_path / "moved")
-    assert tables(tmp_path / "moved") == tables(folders["finished"])
+    assert (
+        report(tmp_path / "moved")[0] == report(shutil.copytree(folders["finished"], tmp_path / "whole"))[0]
+    )
 
 
 def test_a_write_that_fails_names_its_file(tmp_path, monkeypatch):
