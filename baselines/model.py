@@ -1,5 +1,6 @@
 """A GPT whose blocks are steps of an update rule. Under `gd-lie-trotter` it is nanoGPT."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,9 +13,14 @@ from baselines.loss import compiled_cross_entropy, summed_cross_entropy
 from baselines.oracles import MLP, Attention
 from baselines.positions import sinusoids
 from baselines.registry import Scheme
-from baselines.seeding import generator
+from baselines.rules import Scalar, Streams, layer_norm
 from baselines.settings import ModelSettings
-from baselines.streams import Scalar, Streams, layer_norm
+
+
+def generator(seed: int, *purpose: str | int) -> torch.Generator:
+    """Each purpose has a generator of its own, so that drawing from one never affects another."""
+    digest = hashlib.sha256(repr((seed, *purpose)).encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
 
 
 class Block(nn.Module):

@@ -91,9 +91,8 @@ class Muon(torch.optim.Optimizer):
     def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         directions = [_wide(self._direction(weight, group["momentum"])) for weight in weights]
         dtype = self.dtype or (torch.bfloat16 if weights[0].is_cuda else weights[0].dtype)
-        for weight, update in zip(
-            weights, _orthogonalise_together(directions, self.steps, dtype), strict=True
-        ):
+        updates = _orthogonalise_together(directions, self.steps, dtype)
+        for weight, update in zip(weights, updates, strict=True):
             rows, columns = weight.shape
             if group["weight_decay"]:
                 weight.mul_(1 - group["lr"] * group["weight_decay"])

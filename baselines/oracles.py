@@ -7,12 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from baselines.attention import attend
-from baselines.kernels import Linear
-from baselines.norms import normed_linear
+from baselines.kernels import LayerNorm, Linear, attend, normed_linear
 from baselines.positions import Rotary
 from baselines.settings import Activation, Group, ModelSettings, symmetry_of
-from baselines.streams import layer_norm
 
 
 class Attention(nn.Module):
@@ -24,7 +21,7 @@ class Attention(nn.Module):
         self.heads = settings.heads
         self.causal = causal
         self.symmetry: Group = symmetry_of(settings.positions)
-        self.norm: nn.Module = layer_norm(width)
+        self.norm: nn.Module = LayerNorm(width)
         self.qkv = Linear(width, 3 * width)
         self.out = Linear(width, width)
         rotary = settings.positions == "rotary"
@@ -60,7 +57,7 @@ class MLP(nn.Module):
     def __init__(self, width: int, expansion: int = 4, activation: Activation = "gelu") -> None:
         super().__init__()
         self.activation = activation
-        self.norm: nn.Module = layer_norm(width)
+        self.norm: nn.Module = LayerNorm(width)
         self.hidden = Linear(width, expansion * width)
         self.out = Linear(expansion * width, width)
 

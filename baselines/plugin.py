@@ -2,18 +2,8 @@
 
 from baselines.metrics import Layer, metric
 from baselines.registry import register
+from baselines.rules import Oracle, Rule, Scalar, Sigmoid, Softplus, Splitting, Streams, Template, layer_norm
 from baselines.settings import Settings
-from baselines.streams import (
-    Oracle,
-    Rule,
-    Scalar,
-    Sigmoid,
-    Softplus,
-    Splitting,
-    Streams,
-    Template,
-    layer_norm,
-)
 
 __all__ = [
     "Layer",

@@ -2,21 +2,17 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import nn
 
-from baselines.appendix import Imex, ImexTwice, Strang, SymplecticEuler, Verlet, VerletStrang
 from baselines.rule_info import Start
-from baselines.rules import Euler, GradientDescent, LieTrotter, Nesterov, Polyak
+from baselines.rules import BUILT_IN_PARTS, REPLACEABLE, Rule, Splitting, Stateful, Template
 from baselines.settings import Settings
-from baselines.streams import Rule, Splitting, Stateful, Template, place
 
 Part = TypeVar("Part", bound=type[nn.Module])
 _NAME_ATTRIBUTE = "registered_as"
-# These were built in after plugins could take their names, so a plugin may still do that.
-_REPLACEABLE = (VerletStrang, SymplecticEuler)
 
 
 def register(name: str) -> Callable[[Part], Part]:
@@ -48,29 +44,20 @@ class Scheme:
     def build(self, width: int, layer: int = 0, layers: int = 1) -> nn.Module:
         new: Callable[[], Any] = self.core.for_block(width, self.settings)
         rule = self.splitting(new) if self.splitting else new()
-        place(rule, layer, layers)
+        # The rule, and each of its steps, is told where in the model it is.
+        for part in rule.modules():
+            for name, value in (("layer", layer), ("layers", layers)):
+                # A plugin may use the name for a module of its own.
+                if isinstance(part, Stateful | Splitting) and not hasattr(part, name):
+                    setattr(part, name, value)
         return rule
 
 
-@dataclass
 class Registry:
     """The built-in parts, and those that were added. It is not global, so plugins never leak between runs."""
 
-    parts: dict[str, type[nn.Module]] = field(
-        default_factory=lambda: {
-            "gd": GradientDescent,
-            "polyak": Polyak,
-            "nesterov": Nesterov,
-            "euler": Euler,
-            "lie-trotter": LieTrotter,
-            "strang": Strang,
-            "verlet": Verlet,
-            "verlet-strang": VerletStrang,
-            "symplectic-euler": SymplecticEuler,
-            "imex-1": Imex,
-            "imex-2": ImexTwice,
-        }
-    )
+    def __init__(self) -> None:
+        self.parts = dict(BUILT_IN_PARTS)
 
     def add(self, namespace: Mapping[str, object]) -> list[type[nn.Module]]:
         """Adds the classes in a module's namespace that were marked with `register`, and returns them."""
@@ -79,7 +66,7 @@ class Registry:
             if isinstance(part, type) and _NAME_ATTRIBUTE in vars(part) and part not in added:
                 name = getattr(part, _NAME_ATTRIBUTE)
                 is_taken = name in self.parts or name in self.rules()
-                if is_taken and self.parts.get(name) not in _REPLACEABLE:
+                if is_taken and self.parts.get(name) not in REPLACEABLE:
                     raise ValueError(f"the name {name!r} is taken; register {part.__name__} under another")
                 self.parts[name] = part
                 added.append(part)

@@ -1,23 +1,98 @@
-"""The paper's six update rules: three optimiser templates times two splittings of E + F."""
+"""The update rules: their interface, the paper's three optimiser templates and two splittings, and the appendix.
 
+A block carries x and any further streams, each (batch, time, width). An oracle maps one such tensor to
+another. A rule maps the two oracles and the streams to new streams.
+"""
+
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Self
+from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from baselines.kernels import add_scaled, blend
-from baselines.rule_info import LookaheadSettings, MomentumSettings, Start
-from baselines.streams import (
-    Oracle,
-    Sigmoid,
-    Softplus,
-    Splitting,
-    Stateful,
-    Streams,
-    Template,
-    layer_norm,
-)
+from baselines.kernels import LayerNorm, add_scaled, blend
+from baselines.rule_info import HamiltonianSettings, LookaheadSettings, MomentumSettings, Start, is_learned
+from baselines.settings import Settings
+
+Oracle = Callable[[Tensor], Tensor]
+Streams = tuple[Tensor, ...]
+
+
+class Stateful(nn.Module):
+    """The base of templates and whole rules. Each declares its settings, and its streams other than x."""
+
+    Settings: ClassVar[type[Settings]] = Settings
+    streams: ClassVar[Mapping[str, Start]] = {}
+    # The block's index, from 0, and the number of blocks. Both are set after `__init__`.
+    layer: int
+    layers: int
+
+    def __init__(self, width: int, settings: Any) -> None:
+        super().__init__()
+
+    @classmethod
+    def starts(cls, settings: Any) -> Mapping[str, Start]:
+        """Override this where the streams depend on the settings."""
+        return cls.streams
+
+    @classmethod
+    def for_block(cls, width: int, settings: Any) -> Callable[[], Self]:
+        """Makes the instances of one block. Override this to let them share a part."""
+        return partial(cls, width, settings)
+
+
+class Template(Stateful):
+    """One optimiser step with one oracle: `forward(oracle, x, *streams)` returns the new streams."""
+
+
+class Rule(Stateful):
+    """A whole block: `forward(attention, mlp, x, *streams)` returns the new streams."""
+
+
+class Splitting(nn.Module):
+    """A block made of a template's steps, called like a `Rule`. Each `new_step()` has its own scalars."""
+
+    layer: int
+    layers: int
+
+    def __init__(self, new_step: Callable[[], Template]) -> None:
+        super().__init__()
+
+
+class Scalar(nn.Module):
+    """A learned number. Calling it gives its value, which the report plots by layer."""
+
+    raw: Tensor
+
+
+class Sigmoid(Scalar):
+    """A scalar between 0 and 1. One that starts at either end stays there."""
+
+    def __init__(self, initial: float = 0.5) -> None:
+        super().__init__()
+        raw = torch.tensor(float(initial)).logit()
+        self.raw = nn.Parameter(raw) if is_learned(initial) else nn.Buffer(raw, persistent=False)
+
+    def forward(self) -> Tensor:
+        return self.raw.sigmoid()
+
+
+class Softplus(Scalar):
+    """A positive scalar."""
+
+    def __init__(self, initial: float = math.log(2)) -> None:
+        super().__init__()
+        self.raw = nn.Parameter(torch.tensor(initial + math.log(-math.expm1(-initial))))
+
+    def forward(self) -> Tensor:
+        return F.softplus(self.raw)
+
+
+def layer_norm(width: int) -> nn.LayerNorm:
+    return LayerNorm(width)
 
 
 class Momentum(Stateful):
@@ -91,3 +166,92 @@ class LieTrotter(Splitting):
 
     def forward(self, attention: Oracle, mlp: Oracle, *streams: Tensor) -> Streams:
         return tuple(self.mlp(mlp, *self.attention(attention, *streams)))
+
+
+# The appendix's blocks. The paper's own equations are unknown, so these follow the textbook schemes.
+class Strang(Splitting):
+    """A step with M/2, a step with A, and another with M/2."""
+
+    def __init__(self, new_step: Callable[[], Template]) -> None:
+        super().__init__(new_step)
+        self.first_mlp = new_step()
+        self.attention = new_step()
+        self.second_mlp = new_step()
+
+    def forward(self, attention: Oracle, mlp: Oracle, *streams: Tensor) -> Streams:
+        def half_mlp(x: Tensor) -> Tensor:
+            return mlp(x) / 2
+
+        streams = self.first_mlp(half_mlp, *streams)
+        streams = self.attention(attention, *streams)
+        return tuple(self.second_mlp(half_mlp, *streams))
+
+
+class Verlet(Momentum, Rule):
+    """Velocity Verlet with friction β and force γ(A + M): half a kick, a drift, half a kick."""
+
+    def forward(self, attention: Oracle, mlp: Oracle, x: Tensor, v: Tensor) -> Streams:
+        v = self.beta() * v + self.gamma() / 2 * (attention(x) + mlp(x))
+        x = x + v
+        v = v + self.gamma() / 2 * (attention(x) + mlp(x))
+        return x, self.norm(v)
+
+
+class VerletStrang(Momentum, Rule):
+    """Verlet with the force split symmetrically: M kicks by half at each end of the drift, and A in its middle."""
+
+    def forward(self, attention: Oracle, mlp: Oracle, x: Tensor, v: Tensor) -> Streams:
+        v = self.beta() * v + self.gamma() / 2 * mlp(x)
+        x = x + v / 2
+        v = v + self.gamma() * attention(x)
+        x = x + v / 2
+        v = v + self.gamma() / 2 * mlp(x)
+        return x, self.norm(v)
+
+
+class SymplecticEuler(Momentum, Rule):
+    """Hamilton's equations with the force γ(A + M) and a learned inverse mass δ: a kick, then a drift."""
+
+    Settings = HamiltonianSettings
+
+    def __init__(self, width: int, settings: HamiltonianSettings, norm: nn.Module | None = None) -> None:
+        super().__init__(width, settings, norm)
+        self.delta = Softplus(1.0)
+
+    def forward(self, attention: Oracle, mlp: Oracle, x: Tensor, v: Tensor) -> Streams:
+        v = self.norm(self.beta() * v + self.gamma() * (attention(x) + mlp(x)))
+        return x + self.delta() * v, v
+
+
+class Imex(Momentum, Rule):
+    """Explicit in M and implicit in A: v′ = βv + γM(x) + γA(x + v′), solved by fixed-point iteration."""
+
+    iterations = 1
+
+    def forward(self, attention: Oracle, mlp: Oracle, x: Tensor, v: Tensor) -> Streams:
+        v = explicit = self.beta() * v + self.gamma() * mlp(x)
+        for _ in range(self.iterations):
+            v = explicit + self.gamma() * attention(x + v)
+        v = self.norm(v)
+        return x + v, v
+
+
+class ImexTwice(Imex):
+    iterations = 2
+
+
+BUILT_IN_PARTS: Mapping[str, type[nn.Module]] = {
+    "gd": GradientDescent,
+    "polyak": Polyak,
+    "nesterov": Nesterov,
+    "euler": Euler,
+    "lie-trotter": LieTrotter,
+    "strang": Strang,
+    "verlet": Verlet,
+    "verlet-strang": VerletStrang,
+    "symplectic-euler": SymplecticEuler,
+    "imex-1": Imex,
+    "imex-2": ImexTwice,
+}
+# A plugin may take the name of one of these, so that stored runs of such a plugin keep their rule.
+REPLACEABLE = (VerletStrang, SymplecticEuler)

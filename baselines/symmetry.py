@@ -89,19 +89,20 @@ def rescale(mlp: MLP, scales: Tensor, state_of: StateOf | None = None) -> None:
                 value.div_(factor.square())
 
 
-def unit_grams(mlp: MLP) -> tuple[Tensor, Tensor]:
-    """C of W₁ and of W₂ᵀ, with each hidden unit taken as a head of width 1: (units, 1, 1)."""
-    hidden, out = mlp.hidden.weight.grad, mlp.out.weight.grad
-    if hidden is None or out is None:
+def _gradient(weight: Tensor) -> Tensor:
+    if weight.grad is None:
         raise ValueError("teleporting needs the step's gradient: call backward() first")
-    left, right = (g.double().square().sum(1).view(-1, 1, 1).cpu() for g in (hidden, out.T))
-    return left, right
+    return weight.grad
 
 
-def gradient_grams(attention: Attention) -> tuple[Tensor, ...]:
-    """C = GᵀG of Q, K, V and Oᵀ for each head, in float64 on the CPU. They score any move."""
-    qkv, out = attention.qkv.weight.grad, attention.out.weight.grad
-    if qkv is None or out is None:
-        raise ValueError("teleporting needs the step's gradient: call backward() first")
-    gradients = (view.double() for view in by_head(qkv, out, attention.heads))
+def gradient_grams(layer: Attention | MLP) -> tuple[Tensor, ...]:
+    """C = GᵀG of Q, K, V and Oᵀ for each head, in float64 on the CPU. They score any move.
+
+    An MLP gives those of W₁ and W₂ᵀ, with each hidden unit taken as a head of width 1.
+    """
+    out = _gradient(layer.out.weight)
+    if isinstance(layer, MLP):
+        hidden = _gradient(layer.hidden.weight)
+        return tuple(g.double().square().sum(1).view(-1, 1, 1).cpu() for g in (hidden, out.T))
+    gradients = (view.double() for view in by_head(_gradient(layer.qkv.weight), out, layer.heads))
     return tuple((g.mT @ g).cpu() for g in gradients)

@@ -10,8 +10,8 @@ from baselines.metrics import Metric, measure
 from baselines.model import GPT
 from baselines.registry import Scheme
 from baselines.rule_info import Footprint, Start
+from baselines.rules import Oracle, Splitting, Stateful
 from baselines.settings import ModelSettings
-from baselines.streams import Oracle, Splitting, Stateful
 
 _VOCABULARY = 32
 _CONTEXT = 6
@@ -89,9 +89,8 @@ def _check_gradients(model: GPT, tokens: Tensor, bf16: bool) -> None:
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
         loss = model(tokens, tokens + 1)
     loss.backward()
-    if not all(
-        t.isfinite().all() for t in [loss, *(p.grad for p in model.parameters() if p.grad is not None)]
-    ):
+    gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+    if not all(tensor.isfinite().all() for tensor in (loss, *gradients)):
         raise BrokenRule("the loss or a gradient is not finite at the start (look for a square root of zero)")
     for name, _ in model.blocks[0].named_parameters():
         unused = (block.get_parameter(name).grad is None for block in model.blocks)

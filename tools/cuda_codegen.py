@@ -109,7 +109,7 @@ class _CodeIsReadyError(Exception):
 
 
 def _sums_over_tokens(node: Any) -> bool:
-    """baselines/norms.py has matmuls with a single row. They are bound by memory, so their traffic counts."""
+    """baselines/kernels.py has matmuls with a single row. They are bound by memory, so their traffic counts."""
     return node.node.op_overload == torch.ops.aten.bmm.out and bool(node.node.get_size()[1] == 1)
 
 

@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from baselines.model import GPT
-from baselines.seeding import generator
+from baselines.model import GPT, generator
 from harness.data.tokenizers import Tokens
 from harness.rules import RuleRegistry
 from harness.spec import ExecSettings, RunSpec

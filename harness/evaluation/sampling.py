@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from baselines.seeding import generator
+from baselines.model import generator
 from harness.data.files import SEPARATOR
 from harness.data.tokenizers import Tokenizer, with_separators
 from harness.evaluation.model import LanguageModel

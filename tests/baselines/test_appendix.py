@@ -5,14 +5,12 @@ import math
 import pytest
 import torch
 
-from baselines.appendix import Imex, Strang
 from baselines.energies import log_interaction_energy, potential_energy
 from baselines.oracles import MLP, Attention
 from baselines.registry import scheme
 from baselines.rule_info import BUILT_IN_RULES, Footprint, MomentumSettings, flops_per_token
-from baselines.rules import LieTrotter
+from baselines.rules import Imex, LieTrotter, Strang, Template
 from baselines.settings import ModelSettings
-from baselines.streams import Template
 
 A, M = torch.tensor([[[0.0, 1.0], [-1.0, -0.2]], [[-0.5, 0.0], [0.7, 0.1]]], dtype=torch.float64)
 START = torch.tensor([[1.0, 0.5]], dtype=torch.float64)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from baselines import attention, kernels, loss, muon
+from baselines import kernels, loss, muon
 from baselines.rule_info import BUILT_IN_RULES
 from tests.baselines.models import gradients, small_model
 
@@ -71,7 +71,7 @@ def test_banded_attention_is_the_plain_one(time, sharpness):
     random = torch.Generator().manual_seed(time)
     q, k, v, grad = torch.randn(4, 2, time, 3, 8, generator=random).transpose(2, 3)
     inputs = [t.requires_grad_() for t in (sharpness * q, k, v)]
-    banded = attention.attend(*inputs, causal=True)
+    banded = kernels.attend(*inputs, causal=True)
     assert "Banded" in banded.grad_fn.next_functions[0][0].name()
     plain = F.scaled_dot_product_attention(*(t.double() for t in inputs), is_causal=True).float()
     ours, theirs = ([x, *torch.autograd.grad(x, inputs, grad)] for x in (banded, plain))
@@ -80,7 +80,7 @@ def test_banded_attention_is_the_plain_one(time, sharpness):
 
 def test_attention_without_a_mask_sees_every_position():
     x = torch.randn(1, 1, 128, 4, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(attention.attend(x, x, x, causal=False), (x @ x.mT / 2).softmax(3) @ x)
+    torch.testing.assert_close(kernels.attend(x, x, x, causal=False), (x @ x.mT / 2).softmax(3) @ x)
 
 
 @pytest.mark.parametrize("steps", [1, 3, 5, 7])

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from baselines.optimisers import Optimisers
-from baselines.selectors import SELECTORS
 from baselines.settings import OptimSettings, TeleportSettings
 from baselines.symmetry import is_rotary, rescale
-from baselines.teleport import Teleporter
+from baselines.teleport import SELECTORS, Teleporter
 from tests.baselines.models import POSITIONS, batch, gradients, small_model
 from tools.measure_teleport import plain_majority
 
