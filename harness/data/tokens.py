@@ -242,16 +242,20 @@ class TrainingBatches:
             starts[epochs == epoch] = shift + self.context * order.astype(np.int64)
         return starts
 
-    def __call__(self, step: int) -> Tokens:
-        """The global batch of a step, counted from 1."""
-        return windows(self.tokens, self.starts(step), self.context)
+    def __call__(self, step: int, rows: slice = slice(None)) -> Tokens:
+        """Reads these rows of the global batch of a step, which is counted from 1."""
+        return windows(self.tokens, self.starts(step)[rows], self.context)
+
+
+def validation_starts(length: int, context: int, wanted_tokens: int) -> NDArray[np.int64]:
+    """Distinct blocks that are spread evenly over the split. They are the same for every seed."""
+    available = (length - 1) // context
+    count = min(available, wanted_tokens // context)
+    return np.arange(count, dtype=np.int64) * available // count * context
 
 
 def validation_blocks(tokens: Tokens, context: int, wanted_tokens: int) -> Tokens:
-    """Distinct blocks that are spread evenly over the split. They are the same for every seed."""
-    available = (len(tokens) - 1) // context
-    count = min(available, wanted_tokens // context)
-    return windows(tokens, np.arange(count, dtype=np.int64) * available // count * context, context)
+    return windows(tokens, validation_starts(len(tokens), context, wanted_tokens), context)
 
 
 def extend_digest(digest: str, batch: Tokens) -> str:

@@ -20,15 +20,16 @@ from torch import Tensor
 from baselines.loss import CHUNK_ROWS
 from baselines.model import GPT
 from harness.errors import InputError
-from harness.hardware import RUNS_PER_GPU
 from harness.runs.records import Attempt
 from harness.spec import ExecSettings, RunSpec
 from harness.suites.file import label
-from harness.training.ranks import Ranks, autocast, hardware, require_precision
+from harness.training.ranks import GpuMemory, Ranks, autocast, hardware, require_precision
 from slurm.job import NodeFault
 
 CPU_ACTIVATION_BYTES = 1e9
 GPU_MEMORY_SHARE = 0.8
+# A run keeps its micro-batch, so it does not start on a GPU whose other processes shrink that by more than this.
+MOST_SHRINKING = 4
 # Each weight has itself, its gradient, DDP's copy of that, two moments, and the optimiser's scratch space.
 BYTES_PER_WEIGHT = 24
 # A Nesterov block keeps about 25 float32 values for each of a token's coordinates.
@@ -98,13 +99,6 @@ def cpu_bytes_needed(spec: RunSpec, parameters: int, micro_batch_size: int | Non
     return TORCH_BYTES + (BYTES_PER_WEIGHT + 12) * parameters + activations
 
 
-def _gpu_bytes(device: torch.device) -> float:
-    free, total = torch.cuda.mem_get_info(device)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    # Runs that start together on one GPU each find all of it free, so they must also keep to their shares.
-    return min(free + cached, total / int(os.environ.get(RUNS_PER_GPU, "1")))
-
-
 def _saved_bytes(model: GPT, spec: RunSpec, device: torch.device, sequences: int) -> int:
     sizes: dict[int, int] = {}
 
@@ -132,12 +126,21 @@ def fitting_micro_batch(model: GPT, spec: RunSpec, device: torch.device, ranks: 
         # This is the one case in which the loss holds all its logits.
         sequence_bytes += BYTES_PER_LOGIT * context * spec.vocabulary
         widest_row = max(widest_row, spec.vocabulary)
-    room = CPU_ACTIVATION_BYTES
+
+    def fitting(room: float) -> int:
+        return min(share, int(room // sequence_bytes), LARGEST_TENSOR // (context * widest_row))
+
+    most = fitting(CPU_ACTIVATION_BYTES)
     if device.type == "cuda":
         weights = BYTES_PER_WEIGHT * sum(weight.numel() for weight in model.parameters())
         chunk_of_logits = 4 * CHUNK_ROWS * spec.vocabulary  # They and their gradient, in bf16.
-        room = GPU_MEMORY_SHARE * _gpu_bytes(device) - weights - chunk_of_logits
-    most = min(int(room // sequence_bytes), LARGEST_TENSOR // (context * widest_row))
+        memory = GpuMemory.of(device)
+        most, if_alone = (
+            fitting(GPU_MEMORY_SHARE * size - weights - chunk_of_logits)
+            for size in (memory.usable, memory.share)
+        )
+        if memory.is_crowded and MOST_SHRINKING * most < if_alone:
+            raise memory.fault()
     return math.ceil(share / math.ceil(share / max(1, most)))
 
 

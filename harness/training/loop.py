@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-
-from torch import Tensor
+from itertools import islice
+from statistics import fmean
 
 from baselines.optimisers import rate_factor
 from harness.data.tokenizers import Tokens
-from harness.data.tokens import TokenFiles, TrainingBatches, extend_digest, validation_blocks
+from harness.data.tokens import TokenFiles, TrainingBatches, extend_digest, validation_starts, windows
 from harness.runs.metrics import Line
 from harness.spec import RunSpec
 from harness.training.recorder import Recorder, TrainingState
@@ -58,18 +58,22 @@ def steps(
 ) -> Iterator[tuple[Line, bool]]:
     """Takes the steps after `state`. Yields each one's line of metrics, and whether any rank wants to stop."""
     spec, ranks = trainer.spec, trainer.ranks
-    blocks = validation_blocks(tokens_of("validation"), spec.model.context, spec.eval.tokens)
+    blocks = _own_validation_blocks(trainer, tokens_of("validation"))
     if state.step == 0:
         yield {"step": 0, "val_loss": trainer.validate(blocks), "seconds": 0.0}, False
 
-    for step, batch, staged in _prefetched(trainer, tokens_of("train"), state.step + 1):
+    upcoming = range(state.step + 1, spec.train.steps + 1)
+    shares = _own_shares(trainer, tokens_of("train"), upcoming)
+    durations = []  # Of the steps since the last validation. A slow disk delays only some, so one says little.
+    for step in upcoming:
         began = time.perf_counter()
-        loss, norm, teleport = trainer.step(step, staged)
+        share = next(shares)
+        loss, norm, teleport = trainer.step(step, trainer.stage_share(share))
         # The ranks agree on stopping in the same all-reduce that adds up the loss.
         train_loss, grad_norm, stop = ranks.sum(loss, norm / ranks.count, should_stop())
-        elapsed = time.perf_counter() - began
-        state.step, state.seconds = step, state.seconds + elapsed
-        state.batch_digest = extend_digest(state.batch_digest, batch)
+        state.batch_digest = extend_digest(state.batch_digest, ranks.gather(share, spec.train.batch_size))
+        durations.append(time.perf_counter() - began)
+        state.step, state.seconds = step, state.seconds + durations[-1]
 
         line: Line = {"step": step, "train_loss": train_loss, "grad_norm": grad_norm}
         line["lr_factor"] = rate_factor(spec.schedule, step, spec.train.steps)
@@ -77,25 +81,31 @@ def steps(
             line["teleport"] = asdict(teleport)
         if step % spec.eval.every == 0 or step == spec.train.steps:
             line["val_loss"], line["seconds"] = trainer.validate(blocks), state.seconds
-            line["batch_digest"], line["tokens_per_second"] = (
-                state.batch_digest,
-                spec.tokens_per_step / elapsed,
-            )
-            if share := utilisation(line["tokens_per_second"]):
-                line["utilisation"] = share
+            line["batch_digest"] = state.batch_digest
+            line["tokens_per_second"] = spec.tokens_per_step / fmean(durations)
+            if mfu := utilisation(line["tokens_per_second"]):
+                line["utilisation"] = mfu
+            durations.clear()
         yield line, bool(stop)
 
 
-def _prefetched(trainer: Trainer, tokens: Tokens, first: int) -> Iterator[tuple[int, Tokens, Tensor]]:
-    """Each step with its global batch and this rank's share, read while earlier steps compute."""
+def _own_validation_blocks(trainer: Trainer, tokens: Tokens) -> Tokens:
+    context = trainer.spec.model.context
+    starts = validation_starts(len(tokens), context, trainer.spec.eval.tokens)
+    return windows(tokens, starts[trainer.ranks.share(len(starts))], context)
+
+
+def _own_shares(trainer: Trainer, tokens: Tokens, steps: range) -> Iterator[Tokens]:
+    """This rank's share of each step's batch, read while earlier steps compute."""
     spec = trainer.spec
     batches = TrainingBatches(tokens, spec.model.context, spec.train.batch_size, spec.seed)
+    rows = trainer.ranks.share(spec.train.batch_size)
     with ThreadPoolExecutor(READ_AHEAD) as readers:
-        upcoming = deque(readers.submit(batches, first + ahead) for ahead in range(READ_AHEAD))
-        for step in range(first, spec.train.steps + 1):
-            batch = upcoming.popleft().result()
-            upcoming.append(readers.submit(batches, step + READ_AHEAD))
-            yield step, batch, trainer.stage(batch)
+        reads = (readers.submit(batches, step, rows) for step in steps)
+        begun = deque(islice(reads, READ_AHEAD))
+        while begun:
+            begun.extend(islice(reads, 1))
+            yield begun.popleft().result()
 
 
 def _divergence(spec: RunSpec, line: Line) -> str | None:

@@ -7,29 +7,36 @@ import re
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from importlib.metadata import version
 from ipaddress import ip_address
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch import distributed as dist
 from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from baselines.kernels import cpu_name
+from harness.data.tokenizers import Tokens
 from harness.errors import InputError
+from harness.hardware import RUNS_PER_GPU
 from harness.spec import RunSpec
-from harness.storage import write_bytes
+from harness.storage import readable_size, write_bytes
 from slurm.job import LOOPBACK, Job, NodeFault
 
 # What CUDA and ROCm say when torch was built without code for the GPU.
 _NO_KERNELS = ("no kernel image", "invalid device function")
 # torch's fallback for bf16 manages 1 to 3 GFLOP/s on a CPU, so it gets through this much work in about a minute.
 _MOST_FLOPS_IN_SLOW_BF16 = 1e11
+# What torch's allocator, CUDA, NCCL and cuBLAS say when a GPU is full.
+_NO_MEMORY = re.compile(r"out of memory|_STATUS_ALLOC_FAILED")
+# CUDA's context, its libraries and NCCL hold memory that torch does not count as ours. This bound is an assumption.
+_UNCOUNTED_GPU_BYTES = 4e9
 
 
 def open_device(kind: str, index: int = 0) -> torch.device:
@@ -79,17 +86,42 @@ def require_precision(spec: RunSpec, device: torch.device) -> None:
     """Refuses a run that would crawl. On a GPU without bf16, autocast emulates it and Inductor compiles nothing."""
     if spec.train.precision != "bf16" or has_fast_bf16(device):
         return
+    # A replay must keep its run's precision, so float32 is a way out only for a new run.
+    or_float32 = "A new run can instead take --set train.precision=float32, which leaves the paper's protocol"
     if device.type == "cuda":
         raise InputError(
-            f"the {hardware(device)} has no bf16 instructions: ask for an A100 or a later GPU with the profile's "
-            "gpu_type or constraint, or pass --set train.precision=float32, which is several times slower and "
-            "leaves the paper's protocol"
+            f"the {hardware(device)} has no bf16 instructions: use an A100 or a later GPU, which a profile asks for "
+            f"with gpu_type or constraint. {or_float32} and is several times slower"
         )
     matrices = spec.model.width * (12 * spec.model.layers * spec.model.width + spec.vocabulary)
     if 6 * matrices * spec.tokens > _MOST_FLOPS_IN_SLOW_BF16:
         raise InputError(
-            f"the {hardware(device)} has no fast bf16 matmuls, so training would be up to 100 times slower than in "
-            "float32: pass --set train.precision=float32, which leaves the paper's protocol, or use a GPU"
+            f"the {hardware(device)} has no fast bf16 matmuls, so this run's steps would be up to 100 times slower "
+            f"than in float32: use a GPU, or a CPU with AVX-512. {or_float32}"
+        )
+
+
+class GpuMemory(NamedTuple):
+    share: float  # What is meant for this run: the whole GPU, unless several runs were put on it.
+    usable: float  # The part of that which is free, or ours already.
+    reserved: float  # What torch holds for this process.
+
+    @classmethod
+    def of(cls, device: torch.device) -> "GpuMemory":
+        free, total = torch.cuda.mem_get_info(device)
+        # Runs that start together on one GPU each find all of it free, so they must also keep to their shares.
+        share = total / int(os.environ.get(RUNS_PER_GPU, "1"))
+        reserved = torch.cuda.memory_reserved(device)
+        return cls(share, min(share, free + reserved), reserved)
+
+    @property
+    def is_crowded(self) -> bool:
+        return self.share - self.usable > _UNCOUNTED_GPU_BYTES
+
+    def fault(self) -> NodeFault:
+        return NodeFault(
+            f"other processes leave only {readable_size(self.usable)} of the GPU's {readable_size(self.share)} to "
+            "this run: end them, or pass --set exec.micro_batch_size=N with a size that fits beside them"
         )
 
 
@@ -152,6 +184,16 @@ class Ranks:
             dist.all_reduce(stacked)
         return [float(value) for value in stacked.tolist()]
 
+    def gather(self, share: Tokens, rows: int) -> Tokens:
+        """Gives every rank the whole of a batch with this many rows, of which each has read its own share."""
+        if self.count == 1:
+            return share
+        # The shares may differ in size, which all_gather does not allow, so each is padded with zeros and added.
+        batch = torch.zeros(rows, share.shape[1], dtype=torch.int32, device=self.device)
+        batch[self.share(rows)] = torch.from_numpy(share.astype(np.int32)).to(self.device)
+        dist.all_reduce(batch)
+        return batch.cpu().numpy().astype(np.uint16)
+
     def broadcast(self, value: T) -> T:
         """Gives every rank the value that rank 0 has."""
         shared = [value]
@@ -168,6 +210,21 @@ def is_node_fault(error: RuntimeError | OSError) -> bool:
     if isinstance(error, dist.DistError | ConnectionError) or _DISK_FAULT.search(message):
         return True
     return isinstance(error, RuntimeError) and bool(_MACHINE_FAULT.search(message))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _out_of_memory(error: RuntimeError, device: torch.device | None) -> InputError | NodeFault:
+    """The messages are the same whether this run or a stray process has filled the GPU, so the GPU is asked."""
+    if device and device.type == "cuda":  # Without a device, not even the first small tensor had room.
+        with suppress(RuntimeError):
+            if (memory := GpuMemory.of(device)).is_crowded:
+                return memory.fault()
+            if isinstance(error, torch.OutOfMemoryError) or memory.reserved > memory.share / 2:
+                return InputError("the GPU ran out of memory: pass a lower --set exec.micro_batch_size=N")
+    return NodeFault(f"{_first_line(error)}; another process may have filled the GPU")
 
 
 def _address_of(host: str) -> str:
@@ -211,20 +268,25 @@ def _meet(job: Job) -> Store:
 @contextmanager
 def joined(job: Job, device_kind: str) -> Iterator[Ranks]:
     """Connects this process to the job's other ranks. A fault of the machine becomes a `NodeFault`, for a retry."""
+    device = None
     try:
         device = open_device(device_kind, job.rank_on_node)
         if job.ranks > 1:
             store = _meet(job)
             backend = "nccl" if device.type == "cuda" else "gloo"
+            if backend == "nccl":
+                # Only if this is on now does NCCL leave out NVLS, whose sums do not always repeat. The ranks need
+                # NCCL to learn the run's own choice, which `Execution.apply` then sets for everything else.
+                torch.use_deterministic_algorithms(True)
             dist.init_process_group(
                 backend, store=store, rank=job.rank, world_size=job.ranks, timeout=COLLECTIVE_TIMEOUT
             )
         yield Ranks(job.rank, job.ranks, device)
-    except torch.OutOfMemoryError:
-        raise InputError("the GPU ran out of memory: lower it with --set exec.micro_batch_size=N") from None
     except (RuntimeError, OSError) as error:
+        if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)):
+            raise _out_of_memory(error, device) from error
         if is_node_fault(error):
-            raise NodeFault(str(error).strip().partition("\n")[0]) from error
+            raise NodeFault(_first_line(error)) from error
         raise
     if job.ranks > 1:
         dist.destroy_process_group()

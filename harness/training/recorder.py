@@ -12,7 +12,7 @@ from torch import Tensor
 from baselines.energies import log_interaction_energy, potential_energy
 from baselines.metrics import Metric, measure
 from baselines.model import GPT
-from harness.data.tokens import SPLITS, TokenFiles, validation_blocks
+from harness.data.tokens import SPLITS, TokenFiles, validation_starts, windows
 from harness.errors import InputError
 from harness.runs.attempt_log import AttemptLog
 from harness.runs.folder import RunFolder
@@ -36,15 +36,14 @@ def data_record(files: TokenFiles) -> TokenDigests:
 
 def probe_tokens(spec: RunSpec, files: TokenFiles, model: GPT) -> Tensor:
     """The first validation sequences, on which the energies and a plugin's own numbers are measured."""
-    blocks = validation_blocks(files.tokens("validation"), spec.model.context, spec.eval.tokens)
-    return torch.from_numpy(blocks[:PROBE_SEQUENCES, :-1].astype("int64")).to(model.head.device)
+    starts = validation_starts(files.count("validation"), spec.model.context, spec.eval.tokens)
+    blocks = windows(files.tokens("validation"), starts[:PROBE_SEQUENCES], spec.model.context)
+    return torch.from_numpy(blocks[:, :-1].astype("int64")).to(model.head.device)
 
 
 def _result(run: RunFolder, files: TokenFiles, status: str, fields: dict[str, Any]) -> Result:
-    spec = run.spec
-    validated = validation_blocks(files.tokens("validation"), spec.model.context, spec.eval.tokens)[
-        :, 1:
-    ].size
+    context = run.spec.model.context
+    validated = context * len(validation_starts(files.count("validation"), context, run.spec.eval.tokens))
     sizes = {"train_tokens": files.count("train"), "validation_tokens": validated}
     data = {**data_record(files).stored(), "complete_data": files.complete, **sizes}
     return Result.model_validate(finite({"id": run.spec.id, "status": status, **data, **fields}))
@@ -113,7 +112,9 @@ class TrainingState:
 
     step: int = 0
     batch_digest: str = ""
-    seconds: float = 0.0  # Only optimiser steps count, not validation or compilation.
+    seconds: float = (
+        0.0  # Optimiser steps and the wait for their data count, but not validation or compilation.
+    )
     best_val_loss: float = math.inf
     best_step: int = 0
     metrics_bytes: int = 0

@@ -51,9 +51,13 @@ class Trainer:
         self.model.zero_grad()
 
     def stage(self, batch: Tokens) -> Tensor:
-        """This rank's share of a global batch, ready to be copied to the device without waiting."""
-        share = torch.from_numpy(batch[self.ranks.share(len(batch))].astype(np.int64))
-        return share.pin_memory() if self.ranks.device.type == "cuda" else share
+        """Stages this rank's share of a global batch."""
+        return self.stage_share(batch[self.ranks.share(len(batch))])
+
+    def stage_share(self, share: Tokens) -> Tensor:
+        """Makes the tokens ready to be copied to the device without waiting."""
+        staged = torch.from_numpy(share.astype(np.int64))
+        return staged.pin_memory() if self.ranks.device.type == "cuda" else staged
 
     def _micro_batches(self, staged: Tensor) -> tuple[Tensor, ...]:
         return tuple(staged.to(self.ranks.device, non_blocking=True).split(self.execution.micro_batch_size))
@@ -81,12 +85,14 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, blocks: Tokens) -> float:
-        share = self.stage(blocks).to(self.ranks.device, non_blocking=True)
+        """The mean loss over the blocks of all ranks, each of which passes its own."""
+        share = self.stage_share(blocks).to(self.ranks.device, non_blocking=True)
         total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
         size = self.execution.micro_batch_size
         for first in range(0, len(share), size):
             total += self._loss(self.model, share[first : first + size])
-        return self.ranks.sum(total)[0] / blocks[:, 1:].size
+        loss, tokens = self.ranks.sum(total, blocks[:, 1:].size)
+        return loss / tokens
 
     def _loss(self, model: nn.Module, windows: Tensor) -> Tensor:
         with autocast(self.spec, self.ranks.device):

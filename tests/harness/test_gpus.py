@@ -10,12 +10,14 @@ from harness.launch import local
 from harness.launch.rounds import Launch
 from harness.rules import RuleRegistry
 from harness.runs.output import Output
+from harness.runs.records import Attempt
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
 from harness.training import execution, ranks
 from harness.training.ranks import Ranks
 from harness.training.weights import build_model
+from slurm.job import Job, NodeFault
 from tests.tiny import tiny_run
 
 CUDA = torch.device("cuda", 0)
@@ -143,8 +145,7 @@ def micro_batch_on_gpu(monkeypatch):
     with torch.device("meta"):
         model = build_model(spec, RuleRegistry())
     monkeypatch.setattr(execution, "_saved_bytes", lambda model, spec, device, sequences: 5e8 * sequences)
-    for held in ("memory_reserved", "memory_allocated"):
-        monkeypatch.setattr(torch.cuda, held, lambda device: 5e8)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 5e8)
 
     def fit(free=80e9, total=80e9, compiled=True):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, total))
@@ -161,3 +162,72 @@ def test_the_micro_batch_fits_what_is_free_and_this_runs_share(micro_batch_on_gp
 
 def test_a_loss_that_holds_its_logits_never_gets_two_to_the_31_of_them(micro_batch_on_gpu):
     assert micro_batch_on_gpu(free=1e12, total=1e12, compiled=False) == 40 < 2**31 / 1024 / 50_304
+
+
+def test_a_gpu_that_a_stray_process_has_filled_does_not_set_the_micro_batch(micro_batch_on_gpu):
+    for free in (2e9, 6e9, 15e9):
+        with pytest.raises(NodeFault, match=r"other processes leave only .* of the GPU's 80\.0 GB"):
+            micro_batch_on_gpu(free=free)
+    assert micro_batch_on_gpu(free=2e9, total=4e9) == 1  # This GPU is just small, and another would be too.
+
+
+@pytest.fixture
+def gpu(v100, monkeypatch):
+    monkeypatch.setattr(ranks, "_require_kernels", lambda device: None)
+
+
+NO_MEMORY = [
+    torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.30 GiB."),
+    torch.AcceleratorError("CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported"),
+    RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+]
+
+
+@pytest.mark.parametrize("error", NO_MEMORY, ids=lambda error: type(error).__name__)
+@pytest.mark.parametrize(
+    ("ours", "runs", "raised", "words"),
+    [
+        (1e9, 1, NodeFault, "other processes leave only 1.1 GB"),
+        (60e9, 1, NodeFault, "other processes leave only 60.1 GB"),
+        (78e9, 1, InputError, "lower --set exec.micro_batch_size"),
+        (39e9, 2, InputError, "lower --set exec.micro_batch_size"),
+    ],
+)
+def test_a_full_gpu_is_the_nodes_fault_unless_the_run_filled_it(
+    error, ours, runs, raised, words, gpu, monkeypatch
+):
+    monkeypatch.setenv(hardware.RUNS_PER_GPU, str(runs))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1e8, 80e9))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: ours)
+    with pytest.raises(raised, match=words), ranks.joined(Job(), "cuda"):
+        raise error
+
+
+@pytest.mark.parametrize("error", NO_MEMORY, ids=lambda error: type(error).__name__)
+def test_a_gpu_without_room_for_the_first_tensor_is_the_nodes_fault(error, v100, monkeypatch):
+    def launch(*_, **__):
+        raise error
+
+    monkeypatch.setattr(torch, "ones", launch)
+    with pytest.raises(NodeFault, match="may have filled the GPU"), ranks.joined(Job(), "cuda"):
+        pass
+
+
+def test_deterministic_mode_is_on_when_nccl_starts_and_a_resumed_run_then_gets_its_own(gpu, monkeypatch):
+    started = []
+
+    def start(backend, **_):
+        started.append((backend, torch.are_deterministic_algorithms_enabled()))
+
+    monkeypatch.setattr(ranks, "_meet", lambda job: None)
+    monkeypatch.setattr(ranks.dist, "init_process_group", start)
+    monkeypatch.setattr(ranks.dist, "destroy_process_group", lambda: None)
+    planned = tiny_run(**{"exec.micro_batch_size": 1, "exec.compile": False})
+    earlier = Attempt("job", "code", hardware="another GPU", execution={"deterministic": False})
+    try:
+        with ranks.joined(Job(ranks=2), "cuda") as both:
+            execution.choose(planned.execution, earlier, None, planned.spec, both, torch.get_num_threads())
+            assert not torch.are_deterministic_algorithms_enabled()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert started == [("nccl", True)]
