@@ -194,6 +194,19 @@ class Ranks:
         dist.all_reduce(batch)
         return batch.cpu().numpy().astype(np.uint16)
 
+    @contextmanager
+    def as_default_group(self) -> Iterator[None]:
+        """Muon and teleportation share their work over torch's default group, if there is one.
+
+        What one rank of a job trains by itself, such as the probe, must not find it, or it would wait for the others.
+        """
+        world = dist.GroupMember.WORLD
+        dist.GroupMember.WORLD = world if self.count > 1 else None
+        try:
+            yield
+        finally:
+            dist.GroupMember.WORLD = world
+
     def broadcast(self, value: T) -> T:
         """Gives every rank the value that rank 0 has."""
         shared = [value]

@@ -79,8 +79,9 @@ class Trainer:
     def step(self, step: int, staged: Tensor) -> tuple[Tensor, Tensor, Event | None]:
         """Returns this rank's part of the mean loss, the gradient's norm before clipping, and any teleport."""
         loss = self.backward(staged, self.spec.tokens_per_step)
-        event = self.teleporter(step) if self.teleporter else None
-        norm = self.optimisers.step(rate_factor(self.spec.schedule, step, self.spec.train.steps))
+        with self.ranks.as_default_group():
+            event = self.teleporter(step) if self.teleporter else None
+            norm = self.optimisers.step(rate_factor(self.spec.schedule, step, self.spec.train.steps))
         return loss, norm, event
 
     @torch.no_grad()

@@ -1,6 +1,7 @@
-"""What the training loop reads, and how its wait for the disk is timed."""
+"""What each rank of the training loop reads, and how its wait for the disk is timed."""
 
 import json
+import os
 import subprocess
 import sys
 from functools import reduce
@@ -12,13 +13,15 @@ import pytest
 
 from harness.data.tokens import TrainingBatches, extend_digest
 from harness.rules import RuleRegistry
+from harness.runs.output import Output
 from harness.training import loop
 from harness.training.execution import Execution
-from harness.training.ranks import Ranks
+from harness.training.ranks import Ranks, joined
 from harness.training.recorder import TrainingState
 from harness.training.trainer import Trainer
 from harness.training.weights import build_model
-from tests.tiny import ROOT, tiny_run
+from slurm.job import Job
+from tests.tiny import ROOT, result_of, tiny_run, train_in_process
 
 TOKENS = np.random.default_rng(0).integers(256, size=4000).astype(np.uint16)
 
@@ -49,20 +52,38 @@ def trained(ranks, **settings):
 RAGGED = {"train.batch_size": 5, "train.steps": 4, "eval.tokens": 48}
 
 
-def test_each_rank_reads_only_its_share_and_the_digest_covers_the_whole_batch(tmp_path, monkeypatch):
-    script = f"""
-import json, sys, torch
-from tests.harness.test_reading_batches import RAGGED, Ranks, trained
-rank = int(sys.argv[1])
-torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
-print(json.dumps(trained(Ranks(rank, 2), **RAGGED)))
-torch.distributed.destroy_process_group()
-"""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", script, r], cwd=ROOT, stdout=subprocess.PIPE) for r in "01"
-    ]
-    printed = [json.loads(rank.communicate(timeout=300)[0].splitlines()[-1]) for rank in ranks]
+def as_rank(rank, folder):
+    job = Job(rank=rank, ranks=2, notes=folder)
+    train_in_process(folder / "out", tiny_run("nesterov-lie-trotter", "on"), job)
+    with joined(job, "cpu") as ranks:
+        print(json.dumps(trained(ranks, **RAGGED)))
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    """The folder in which two real ranks have trained a run, and what each then got from `trained`."""
+    folder = tmp_path_factory.mktemp("ranks")
+    imports = f"from pathlib import PosixPath; from {__name__} import as_rank"
+    commands = ([sys.executable, "-c", f"{imports}; as_rank({rank}, {folder!r})"] for rank in range(2))
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    ranks = [subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE) for command in commands]
+    try:
+        return folder, [json.loads(rank.communicate(timeout=300)[0].splitlines()[-1]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_two_ranks_train_the_run_that_one_does_and_take_the_same_probe(two_ranks, tmp_path):
+    planned = tiny_run("nesterov-lie-trotter", "on")
+    shared, alone = Output(two_ranks[0] / "out").run(planned), train_in_process(tmp_path, planned)
+    assert result_of(shared)["batch_digest"] == result_of(alone)["batch_digest"]
+    assert result_of(shared)["final_val_loss"] == pytest.approx(result_of(alone)["final_val_loss"], abs=1e-4)
+    assert shared.probe().training == alone.probe().training
+
+
+def test_each_rank_reads_only_its_share_and_the_digest_covers_the_whole_batch(two_ranks):
+    _, printed = two_ranks
     assert [blocks for _, blocks in printed] == [[4 * 2, 1], [4 * 3, 2]]
 
     alone, blocks = trained(Ranks(), **RAGGED)
