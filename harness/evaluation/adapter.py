@@ -14,8 +14,6 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
 from harness.evaluation.model import best_device, open_named
-from harness.evaluation.sampling import continuation
-from harness.evaluation.scoring import Request, likelihoods, text_request
 
 # This is lm-eval's default for a task that sets no length.
 GENERATED_TOKENS = 256
@@ -40,13 +38,12 @@ class YuriibenchLM(LM):  # type: ignore[misc]
         self._seeds = itertools.count()
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        found = likelihoods(self.model, (text_request(self.model, *request.args) for request in requests))
-        return [(log, greedy) for log, greedy in found]
+        return list(self.model.likelihoods([self.model.request(*request.args) for request in requests]))
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         texts = (self.model.encode(request.args[0]) for request in requests)
-        whole = (Request([self.model.tokenizer.end_of_text, *tokens], len(tokens)) for tokens in texts)
-        return [likelihood.log for likelihood in likelihoods(self.model, whole)]
+        whole = [([self.model.tokenizer.end_of_text, *tokens], len(tokens)) for tokens in texts]
+        return [likelihood.log for likelihood in self.model.likelihoods(whole)]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         return [self._generate(*request.args) for request in requests]
@@ -56,7 +53,7 @@ class YuriibenchLM(LM):  # type: ignore[misc]
         stops = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
         max_tokens = options.get("max_gen_toks") or options.get("max_new_tokens") or GENERATED_TOKENS
         temperature = float(options.get("temperature", 1)) if options.get("do_sample") else 0
-        drawn = continuation(self.model, prompt, temperature, options.get("top_k"), next(self._seeds))
+        drawn = self.model.continuation(prompt, temperature, options.get("top_k"), next(self._seeds))
         tokenizer, tokens, text = self.model.tokenizer, [], ""
         for token in itertools.islice(drawn, max_tokens):
             tokens.append(token)

@@ -5,8 +5,9 @@ learned or sinusoidal positions the baseline is GPT-2, and with rotary ones GPT-
 """
 
 import json
+import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,30 +26,32 @@ from harness.spec import RunSpec, token_count
 from harness.storage import DRAFT_SUFFIX, read_json, require_space, write_bytes, write_json
 from harness.training.weights import load_with_step, model_weights, write_tensors
 
-Weights = dict[str, Tensor]
-Config = dict[str, Any]
+LOADABLE_RULE = "gd-lie-trotter"
+# The name of each layer in our model, then in GPT-2 and in GPT-NeoX.
+_NAMES = {
+    "tables.tokens": ("transformer.wte", "gpt_neox.embed_in"),
+    "tables.positions": ("transformer.wpe",),
+    "blocks.N.attention.norm": ("transformer.h.N.ln_1", "gpt_neox.layers.N.input_layernorm"),
+    "blocks.N.attention.qkv": ("transformer.h.N.attn.c_attn", "gpt_neox.layers.N.attention.query_key_value"),
+    "blocks.N.attention.out": ("transformer.h.N.attn.c_proj", "gpt_neox.layers.N.attention.dense"),
+    "blocks.N.mlp.norm": ("transformer.h.N.ln_2", "gpt_neox.layers.N.post_attention_layernorm"),
+    "blocks.N.mlp.hidden": ("transformer.h.N.mlp.c_fc", "gpt_neox.layers.N.mlp.dense_h_to_4h"),
+    "blocks.N.mlp.out": ("transformer.h.N.mlp.c_proj", "gpt_neox.layers.N.mlp.dense_4h_to_h"),
+    "norm": ("transformer.ln_f", "gpt_neox.final_layer_norm"),
+    "untied_head": ("lm_head", "embed_out"),
+}
 
-# The name of each layer of a block in our model, in GPT-2 and in GPT-NeoX.
-_PARTS = (
-    ("attention.norm", "ln_1", "input_layernorm"),
-    ("attention.qkv", "attn.c_attn", "attention.query_key_value"),
-    ("attention.out", "attn.c_proj", "attention.dense"),
-    ("mlp.norm", "ln_2", "post_attention_layernorm"),
-    ("mlp.hidden", "mlp.c_fc", "mlp.dense_h_to_4h"),
-    ("mlp.out", "mlp.c_proj", "mlp.dense_4h_to_h"),
-)
 
-
-def export_run(run: RunFolder, folder: Path, which: str, plugins: Iterable[Path]) -> bool:
-    """Returns whether `transformers` can load the folder."""
+def export_run(run: RunFolder, folder: Path, which: str, plugins: Iterable[Path]) -> int | None:
+    """Returns the step after which the weights were saved."""
     (model, step), spec = load_with_step(run.path, which, plugins), run.spec
-    earlier, is_loadable = _earlier_checksums(folder, spec), spec.rule == "gd-lie-trotter"
-    origin = {"id": spec.id, "weights": which, "step": step}
+    earlier = _earlier_checksums(folder, spec)
+    origin: dict[str, Any] = {"id": spec.id, "weights": which, "step": step}
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(DRAFT_SUFFIX, ".export.", folder) as name:
         draft = Path(name)
         write_tensors(draft / "weights.safetensors", model_weights(model), origin)
-        if is_loadable:
+        if spec.rule == LOADABLE_RULE:
             _write_model(model, spec, draft)
             _write_tokenizer(spec, draft)
         checksums = {file.name: checksum(file) for file in sorted(draft.iterdir())}
@@ -56,12 +59,11 @@ def export_run(run: RunFolder, folder: Path, which: str, plugins: Iterable[Path]
         for name, new in checksums.items():
             if (folder / name).exists() and checksum(folder / name) not in (new, earlier.get(name)):
                 raise InputError(f"{folder / name} is not as an export wrote it: pass a new folder as --out")
-        write_json(
-            folder / "export.json", {**origin, "spec": spec.model_dump(mode="json"), "sha256": checksums}
-        )
+        record = origin | {"spec": spec.model_dump(mode="json"), "sha256": checksums}
+        write_json(folder / "export.json", record)
         for name in checksums:
             (draft / name).replace(folder / name)
-    return is_loadable
+    return step
 
 
 def _earlier_checksums(folder: Path, spec: RunSpec) -> dict[str, str]:
@@ -70,40 +72,42 @@ def _earlier_checksums(folder: Path, spec: RunSpec) -> dict[str, str]:
     if record.is_file() and (earlier := read_json(record)).get("id") == spec.id:
         return dict(earlier.get("sha256", {}))
     if folder.is_file() or any(file.suffix != DRAFT_SUFFIX for file in folder.glob("*")):
-        raise InputError(
-            f"{folder} holds something other than an export of this run: pass a new folder as --out"
-        )
+        raise InputError(f"{folder} is neither empty nor an export of this run: pass a new folder as --out")
     return {}
 
 
-def _layer(name: str, weight: Tensor, outputs: int) -> Weights:
-    return {f"{name}.weight": weight, f"{name}.bias": torch.zeros(outputs)}
-
-
-def _as_gpt2(model: GPT) -> tuple[Config, Weights]:
-    ours, settings = model_weights(model), model.settings
-    weights = {
-        "transformer.wte.weight": ours["tables.tokens.weight"],
-        "transformer.wpe.weight": ours["tables.positions.weight"] if model.tables.positions else model.waves,
-        **_layer("transformer.ln_f", ours["norm.weight"], settings.width),
-    }
-    for index in range(settings.layers):
-        for part, name, _ in _PARTS:
-            weight = ours[f"blocks.{index}.{part}.weight"]
-            # GPT-2 stores its matrices as (inputs, outputs).
-            weights |= _layer(f"transformer.h.{index}.{name}", weight.t(), len(weight))
-    config = {
+def transformers_config(spec: RunSpec) -> dict[str, Any]:
+    """The defaults of both architectures have our LayerNorm's epsilon."""
+    model, end = spec.model, token_count(spec.data.tokenizer) - 1
+    gpt2 = {
         "model_type": "gpt2",
         "architectures": ["GPT2LMHeadModel"],
-        "n_layer": settings.layers,
-        "n_head": settings.heads,
-        "n_embd": settings.width,
-        "n_positions": settings.context,
-        "activation_function": settings.activation,
-        "layer_norm_epsilon": model.norm.eps,
+        "n_layer": model.layers,
+        "n_head": model.heads,
+        "n_embd": model.width,
+        "n_positions": model.context,
+        "activation_function": model.activation,
         **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
     }
-    return config, weights | ({} if settings.tied_head else {"lm_head.weight": model.head.detach()})
+    neox = {
+        "model_type": "gpt_neox",
+        "architectures": ["GPTNeoXForCausalLM"],
+        "num_hidden_layers": model.layers,
+        "num_attention_heads": model.heads,
+        "hidden_size": model.width,
+        "intermediate_size": 4 * model.width,
+        "max_position_embeddings": model.context,
+        "hidden_act": model.activation,
+        "use_parallel_residual": False,
+        "rotary_pct": 1.0,
+        "rotary_emb_base": WAVELENGTH_BASE,
+    }
+    tokens = {"vocab_size": spec.vocabulary, "bos_token_id": end, "eos_token_id": end}
+    return {
+        **(neox if model.positions == "rotary" else gpt2),
+        **tokens,
+        "tie_word_embeddings": model.tied_head,
+    }
 
 
 def _neox_qkv(weight: Tensor, heads: int) -> Tensor:
@@ -113,46 +117,30 @@ def _neox_qkv(weight: Tensor, heads: int) -> Tensor:
     return torch.stack([q, k, v], 1).flatten(0, 2)
 
 
-def _as_neox(model: GPT) -> tuple[Config, Weights]:
-    ours, settings = model_weights(model), model.settings
-    weights = {
-        "gpt_neox.embed_in.weight": ours["tables.tokens.weight"],
-        **_layer("gpt_neox.final_layer_norm", ours["norm.weight"], settings.width),
-    }
-    for index in range(settings.layers):
-        for part, _, name in _PARTS:
-            weight = ours[f"blocks.{index}.{part}.weight"]
-            weight = _neox_qkv(weight, settings.heads) if part == "attention.qkv" else weight
-            weights |= _layer(f"gpt_neox.layers.{index}.{name}", weight, len(weight))
-    config = {
-        "model_type": "gpt_neox",
-        "architectures": ["GPTNeoXForCausalLM"],
-        "num_hidden_layers": settings.layers,
-        "num_attention_heads": settings.heads,
-        "hidden_size": settings.width,
-        "intermediate_size": len(ours["blocks.0.mlp.hidden.weight"]),
-        "max_position_embeddings": settings.context,
-        "hidden_act": settings.activation,
-        "layer_norm_eps": model.norm.eps,
-        "use_parallel_residual": False,
-        "rotary_pct": 1.0,
-        "rotary_emb_base": WAVELENGTH_BASE,
-    }
-    return config, weights | ({} if settings.tied_head else {"embed_out.weight": model.head.detach()})
-
-
-def _write_config(path: Path, config: Config) -> None:
-    write_bytes(path, json.dumps(config, indent=1).encode())
+def _transformers_weights(model: GPT) -> Iterator[tuple[str, Tensor]]:
+    is_neox = model.settings.positions == "rotary"
+    waves = {"tables.positions.weight": model.waves} if model.settings.positions == "sinusoidal" else {}
+    for key, weight in (model_weights(model) | waves).items():
+        ours, block = re.sub(r"\d+", "N", key).removesuffix(".weight"), key.split(".")[1]
+        name = _NAMES[ours][is_neox].replace("N", block)
+        if ours.startswith(("blocks", "norm")):
+            yield f"{name}.bias", torch.zeros(len(weight))
+        if is_neox and ours.endswith("qkv"):
+            weight = _neox_qkv(weight, model.settings.heads)
+        elif not is_neox and ours.startswith("blocks"):
+            weight = weight.t()  # GPT-2 stores its matrices as (inputs, outputs).
+        yield f"{name}.weight", weight.contiguous()
 
 
 def _write_model(model: GPT, spec: RunSpec, folder: Path) -> None:
-    config, weights = _as_neox(model) if spec.model.positions == "rotary" else _as_gpt2(model)
-    end = token_count(spec.data.tokenizer) - 1
-    config |= {"vocab_size": spec.vocabulary, "bos_token_id": end, "eos_token_id": end}
+    weights = dict(_transformers_weights(model))
     require_space(folder, sum(weight.nbytes for weight in weights.values()), "exporting the run")
-    contiguous = {name: weight.contiguous() for name, weight in weights.items()}
-    write_bytes(folder / "model.safetensors", save(contiguous, {"format": "pt"}))
-    _write_config(folder / "config.json", config | {"tie_word_embeddings": spec.model.tied_head})
+    write_bytes(folder / "model.safetensors", save(weights, {"format": "pt"}))
+    _write_config(folder / "config.json", transformers_config(spec))
+
+
+def _write_config(path: Path, config: dict[str, Any]) -> None:
+    write_bytes(path, json.dumps(config, indent=1).encode())
 
 
 def _byte_symbols() -> list[str]:

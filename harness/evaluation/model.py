@@ -1,21 +1,36 @@
-"""Loads a run or a reference model behind the one interface that scoring and sampling use."""
+"""A run or a reference model, behind the one interface that scoring, sampling and lm-eval use."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from baselines.kernels import matmul
+from baselines.model import generator
 from harness.data.tokenizers import Tokenizer, load_tokenizer
 from harness.errors import InputError
 from harness.evaluation.references import fetch_reference
 from harness.runs.folder import RunFolder
 from harness.suites.downstream import REFERENCES
+from harness.training.ranks import open_device
 from harness.training.weights import load_with_step
+
+# The tokens in one forward pass, and the rows of logits computed at once. More does not speed up a CPU.
+BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
+LOGIT_ROWS = {"cpu": 256, "cuda": 2048}
+
+# Some tokens, and how many at their end are the targets, whose likelihood given the others is asked for.
+Request = tuple[Sequence[int], int]
+
+
+class Likelihood(NamedTuple):
+    log: float
+    greedy: bool  # True if greedy decoding would produce every target.
 
 
 @dataclass(frozen=True)
@@ -30,10 +45,6 @@ class LanguageModel:
     tokenizer_name: str
     step: int | None = None  # The step after which a run's weights were saved.
 
-    @property
-    def device(self) -> torch.device:
-        return self.head.device
-
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.tokenizer_name)
@@ -41,9 +52,75 @@ class LanguageModel:
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text).tolist())
 
+    def request(self, prompt: str, continuation: str) -> Request:
+        """As in lm-eval, both are encoded as one text, and the white space between them is scored too."""
+        given = self.encode(prompt.rstrip())
+        targets = self.encode(prompt + continuation)[len(given) :]
+        return (given or [self.tokenizer.end_of_text]) + targets, len(targets)
+
+    @torch.no_grad()
+    def likelihoods(self, requests: Sequence[Request]) -> list[Likelihood]:
+        windows = [(window, i) for i, request in enumerate(requests) for window in self._windows(*request)]
+        # Windows of similar length share a batch, which keeps the padding short.
+        windows.sort(key=lambda pair: -len(pair[0][0]))
+        results, first = [Likelihood(0.0, True)] * len(requests), 0
+        while first < len(windows):
+            (longest, _), _ = windows[first]
+            size = max(1, BATCH_TOKENS[self.head.device.type] // (len(longest) - 1))
+            batch, indices = zip(*windows[first : first + size], strict=True)
+            for i, part in zip(indices, self._score_batch(batch, len(longest)), strict=True):
+                results[i] = Likelihood(results[i].log + part.log, results[i].greedy and part.greedy)
+            first += size
+        return results
+
+    def _windows(self, tokens: Sequence[int], targets: int) -> Iterator[Request]:
+        """Truncates the prompt from the left. A second window is needed only if the targets exceed the context."""
+        for first in range(len(tokens) - targets, len(tokens), self.context):
+            end = min(first + self.context, len(tokens))
+            yield tokens[max(0, end - self.context - 1) : end], end - first
+
+    def _score_batch(self, batch: Sequence[Request], length: int) -> Iterator[Likelihood]:
+        # The model is causal, so padding on the right needs no attention mask.
+        tokens = torch.zeros(len(batch), length, dtype=torch.long)
+        is_target = torch.zeros_like(tokens, dtype=torch.bool)
+        for row, (window, count) in enumerate(batch):
+            tokens[row, : len(window)] = torch.tensor(window)
+            is_target[row, len(window) - count : len(window)] = True
+        tokens, is_target = tokens.to(self.head.device), is_target.to(self.head.device)
+        states, targets = self.states(tokens[:, :-1])[is_target[:, 1:]], tokens[is_target]
+
+        parts, rows = [], LOGIT_ROWS[self.head.device.type]
+        for some_states, some_targets in zip(states.split(rows), targets.split(rows), strict=True):
+            logs = matmul(some_states, self.head.T).log_softmax(1)
+            parts.append(torch.stack([logs.gather(1, some_targets[:, None])[:, 0], logs.amax(1)]))
+        for of_targets, largest in torch.cat(parts, 1).cpu().split([count for _, count in batch], 1):
+            yield Likelihood(of_targets.double().sum().item(), torch.equal(of_targets, largest))
+
+    @torch.no_grad()
+    def continuation(
+        self, prompt: str, temperature: float = 0, top_k: int | None = None, seed: int = 0
+    ) -> Iterator[int]:
+        """Yields tokens without end. There is no KV cache, because a rule may carry any streams."""
+        end = self.tokenizer.end_of_text
+        head = self.head[: end + 1]  # The other rows only pad the vocabulary.
+        tokens, rng = self.encode(prompt) or [end], generator(seed, "sample")
+        while True:
+            state = self.states(torch.tensor([tokens[-self.context :]], device=head.device))[0, -1]
+            tokens.append(draw((head @ state).cpu(), temperature, top_k, rng))
+            yield tokens[-1]
+
+
+def draw(logits: Tensor, temperature: float, top_k: int | None, rng: torch.Generator) -> int:
+    if temperature == 0:
+        return int(logits.argmax())
+    kept, tokens = logits.double().topk(min(top_k or len(logits), len(logits)))
+    # The largest logit is subtracted first, so that a tiny temperature cannot overflow.
+    probabilities = ((kept - kept[0]) / temperature).softmax(0)
+    return int(tokens[torch.multinomial(probabilities, 1, generator=rng)])
+
 
 def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return open_device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def open_run(run: Path, which: str, plugins: Iterable[Path], device: torch.device) -> LanguageModel:
@@ -87,8 +164,4 @@ def open_named(
     """Opens the command line's MODEL, which is a reference model's name or a run's folder."""
     if name in REFERENCES:
         return open_reference(fetch_reference(name, local_gpt2), device)
-    if not Path(name).is_dir():
-        raise InputError(
-            f"the model {name} is neither a run's folder nor an output folder, nor one of {', '.join(REFERENCES)}"
-        )
     return open_run(Path(name), which, plugins, device)

@@ -4,17 +4,12 @@ import json
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness import storage
 from harness.data import hub
 from harness.errors import InputError
-from harness.storage import require_space
+from harness.storage import cache_folder, require_space
 from harness.suites.downstream import REFERENCES
 
 MODEL_FILES = ("config.json", "model.safetensors")
-
-
-def _cache_folder(name: str) -> Path:
-    return storage.cache_folder() / "hub" / name
 
 
 def _holds_model(folder: Path, name: str) -> bool:
@@ -32,7 +27,8 @@ def _holds_model(folder: Path, name: str) -> bool:
 def find_reference(name: str, local: Path | None = None) -> Path | None:
     """The model's folder, if it needs no download. A `local` folder may hold each model in a subfolder."""
     given = [local.resolve(), local.resolve() / name] if local else []
-    return next((folder for folder in (*given, _cache_folder(name)) if _holds_model(folder, name)), None)
+    folders = [*given, cache_folder() / "hub" / name]
+    return next((folder for folder in folders if _holds_model(folder, name)), None)
 
 
 def fetch_reference(name: str, local: Path | None = None) -> Path:
@@ -40,7 +36,7 @@ def fetch_reference(name: str, local: Path | None = None) -> Path:
         raise InputError(f"{name} is loaded by a package that is not installed: pip install transformers")
     if found := find_reference(name, local):
         return found
-    reference, folder = REFERENCES[name], _cache_folder(name)
+    reference, folder = REFERENCES[name], cache_folder() / "hub" / name
     require_space(folder, reference.download_bytes, f"downloading {name}")
     remedy = f"Put its {' and '.join(MODEL_FILES)} into FOLDER/{name}, and pass --data gpt2=FOLDER."
     hub.fetch(reference.repository, MODEL_FILES, folder, remedy)

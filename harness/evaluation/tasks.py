@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -27,31 +27,27 @@ class Item(NamedTuple):
     answer: int
 
 
-class _BadRow(Exception):
-    pass
-
-
 def _field(row: Any, name: str) -> Any:
     if not isinstance(row, dict):
-        raise _BadRow(f"expected a record with `{name}`, and found {repr(row)[:40]}")
+        raise ValueError(f"expected a record with `{name}`, and found {repr(row)[:40]}")
     keys = named(name, row)
     if len(keys) != 1:
         problem = "several fields are" if keys else "no field is"
-        raise _BadRow(f"{problem} named `{name}`; it has {', '.join(row) or 'none'}")
+        raise ValueError(f"{problem} named `{name}`; it has {', '.join(row) or 'none'}")
     return row[keys[0]]
 
 
 def _text(value: Any, name: str) -> str:
     if not isinstance(value, str):
-        raise _BadRow(f"`{name}` holds {repr(value)[:40]}, not a string")
+        raise ValueError(f"`{name}` holds {repr(value)[:40]}, not a string")
     if re.search("[\ud800-\udfff]", value):
-        raise _BadRow(f"`{name}` holds half of a surrogate pair, which is not a character")
+        raise ValueError(f"`{name}` holds half of a surrogate pair, which is not a character")
     return value
 
 
 def _options(value: Any, name: str) -> list[Any]:
     if not isinstance(value, list) or len(value) < 2:
-        raise _BadRow(f"`{name}` holds {repr(value)[:40]}, not a list of two or more")
+        raise ValueError(f"`{name}` holds {repr(value)[:40]}, not a list of two or more")
     return value
 
 
@@ -63,7 +59,7 @@ def _label(value: Any) -> str:
 def _answer(row: Any, name: str, labels: Iterable[Any]) -> int:
     given, valid = _field(row, name), [_label(label) for label in labels]
     if valid.count(_label(given)) != 1:
-        raise _BadRow(f"`{name}` is {given!r}, which does not pick one of the choices {', '.join(valid)}")
+        raise ValueError(f"`{name}` is {given!r}, which does not pick one of the choices {', '.join(valid)}")
     return valid.index(_label(given))
 
 
@@ -98,7 +94,7 @@ def _arc(row: Any) -> Item:
 
     texts, labels = column("text"), column("label")
     if len(texts) != len(labels):
-        raise _BadRow(f"`choices` has {len(texts)} texts and {len(labels)} labels")
+        raise ValueError(f"`choices` has {len(texts)} texts and {len(labels)} labels")
     return Item(
         f"Question: {_text(question, 'question')}\nAnswer:",
         tuple(_text(text, "text") for text in texts),
@@ -130,9 +126,8 @@ class TaskFiles:
             )
         # The hub's layout is tried first, because ARC's repository also holds ARC-Challenge.
         found = find_files(path, benchmark.hub.layout)
-        found.leave_out(
-            (file for file in found.used() if format_of(file) not in _FORMATS), "it holds no lists"
-        )
+        unusable = [file for file in found.used() if format_of(file) not in _FORMATS]
+        found.leave_out(unusable, "it holds no lists")
         splits = found.splits
         if benchmark.split not in splits:
             raise InputError(
@@ -147,10 +142,8 @@ class TaskFiles:
     def from_hub(cls, task: str) -> Self:
         """Downloads the files unless the cache has them."""
         benchmark = BENCHMARKS[task]
-        scored, train = (
-            tuple(hub.shards(task, benchmark.hub, split)) for split in (benchmark.split, "train")
-        )
-        return cls(task, scored, train)
+        shards = partial(hub.shards, task, benchmark.hub)
+        return cls(task, tuple(shards(benchmark.split)), tuple(shards("train")))
 
     def items(self) -> list[Item]:
         items = self._read(BENCHMARKS[self.task].split, self.scored)
@@ -166,7 +159,7 @@ class TaskFiles:
         for where, row, _ in (record for file in files for record in records(file)):
             try:
                 items.append(_READERS[self.task](row))
-            except _BadRow as fault:
+            except ValueError as fault:
                 raise InputError(f"{where}: {fault}; fix this row of {self.task}") from None
         if len(items) > (full_size := BENCHMARKS[self.task].hub.rows[split]):
             raise InputError(

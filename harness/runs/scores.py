@@ -1,26 +1,147 @@
-"""Stored scores: where they are, whether they are up to date, and their columns in the results table."""
+"""Stored scores: their records, where they are, and their columns in the results table."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
+from harness.runs.records import CHECKSUM_LENGTH, Record
 from harness.spec import RunSpec
-from harness.storage import Damaged, digest_of, read_json, write_bytes, write_json
+from harness.storage import Damaged, digest_of, write_bytes
 from harness.suites.downstream import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES, Downstream
 from harness.suites.planned import PlannedRun
 from harness.terminal import warn
 
-ACCURACY_COLUMNS = ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items")
-# The name of each kind of score, with what such a file must hold.
-_RUN_SCORES = {
-    **{f"{task}-*shot": {*ACCURACY_COLUMNS, "shots", "limit", "exam", "complete"} for task in BENCHMARKS},
-    "loss-on-*": {"name", "digest", "loss", "blocks", "tokens"},
+_ACCURACY_COLUMNS = ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items", "digest")
+
+
+class Score(Record):
+    digest: str  # Of the items or tokens that were scored.
+    checksum: str | None = None
+
+    def is_current(self, digest: str) -> bool:
+        """Whether it makes a score on the inputs with this digest unnecessary."""
+        return self.digest == digest
+
+    def checksum_at(self, path: Path) -> str:
+        """It covers the run's id and the file's name too, so that a score cannot pass for another."""
+        run_id = path.parent.parent.name if path.parent.name == "scores" else None
+        return digest_of([run_id, path.name, self.model_dump(exclude={"checksum"})], CHECKSUM_LENGTH)
+
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True)
+
+    def write(self, path: Path) -> None:
+        write_bytes(path, self.model_copy(update={"checksum": self.checksum_at(path)}).as_bytes())
+        write_bytes(receipt(path), b"")
+
+
+class Accuracy(Score):
+    digest: str = Field(alias="exam")
+    task: str
+    shots: int
+    limit: int | None
+    acc: float
+    acc_norm: float
+    acc_stderr: float | None
+    acc_norm_stderr: float | None
+    items: int
+    complete: bool
+
+    def is_current(self, digest: str) -> bool:
+        """A score on the whole task is never replaced."""
+        return self.complete or super().is_current(digest)
+
+
+class Loss(Score):
+    name: str  # Of the text.
+    loss: float
+    blocks: int
+    tokens: int
+
+
+class ReferenceLoss(Score):
+    """A reference model's loss on the validation blocks of a data set's runs."""
+
+    digest: str = Field(alias="data_digest")
+    dataset: str
+    model: str
+    val_loss: float
+    blocks: int
+    context: int
+
+
+_FILES: dict[str, type[Score]] = {
+    **{f"scores/{task}-*shot.json": Accuracy for task in BENCHMARKS},
+    "scores/loss-on-*.json": Loss,
+    **{f"references/{model}-*.json": ReferenceLoss for model in REFERENCES},
 }
-_REFERENCE_SCORES = {f"{model}-*": {"dataset", "model", "data_digest", "val_loss"} for model in REFERENCES}
+
+
+def score_file(run: RunFolder, task: str, shots: int) -> Path:
+    return run.path / "scores" / f"{task}-{shots}shot.json"
+
+
+def loss_file(run: RunFolder, corpus: str) -> Path:
+    return run.path / "scores" / f"loss-on-{corpus}.json"
+
+
+def reference_file(output: Output, model: str, spec: RunSpec) -> Path:
+    """The name comes from settings, because a job is planned before there are tokens to take a digest of."""
+    key = digest_of([spec.dataset, spec.data.stored(), spec.model.context, spec.eval.tokens], 10)
+    return output.path / "references" / f"{model}-{spec.dataset}-{key}.json"
+
+
+def receipt(file: Path) -> Path:
+    """An empty file which shows that a score was stored. It lies outside the scores' folder, and so outlasts it."""
+    return file.parent.with_suffix(".stored") / file.name
+
+
+def stored_files(owner: RunFolder | Output) -> list[Path]:
+    """The files of a run's scores or of a folder's reference losses, including those that have been lost."""
+    patterns = [*_FILES, *(pattern.replace("/", ".stored/") for pattern in _FILES)]
+    found = (file for pattern in patterns for file in owner.path.glob(pattern))
+    return sorted({file.parent.with_suffix("") / file.name for file in found})
+
+
+def _is_of_format_1(score: Score, file: Path) -> bool:
+    return score.checksum is None and not receipt(file).exists()
+
+
+def checked_score(file: Path) -> Score | None:
+    """Returns None if the score was never stored, and raises Damaged if it is lost or has changed."""
+    was_stored = receipt(file).exists() or file.exists()
+    with suppress(Damaged):
+        score = next(kind for pattern, kind in _FILES.items() if file.match(pattern)).read(file)
+        if score and (score.checksum == score.checksum_at(file) or _is_of_format_1(score, file)):
+            return score
+    if not was_stored:
+        return None
+    raise Damaged(
+        f"{file} is {'damaged' if file.exists() else 'missing'}: the score is left out until `reproduce` or "
+        "`eval` computes it again"
+    )
+
+
+def read_score(file: Path, complain: Callable[[str], None] = warn) -> Score | None:
+    """A lost or damaged score is named, and counts as absent."""
+    try:
+        return checked_score(file)
+    except Damaged as error:
+        complain(str(error))
+        return None
+
+
+def score_problems(owner: RunFolder | Output) -> list[str]:
+    problems: list[str] = []
+    for file in stored_files(owner):
+        read_score(file, problems.append)
+    return problems
 
 
 def trained_successfully(run: RunFolder) -> bool:
@@ -32,98 +153,9 @@ def is_scorable(run: RunFolder) -> bool:
     return trained_successfully(run) and run.weights("best").exists()
 
 
-def score_file(run: RunFolder, task: str, shots: int) -> Path:
-    return run.path / "scores" / f"{task}-{shots}shot.json"
-
-
-def loss_file(run: RunFolder, corpus: str) -> Path:
-    return run.path / "scores" / f"loss-on-{corpus}.json"
-
-
-def receipt(file: Path) -> Path:
-    """An empty file which shows that a score was stored. It lies outside the scores' folder, and so outlasts it."""
-    return file.parent.with_suffix(".stored") / file.name
-
-
-def _checksum(file: Path, score: dict[str, Any]) -> str:
-    """It covers the run's id and the file's name too, so that a score cannot pass for another."""
-    run_id = file.parent.parent.name if file.parent.name == "scores" else None
-    return digest_of([run_id, file.name, score], 16)
-
-
-def write_score(file: Path, score: dict[str, Any]) -> None:
-    write_json(file, score | {"checksum": _checksum(file, score)})
-    write_bytes(receipt(file), b"")
-
-
-def checked_score(file: Path) -> dict[str, Any] | None:
-    """Returns None if the score was never stored, and raises Damaged if it is lost or has changed."""
-    was_stored = receipt(file).exists()
-    with suppress(FileNotFoundError, Damaged):
-        score = read_json(file)
-        if "checksum" in score:
-            if score.pop("checksum") == _checksum(file, score):
-                return score
-        elif not was_stored:  # Format 1 has neither checksums nor receipts.
-            kinds = (_RUN_SCORES | _REFERENCE_SCORES).items()
-            if all(keys <= score.keys() for name, keys in kinds if file.match(f"{name}.json")):
-                return score
-    if not (was_stored or file.exists()):
-        return None
-    raise Damaged(
-        f"{file} is {'damaged' if file.exists() else 'missing'}: the score is left out until `reproduce` or "
-        "`eval` computes it again"
-    )
-
-
-def _read_score(file: Path) -> dict[str, Any] | None:
-    try:
-        return checked_score(file)
-    except Damaged as error:
-        warn(str(error))
-        return None
-
-
-def _files_in(folder: Path, names: Iterable[str]) -> list[Path]:
-    places = (folder, folder.with_suffix(".stored"))
-    return sorted(
-        {folder / file.name for one in places for name in names for file in one.glob(f"{name}.json")}
-    )
-
-
-def stored_files(owner: RunFolder | Output) -> list[Path]:
-    """The files of a run's scores or of a folder's reference losses, including those that have been lost."""
-    if isinstance(owner, Output):
-        return _files_in(owner.path / "references", _REFERENCE_SCORES)
-    return _files_in(owner.path / "scores", _RUN_SCORES)
-
-
-def score_problems(owner: RunFolder | Output) -> list[str]:
-    """A sentence for each score that is lost or damaged."""
-    problems = []
-    for file in stored_files(owner):
-        try:
-            checked_score(file)
-        except Damaged as error:
-            problems.append(str(error))
-    return problems
-
-
-def current_score(file: Path, key: str, value: object) -> dict[str, Any] | None:
-    """A score on a whole task is final. Any other is up to date only if it was made the same way."""
-    score = _read_score(file)
-    return score if score and (score.get("complete") or score[key] == value) else None
-
-
-def store_accuracy(
-    run: RunFolder, task: str, shots: int, limit: int | None, items_digest: str, score: dict[str, Any]
-) -> None:
-    inputs = {"task": task, "shots": shots, "limit": limit, "exam": items_digest}
-    write_score(score_file(run, task, shots), inputs | score)
-
-
 def has_score_on_items(run: RunFolder, task: str, shots: int, items_digest: str) -> bool:
-    return bool(current_score(score_file(run, task, shots), "exam", items_digest))
+    score = read_score(score_file(run, task, shots))
+    return score is not None and score.is_current(items_digest)
 
 
 def unscored_tasks(run: RunFolder, downstream: Downstream | None = None) -> list[str]:
@@ -133,14 +165,13 @@ def unscored_tasks(run: RunFolder, downstream: Downstream | None = None) -> list
     decide whether to download them.
     """
 
-    def has_score(file: Path) -> bool:
-        return bool(current_score(file, "limit", downstream.limit) if downstream else _read_score(file))
+    def has_score(task: str, shots: int) -> bool:
+        score = read_score(score_file(run, task, shots))
+        if not isinstance(score, Accuracy):
+            return False
+        return score.complete or not downstream or score.limit == downstream.limit
 
-    return [
-        task
-        for task, benchmark in BENCHMARKS.items()
-        if not all(has_score(score_file(run, task, shots)) for shots in benchmark.shots)
-    ]
+    return [task for task in BENCHMARKS if not all(has_score(task, n) for n in BENCHMARKS[task].shots)]
 
 
 def awaiting_scores(output: Output) -> set[str]:
@@ -154,29 +185,19 @@ def awaiting_scores(output: Output) -> set[str]:
     }
 
 
-def _read_scores(run: RunFolder, pattern: str) -> list[dict[str, Any]]:
-    return list(filter(None, map(_read_score, _files_in(run.path / "scores", [pattern]))))
-
-
 def score_columns(run: RunFolder) -> dict[str, Any]:
+    scores = list(map(read_score, stored_files(run)))
     columns: dict[str, Any] = {}
     for task, benchmark in BENCHMARKS.items():
-        scores = sorted(_read_scores(run, f"{task}-*shot"), key=lambda score: score["shots"])
-        for score in scores:
-            prefix = f"{task}_{score['shots']}shot"
-            columns |= {f"{prefix}_{key}": score[key] for key in ACCURACY_COLUMNS}
-            columns[f"{prefix}_digest"] = score["exam"]
+        on_task = [score for score in scores if isinstance(score, Accuracy) and score.task == task]
+        for score in sorted(on_task, key=lambda score: score.shots):
+            columns |= {f"{task}_{score.shots}shot_{key}": getattr(score, key) for key in _ACCURACY_COLUMNS}
         # This column decides whether the paper's numbers apply, which other numbers of shots must not change.
-        if compared := [score for score in scores if score["shots"] in benchmark.shots] or scores:
-            columns[f"{task}_complete"] = all(score["complete"] for score in compared)
-    for score in _read_scores(run, "loss-on-*"):
-        columns |= {f"loss_on_{score['name']}": score["loss"], f"digest_on_{score['name']}": score["digest"]}
+        if compared := [score for score in on_task if score.shots in benchmark.shots] or on_task:
+            columns[f"{task}_complete"] = all(score.complete for score in compared)
+    for loss in (score for score in scores if isinstance(score, Loss)):
+        columns |= {f"loss_on_{loss.name}": loss.loss, f"digest_on_{loss.name}": loss.digest}
     return columns
-
-
-def _validation_key(spec: RunSpec) -> str:
-    """Runs of one output folder have the same key if they validate on the same blocks."""
-    return digest_of([spec.dataset, spec.data.stored(), spec.model.context, spec.eval.tokens], 10)
 
 
 def reference_groups(planned_runs: Iterable[PlannedRun]) -> list[list[PlannedRun]]:
@@ -192,13 +213,9 @@ def reference_groups(planned_runs: Iterable[PlannedRun]) -> list[list[PlannedRun
     return [
         group
         for group in groups.values()
-        if len({_validation_key(planned.spec) for planned in group}) == 1
+        if len({(planned.spec.model.context, planned.spec.eval.tokens) for planned in group}) == 1
         and group[0].spec.model.context <= REFERENCE_CONTEXT
     ]
-
-
-def reference_file(output: Output, model: str, spec: RunSpec) -> Path:
-    return output.path / "references" / f"{model}-{spec.dataset}-{_validation_key(spec)}.json"
 
 
 def first_started(output: Output, group: Iterable[PlannedRun]) -> RunFolder | None:
@@ -207,14 +224,26 @@ def first_started(output: Output, group: Iterable[PlannedRun]) -> RunFolder | No
 
 
 def has_reference(output: Output, model: str, group: list[PlannedRun]) -> bool:
-    if (score := _read_score(reference_file(output, model, group[0].spec))) is None:
-        return False
-    started = first_started(output, group)
-    return started is None or started.data_digest() == score["data_digest"]
+    score, started = read_score(reference_file(output, model, group[0].spec)), first_started(output, group)
+    return score is not None and (started is None or started.data_digest() == score.digest)
 
 
 def reference_rows(output: Output) -> list[dict[str, Any]]:
     groups = reference_groups(output.planned_runs())
     files = (reference_file(output, model, group[0].spec) for group in groups for model in REFERENCES)
-    stored = filter(None, map(_read_score, files))
-    return [{key: row[key] for key in ("dataset", "model", "data_digest", "val_loss")} for row in stored]
+    columns = {"dataset", "model", "digest", "val_loss"}
+    return [score.model_dump(include=columns, by_alias=True) for score in map(read_score, files) if score]
+
+
+def current_score(file: Path, key: str, digest: str) -> bool:
+    return (score := read_score(file)) is not None and score.is_current(digest)
+
+
+def write_score(file: Path, fields: dict[str, Any]) -> None:
+    ReferenceLoss(**fields).write(file)
+
+
+def store_accuracy(
+    run: RunFolder, task: str, shots: int, limit: int | None, digest: str, fields: dict[str, Any]
+) -> None:
+    Accuracy(task=task, shots=shots, limit=limit, exam=digest, **fields).write(score_file(run, task, shots))

@@ -23,7 +23,7 @@ from harness.data.sources import HubPath, parse_source
 from harness.data.tokenizers import Bytes
 from harness.data.tokens import TokenFiles
 from harness.errors import InputError
-from harness.evaluation.text import text_blocks
+from harness.evaluation.scoring import text_blocks
 from harness.launch.inputs import Inputs
 from harness.spec import DataSettings
 from tests.harness.test_data_folders import grid_of, write

@@ -12,7 +12,7 @@ import pytest
 from harness.cli import folders
 from harness.runs.output import Output
 from harness.runs.records import Attempt
-from harness.runs.scores import loss_file, reference_file, score_columns, write_score
+from harness.runs.scores import Loss, ReferenceLoss, loss_file, reference_file, score_columns
 from harness.storage import readable_size
 from slurm.locks import locked
 from tests.in_process import yuriibench
@@ -110,7 +110,7 @@ def test_a_lost_or_changed_score_is_named_and_computed_again(harm, output, tmp_p
 def test_the_report_names_a_lost_score(two_runs, tmp_path):
     output = Output(shutil.copytree(two_runs, tmp_path / "out"))
     file = loss_file(output.all_runs()[0], "news")
-    write_score(file, {"loss": 3.0})
+    Loss(digest="0", name="news", loss=3.0, blocks=1, tokens=16).write(file)
     file.unlink()
     yuriibench("report", output.path)
     assert "loss-on-news.json is missing" in (output.report / "report.md").read_text()
@@ -118,7 +118,9 @@ def test_the_report_names_a_lost_score(two_runs, tmp_path):
 
 def test_a_bundle_keeps_the_proof_of_its_reference_losses(output, tmp_path):
     file = reference_file(output, "gpt2", output.all_runs()[0].spec)
-    write_score(file, {"dataset": "sotu", "model": "gpt2", "data_digest": "0", "val_loss": 3.1})
+    ReferenceLoss(dataset="sotu", model="gpt2", data_digest="0", val_loss=3.1, blocks=1, context=16).write(
+        file
+    )
     (file.parent / "bibliography.json").write_text("[]")
     yuriibench("bundle", output.path, tmp_path / "b.zip")
     shutil.unpack_archive(tmp_path / "b.zip", tmp_path / "theirs")

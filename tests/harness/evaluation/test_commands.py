@@ -1,4 +1,7 @@
 import itertools
+import re
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -6,9 +9,8 @@ import pytest
 import torch
 
 from harness.cli import models
-from harness.data.tokenizers import Bytes
 from harness.errors import InputError
-from harness.evaluation.sampling import as_text, continuation, draw
+from harness.evaluation.model import LanguageModel, draw
 from harness.training.weights import load_model
 from tests.harness.evaluation.samples import counting_model, write_rows
 from tests.tiny import result_of
@@ -46,7 +48,6 @@ def test_other_text_is_scored_in_file_order(run, evaluate, tmp_path, limit, bloc
         ("gpt3", "loss", {}, "neither a run's folder nor"),
         ("data", "loss", {}, "runs are in OUT/runs/"),
         ("out", "loss", {"data": {"a": Path("text.txt"), "b": Path("text.txt")}}, "does not read --data b"),
-        ("out", "loss", {"weights": "last"}, "Did you mean latest"),
     ],
 )
 @pytest.mark.usefixtures("data", "offline")
@@ -93,7 +94,7 @@ def test_a_sample_depends_on_its_seed_alone(run, capsys):
 
 
 def test_sampling_outlasts_the_context_and_never_draws_padding():
-    assert bytes(itertools.islice(continuation(counting_model(context=4), "xyza"), 10)) == b"bcdefghijk"
+    assert bytes(itertools.islice(counting_model(context=4).continuation("xyza"), 10)) == b"bcdefghijk"
 
 
 def test_draws_follow_the_temperature_within_the_top_k():
@@ -103,5 +104,36 @@ def test_draws_follow_the_temperature_within_the_top_k():
     assert counts[1] / 2000 == pytest.approx(3 / 4, abs=0.03)
 
 
-def test_the_end_of_a_text_is_shown():
-    assert as_text(Bytes(), [*"é".encode(), 256, *b"b"]) == "é\n<|endoftext|>\nb"
+def test_the_end_of_a_text_is_shown(monkeypatch, capsys):
+    monkeypatch.setattr(models, "_open", lambda *_: counting_model())
+    monkeypatch.setattr(LanguageModel, "continuation", lambda *_: iter([*"é".encode(), 256, *b"b"]))
+    models.sample(Path("run"))
+    assert capsys.readouterr().out == "é\n<|endoftext|>\nb\n"
+
+
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+from harness.cli import main
+for words in sys.argv[1:]:
+    sys.argv[1:] = words.split()
+    try:
+        main()
+    except SystemExit as end:
+        print("exit", end.code)
+"""
+
+
+def test_help_and_refusals_need_no_torch(data, tmp_path):
+    refusals = {
+        "eval . --task loss --weights last": "'best', 'final', 'latest'",
+        "eval gpt3 --task loss": "neither a run's folder",
+        "eval . --task arc_easy --shots 31 --data arc_easy=data/arc_easy": "this copy has 30",
+        "sample . --temperature inf": "--temperature must be",
+        "export .": "no run folder",
+    }
+    helps = [f"{command} --help" for command in ("eval", "sample", "export", "bench")]
+    command = [sys.executable, "-c", WITHOUT_TORCH, *helps, *refusals]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert re.findall(r"exit (\d)", done.stdout) == ["0"] * len(helps) + ["2"] * len(refusals)
+    assert [cause for cause in refusals.values() if cause not in done.stderr] == []

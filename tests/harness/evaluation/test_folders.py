@@ -15,7 +15,7 @@ from harness.data.tokens import cached_tokens, extend_digest, first_different_ba
 from harness.errors import InputError
 from harness.reporting.results import collect, runs_in
 from harness.runs.output import Output
-from harness.runs.scores import checked_score, loss_file, score_columns, score_file, write_score
+from harness.runs.scores import checked_score, loss_file, score_columns, score_file
 from harness.suites.selection import DataPaths
 from tests.harness.evaluation.samples import write_rows
 from tests.tiny import interrupted, log_of, result_of, tiny_run, train_in_process
@@ -59,7 +59,7 @@ def test_a_folder_is_scored_as_its_runs_are_and_only_once(output, text, evaluate
     shorter = evaluate(output.path, "loss", data={"news": text}, limit=1)
     assert score_columns(finished[0])["loss_on_news"] == shorter["runs"][0]["loss"] != alone[0]
     assert score_columns(finished[0])["digest_on_news"] != table["digest_on_news"][0]
-    monkeypatch.setattr(models, "open_run", None)
+    monkeypatch.setattr(models, "_open", None)
     assert evaluate(output.path, "loss", data={"news": text}, limit=1) == shorter
 
 
@@ -77,15 +77,14 @@ def test_a_score_on_the_whole_task_is_kept_but_not_shown_for_other_items(output,
     first = runs_of(output)[0]
     partial = evaluate(output.path, "arc_easy", data=data, limit=6)
     file = score_file(first, "arc_easy", 0)
-    write_score(
-        file, checked_score(file) | {"complete": True, "exam": "all items", "items": 2376, "acc": 0.987}
-    )
+    whole = {"complete": True, "digest": "all items", "items": 2376, "acc": 0.987}
+    checked_score(file).model_copy(update=whole).write(file)
     assert evaluate(output.path, "arc_easy", data=data, limit=6)["runs"] == partial["runs"]
     assert score_columns(first)["arc_easy_0shot_acc"] == 0.987
 
 
 def test_a_reference_loss_is_not_written_through_a_link(output, evaluate, tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "open_named", None)
+    monkeypatch.setattr(models, "_open", None)
     (output.path / "references").symlink_to(tmp_path)
     with pytest.raises(InputError, match="outside the output folder"):
         evaluate("gpt2", "loss", out=output.path)

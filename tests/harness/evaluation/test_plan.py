@@ -12,7 +12,7 @@ from harness.errors import InputError
 from harness.evaluation import scoring
 from harness.evaluation.plan import EvalPlan, still_to_download
 from harness.runs.output import Output
-from harness.runs.scores import checked_score, score_columns, score_file, write_score
+from harness.runs.scores import checked_score, score_columns, score_file
 from harness.storage import write_json
 from harness.suites.downstream import Downstream
 from harness.suites.selection import DataPaths
@@ -84,7 +84,7 @@ def test_an_interrupted_job_repeats_no_item(run, data, tmp_path, monkeypatch):
 def test_a_partial_score_is_recomputed_on_other_items_and_a_complete_one_is_kept(run, data):
     assert score(run, data, SOTU.model_copy(update={"limit": 3}))["arc_easy_0shot_items"] == 3
     whole = score_file(run, "hellaswag", 0)
-    write_score(whole, checked_score(whole) | {"complete": True})
+    checked_score(whole).model_copy(update={"complete": True}).write(whole)
     stale = {"subject": "other items", "done": 16, "sums": {"acc": 99, "acc_norm": 99}}
     write_json(score_file(run, "arc_easy", 0).with_suffix(".partial"), stale)
 

@@ -7,15 +7,7 @@ import torch
 
 from harness.errors import InputError
 from harness.evaluation.model import open_run
-from harness.evaluation.scoring import (
-    Request,
-    RunningMean,
-    accuracy,
-    choice_likelihoods,
-    correct_answers,
-    likelihoods,
-    text_request,
-)
+from harness.evaluation.scoring import RunningMean, accuracy, choice_likelihoods, correct_answers
 from harness.evaluation.tasks import FewShotTask, Item, TaskFiles
 from harness.training.weights import load_model
 from tests.harness.evaluation.samples import CPU, counting_model, untrained_run
@@ -47,20 +39,20 @@ def test_batches_padding_and_windows_against_the_plain_formula(folder, model):
         (30, 20): plain_log_likelihood(network, t[9:26], 16) + plain_log_likelihood(network, t[13:30], 4),
         (5, 0): 0.0,
     }
-    found = likelihoods(model, [Request(t[:length], scored) for length, scored in expected] * 40)
+    found = model.likelihoods([(t[:length], scored) for length, scored in expected] * 40)
     assert [each.log for each in found] == pytest.approx(list(expected.values()) * 40, abs=1e-4)
 
 
 def test_greedy_needs_every_target_to_be_the_likeliest():
     counting = counting_model()
     model = replace(counting, head=counting.head[:257])
-    found = likelihoods(model, [text_request(model, "a", text) for text in ("bcd", "bce", "cde")])
+    found = model.likelihoods([model.request("a", text) for text in ("bcd", "bce", "cde")])
     assert [each.greedy for each in found] == [True, False, False]
 
 
 def test_white_space_belongs_to_the_continuation_and_nothing_follows_an_end_of_text(model):
-    assert text_request(model, "a ", "b") == Request(list(b"a b"), 2)
-    assert text_request(model, "", "b") == Request([256, ord("b")], 1)
+    assert model.request("a ", "b") == (list(b"a b"), 2)
+    assert model.request("", "b") == ([256, ord("b")], 1)
 
 
 def test_normalising_divides_by_characters():
@@ -87,8 +79,8 @@ def test_a_broken_model_gets_no_score(model):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_gpu_agrees_with_the_cpu(folder, model):
-    requests = [Request(list(range(length)), length // 2) for length in range(2, 40)]
-    on_gpu = likelihoods(open_run(folder, "best", (), torch.device("cuda")), requests)
+    requests = [(list(range(length)), length // 2) for length in range(2, 40)]
+    on_gpu = open_run(folder, "best", (), torch.device("cuda")).likelihoods(requests)
     assert [each.log for each in on_gpu] == pytest.approx(
-        [e.log for e in likelihoods(model, requests)], abs=1e-3
+        [e.log for e in model.likelihoods(requests)], abs=1e-3
     )
