@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from harness.bench.contenders import random_batch, trainer_for
+from harness.bench import random_batch, trainer_for
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness import hardware
-from harness.bench.contenders import spec_of
+from harness.bench import spec_of
 from harness.errors import InputError
 from harness.launch import local
 from harness.launch.rounds import Launch

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from harness.bench import contenders
+from harness.bench import spec_of
 from harness.errors import InputError
 from harness.rules import RuleRegistry
 from harness.runs.output import Output
@@ -165,7 +165,7 @@ def test_the_micro_batch_shrinks_to_fit_and_divides_evenly(monkeypatch):
 
 
 def test_logits_that_are_never_held_do_not_shrink_the_micro_batch():
-    spec = contenders.spec_of("wide vocabulary")
+    spec = spec_of("wide vocabulary")
     model = weights.build_model(spec, RuleRegistry())
     bf16 = spec.model_copy(update={"train": spec.train.model_copy(update={"precision": "bf16"})})
     fitted = [
