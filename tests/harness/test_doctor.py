@@ -2,9 +2,11 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -112,18 +114,71 @@ def test_a_wrong_reduction_over_ranks_is_caught(tmp_path, monkeypatch):
 def test_a_resumed_run_that_differs_is_measured(trained, tmp_path):
     runs = [trained(tmp_path / name) for name in ("undisturbed", "paused")]
     rehearsal = checks.Rehearsal(*[None] * 8, *(run.path for run in runs))
-    assert checks._same_bits(Job(), rehearsal).status == "ok"
+    assert checks.same_bits(Job(), rehearsal).status == "ok"
 
     weights, metadata = read_tensors(runs[1].weights("final"))
     write_tensors(
         runs[1].weights("final"), weights | {"norm.weight": weights["norm.weight"] + 0.25}, metadata
     )
-    finding = checks._same_bits(Job(), rehearsal)
+    finding = checks.same_bits(Job(), rehearsal)
     assert (finding.status, finding.numbers["weight_difference"]) == ("warning", pytest.approx(0.25))
 
     other_seed = trained(tmp_path / "other", seed=1)
     with pytest.raises(ArithmeticError, match="losses differ by up to"):
-        checks._same_bits(Job(), replace(rehearsal, paused=other_seed.path))
+        checks.same_bits(Job(), replace(rehearsal, paused=other_seed.path))
+
+
+@pytest.fixture
+def disk_check(trained, tmp_path, monkeypatch):
+    """The check of the disk under `tmp_path / "cache"`, for a run of 8 sequences a step."""
+    if sys.platform != "linux":
+        pytest.skip("needs O_DIRECT")
+    run, cache = trained(tmp_path / "out"), tmp_path / "cache"
+    cache.mkdir()
+    rehearsal = checks.Rehearsal(tmp_path, cache, "", (), tmp_path, {"device": "cpu"}, 0, [], run.path, None)
+
+    def check(step_seconds):
+        monkeypatch.setattr(checks, "_step_seconds", lambda run: step_seconds)
+        return checks.disk(Job(), rehearsal)
+
+    return check
+
+
+def token_file(cache, name, size):
+    (cache / "tokens" / name).mkdir(parents=True)
+    (file := cache / "tokens" / name / "train.bin").write_bytes(os.urandom(size))
+    return file
+
+
+def test_the_disk_is_read_past_the_page_cache_at_the_largest_token_file(disk_check, tmp_path):
+    if subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path], text=True).strip() == "tmpfs":
+        pytest.skip("a folder in memory has no disk to read from")
+    token_file(tmp_path / "cache", "small", 100)
+    largest = token_file(tmp_path / "cache", "large", 1 << 22)
+    largest.read_bytes()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    finding = disk_check(step_seconds=1000)
+    read_bytes = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before)
+    assert (finding.status, finding.numbers["file"]) == ("ok", str(largest))
+    assert read_bytes > 0.9 * checks.DISK_READS * 4096
+
+
+@pytest.mark.parametrize(("step_seconds", "status"), [(0.011, "ok"), (0.009, "warning")])
+def test_a_disk_that_would_starve_the_gpus_is_named(step_seconds, status, disk_check, tmp_path, monkeypatch):
+    # The clock says that the disk gives 800 reads a second, which is a batch in 0.01 s.
+    clock = SimpleNamespace(perf_counter=iter([0, checks.DISK_READS / 800]).__next__)
+    monkeypatch.setattr(checks, "time", clock)
+    finding = disk_check(step_seconds)
+    assert (finding.status, finding.numbers["reads_per_second"]) == (status, pytest.approx(800))
+    assert ("starve the GPUs: steps would take 1.1 times" in finding.summary) == (status == "warning")
+    assert "no token files yet" in finding.summary
+    assert not list((tmp_path / "cache").iterdir())
+
+
+def test_a_disk_that_cannot_be_timed_does_not_pass_or_fail_doctor(disk_check, tmp_path):
+    (tmp_path / "cache").rmdir()
+    finding = disk_check(step_seconds=1)
+    assert (finding.status, "could not be timed" in finding.summary) == ("warning", True)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
@@ -136,7 +191,7 @@ def test_a_model_that_the_memory_cannot_hold_is_not_started(tmp_path):
 
 
 def test_gpu_check_runs_doctor_where_only_the_offline_machines_packages_are(tmp_path):
-    absent = ["datasets", "submitit", "psutil", "pyarrow", "wandb", "lm_eval"]
+    absent = ["datasets", "submitit", "pyarrow", "wandb", "lm_eval"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
     report = tmp_path / "report.json"
     env = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}

@@ -1,1 +1,0 @@
-"""Speed and memory beside the peers. Every figure is a ratio within one run."""
