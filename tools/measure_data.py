@@ -75,10 +75,19 @@ def seconds_to_a_late_batch() -> float:
                 status = os.fstat(file.fileno())
             splits[split] = {
                 "tokens": 9 * 10**9,
+                "sha256": "",  # A large file with its recorded times is not hashed.
                 "modified": status.st_mtime_ns,
                 "changed": status.st_ctime_ns,
             }
-        write_json(Path(scratch, "manifest.json"), {"splits": splits})
+        about = {
+            "dataset": "zeros",
+            "origin": "",
+            "recipe": {},
+            "rows": {},
+            "complete": False,
+            "shortfall": None,
+        }
+        write_json(Path(scratch, "manifest.json"), about | {"splits": splits})
         began = time.perf_counter()
         subprocess.run([sys.executable, "-c", FIRST_BATCH, scratch], check=True)
         return time.perf_counter() - began

@@ -1,60 +1,122 @@
-"""The reader of each data format, and the documents that its files hold."""
+"""Reads the documents in a user's files, with one reader for each format. A refusal names the file and the line."""
 
+import bz2
 import csv
+import gzip
 import io
 import itertools
 import json
+import lzma
+import math
 import re
 import tarfile
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from harness.data.files import (
-    LONGEST_DOCUMENT,
-    READ_ERRORS,
-    SEPARATOR,
-    Reading,
-    Record,
-    decompressed,
-    is_compressed,
-    lines,
-    lines_in,
-    open_bytes,
-    refuse_lfs_pointer,
-    splits_in,
-    too_long,
-    uncompressed_name,
-    unreadable,
-)
+import webencodings
+
+from harness.data import SEPARATOR, Record
 from harness.errors import InputError
 
+# The most characters in one document or one line. This bounds the memory that tokenising takes.
+LONGEST_DOCUMENT = 16_000_000
 # A JSON array is parsed at once. Each shard of TinyStories is one, on a single line.
 LARGEST_JSON = 500_000_000
-_CSV_HEADER_WITHIN_LINES = 20
-_BATCH_ROWS = 1000
-TEXT_ENDINGS = (".txt", ".text")
-# OpenWebText's inner archives have names such as urlsf_subset00-1_data.xz.
-INNER_ARCHIVE = "_data.xz"
-ARCHIVE_ENDINGS = (".tar", ".tgz", INNER_ARCHIVE)
 # Text without separators is cut into passages of about this length, so that some can be held out.
 PASSAGE_CHARACTERS = 4000
-_HIDDEN_OR_DESCRIPTION = re.compile(r"(^|/)(\.[^./]|(readme|licen[cs]e)[/.])", re.IGNORECASE)
-# macOS adds these files to the archives that it packs.
-_ADDED_BY_MACOS = ("._", ".DS_Store")
-
-Lines = Iterable[tuple[int, str]]
 # From this many text files on, each is taken for one document. Of fewer documents, too few would be held out.
 MANY_FILES = 30
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    "test": "test",
+}
+_CSV_HEADER_WITHIN_LINES = 20
+_BATCH_ROWS = 1000
 _COMPRESSION_RATIO = 3
 _TINYSTORIES_FIELDS = {"story", "instruction", "summary"}
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_HIDDEN_OR_DESCRIPTION = re.compile(r"(^|/)(\.[^./]|(readme|licen[cs]e)[/.])", re.IGNORECASE)
+_ADDED_BY_MACOS = ("._", ".DS_Store")
+# What the decompressors, tarfile and pyarrow raise on a damaged file.
+_READ_ERRORS = (
+    OSError,
+    EOFError,
+    ValueError,
+    NotImplementedError,
+    zlib.error,
+    lzma.LZMAError,
+    tarfile.TarError,
+)
+
+Lines = Iterator[tuple[int, str]]
+
+
+def _open_zstd(file: IO[bytes]) -> IO[bytes]:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+
+
+_DECOMPRESSORS: Mapping[str, Callable[[IO[bytes]], Any]] = {
+    **dict.fromkeys((".gz", ".tgz"), gzip.open),
+    **dict.fromkeys((".zst", ".zstd"), _open_zstd),
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
+
+
+def is_compressed(path: PurePath) -> bool:
+    return path.suffix.lower() in _DECOMPRESSORS
+
+
+def uncompressed_name(path: PurePath) -> PurePath:
+    return path.with_suffix("") if is_compressed(path) else path
+
+
+def _decompressed(file: Any, name: PurePath) -> Any:
+    return _DECOMPRESSORS[name.suffix.lower()](file) if is_compressed(name) else file
+
+
+def splits_in(name: str) -> set[str]:
+    """The splits that the words of a name give."""
+    return {SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in SPLIT_WORDS}
 
 
 def named(name: str, keys: Iterable[str]) -> list[str]:
     """The columns that have this name, in any letter case."""
     return [key for key in keys if key.strip().lower() == name.lower()]
+
+
+def _too_long(where: str) -> InputError:
+    return InputError(f"{where}: a document may have {LONGEST_DOCUMENT:,} characters at most; split this one")
+
+
+def _lines(path: Path, longest: int = LONGEST_DOCUMENT, newline: str | None = None) -> Lines:
+    with path.open("rb") as file:
+        yield from _lines_in(_decompressed(file, path), str(path), longest, newline)
+
+
+def _lines_in(file: Any, name: str, longest: int = LONGEST_DOCUMENT, newline: str | None = None) -> Lines:
+    """Yields numbered lines, without a byte-order mark. `newline` is that of `open`."""
+    _, encoding = webencodings.decode(file.peek(3)[:3], "utf-8")
+    # The decoder reads ahead, so a strict one could not tell which line has the wrong byte.
+    text, number = io.TextIOWrapper(file, encoding.name, "surrogateescape", newline), 1
+    try:
+        for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
+            if len(line) > longest:
+                raise InputError(f"{name}, line {number}: a line may have {longest:,} characters at most")
+            if "\0" in line:
+                raise InputError(f"{name}, line {number}: it holds a NUL byte; save the file as UTF-8 text")
+            if not line.isascii():
+                line.encode()  # This raises if the line held bytes that could not be decoded.
+            yield number, line.removeprefix("\ufeff") if number == 1 else line
+    except UnicodeError:
+        raise InputError(f"{name}, line {number}: this is not UTF-8; save the file as UTF-8") from None
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
@@ -65,42 +127,22 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         raise InputError(f"{where}: not JSON ({error.msg}); each line must hold one whole record") from None
 
 
-def _parse_to_the_end(path: Path, first_line: int, line: str, rest: Iterator[tuple[int, str]]) -> Any:
-    text = io.StringIO()
-    for _, part in itertools.chain([(first_line, line)], rest):
-        text.write(part)
-        if text.tell() > LARGEST_JSON:
-            raise InputError(f"{path} is one JSON value, too large to read at once: save it as JSON Lines")
-    return _parse_json(text.getvalue(), path, first_line)
-
-
-def _wrong_shape(path: Path, value: dict[str, Any]) -> InputError:
-    lists = [key for key, field in value.items() if isinstance(field, list)]
-    example = f", as `jq -c '.[{json.dumps(lists[0])}][]'` prints them" if len(lists) == 1 else ""
-    return InputError(
-        f"{path} is one JSON object, with the fields {', '.join(itertools.islice(value, 10))}: save its records "
-        f"as an array, or as JSON Lines{example}"
-    )
-
-
-def read_json(path: Path, reading: Reading) -> Iterator[Record]:
+def _read_json(path: Path, _: str) -> Iterator[Record]:
     """Reads JSON Lines, one array of records, or one record."""
-    rest = lines(path, LARGEST_JSON)
-    is_first = True
-    for number, line in rest:
-        line = line.lstrip("\ufeff")  # Concatenated files keep their byte-order marks.
-        if is_first and (line.lstrip().startswith("[") or line.strip() == "{"):
-            value = _parse_to_the_end(path, number, line, rest)
-            if isinstance(value, list):
-                yield from (Record(f"{path}, item {index}", item) for index, item in enumerate(value, 1))
-            elif named(reading.column, value):
-                yield Record(str(path), value)
-            else:
-                raise _wrong_shape(path, value)
-        elif len(line) > LONGEST_DOCUMENT:
-            raise too_long(f"{path}, line {number}")
-        elif line.strip():
-            is_first = False
+    # Concatenated files keep their byte-order marks.
+    lines = ((number, line.lstrip("\ufeff")) for number, line in _lines(path, LARGEST_JSON))
+    for index, (number, line) in enumerate((number, line) for number, line in lines if line.strip()):
+        if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
+            text = io.StringIO()
+            for part in itertools.chain([line], (rest for _number, rest in lines)):
+                if text.tell() + text.write(part) > LARGEST_JSON:
+                    raise InputError(
+                        f"{path} is one JSON value, too large to read at once: save it as JSON Lines"
+                    )
+            value = _parse_json(text.getvalue(), path, number)
+            items = value if isinstance(value, list) else [value]
+            yield from (Record(f"{path}, item {place}", item) for place, item in enumerate(items, 1))
+        else:
             yield Record(f"{path}, line {number}", _parse_json(line, path, number))
 
 
@@ -108,52 +150,47 @@ class _OneColumn(csv.excel):
     delimiter = "\x1f"  # An unused character keeps unquoted commas in the text.
 
 
-def _csv_header(path: Path, column: str) -> tuple[int, list[str], type[csv.Dialect]]:
-    """Finds the line, the names and the dialect of the first row that names the column. A title may stand above."""
-    head = list(itertools.islice(lines(path), _CSV_HEADER_WITHIN_LINES))
-    for number, line in head:
+def _csv_header(path: Path, lines: Lines, column: str) -> tuple[int, str, list[str], type[csv.Dialect]]:
+    """Reads up to the first row that names the column, since a title may stand above it."""
+    first = ""
+    for number, line in itertools.islice(lines, _CSV_HEADER_WITHIN_LINES):
+        first = first or line.strip()[:80]
         with suppress(csv.Error):
             is_alone = named(column, [line.replace('"', "")])
             dialect = _OneColumn if is_alone else csv.Sniffer().sniff(line[:1000], ",;\t|")
             names = next(csv.reader([line], dialect, quotechar='"', skipinitialspace=True))
+            if len(named(column, names)) > 1:
+                raise InputError(f"{path}, line {number}: several columns are named `{column}`")
             if named(column, names):
-                return number, names, dialect
-    first = next((line.strip()[:80] for _, line in head if line.strip()), None)
+                return number, line, names, dialect
     advice = "Name another with data.text_column, or put quotes around a name that holds a delimiter"
     found = f"its first line is {first!r}. {advice}" if first else "it is empty"
     raise InputError(f"{path}, line 1: no header names a column `{column}`; {found}")
 
 
-def read_csv(path: Path, reading: Reading) -> Iterator[Record]:
+def _read_csv(path: Path, column: str) -> Iterator[Record]:
     csv.field_size_limit(LONGEST_DOCUMENT)
-    header_line, names, dialect = _csv_header(path, reading.column)
-    body = (line for number, line in lines(path) if number > header_line)
+    lines = _lines(path, newline="")
+    number, line, names, dialect = _csv_header(path, lines, column)
+    body, ending, start = (line := text for _, text in lines), line[len(line.rstrip("\r\n")) :], number + 1
     # A header cannot show how its rows are quoted, so that is as in the standard.
-    rows, start = csv.reader(body, dialect, quotechar='"', doublequote=True, strict=True), header_line + 1
-    if len(named(reading.column, names)) > 1:
-        raise InputError(f"{path}, line {header_line}: several columns are named `{reading.column}`")
+    rows = csv.reader(body, dialect, quotechar='"', doublequote=True, strict=True)
     try:
         for cells in rows:
-            where, start = f"{path}, line {start}", header_line + rows.line_num + 1
+            where, start = f"{path}, line {start}", number + rows.line_num + 1
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise InputError(
                     f"{where}: {len(cells)} cells under {len(names)} names; put quotes around the text"
                 )
             # Concatenated files repeat their header, and spreadsheets save blank rows. But "" is an empty document.
-            if cells != names and (any(cell.strip() for cell in cells) or cells == [""]):
-                yield Record(where, dict(zip(names, cells, strict=False)))
+            if cells != names and (any(cell.strip() for cell in cells) or (len(cells) == 1 and '"' in line)):
+                # A program that saves the rows with other line endings changes those inside the cells too.
+                ending = line[len(line.rstrip("\r\n")) :] or ending
+                yield Record(
+                    where, {n: cell.replace(ending, "\n") for n, cell in zip(names, cells, strict=False)}
+                )
     except csv.Error as error:
         raise InputError(f"{path}, line {start}: {error}; check its quotes") from None
-
-
-@contextmanager
-def _arrow_errors(path: Path) -> Iterator[None]:
-    import pyarrow
-
-    try:
-        yield
-    except (OSError, ValueError, pyarrow.ArrowException) as error:
-        raise unreadable(path, error) from None
 
 
 def _numbered_rows(path: Path, batches: Iterable[Any]) -> Iterator[Record]:
@@ -163,62 +200,59 @@ def _numbered_rows(path: Path, batches: Iterable[Any]) -> Iterator[Record]:
     return (Record(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def read_parquet(path: Path, _: Reading) -> Iterator[Record]:
+def _read_parquet(path: Path, _: str) -> Iterator[Record]:
     from pyarrow import parquet
 
     # With a buffer and no read-ahead, pyarrow holds only a few pages of a row group in memory.
-    with _arrow_errors(path), parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+    with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         yield from _numbered_rows(path, file.iter_batches(_BATCH_ROWS, use_threads=False))
 
 
-def parquet_rows(path: Path) -> int:
-    from pyarrow import parquet
-
-    with _arrow_errors(path):
-        return int(parquet.read_metadata(path).num_rows)
-
-
-def read_arrow(path: Path, _: Reading) -> Iterator[Record]:
+def _read_arrow(path: Path, _: str) -> Iterator[Record]:
     """`datasets` writes Arrow's streaming format, and most other tools write its file format."""
     from pyarrow import ipc
 
-    with open_bytes(path) as file, _arrow_errors(path):
+    with path.open("rb") as packed, _decompressed(packed, path) as file:
         if file.peek(6).startswith(b"ARROW1"):
             reader = ipc.open_file(file)
             yield from _numbered_rows(path, map(reader.get_batch, range(reader.num_record_batches)))
         else:
             yield from _numbered_rows(path, ipc.open_stream(file))
             if file.read(1):  # Zeros, as an interrupted copy leaves them, look like the end of the stream.
-                raise unreadable(path, "it goes on after its last row")
+                raise ValueError("it goes on after its last row")
 
 
-def read_saved(path: Path, _: Reading) -> Iterator[Record]:
+def _read_saved(path: Path, _: str) -> Iterator[Record]:
     import datasets
 
-    with _arrow_errors(path):
-        rows = datasets.load_from_disk(str(path)).with_format("arrow")
-        yield from _numbered_rows(path, rows.iter(_BATCH_ROWS))
+    return _numbered_rows(path, datasets.load_from_disk(str(path)).with_format("arrow").iter(_BATCH_ROWS))
 
 
-def has_ending(path: PurePath, endings: tuple[str, ...]) -> bool:
-    """Whether the name has one of the endings, with or without that of a compression after it."""
-    return any(name.name.lower().endswith(endings) for name in (path, uncompressed_name(path)))
+def _read_text(name: str, read: Callable[[], Lines], is_one_document: bool) -> Iterator[Record]:
+    length = 0
+    for _, line in read():
+        if SEPARATOR in line:
+            return _separated(name, read)
+        length += len(line)
+    return _passages(
+        name, read(), math.inf if is_one_document and length <= LONGEST_DOCUMENT else PASSAGE_CHARACTERS
+    )
 
 
-def _between_separators(name: str, numbered: Lines) -> Iterator[Record]:
-    """A separator ends a document, even an empty one. Text without any is one document, even if it is empty."""
+def _between_separators(name: str, lines: Lines) -> Iterator[Record]:
+    """A separator ends a document, even an empty one. White space beside it cannot be told from layout."""
     parts: list[str] = []
-    start, length, is_separated = 1, 0, False
-    for number, line in numbered:
+    start, length = 1, 0
+    for number, line in lines:
         *endings, rest = line.split(SEPARATOR)
         for ending in endings:
             yield Record(f"{name}, line {start}", "".join([*parts, ending]).strip())
-            parts, start, length, is_separated = [], number, 0, True
+            parts, start, length = [], number, 0
         parts.append(rest)
         length += len(rest)
         if length > LONGEST_DOCUMENT:
-            raise too_long(f"{name}, line {start}")
-    if (text := "".join(parts).strip()) or not is_separated:
+            raise _too_long(f"{name}, line {start}")
+    if text := "".join(parts).strip():
         yield Record(f"{name}, line {start}", text)
 
 
@@ -232,98 +266,83 @@ def _separated(name: str, read: Callable[[], Lines]) -> Iterator[Record]:
     yield from documents
 
 
-def _passages(name: str, numbered: Lines) -> Iterator[Record]:
-    """Cuts one long text into passages. Each cut is just before white space, where the BPE splits anyway."""
+def _passages(name: str, lines: Lines, characters: float) -> Iterator[Record]:
+    """Cuts one text into passages. Each cut is just before white space, where the BPE splits anyway.
+
+    Blank lines around the text and its last line ending are dropped, because editors add them.
+    """
     text, start = "", 1
-    for number, line in numbered:
-        if line.strip() and len(text) >= PASSAGE_CHARACTERS and (passage := text.rstrip()):
+    for number, line in itertools.dropwhile(lambda numbered: not numbered[1].strip(), lines):
+        if line.strip() and len(text) >= characters and (passage := text.rstrip()):
             yield Record(f"{name}, line {start}", passage, closed=False)
             text, start = text[len(passage) :], number
-        text += line if text else line.lstrip()
-    yield Record(f"{name}, line {start}", text.rstrip())
+        text += line
+    passage = text.rstrip()
+    yield Record(f"{name}, line {start}", passage + text[len(passage) :].partition("\n")[0])
 
 
-def _is_continuous(path: Path, reading: Reading) -> bool:
-    length = 0
-    for _, line in lines(path):
-        if SEPARATOR in line:
-            return False
-        length += len(line)
-    return not reading.whole_files or length > LONGEST_DOCUMENT
-
-
-def read_text(path: Path, reading: Reading) -> Iterator[Record]:
-    if _is_continuous(path, reading):
-        return _passages(str(path), lines(path))
-    return _separated(str(path), lambda: lines(path))
-
-
-def read_archive(path: Path, _: Reading) -> Iterator[Record]:
-    """Each text file in a tar archive, or in the archives inside it, is one document."""
-    with open_bytes(path) as file:
-        yield from _members(file, str(path), splits_in(path.name) or {"train"})
+def _read_archive(path: Path, _: str) -> Iterator[Record]:
+    with path.open("rb") as file:
+        yield from _members(_decompressed(file, path), str(path), splits_in(path.name) or {"train"})
 
 
 def _members(file: Any, name: str, splits: set[str]) -> Iterator[Record]:
-    """A member's name may give only one of `splits`, since the whole archive goes into one split."""
-    try:
-        with tarfile.open(fileobj=file, mode="r|", bufsize=tarfile.BLOCKSIZE) as archive:
-            for member in archive:
-                if not member.isdir() and not PurePath(member.name).name.startswith(_ADDED_BY_MACOS):
-                    yield from _member(archive, member, f"{name}, {member.name}", splits)
-        # tarfile takes a missing or damaged header for the end. The real end has a second block of zeros.
-        if not (end := file.read(1 << 20)) or any(end):
-            raise tarfile.ReadError("it is cut off or damaged")
-    except (tarfile.TarError, *READ_ERRORS) as error:
-        raise unreadable(name, error) from None
+    """Each text file in a tar archive, or in the archives inside it, is one document of the archive's split."""
+    with tarfile.open(fileobj=file, mode="r|", bufsize=tarfile.BLOCKSIZE) as archive:
+        for member in archive:
+            path, where = PurePath(member.name), f"{name}, {member.name}"
+            if member.isdir() or path.name.startswith(_ADDED_BY_MACOS):
+                continue
+            is_data = member.isfile() and format_by_name(path) in ("text", "archive")
+            if not is_data or _HIDDEN_OR_DESCRIPTION.search(member.name) or splits_in(member.name) - splits:
+                raise InputError(
+                    f"{where}: an archive may hold only text of one split. Unpack it, and pass the folder"
+                )
+            content = _decompressed(archive.extractfile(member), path)
+            yield from (
+                _text_member(content, where)
+                if format_by_name(path) == "text"
+                else _members(content, where, splits)
+            )
+    # tarfile takes a missing or damaged header for the end. The real end has a second block of zeros.
+    if not (end := file.read(1 << 20)) or any(end):
+        raise tarfile.ReadError("it is cut off or damaged")
 
 
-def _member(
-    archive: tarfile.TarFile, member: tarfile.TarInfo, where: str, splits: set[str]
-) -> Iterator[Record]:
-    name = PurePath(member.name)
-    is_data = member.isfile() and has_ending(name, TEXT_ENDINGS + ARCHIVE_ENDINGS)
-    if not is_data or _HIDDEN_OR_DESCRIPTION.search(member.name) or splits_in(member.name) - splits:
-        raise InputError(
-            f"{where}: an archive may hold only text files of one split. Unpack it, and pass the folder"
-        )
-    content = decompressed(archive.extractfile(member), name)
-    if has_ending(name, ARCHIVE_ENDINGS):
-        return _members(content, where, splits)
-    # A member of a stream cannot be read as text in place. No character takes more than 4 bytes.
-    if len(data := content.read(4 * LONGEST_DOCUMENT + 1)) > 4 * LONGEST_DOCUMENT:
-        raise too_long(where)
-    return _separated(where, lambda: lines_in(io.BufferedReader(io.BytesIO(data)), where))
-
-
-def _read_tokens(path: Path, _: Reading) -> Iterator[Record]:
-    from harness.data import pretokenised  # It loads NumPy, which `plan` and `status` do without.
-
-    return pretokenised.read(path)
+def _text_member(file: IO[bytes], where: str) -> Iterator[Record]:
+    # A member of a stream can be read only once. No character takes more than 4 bytes.
+    if len(data := file.read(4 * LONGEST_DOCUMENT + 1)) > 4 * LONGEST_DOCUMENT:
+        raise _too_long(where)
+    return _read_text(
+        where, lambda: _lines_in(io.BufferedReader(io.BytesIO(data)), where), is_one_document=True
+    )
 
 
 class Format(NamedTuple):
     endings: tuple[str, ...]
-    read: Callable[[Path, Reading], Iterator[Record]]
+    # It gets the text's column. Text and token files have none, as their split decides how they are read.
+    read: Callable[[Path, str], Iterator[Record]] | None
     text_per_byte: float = 1  # This serves only to estimate disk space.
 
 
 FORMATS = {
-    "json": Format((".jsonl", ".ndjson", ".json"), read_json),
-    "parquet": Format((".parquet",), read_parquet, 1.7),
-    "arrow": Format((".arrow",), read_arrow),
-    "csv": Format((".csv", ".tsv"), read_csv),
-    "text": Format(TEXT_ENDINGS, read_text),
-    "archive": Format(ARCHIVE_ENDINGS, read_archive, 1.5),
-    "tokens": Format((".bin", ".npy"), _read_tokens, 2),
-    "saved": Format((), read_saved),  # A folder from `datasets`' save_to_disk.
+    "json": Format((".jsonl", ".ndjson", ".json"), _read_json),
+    "parquet": Format((".parquet",), _read_parquet, 1.7),
+    "arrow": Format((".arrow",), _read_arrow),
+    "csv": Format((".csv", ".tsv"), _read_csv),
+    "text": Format((".txt", ".text"), None),
+    # OpenWebText's inner archives have names such as urlsf_subset00-1_data.xz.
+    "archive": Format((".tar", ".tgz", "_data.xz"), _read_archive, 1.5),
+    "tokens": Format((".bin", ".npy"), None, 2),
+    "saved": Format((), _read_saved),  # A folder from `datasets`' save_to_disk.
 }
 ENDINGS = ", ".join(ending for kind in FORMATS.values() for ending in kind.endings)
 ENDINGS += ", also with .gz, .bz2, .xz or .zst"
 
 
 def format_by_name(path: PurePath) -> str | None:
-    return next((name for name, kind in FORMATS.items() if has_ending(path, kind.endings)), None)
+    names = path.name.lower(), uncompressed_name(path).name.lower()
+    return next((key for key, kind in FORMATS.items() if any(n.endswith(kind.endings) for n in names)), None)
 
 
 def format_of(path: Path) -> str | None:
@@ -338,26 +357,35 @@ def estimated_text_bytes(path: PurePath, size: float) -> float:
     return size * ratio * FORMATS[format_by_name(path) or "saved"].text_per_byte
 
 
-def records(path: Path, reading: Reading | None = None) -> Iterator[Record]:
+def refuse_lfs_pointer(path: Path) -> None:
+    for shard in path.glob("*.arrow") if path.is_dir() else [path]:
+        with shard.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise InputError(
+                    f"{shard} is only a Git LFS pointer to the data: run `git lfs pull` in its clone"
+                )
+
+
+def records(path: Path, column: str = "text", is_one_document: bool = False) -> Iterator[Record]:
+    """The rows of a table, or the documents of a text file or an archive."""
     refuse_lfs_pointer(path)
-    return FORMATS[str(format_of(path))].read(path, reading or Reading())
-
-
-def documents(path: Path, reading: Reading | None = None) -> Iterator[Record]:
-    reading = reading or Reading()
-    if format_of(path) == "tokens":
-        return records(path)
-    return (row._replace(content=_text_of(row, reading.column)) for row in records(path, reading))
+    try:
+        if read := FORMATS[str(format_of(path))].read:
+            yield from read(path, column)
+        else:
+            yield from _read_text(str(path), lambda: _lines(path), is_one_document)
+    except _READ_ERRORS as error:
+        raise InputError(f"{path} cannot be read ({error}); copy it again") from None
 
 
 def split_documents(files: Sequence[Path], column: str = "text") -> Iterator[Record]:
     """The documents of one split, whose files all have the same format."""
     if format_of(files[0]) == "tokens":
-        from harness.data import pretokenised
+        from harness.data import pretokenised  # It loads NumPy, which `status` does without.
 
         return pretokenised.read_shards(files)
-    reading = Reading(column, whole_files=len(files) >= MANY_FILES)
-    return (document for file in files for document in documents(file, reading))
+    rows = (row for file in files for row in records(file, column, len(files) >= MANY_FILES))
+    return (row._replace(content=_text_of(row, column)) for row in rows)
 
 
 def _text_of(row: Record, column: str) -> str:
@@ -369,12 +397,12 @@ def _text_of(row: Record, column: str) -> str:
         if len(keys) != 1:
             problem = "several columns are" if keys else "no column is"
             raise InputError(
-                f"{row.where}: {problem} named `{column}`; it has {', '.join(text) or 'none'}. Each record "
-                "must hold one document, in the column that data.text_column names"
+                f"{row.where}: {problem} named `{column}`; it has {', '.join(itertools.islice(text, 20)) or 'none'}. "
+                "Each row, line or item of an array must hold one document, in the column that data.text_column names"
             )
         text = text[keys[0]]
     if not isinstance(text, str):
         raise InputError(f"{row.where}: the text is {repr(text)[:40]}, not a string; fix or remove this row")
     if len(text) > LONGEST_DOCUMENT:
-        raise too_long(row.where)
+        raise _too_long(row.where)
     return text

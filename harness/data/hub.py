@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import ssl
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,10 +15,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from harness import storage
-from harness.data.files import Splits, missing_shards, refuse_lfs_pointer
 from harness.errors import InputError
-from harness.storage import copy_file, read_json, replacing, require_space, write_json
+from harness.storage import copy_file, read_json, require_space, saving, write_json
 from slurm.locks import locked
+from slurm.secrets import redacted
 
 GPT2_REPOSITORY = "openai-community/gpt2"
 _NO_PERMISSION = "permission is denied: if it exists and is private or gated, get access and set HF_TOKEN"
@@ -35,8 +36,8 @@ _CAUSES = {
     "InvalidURL": "HF_ENDPOINT or a proxy variable is not a valid URL",
     **dict.fromkeys(("ConnectError", "ConnectTimeout", "ReadTimeout"), _NO_ANSWER),
 }
-# A URL may have a password before its host, and a token or a signature in its query.
-_SECRET_IN_URL = re.compile(r"(?<=://).*@|\?\S*=\S*")
+
+Splits = dict[str, list[Path]]
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,13 @@ class HubDataset:
     revision: str
     # The files of each split: a glob pattern, or their names if the repository has been listed.
     files: Mapping[str, str | Sequence[str]]
+    # These three serve only for estimates, and the sizes are approximate.
+    text_bytes: Mapping[str, float] = field(default_factory=dict)  # By split.
+    download_bytes: float = 0
+    shards: int = 1
     rows: Mapping[str, int] = field(default_factory=dict)
     # The GPT-2 tokens of each split, with one end-of-text for each row, if the exact number is known.
     tokens: Mapping[str, int] = field(default_factory=dict)
-    # The name under which `datasets` caches these files, if we can read them from that cache.
-    configuration: str | None = None
-    # The rest serves only for estimates, and the sizes are approximate.
-    download_bytes: float = 0
-    text_bytes: Mapping[str, float] = field(default_factory=dict)  # By split.
-    shards: int = 1
 
     @property
     def layout(self) -> dict[str, str]:
@@ -84,7 +83,10 @@ def _cause(error: BaseException) -> str:
 
 
 def _hide_secrets(record: logging.LogRecord) -> bool:
-    record.msg, record.args = _SECRET_IN_URL.sub("", record.getMessage()), ()
+    from huggingface_hub import constants
+
+    # The client quotes HF_ENDPOINT as it was typed, and `redacted` cannot find a password with a space in it.
+    record.msg, record.args = redacted(record.getMessage().replace(constants.ENDPOINT, "$HF_ENDPOINT")), ()
     return True
 
 
@@ -101,7 +103,7 @@ def online(repository: str, remedy: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        cause = _SECRET_IN_URL.sub("", _cause(error))
+        cause = redacted(_cause(error))
         raise InputError(
             f"cannot download {repository} from the Hugging Face hub ({cause}). {remedy}"
         ) from None
@@ -128,6 +130,8 @@ def _api(path: str) -> Iterator[Any]:
 
 
 def commit_of(repository: str, revision: str) -> str:
+    if re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
     return str(next(_api(f"{repository}/revision/{quote(revision, safe='')}"))["sha"])
 
 
@@ -167,7 +171,7 @@ def fetch(
                 continue
             # `hf_hub_download` hands large files to the xet client, which hangs in silence behind a firewall.
             url = hf_hub_url(repository, name, repo_type=repo_type, revision=revision)
-            with replacing(folder / name) as draft, draft.open("wb") as file:
+            with saving(folder / name) as file:
                 http_get(url, file, headers=_headers(), displayed_filename=name)
 
 
@@ -182,46 +186,23 @@ def folder_of(dataset: HubDataset) -> Path:
     return storage.cache_folder() / "hub" / f"{dataset.repository.replace('/', '--')}-{dataset.revision[:12]}"
 
 
-def _listing_file(dataset: HubDataset) -> Path:
-    return folder_of(dataset) / "files.json"
-
-
-def _users_snapshot(repository: str, revision: str) -> Path:
-    """Where the user's Hugging Face cache would have a data set's files."""
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE, f"datasets--{repository.replace('/', '--')}", "snapshots", revision)
-
-
-def _users_datasets_cache() -> Path:
-    from huggingface_hub import constants
-
-    return Path(os.environ.get("HF_DATASETS_CACHE") or Path(constants.HF_HOME, "datasets")).expanduser()
-
-
-def _whole_splits(folder: Path, patterns: Mapping[str, str]) -> Splits | None:
-    splits = {split: sorted(folder.glob(pattern)) for split, pattern in patterns.items()}
-    return splits if all(files and not missing_shards(files) for files in splits.values()) else None
-
-
-def built_by_datasets(dataset: HubDataset) -> Splits | None:
-    """The Arrow files that the user's `load_dataset` made of this very revision, if all of them are there."""
-    owner = dataset.repository.partition("/")[0]
-    versions = _users_datasets_cache().glob(f"{owner}___*/{dataset.configuration}/*/{dataset.revision}")
-    patterns = {split: f"*-{split}*.arrow" for split in dataset.files}
-    return next(filter(None, (_whole_splits(version, patterns) for version in versions)), None)
+def missing_shards(files: Iterable[Path]) -> int:
+    """How many files are absent, by names such as train-00003-of-00080."""
+    numbered = ((file, re.match(r"(.*?)-\d+-of-(\d+)", file.name)) for file in files)
+    series = Counter((file.parent, match[1], int(match[2])) for file, match in numbered if match)
+    return sum(max(0, total - present) for (_, _, total), present in series.items())
 
 
 def other_copies(name: str) -> list[Path]:
     """The folders that `load_dataset` made of any revision of a data set with this name."""
-    folders = (file.parent for file in _users_datasets_cache().glob("*/*/*/*/dataset_info.json"))
+    from huggingface_hub import constants
+
+    cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(constants.HF_HOME, "datasets")).expanduser()
+    folders = (file.parent for file in cache.glob("*/*/*/*/dataset_info.json"))
     return [f for f in folders if f.parts[-4].rpartition("___")[2].replace("_", "").lower() == name]
 
 
-def _list_repository(dataset: HubDataset, remedy: str) -> dict[str, list[str]]:
-    snapshot = _users_snapshot(dataset.repository, dataset.revision)
-    if cached := _whole_splits(snapshot, dataset.layout):
-        return {split: [str(f.relative_to(snapshot)) for f in files] for split, files in cached.items()}
+def _list_splits(dataset: HubDataset, remedy: str) -> dict[str, list[str]]:
     with online(dataset.repository, remedy):
         names = sorted(list_files(dataset.repository, dataset.revision))
         splits = {split: fnmatch.filter(names, pattern) for split, pattern in dataset.layout.items()}
@@ -234,7 +215,7 @@ def _names(dataset: HubDataset) -> Mapping[str, Sequence[str]] | None:
     """Each split's files, or None if the repository has not been listed yet."""
     if not dataset.layout:
         return dataset.files
-    return read_json(_listing_file(dataset))["splits"] if _listing_file(dataset).exists() else None
+    return read_json(listing)["splits"] if (listing := folder_of(dataset) / "files.json").exists() else None
 
 
 def downloaded(dataset: HubDataset) -> bool:
@@ -246,8 +227,8 @@ def shards(name: str, dataset: HubDataset, split: str, needs_all: bool = False) 
     """Yields a split's files in order. Each is downloaded only when it is asked for."""
     folder, remedy = folder_of(dataset), local_copy_remedy(name)
     if (names := _names(dataset)) is None:
-        names = _list_repository(dataset, remedy)
-        write_json(_listing_file(dataset), {"splits": names})
+        names = _list_splits(dataset, remedy)
+        write_json(folder / "files.json", {"splits": names})
     missing = {file for file in names[split] if not (folder / file).exists()}
     for file in names[split]:
         if file in missing:
@@ -255,5 +236,4 @@ def shards(name: str, dataset: HubDataset, split: str, needs_all: bool = False) 
             require_space(folder, share * dataset.download_bytes, f"downloading {name}")
             fetch(dataset.repository, [file], folder, remedy, repo_type="dataset", revision=dataset.revision)
             missing.remove(file)
-        refuse_lfs_pointer(folder / file)
         yield folder / file

@@ -4,25 +4,24 @@ The text is streamed, the work resumes after a kill, and any number of workers g
 """
 
 import hashlib
-import itertools
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from harness.data import Record
 from harness.data.corpus import READER_VERSION, Corpus, fingerprint
-from harness.data.documents import split_documents
-from harness.data.files import Record, refuse_lfs_pointer
+from harness.data.documents import refuse_lfs_pointer, split_documents
+from harness.data.sources import DataFiles
 from harness.data.tokenizers import Tokenizer, Tokens, load_tokenizer
-from harness.data.tokens import SPLITS, Overlap, TokenFiles, describe_split
+from harness.data.tokens import SPLITS, Manifest, Overlap, SplitFile, TokenFiles, map_ahead
 from harness.errors import InputError
 from harness.spec import GPT2_TOKENS, DataSettings
 from harness.storage import Damaged, bytes_under, naming, read_json, require_space, write_json
@@ -33,14 +32,6 @@ SAVE_SECONDS = 2.0
 # While tokenising, each split has a file of these, one for each document. That is all that finding duplicates needs.
 _DOCUMENT_HASH = np.dtype([("hash", "<u8"), ("length", "<u4")])
 HASHES_IN_MEMORY = 1 << 20
-
-
-class SplitDocument(NamedTuple):
-    """A document's two splits differ if it is held out of the source's training split."""
-
-    source_split: str
-    split: str
-    document: Record
 
 
 class DocumentEncoder:
@@ -81,41 +72,46 @@ class TokenisingState:
         return {split: self.sizes.get(f"{split}.bin", 0) // 2 for split in SPLITS}
 
 
+OnSave = Callable[[TokenisingState], None]
+
+
 def is_held_out(index: int, data_settings: DataSettings) -> bool:
     digest = hashlib.blake2b(f"{data_settings.split_seed}:{index}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") < data_settings.validation_share * 2**64
 
 
-def _split_documents(corpus: Corpus) -> Iterator[SplitDocument]:
-    assert corpus.splits is not None, "fetch the corpus first"
-    for source, files in corpus.splits.items():
-        stream = split_documents(files, corpus.data_settings.text_column)
-        for index, document in enumerate(itertools.islice(stream, corpus.data_settings.documents)):
-            held_out = "validation" not in corpus.splits and is_held_out(index, corpus.data_settings)
-            yield SplitDocument(source, "validation" if held_out else source, document)
-
-
 def check_readable(corpus: Corpus) -> None:
     """Reads each split up to its first text, so that a wrong file is refused before anything is queued."""
-    for files in (corpus.splits or {}).values():
+    for files in corpus.splits.values():
         for file in files:
             refuse_lfs_pointer(file)
-        if not any(
-            len(document.content) for document in split_documents(files, corpus.data_settings.text_column)
-        ):
+        if not any(len(d.content) for d in split_documents(files, corpus.data_settings.text_column)):
             raise InputError(f"{files[0]} is empty: it holds no text")
 
 
-def _batches(items: Iterator[SplitDocument]) -> Iterator[list[SplitDocument]]:
+class _Placed(NamedTuple):
+    source_split: str
+    split: str  # It differs from the source's if the document is held out.
+    document: Record
+
+
+def _batches(corpus: Corpus, skip: int) -> Iterator[list[_Placed]]:
+    settings, holds_out = corpus.data_settings, "validation" not in corpus.splits
+    placed = (
+        _Placed(source, "validation" if holds_out and is_held_out(index, settings) else source, document)
+        for source, files in corpus.splits.items()
+        for index, document in enumerate(
+            islice(split_documents(files, settings.text_column), settings.documents)
+        )
+    )
     batch, size = [], 0
-    for item in items:
+    for item in islice(placed, skip, None):
         batch.append(item)
         size += len(item.document.content) + 100  # The constant bounds a batch of empty documents.
         if size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
-    if batch:
-        yield batch
+    yield batch
 
 
 def _hash_of(document: Record) -> tuple[int, int]:
@@ -125,52 +121,35 @@ def _hash_of(document: Record) -> tuple[int, int]:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little"), len(data)
 
 
-def _bytes_by_file(encode: DocumentEncoder, batch: list[SplitDocument]) -> dict[str, bytes]:
+def _encoded(encode: DocumentEncoder, batch: list[_Placed]) -> tuple[list[_Placed], dict[str, bytes]]:
+    """The batch, and what it adds to each file."""
     files = {}
     for split in SPLITS:
         documents = [item.document for item in batch if item.split == split]
-        tokens = [np.empty(0, np.uint16), *itertools.chain(*map(encode, documents))]
-        files[f"{split}.bin"] = np.concatenate(tokens).astype("<u2").tobytes()
+        files[f"{split}.bin"] = b"".join(
+            part.astype("<u2").tobytes() for d in documents for part in encode(d)
+        )
         files[f"{split}.hashes"] = np.array(list(map(_hash_of, documents)), _DOCUMENT_HASH).tobytes()
-    return files
+    return batch, files
 
 
-def _encoded_batches(
-    corpus: Corpus, skip: int, workers: int
-) -> Iterator[tuple[list[SplitDocument], dict[str, bytes]]]:
-    """Yields the batches in order. Only a few are in flight at once, so memory use stays constant."""
-    encode = DocumentEncoder(load_tokenizer(corpus.data_settings.tokenizer, corpus.gpt2), corpus.gpt2)
-    in_flight: deque[tuple[list[SplitDocument], Future[dict[str, bytes]]]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        for batch in _batches(itertools.islice(_split_documents(corpus), skip, None)):
-            in_flight.append((batch, pool.submit(_bytes_by_file, encode, batch)))
-            if len(in_flight) > 2 * workers:
-                oldest, future = in_flight.popleft()
-                yield oldest, future.result()
-        for batch, future in in_flight:
-            yield batch, future.result()
-
-
-def _saved_progress(folder: Path, source: str) -> TokenisingState | None:
-    """None unless the saved progress fits both the source and the files that were written."""
+def _resumed(folder: Path, source: str) -> TokenisingState:
+    """The saved progress if it fits both the source and the files that were written, or else a new start."""
     with suppress(FileNotFoundError, Damaged, TypeError):
         progress = TokenisingState(**read_json(folder / "progress.json"))
         is_whole = all((folder / name).stat().st_size >= size for name, size in progress.sizes.items())
         if is_whole and progress.source == source:
             return progress
-    return None
+    sizes = {f"{split}.{kind}": 0 for split in SPLITS for kind in ("bin", "hashes")}
+    for name in sizes:  # Writing over an old file would also change a user's hard link to it.
+        (folder / name).unlink(missing_ok=True)
+    return TokenisingState(source, sizes=sizes)
 
 
-def _write_tokens(
-    corpus: Corpus, workers: int, on_save: Callable[[TokenisingState], None]
-) -> TokenisingState:
-    source = fingerprint(corpus.splits or {})
-    if (progress := _saved_progress(corpus.folder, source)) is None:
-        names = (f"{split}.{kind}" for split in SPLITS for kind in ("bin", "hashes"))
-        progress = TokenisingState(source, sizes=dict.fromkeys(names, 0))
-        for name in progress.sizes:  # Writing over an old file would also change a user's hard link to it.
-            (corpus.folder / name).unlink(missing_ok=True)
-    with ExitStack() as stack:
+def _write_tokens(corpus: Corpus, workers: int, on_save: OnSave) -> TokenisingState:
+    progress = _resumed(corpus.folder, fingerprint(corpus.splits))
+    encode = DocumentEncoder(load_tokenizer(corpus.data_settings.tokenizer, corpus.gpt2), corpus.gpt2)
+    with naming(corpus.folder), ExitStack() as stack:
         files = {name: stack.enter_context((corpus.folder / name).open("ab")) for name in progress.sizes}
         for name, file in files.items():
             file.truncate(progress.sizes[name])
@@ -182,8 +161,8 @@ def _write_tokens(
             write_json(corpus.folder / "progress.json", asdict(progress))
             on_save(progress)
 
-        due = time.monotonic() + SAVE_SECONDS
-        for batch, encoded in _encoded_batches(corpus, progress.documents, workers):
+        due, batches = time.monotonic() + SAVE_SECONDS, _batches(corpus, progress.documents)
+        for batch, encoded in map_ahead(partial(_encoded, encode), batches, workers):
             for name, data in encoded.items():
                 progress.sizes[name] += files[name].write(data)
             for split, _, document in batch:
@@ -193,33 +172,21 @@ def _write_tokens(
                 save()
                 due = time.monotonic() + SAVE_SECONDS
         save()
-    if fingerprint(corpus.splits or {}) != source:
-        raise InputError(
-            f"{corpus.origin} changed while it was tokenised: repeat the command once it is final"
-        )
+    if fingerprint(corpus.splits) != progress.source:
+        raise InputError(f"{corpus.origin} changed while it was tokenised: try again once it is final")
     return progress
 
 
-def _hashes(path: Path) -> Iterator[NDArray[np.void]]:
-    with path.open("rb") as file:
-        while len(chunk := np.fromfile(file, _DOCUMENT_HASH, HASHES_IN_MEMORY)):
-            yield chunk
-
-
 def _overlap(folder: Path, is_papers_data: bool) -> Overlap:
-    """Looks up one chunk of validation documents at a time, so memory stays bounded. Empty ones do not count."""
-    documents, repeated, total = 0, 0, 0
-    for validation in _hashes(folder / "validation.hashes"):
-        wanted, places = np.unique(validation["hash"], return_inverse=True)
-        is_trained_on = np.zeros(len(wanted), bool)
-        for train in _hashes(folder / "train.hashes"):
-            nearest = np.searchsorted(wanted, hashes := np.sort(train["hash"])) % len(wanted)
-            is_trained_on[nearest[wanted[nearest] == hashes]] = True
-        lengths = validation["length"][is_trained_on[places]]
-        documents += int(np.count_nonzero(lengths))
-        repeated += int(lengths.sum())
-        total += int(validation["length"].sum())
-    return Overlap(documents, repeated / max(1, total), is_papers_data)
+    """Empty documents do not count. The training split may be huge, so it is read in chunks."""
+    validation = np.fromfile(folder / "validation.hashes", _DOCUMENT_HASH)
+    is_trained_on = np.zeros(len(validation), bool)
+    with (folder / "train.hashes").open("rb") as file:
+        while len(train := np.fromfile(file, _DOCUMENT_HASH, HASHES_IN_MEMORY)):
+            is_trained_on |= np.isin(validation["hash"], train["hash"])
+    lengths = validation["length"][is_trained_on]
+    share = lengths.sum() / max(1, validation["length"].sum())
+    return Overlap(documents=int(np.count_nonzero(lengths)), share=share, is_papers_data=is_papers_data)
 
 
 def _why_incomplete(corpus: Corpus, progress: TokenisingState) -> str | None:
@@ -238,44 +205,38 @@ def _why_incomplete(corpus: Corpus, progress: TokenisingState) -> str | None:
     return None
 
 
-def prepare(
-    corpus: Corpus, workers: int = 1, on_save: Callable[[TokenisingState], None] = lambda _: None
-) -> TokenFiles:
+def prepare(corpus: Corpus, workers: int = 1, on_save: OnSave = lambda _: None) -> TokenFiles:
     """Makes the token files unless they exist. `on_save` is called each time that the progress is saved."""
     if not corpus.ready:
         with locked(corpus.folder / "lock"):
             if not corpus.ready:
-                _prepare(corpus, workers, on_save)
+                needed = corpus.estimated_bytes() - bytes_under(corpus.folder)
+                require_space(corpus.folder, needed, f"tokenising {corpus.name}")
+                _finish(corpus, _write_tokens(corpus, workers, on_save))
     files = TokenFiles(corpus.folder)
     files.require_separate_splits()
     return files
 
 
-def _prepare(corpus: Corpus, workers: int, on_save: Callable[[TokenisingState], None]) -> None:
-    require_space(
-        corpus.folder, corpus.estimated_bytes() - bytes_under(corpus.folder), f"tokenising {corpus.name}"
-    )
-    with naming(corpus.folder):
-        progress = _write_tokens(corpus, workers, on_save)
+def _finish(corpus: Corpus, progress: TokenisingState) -> None:
     why_incomplete = _why_incomplete(corpus, progress)
     if why_incomplete and corpus.from_hub and not corpus.data_settings.documents:
         raise InputError(
             f"{corpus.origin} is not as expected: {why_incomplete}. Delete the download to fetch it again, or pass "
             "its folder with --data to train on it as it is, without comparison to the paper"
         )
-    manifest = {
-        "dataset": corpus.name,
-        "origin": corpus.origin,
-        "recipe": corpus.data_settings.stored(),
-        "reader": READER_VERSION,
-        "files": corpus.file_names(),
-        "rows": progress.rows,
-        "complete": why_incomplete is None,
-        "shortfall": why_incomplete,
-        "overlap": _overlap(corpus.folder, corpus.from_hub or why_incomplete is None)._asdict(),
-        "splits": {split: describe_split(corpus.folder / f"{split}.bin") for split in SPLITS},
-    }
-    # The manifest is written last, because it marks the token files as finished.
-    write_json(corpus.folder / "manifest.json", manifest)
+    found = corpus.files or DataFiles(corpus.splits["train"][0].parent)
+    Manifest(
+        dataset=corpus.name,
+        origin=corpus.origin,
+        recipe=corpus.data_settings.stored(),
+        reader=READER_VERSION,
+        files={split: found.listed(files, 5) for split, files in corpus.splits.items()},
+        rows=progress.rows,
+        complete=why_incomplete is None,
+        shortfall=why_incomplete,
+        overlap=_overlap(corpus.folder, corpus.from_hub or why_incomplete is None),
+        splits={split: SplitFile.of(corpus.folder / f"{split}.bin") for split in SPLITS},
+    ).write(corpus.folder)
     for name in ("progress.json", *(f"{split}.hashes" for split in SPLITS)):
         (corpus.folder / name).unlink()

@@ -1,6 +1,5 @@
 """Reads GPT-2 tokens that other tools wrote, such as nanoGPT and llm.c, and checks that they are GPT-2's."""
 
-import io
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.data.files import Record, open_bytes, unreadable
+from harness.data import Record
 from harness.data.tokenizers import Tokenizer, Tokens
 from harness.errors import InputError
 from harness.spec import GPT2_TOKENS
@@ -27,6 +26,7 @@ _EDGE_TOKENS = 8
 
 class _Layout(NamedTuple):
     dtype: np.dtype[Any]
+    header_bytes: int = 0
     length: int | None = None  # Known only if the file has a header.
     is_llmc: bool = False
 
@@ -34,35 +34,28 @@ class _Layout(NamedTuple):
 _NANOGPT = _Layout(np.dtype("<u2"))
 
 
-def _npy_layout(file: io.BufferedReader, path: Path) -> _Layout:
-    npy = np.lib.format
-    try:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        )
-        shape, _, dtype = read_header(file)
-    except ValueError as error:
-        raise unreadable(path, error) from None
-    if dtype.kind not in "iu" or len(shape) != 1:
+def _layout(path: Path) -> _Layout:
+    if path.suffix.lower() not in (".bin", ".npy"):
+        raise InputError(f"{path} holds compressed tokens: decompress it")
+    if path.with_name("meta.pkl").exists():
         raise InputError(
-            f"{path} holds {dtype} in the shape {shape}, but tokens are one row of whole numbers"
+            f"{path} has a meta.pkl beside it, so its tokens are not GPT-2's: pass the text instead"
         )
-    return _Layout(dtype, shape[0])
-
-
-def _layout(file: io.BufferedReader, path: Path) -> _Layout:
-    """Leaves the file at its first token."""
-    start = file.peek(_LLMC_HEADER_BYTES)[:_LLMC_HEADER_BYTES]
-    if start.startswith(np.lib.format.MAGIC_PREFIX):
-        return _npy_layout(file, path)
-    words = np.frombuffer(start, "<u4", len(start) // 4)
+    words = np.fromfile(path, "<u4", _LLMC_HEADER_BYTES // 4)
+    if words.tobytes().startswith(np.lib.format.MAGIC_PREFIX):
+        try:
+            array = np.load(path, mmap_mode="r")
+        except ValueError as error:
+            raise InputError(f"{path} cannot be read ({error}); copy it again") from None
+        if array.dtype.kind not in "iu" or array.ndim != 1:
+            raise InputError(
+                f"{path} holds {array.dtype} in the shape {array.shape}, not one row of whole numbers"
+            )
+        return _Layout(array.dtype, array.offset, len(array))
     if tuple(words[:2]) == _LLMC_LLAMA3:
-        raise InputError(
-            f"{path} holds Llama 3's tokens by its header, and not GPT-2's: pass the text instead"
-        )
+        raise InputError(f"{path} holds Llama 3's tokens by its header, not GPT-2's: pass the text instead")
     if tuple(words[:2]) == _LLMC_GPT2 and len(words) > 2:
-        file.read(_LLMC_HEADER_BYTES)
-        return _Layout(np.dtype("<u2"), int(words[2]), is_llmc=True)
+        return _Layout(np.dtype("<u2"), _LLMC_HEADER_BYTES, int(words[2]), is_llmc=True)
     # Nothing states the width. But if these were 16-bit tokens, every second one would be "!", which is 0.
     if len(words) > 1 and words.any() and words.max() < 1 << 18:
         return _Layout(np.dtype("<u4" if words[1::2].any() else "<u8"))
@@ -70,31 +63,29 @@ def _layout(file: io.BufferedReader, path: Path) -> _Layout:
 
 
 def _chunks(path: Path) -> Iterator[tuple[str, Tokens]]:
-    if path.with_name("meta.pkl").exists():
-        raise InputError(
-            f"{path} has a meta.pkl beside it, so its tokens are not GPT-2's: pass the text instead"
-        )
-    with open_bytes(path) as file:
-        (dtype, count, _), offset = _layout(file, path), 0
-        while data := file.read(dtype.itemsize * _PASSAGE_TOKENS):
-            where, width = f"{path}, from token {offset:,}", f"{8 * dtype.itemsize}-bit"
-            if len(data) % dtype.itemsize:
-                raise InputError(f"{path} ends in the middle of a {width} token: copy it again")
-            tokens = np.frombuffer(data, dtype)
-            if tokens.min() < 0 or tokens.max() > END_OF_TEXT:
-                raise InputError(
-                    f"{where}: these are not GPT-2 tokens, which go from 0 to {END_OF_TEXT:,}. As {width} numbers "
-                    f"they go from {tokens.min():,} to {tokens.max():,}: pass the text instead"
-                )
-            if bytes(4096) in data:
-                raise InputError(f"{where}: a long stretch is all zeros, so it is damaged or unfinished")
-            offset += len(tokens)
-            yield where, tokens.astype(np.uint16)
-    if count not in (None, offset):
-        raise InputError(f"{path} has {offset:,} tokens, and its header says {count:,}: copy it again")
+    dtype, header_bytes, stated, _ = _layout(path)
+    (count, rest), width = (
+        divmod(path.stat().st_size - header_bytes, dtype.itemsize),
+        f"{8 * dtype.itemsize}-bit",
+    )
+    if rest:
+        raise InputError(f"{path} ends in the middle of a {width} token: copy it again")
+    if stated not in (None, count):
+        raise InputError(f"{path} has {count:,} tokens, and its header says {stated:,}: copy it again")
+    for first in range(0, count, _PASSAGE_TOKENS):
+        tokens = np.fromfile(path, dtype, _PASSAGE_TOKENS, offset=header_bytes + first * dtype.itemsize)
+        where = f"{path}, from token {first:,}"
+        if tokens.min() < 0 or tokens.max() > END_OF_TEXT:
+            raise InputError(
+                f"{where}: these are not GPT-2 tokens, which go from 0 to {END_OF_TEXT:,}. As {width} numbers "
+                f"they go from {tokens.min():,} to {tokens.max():,}: pass the text instead"
+            )
+        if bytes(4096) in tokens.tobytes():
+            raise InputError(f"{where}: a long stretch is all zeros, so it is damaged or unfinished")
+        yield where, tokens.astype(np.uint16)
 
 
-def read(path: Path) -> Iterator[Record]:
+def _pieces(path: Path) -> Iterator[Record]:
     """Cuts at each end-of-text, and cuts a long stretch without one into passages."""
     rest = np.empty(0, np.uint16)
     for where, tokens in _chunks(path):
@@ -110,20 +101,13 @@ def read(path: Path) -> Iterator[Record]:
 
 def read_shards(files: Sequence[Path]) -> Iterator[Record]:
     """nanoGPT's files are taken as they are. Other tools cut one stream of tokens into shards."""
-    pieces = (piece for file in files for piece in read(file))
-    with open_bytes(files[0]) as file:
-        layout = _layout(file, files[0])
-    if layout == _NANOGPT:
+    layout, pieces = _layout(files[0]), (piece for file in files for piece in _pieces(file))
+    if layout == _NANOGPT or (first := next(pieces, None)) is None:
         return pieces
-    first = next(pieces, None)
     # If an end-of-text also ends the stream, the first document is just empty. In llm.c's shards it always leads.
-    if (
-        first
-        and not len(first.content)
-        and (layout.is_llmc or not any(last.closed for last in deque(read(files[-1]), 1)))
-    ):
+    if not len(first.content) and (layout.is_llmc or not any(p.closed for p in deque(_pieces(files[-1]), 1))):
         return _joined(itertools.chain(pieces, [first]))  # The end-of-text that leads moves to the end.
-    return _joined(itertools.chain([first] if first else [], pieces))
+    return _joined(itertools.chain([first], pieces))
 
 
 def _joined(pieces: Iterable[Record]) -> Iterator[Record]:

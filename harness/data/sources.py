@@ -6,21 +6,22 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple, Self
 from urllib.parse import quote, unquote
 
 from harness import storage
 from harness.data import hub
 from harness.data.documents import (
     ENDINGS,
-    INNER_ARCHIVE,
     MANY_FILES,
+    SPLIT_WORDS,
     estimated_text_bytes,
     format_by_name,
     format_of,
+    is_compressed,
+    splits_in,
+    uncompressed_name,
 )
-from harness.data.files import SPLIT_WORDS, is_compressed, missing_shards, splits_in, uncompressed_name
-from harness.data.hub import HubDataset
 from harness.errors import InputError
 from harness.storage import Damaged, digest_of, read_json, write_json
 from harness.terminal import notice
@@ -51,11 +52,15 @@ class DataFiles:
     def used(self) -> list[Path]:
         return [file for files in self.splits.values() for file in files]
 
+    def named_splits(self) -> hub.Splits:
+        """The training split comes first, and files of no split count as that."""
+        splits = {split or "train": files for split, files in self.splits.items()}
+        return {split: splits[split] for split in ("train", "validation", "test") if split in splits}
+
     def listed(self, files: Collection[Path], most: int | None = None) -> str:
         names = [str(file.relative_to(self.root)) for file in sorted(files, key=_natural_order)[:most]]
-        return ", ".join(names) + (
-            f" and {len(files) - len(names):,} more" if len(files) > len(names) else ""
-        )
+        more = len(files) - len(names)
+        return ", ".join(names) + (f" and {more:,} more" if more else "")
 
     def notices(self, most: int | None = None) -> list[str]:
         """Each notice names at most `most` files."""
@@ -115,15 +120,10 @@ def _why_no_data(file: Path, root: Path, is_document: bool) -> str | None:
 
 
 def _leave_out_second_copies(found: DataFiles) -> None:
-    """Tools leave a data set's earlier forms beside it."""
+    """Tools leave a data set's other forms beside it."""
     present = set(found.used())
     packed = (file for file in present if is_compressed(file) and uncompressed_name(file) in present)
     found.leave_out(packed, "its decompressed copy is read")
-    # These forms give way to any other in their split, since an archive or an array is often a by-product.
-    minor = {f for f in present if format_by_name(f) in ("archive", "arrow") or f.suffix == ".npy"}
-    for split, files in list(found.splits.items()):
-        if not minor.issuperset(files + ([] if split else found.splits.get("train", []))):
-            found.leave_out(minor.intersection(files), "data in another format lies beside it")
     training = found.splits.get("train") or found.splits.get(None, [])
     if not all(format_of(file) == "tokens" for file in training):
         arrays = (file for file in found.used() if file.suffix == ".npy")  # Such as val_labels.npy.
@@ -168,25 +168,12 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield path
 
 
-def _inside_hub_cache(folder: Path) -> Path:
-    """The Hugging Face cache keeps each revision of a repository in a folder of its own."""
-    snapshots, main = sorted(folder.glob("snapshots/*/")), folder / "refs" / "main"
-    if not folder.name.startswith("datasets--") or not snapshots:
-        return folder
-    if main.exists() and (newest := folder / "snapshots" / main.read_text().strip()) in snapshots:
-        return newest
-    return snapshots[0] if len(snapshots) == 1 else folder
-
-
 def _require_one_dataset(folder: Path, files: Sequence[Path]) -> None:
     """Hugging Face's caches hold many data sets, configurations and revisions side by side."""
     built = {file.parent for file in files if file.name == "dataset_info.json"}
     versions = built & {file.parent for file in files if file.suffix == ".arrow"}
-    for pattern in ("snapshots/*/", "datasets--*/snapshots/*/", "hub/datasets--*/snapshots/*/"):
-        versions |= {
-            path for path in folder.glob(pattern) if path.parent.parent.name.startswith("datasets--")
-        }
-    if len(versions) > 1:
+    snapshots = (re.match(r".*/datasets--[^/]+/snapshots/[^/]+", str(file)) for file in files)
+    if len(versions := versions | {Path(snapshot[0]) for snapshot in snapshots if snapshot}) > 1:
         choices = ", ".join(str(version) for version in sorted(versions)[:10])
         raise InputError(f"{folder} holds {len(versions)} data sets or revisions. Point to one: {choices}")
 
@@ -203,44 +190,20 @@ def find_files(path: Path, layout: Mapping[str, str] | None = None) -> DataFiles
         return DataFiles(path.parent, {None: [path]})
     if not path.is_dir():
         raise InputError(f"cannot tell the format of {path} from its name: it must end in one of {ENDINGS}")
-    folder = _inside_hub_cache(path)
-    files = list(_walk(folder))
-    _require_one_dataset(folder, files)
-    return sort_files(folder, files, layout)
+    _require_one_dataset(path, files := list(_walk(path)))
+    return sort_files(path, files, layout)
 
 
 def require_one_format(found: DataFiles, split: str, files: Sequence[Path]) -> None:
-    """Files of two kinds in one split are probably two copies of the same data. Shards may differ in compression."""
-    kinds = {(format_of(f), is_compressed(f), f.name.endswith(INNER_ARCHIVE)): f for f in files}
-    # The paths of shards differ only in their numbers.
-    are_shards = len({re.sub(r"\d+", "0", str(uncompressed_name(file))) for file in kinds.values()}) == 1
-    copies = [] if are_shards else list(kinds.values())
-    by_stem: dict[Path, Path] = {}
-    for file in files:
-        stem = file if file.is_dir() else Path(uncompressed_name(file)).with_suffix("")
-        if (other := by_stem.setdefault(stem, file)) != file:
-            copies = [other, file]
-    if copies:
-        first, second = (file.relative_to(found.root) for file in copies[:2])
+    """Files with two endings are probably two copies of the same data. Only shards may differ in compression."""
+    kinds = list({(uncompressed_name(f).suffix.lower(), f.suffix.lower()): f for f in files}.values())
+    # The paths of shards differ in their numbers, and in nothing else.
+    is_one_series = len({re.sub(r"\d+", "0", str(uncompressed_name(file))) for file in kinds}) == 1
+    if len(kinds) > 1 and not (is_one_series and len(set(map(uncompressed_name, files))) == len(files)):
         raise InputError(
-            f"{found.root} holds {split} data in two formats, {first} and {second}, perhaps the same data "
+            f"{found.root} holds {split} data in two formats, {found.listed(kinds[:2])}, perhaps the same data "
             "twice: point to one file, or keep one format in the folder"
         )
-
-
-def _validation_by_a_word(root: Path, train: Sequence[Path], validation: Sequence[Path]) -> list[Path]:
-    """Finds names such as dev-diary.txt, in which `dev` may mean something else. In wiki.dev.txt beside
-    wiki.train.txt it does not.
-    """
-    names = {name for file in train for name in file.relative_to(root).parts} if validation else set()
-    usual_titles = {(), *(_title(Path(name)) for name in names)}
-    return [
-        file
-        for file in validation
-        if not any(
-            splits_in(name) and _title(Path(name)) in usual_titles for name in file.relative_to(root).parts
-        )
-    ]
 
 
 def for_training(found: DataFiles, origin: str, held_out: bool) -> DataFiles:
@@ -253,24 +216,27 @@ def for_training(found: DataFiles, origin: str, held_out: bool) -> DataFiles:
     found.leave_out(found.splits.get("test", []), "the name has the word test, and a test split is not used")
     if held_out:
         found.leave_out(found.splits.get("validation", []), "data.validation is held-out")
-    train, validation = (
-        found.splits.get("train") or found.splits.get(None),
-        found.splits.get("validation", []),
-    )
-    if not train:
+    if None in found.splits:
+        by_a_word = found.splits.get("validation", [])  # Such as dev-diary.txt, where `dev` means no split.
+        found.remarks["taken for validation data, because of a word in the name"] = by_a_word
+        found.splits["train"] = found.splits.pop(None)
+    if "train" not in found.splits:
         raise InputError(
             f"{origin} holds no training data: a training file's name must end in one of {ENDINGS}, and must "
             "not name the validation or test split" + "".join(f"; {notice}" for notice in found.notices(3))
         )
-    splits = {"train": train} | ({"validation": validation} if validation else {})
-    for split, files in splits.items():
+    for split, files in found.named_splits().items():
         require_one_format(found, split, files)
-        if missing := missing_shards(files):
+        if missing := hub.missing_shards(files):
             found.remarks[f"by their names, {missing} more {split} shard(s) belong to these"] = files[:3]
-    by_a_word = _validation_by_a_word(found.root, train, validation)
-    found.remarks["taken for validation data, because of a word in the name"] = by_a_word
-    found.splits = dict(splits.items())
     return found
+
+
+class Resolution(NamedTuple):
+    address: str
+    commit: str
+    sizes: dict[str, int]  # Of the files that the address covers.
+    content: str = ""  # The digest of those that hold data.
 
 
 @dataclass(frozen=True)
@@ -287,92 +253,75 @@ class HubPath:
         name = f"{self.repository.replace('/', '--')}-{digest_of(str(self))}"
         return storage.cache_folder() / "revisions" / f"{name}.json"
 
-    @property
-    def is_resolved(self) -> bool:
-        return self._record.exists()
-
-    def _resolution(self) -> dict[str, Any]:
+    def resolution(self) -> Resolution | None:
+        """What the hub said when it was last asked."""
         try:
-            return read_json(self._record)
-        except Damaged:
+            return Resolution(**read_json(self._record)) if self._record.exists() else None
+        except (Damaged, TypeError):
             raise Damaged(f"{self._record} is damaged: delete it to ask the hub again") from None
 
     def pinned(self) -> Self:
         """The same address at the commit that its revision was resolved to, if it has been resolved."""
-        return replace(self, revision=self._resolution()["commit"]) if self.is_resolved else self
+        return replace(self, revision=last.commit) if (last := self.resolution()) else self
 
     def resolve(self, name: str) -> None:
         """Asks the hub which commit a branch or tag stands for today. Without an answer, the last one serves."""
-        is_commit = re.fullmatch("[0-9a-f]{40}", self.revision)
-        last = self._resolution() if self.is_resolved else {}
-        remedy = hub.local_copy_remedy(name)
+        last = self.resolution()
+        remedy = f"{self.pinned()} is used, as last time" if last else hub.local_copy_remedy(name)
         try:
-            with hub.online(self.repository, f"{self.pinned()} is used, as last time" if last else remedy):
-                commit = self.revision if is_commit else hub.commit_of(self.repository, self.revision)
+            with hub.online(self.repository, remedy):
+                commit = hub.commit_of(self.repository, self.revision)
+                if last and commit == last.commit:
+                    return
+                entries = hub.list_files(self.repository, commit)
         except InputError as error:
             if not last:
                 raise
             notice([str(error)])
             return
-        if commit == last.get("commit"):
-            return
-        with hub.online(self.repository, remedy):
-            entries = hub.list_files(self.repository, commit)
-        if not (sizes := {file: entry.size for file, entry in entries.items() if self._covers(file)}):
+        patterns = (self.path or "*", f"{self.path}/*")
+        sizes = {f: entry.size for f, entry in entries.items() if any(fnmatch(f, p) for p in patterns)}
+        if not sizes:
             top = ", ".join(sorted({file.partition("/")[0] for file in entries})[:20])
             raise InputError(f"{self} does not exist. The repository holds {top or 'nothing'}")
         # A commit that changes only the data set's card, or other folders, must not cost a new download.
         content = digest_of({file: entries[file] for file in sizes if format_by_name(Path(file))})
-        if content != last.get("content"):
+        if not last or content != last.content:
             for address in (replace(self, revision=commit), self):
-                record = {"address": str(address), "commit": commit, "content": content, "sizes": sizes}
-                write_json(address._record, record)
-
-    def _covers(self, file: str) -> bool:
-        return not self.path or any(fnmatch(file, pattern) for pattern in (self.path, f"{self.path}/*"))
+                write_json(address._record, Resolution(str(address), commit, sizes, content)._asdict())
 
     def files(self) -> DataFiles:
         """Sorts the files of a resolved address into splits. Their paths are those that a download gives them."""
-        record = self._resolution()
-        folder = hub.folder_of(HubDataset(self.repository, record["commit"], {}))
-        found = sort_files(folder, (folder / file for file in record["sizes"]))
-        self._keep_one_part(found)
+        resolution = self.resolution()
+        assert resolution is not None
+        folder = hub.folder_of(hub.HubDataset(self.repository, resolution.commit, {}))
+        found = sort_files(folder, (folder / file for file in resolution.sizes))
+        # Folders side by side are often versions or samples of one text, which must not be mixed.
+        part_of = {file: _part_of(file.relative_to(folder)) for file in found.used()}
+        parts = sorted({part for part in part_of.values() if part is not None})
+        if len(parts) > 1 and not set(self.path) & set("*?["):
+            if "data" not in parts:
+                raise InputError(
+                    f"{self} has data in several folders, which may overlap. End the address in one of them, or in "
+                    f"a pattern such as /* to take them all: {', '.join(f'/{part}' for part in parts[:20] if part)}"
+                )
+            others = (file for file, part in part_of.items() if part not in ("data", None))
+            found.leave_out(others, "the address names no folder, and data/ is the hub's default")
         return found
 
-    def _keep_one_part(self, found: DataFiles) -> None:
-        """Folders side by side are often versions or samples of one text, which must not be mixed."""
-        parts: dict[str, list[Path]] = {}
-        for file in found.used():
-            if (part := _part_of(file.relative_to(found.root))) is not None:
-                parts.setdefault(part, []).append(file)
-        if len(parts) < 2 or set(self.path) & set("*?["):
-            return
-        if parts.pop("data", None) is None:
-            raise InputError(
-                f"{self} has data in several folders, which may overlap. End the address in one of them, or in a "
-                f"pattern such as /* to take them all: {', '.join(f'/{part}' for part in sorted(parts)[:20] if part)}"
-            )
-        others = itertools.chain(*parts.values())
-        found.leave_out(others, "the address names no folder, and data/ is the hub's default")
-
-    def dataset(self, found: DataFiles) -> HubDataset:
-        """Describes the download of these files of a resolved address. Files of no split count as `train`."""
-        record = self._resolution()
+    def dataset(self, found: DataFiles) -> hub.HubDataset:
+        """Describes the download of these files of a resolved address."""
+        resolution = self.resolution()
+        assert resolution is not None
         names = {
-            split or "train": [str(file.relative_to(found.root)) for file in files]
-            for split, files in found.splits.items()
+            split: [str(f.relative_to(found.root)) for f in fs] for split, fs in found.named_splits().items()
         }
-        sizes = {file: record["sizes"][file] for files in names.values() for file in files}
-        return HubDataset(
-            self.repository,
-            record["commit"],
-            names,
-            download_bytes=sum(sizes.values()),
-            text_bytes={
-                split: sum(estimated_text_bytes(Path(file), sizes[file]) for file in files)
-                for split, files in names.items()
-            },
-            shards=len(sizes),
+        sizes = {name: resolution.sizes[name] for name in itertools.chain(*names.values())}
+        text_bytes = {
+            split: sum(estimated_text_bytes(Path(n), sizes[n]) for n in names[split]) for split in names
+        }
+        return hub.HubDataset(
+            self.repository, resolution.commit, names, text_bytes, sum(sizes.values()), len(sizes)
         )
 
 

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness import storage
-from harness.data import hub
-from harness.data.files import SEPARATOR
-from harness.data.hub import GPT2_REPOSITORY
+from harness.data import SEPARATOR
+from harness.data.hub import GPT2_REPOSITORY, fetch
 from harness.errors import InputError
 from harness.spec import token_count
 from harness.storage import copy_file, file_digest
@@ -95,7 +94,7 @@ def fetch_gpt2(local: Path | None = None) -> Path:
             if not (folder / name).exists():
                 copy_file(local / name, folder / name)
     remedy = f"Pass a folder with {' and '.join(GPT2_FILES)} of {GPT2_REPOSITORY} as --data gpt2=FOLDER."
-    hub.fetch(GPT2_REPOSITORY, GPT2_FILES, folder, remedy)
+    fetch(GPT2_REPOSITORY, GPT2_FILES, folder, remedy)
     return folder
 
 

@@ -5,19 +5,23 @@ A folder holds `train.bin` and `validation.bin`, of little-endian 16-bit tokens,
 
 import hashlib
 import mmap
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
 
 from harness import storage
 from harness.data.tokenizers import Tokens
 from harness.errors import InputError
 from harness.spec import RunSpec, token_count
-from harness.storage import Damaged, digest_of, file_digest, read_json, write_json
+from harness.storage import Damaged, digest_of, file_digest, read_versioned, write_json
 from harness.terminal import progress
 
 SPLITS = ("train", "validation")
@@ -27,9 +31,10 @@ ALWAYS_HASHED_BYTES = 1 << 28
 MOST_OVERLAP = 0.1
 Indices = NDArray[np.uint64]
 _FEISTEL_ROUNDS = 6
+T = TypeVar("T")
 
 
-class Overlap(NamedTuple):
+class Overlap(BaseModel):
     """The validation documents that are training documents too."""
 
     documents: int
@@ -43,58 +48,76 @@ class Overlap(NamedTuple):
         )
 
 
-def _times(path: Path) -> dict[str, int]:
-    """A program can set the modification time back after an edit, but not the change time."""
-    return {"modified": path.stat().st_mtime_ns, "changed": path.stat().st_ctime_ns}
+class SplitFile(BaseModel):
+    tokens: int
+    sha256: str
+    modified: int
+    changed: int | None = (
+        None  # A program can set the modification time back after an edit, but not this one.
+    )
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        status = path.stat()
+        times = {"modified": status.st_mtime_ns, "changed": status.st_ctime_ns}
+        return cls(tokens=status.st_size // 2, sha256=file_digest(path), **times)
 
 
-def describe_split(path: Path) -> dict[str, Any]:
-    return {"tokens": path.stat().st_size // 2, **_times(path), "sha256": file_digest(path)}
+class Manifest(BaseModel):
+    """It is written last, so it marks finished token files. Older ones lack the fields that have defaults."""
+
+    # It is kept when the file is written again, since jobs of the release that made it may still be reading it.
+    format: int = storage.FORMAT
+    dataset: str
+    origin: str
+    recipe: dict[str, Any]  # The data settings.
+    reader: int | None = None
+    files: dict[str, str] = {}  # The first few names, by the source's split.
+    rows: dict[str, int]  # By the source's split.
+    complete: bool  # Whether this is the whole of one of the paper's data sets.
+    shortfall: str | None  # Why it is not.
+    overlap: Overlap | None = None
+    splits: dict[str, SplitFile]
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / "manifest.json", self.model_dump(exclude_unset=True))
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def get(self, name: str, _: object = None) -> Any:
+        return getattr(self, name)
 
 
 class TokenFiles:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        if not (folder / "manifest.json").exists():
+        self.folder, path = folder, folder / "manifest.json"
+        if not path.exists():
             raise InputError(
                 f"the token files in {folder} are missing: run the same command again to make them"
             )
         try:
-            self.manifest = read_json(folder / "manifest.json")
-        except Damaged:
-            raise Damaged(
-                f"{folder / 'manifest.json'} is damaged: delete {folder} to make it again"
-            ) from None
-
-    @property
-    def digest(self) -> str:
-        return digest_of([self.manifest["splits"][split]["sha256"] for split in SPLITS], 16)
+            content, version = read_versioned(path)
+            self.manifest = Manifest(**content, format=version)
+        except (Damaged, ValidationError):
+            raise Damaged(f"{path} is damaged: delete {folder} to make it again") from None
+        self.complete, self.overlap = self.manifest.complete, self.manifest.overlap
+        self.digest = digest_of([self.manifest.splits[split].sha256 for split in SPLITS], 16)
 
     def split_digest(self, split: str) -> str:
-        return str(self.manifest["splits"][split]["sha256"][:16])
-
-    @property
-    def complete(self) -> bool:
-        """Whether this is the whole of one of the paper's data sets."""
-        return bool(self.manifest["complete"])
-
-    @property
-    def overlap(self) -> Overlap | None:
-        """None if it was not counted when the files were made."""
-        return Overlap(**self.manifest["overlap"]) if "overlap" in self.manifest else None
+        return self.manifest.splits[split].sha256[:16]
 
     def count(self, split: str) -> int:
-        return int(self.manifest["splits"][split]["tokens"])
+        return self.manifest.splits[split].tokens
 
     def documents(self) -> dict[str, int]:
         """The number of documents that end in each split."""
-        rows = self.manifest["rows"]
-        if "validation" in rows:
-            return dict(rows)
+        if "validation" in (rows := self.manifest.rows):
+            return rows
         tokens = (
             np.memmap(self.folder / "validation.bin", "<u2", "r") if self.count("validation") else np.empty(0)
         )
-        end, size = token_count(self.manifest["recipe"]["tokenizer"]) - 1, 1 << 24
+        end, size = token_count(self.manifest.recipe["tokenizer"]) - 1, 1 << 24
         held_out = sum(int(np.sum(tokens[i : i + size] == end)) for i in range(0, len(tokens), size))
         return {"train": rows["train"] - held_out, "validation": held_out}
 
@@ -109,30 +132,30 @@ class TokenFiles:
 
     def verify(self) -> None:
         for split in SPLITS:
-            if not self._is_unchanged(split):
+            if not self._is_unchanged(split, path := self.folder / f"{split}.bin"):
                 raise InputError(
-                    f"{self.folder / f'{split}.bin'} has changed since it was made: delete {self.folder} to "
-                    "make it again"
+                    f"{path} has changed since it was made: delete {self.folder} to make it again"
                 )
 
-    def _is_unchanged(self, split: str) -> bool:
-        path, recorded = self.folder / f"{split}.bin", self.manifest["splits"][split]
-        if not path.exists() or (status := path.stat()).st_size != 2 * recorded["tokens"]:
+    def _is_unchanged(self, split: str, path: Path) -> bool:
+        recorded = self.manifest.splits[split]
+        if not path.exists() or (status := path.stat()).st_size != 2 * recorded.tokens:
             return False
-        times = _times(path)
-        touched = recorded | times != recorded
-        if (touched or status.st_size <= ALWAYS_HASHED_BYTES) and file_digest(path) != recorded["sha256"]:
+        is_touched = (status.st_mtime_ns, status.st_ctime_ns) != (recorded.modified, recorded.changed)
+        if not is_touched and status.st_size > ALWAYS_HASHED_BYTES:
+            return True
+        if (found := SplitFile.of(path)).sha256 != recorded.sha256:
             return False
-        if touched:  # The file was copied. Recording its new times saves the next run from hashing it.
-            recorded |= times
+        if is_touched:  # The file was copied. Recording its new times saves the next run from hashing it.
+            self.manifest.splits[split] = found
             with suppress(OSError):  # The cache may be read-only.
-                write_json(self.folder / "manifest.json", self.manifest)
+                self.manifest.write(self.folder)
         return True
 
     def require_separate_splits(self) -> None:
         if (overlap := self.overlap) and overlap.share > MOST_OVERLAP and not overlap.is_papers_data:
             raise InputError(
-                f"{self.manifest['origin']} cannot be validated on: {overlap}, so the validation loss would reward "
+                f"{self.manifest.origin} cannot be validated on: {overlap}, so the validation loss would reward "
                 "memorising. Remove the duplicates, such as a copy of a shard, or give a validation file that has none"
             )
 
@@ -140,7 +163,7 @@ class TokenFiles:
         for split, needed in (("train", 2 * context), ("validation", context + 1)):
             if self.count(split) < needed:
                 raise InputError(
-                    f"{self.manifest['origin']} is too short: its {split} split has {self.count(split)} tokens, "
+                    f"{self.manifest.origin} is too short: its {split} split has {self.count(split)} tokens, "
                     f"and a context of {context} needs {needed}. Give more text, or a validation file of its "
                     "own, or lower model.context"
                 )
@@ -148,12 +171,9 @@ class TokenFiles:
 
 def cached_copies(digest: str | None) -> Iterator[TokenFiles]:
     for manifest in sorted(storage.cache_folder().glob("tokens/*/manifest.json")):
-        try:
-            files = TokenFiles(manifest.parent)
-        except Damaged:  # The commands that need these files report that.
-            continue
-        if files.digest == digest:
-            yield files
+        with suppress(Damaged):  # The commands that need these files report that.
+            if (files := TokenFiles(manifest.parent)).digest == digest:
+                yield files
 
 
 def cached_tokens(digest: str | None) -> TokenFiles | None:
@@ -256,6 +276,16 @@ def validation_starts(length: int, context: int, wanted_tokens: int) -> NDArray[
 
 def validation_blocks(tokens: Tokens, context: int, wanted_tokens: int) -> Tokens:
     return windows(tokens, validation_starts(len(tokens), context, wanted_tokens), context)
+
+
+def map_ahead(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> Iterator[T]:
+    """Like `Executor.map`, but it keeps only a few items ahead of its caller, so that memory stays bounded."""
+    with ThreadPoolExecutor(threads) as pool:
+        futures = (pool.submit(function, item) for item in items)
+        begun = deque(islice(futures, 2 * threads))
+        while begun:
+            begun.extend(islice(futures, 1))
+            yield begun.popleft().result()
 
 
 def extend_digest(digest: str, batch: Tokens) -> str:

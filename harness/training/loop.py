@@ -2,16 +2,20 @@
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from itertools import islice
 from statistics import fmean
 
 from baselines.optimisers import rate_factor
 from harness.data.tokenizers import Tokens
-from harness.data.tokens import TokenFiles, TrainingBatches, extend_digest, validation_starts, windows
+from harness.data.tokens import (
+    TokenFiles,
+    TrainingBatches,
+    extend_digest,
+    map_ahead,
+    validation_starts,
+    windows,
+)
 from harness.runs.metrics import Line
 from harness.spec import RunSpec
 from harness.training.recorder import Recorder, TrainingState
@@ -100,12 +104,7 @@ def _own_shares(trainer: Trainer, tokens: Tokens, steps: range) -> Iterator[Toke
     spec = trainer.spec
     batches = TrainingBatches(tokens, spec.model.context, spec.train.batch_size, spec.seed)
     rows = trainer.ranks.share(spec.train.batch_size)
-    with ThreadPoolExecutor(READ_AHEAD) as readers:
-        reads = (readers.submit(batches, step, rows) for step in steps)
-        begun = deque(islice(reads, READ_AHEAD))
-        while begun:
-            begun.extend(islice(reads, 1))
-            yield begun.popleft().result()
+    return map_ahead(lambda step: batches(step, rows), steps, READ_AHEAD)
 
 
 def _divergence(spec: RunSpec, line: Line) -> str | None:

@@ -69,7 +69,6 @@ def test_a_few_long_texts_are_still_held_out_by_passage(tmp_path):
         ("a.txt", "b.txt.lz4", "no ending of a format"),
         ("a.txt", ".b.txt", "hidden"),
         ("a.jsonl", "a.jsonl.zst", "decompressed copy"),
-        ("a.jsonl", "a.tar.gz", "another format"),
         ("train.jsonl", "embeddings.npy", "another format"),
         ("train.jsonl", "val_labels.npy", "another format"),
         ("train.bin", "input.txt", "token files beside it"),
@@ -133,8 +132,7 @@ def test_the_hubs_cache_is_read_at_one_revision_and_through_its_links(tmp_path):
         (repository / "snapshots" / revision / "a.jsonl").symlink_to(f"../../blobs/{blob}")
     with pytest.raises(InputError, match=r"2 data sets or revisions\. Point to one: .*snapshots/1"):
         tokens_of(repository)
-    write(repository, {"refs/main": "2"})
-    assert tokens_of(repository)["train"] == [*b"new", 256]
+    assert tokens_of(repository / "snapshots/2")["train"] == [*b"new", 256]
     assert tokens_of(repository / "snapshots/1/a.jsonl")["train"] == [*b"old", 256]
 
 

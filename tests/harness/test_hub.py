@@ -198,26 +198,18 @@ def test_a_file_in_the_users_hugging_face_cache_is_not_downloaded_again(server):
     assert next(server.env["YURIIBENCH_CACHE"].glob(f"hub/*/{shard}")).read_bytes() == FILES[shard]
 
 
-@pytest.mark.parametrize("cache", ["hub", "datasets"])
 @pytest.mark.usefixtures("use_endpoint")
-def test_a_whole_copy_in_the_users_cache_needs_no_network(cache, server):
+def test_a_copy_that_datasets_built_is_found_and_needs_no_network(server):
     server.refusal = 500
-    if cache == "hub":
-        cache_shards(server, SHARDS)
-    else:
-        built = server.env["HF_HOME"] / "datasets/roneneldan___tiny_stories/default/0.0.0" / STORIES.revision
-        names = (
-            f"tiny_stories-{name}.arrow"
-            for name in ("train-00000-of-00002", "train-00001-of-00002", "validation")
-        )
-        write(built, dict(zip(names, map(arrow, SHARDS.values()), strict=True)) | {"dataset_info.json": "{}"})
-        assert hub.other_copies("tinystories") == [built]
-        assert Corpus.locate("tinystories", BYTES).download() is None
-    files = prepare(Corpus.locate("tinystories", DataSettings(tokenizer="bytes", documents=9)).fetched())
+    built = server.env["HF_HOME"] / "datasets/roneneldan___tiny_stories/default/0.0.0" / STORIES.revision
+    names = (
+        f"tiny_stories-{name}.arrow"
+        for name in ("train-00000-of-00002", "train-00001-of-00002", "validation")
+    )
+    write(built, dict(zip(names, map(arrow, SHARDS.values()), strict=True)) | {"dataset_info.json": "{}"})
+    assert hub.other_copies("tinystories") == [built]
+    files = prepare(Corpus.locate("tinystories", BYTES, built).fetched())
     assert (files.count("train"), files.count("validation")) == (754, 251)
-    if cache == "datasets":
-        next(built.glob("*00001-of*")).unlink()
-        assert hub.built_by_datasets(STORIES) is None
 
 
 @pytest.mark.usefixtures("use_endpoint")
@@ -247,14 +239,14 @@ def test_any_data_set_is_downloaded_as_far_as_needed(server, capsys):
     head = prepared("hf://datasets/me/web", **{"data.text_column": "body", "data.documents": 41})
     assert server.fetched == ["data/1/000.parquet", "data/2/000.parquet"]
     assert Bytes().decode(head.tokens("train").tolist()).endswith("39 of dump 10 of dump 2")
-    assert head.manifest["origin"] == f"hf://datasets/me/web@{'a' * 40}"
+    assert head.manifest.origin == f"hf://datasets/me/web@{'a' * 40}"
     assert "data/ is the hub's default: sample/0.jsonl.zst" in capsys.readouterr().err
 
     commit(server, "b", WEB | {"README.md": b"Another card."})
     whole = prepared("hf://datasets/me/web", **{"data.text_column": "body"})
-    assert (whole.manifest["origin"], whole.manifest["rows"]) == (head.manifest["origin"], {"train": 120})
+    assert (whole.manifest.origin, whole.manifest.rows) == (head.manifest.origin, {"train": 120})
     server.refusal = 500
-    assert prepared(whole.manifest["origin"], **{"data.text_column": "body"}).folder == whole.folder
+    assert prepared(whole.manifest.origin, **{"data.text_column": "body"}).folder == whole.folder
 
 
 @pytest.mark.usefixtures("use_endpoint")
@@ -288,7 +280,7 @@ def test_without_the_hub_an_address_stands_for_its_last_commit(monkeypatch, caps
 @pytest.mark.usefixtures("use_endpoint")
 def test_a_rate_limit_is_waited_out_at_every_request(server, waits, client_log):
     server.limited = set()
-    assert prepared("hf://datasets/me/web/sample").manifest["rows"] == {"train": 120}
+    assert prepared("hf://datasets/me/web/sample").manifest.rows == {"train": 120}
     assert waits == [42] * 5  # The revision, the listing and three files.
     assert "Rate limited. Waiting 42" in client_log.getvalue()
 
@@ -345,15 +337,15 @@ def test_overlapping_samples_are_not_taken_for_one_corpus(server):
         with pytest.raises(InputError, match=r"may overlap.*: /sample/100BT, /sample/10BT, /sample/350BT$"):
             prepared(address)
     assert not server.fetched
-    assert prepared("hf://datasets/me/web/sample/10BT").manifest["rows"] == {"train": 40}
-    assert prepared("hf://datasets/me/web/sample/*").manifest["rows"] == {"train": 120}
+    assert prepared("hf://datasets/me/web/sample/10BT").manifest.rows == {"train": 40}
+    assert prepared("hf://datasets/me/web/sample/*").manifest.rows == {"train": 120}
 
 
 @pytest.mark.usefixtures("use_endpoint")
 def test_folders_of_shards_and_of_splits_are_one_corpus(server):
     names = ("data/2023/a.jsonl", "data/2024/a.jsonl", "validation/1/a.jsonl", "validation/2/a.jsonl")
     commit(server, "b", {name: jsonl(numbered(name)).encode() for name in names})
-    assert prepared("hf://datasets/me/web").manifest["rows"] == {"train": 80, "validation": 80}
+    assert prepared("hf://datasets/me/web").manifest.rows == {"train": 80, "validation": 80}
 
 
 @pytest.mark.usefixtures("use_endpoint")

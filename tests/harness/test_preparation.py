@@ -17,6 +17,7 @@ from harness.data.tokenizers import load_tokenizer
 from harness.errors import InputError
 from harness.spec import DataSettings
 from tests.harness.test_sources import jsonl, plain
+from tests.tiny import ROOT
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def test_a_killed_preparation_resumes_to_the_same_bytes(corpus, monkeypatch):
     resumed = prepare(corpus, 3, lambda progress: seen.append(progress.documents))
     assert seen[0] > 500
     assert resumed.digest == prepare(elsewhere(corpus, "b")).digest
-    assert resumed.manifest["rows"] == {"train": 1000}
+    assert resumed.manifest.rows == {"train": 1000}
 
 
 def test_of_concurrent_preparers_only_one_works(corpus):
@@ -115,6 +116,23 @@ def test_a_changed_token_file_is_noticed_and_a_copied_one_accepted(corpus, alway
     edit_in_secret(files.folder / "train.bin", b"D", b"M")
     with pytest.raises(InputError, match=r"train\.bin has changed"):
         files.verify()
+
+
+@pytest.mark.parametrize("sample", ["format-1", None])
+def test_a_manifest_keeps_its_format_and_fields_when_new_times_are_recorded(sample, corpus, tmp_path):
+    folder = ROOT / "tests/harness/stored" / sample / "tokens" if sample else prepare(corpus).folder
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    tokens.TokenFiles(copy).verify()
+    before, after = (json.loads((place / "manifest.json").read_text()) for place in (folder, copy))
+    assert after["splits"]["train"]["changed"] == (copy / "train.bin").stat().st_ctime_ns
+    assert after["format"] == (1 if sample else storage.FORMAT)
+    assert after | {"splits": None} == before | {"splits": None}
+
+
+def test_a_manifest_that_lacks_a_field_is_named_as_damaged(corpus):
+    storage.write_json(prepare(corpus).folder / "manifest.json", {"origin": "text"})
+    with pytest.raises(storage.Damaged, match=r"manifest\.json is damaged: delete"):
+        prepare(corpus)
 
 
 def test_making_token_files_again_spares_a_users_link_to_the_old_ones(corpus, tmp_path):

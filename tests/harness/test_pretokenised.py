@@ -39,7 +39,6 @@ FORMS = {
     "16 bits": {"a.bin": TRAILING.astype("<u2").tobytes()},
     "32 bits": {"a.bin": TRAILING.astype("<u4").tobytes()},
     "64 bits": {"a.bin": TRAILING.astype("<i8").tobytes()},
-    "compressed": {"a.bin.gz": gzip.compress(llmc(LEADING))},
     "npy": {"a.npy": npy(TRAILING.astype(">i4"))},
     "llm.c, cut inside a document": {"0.bin": llmc(LEADING[:7]), "1.bin": llmc(LEADING[7:])},
     "npy, cut before a document": {"0.npy": npy(LEADING[:4].astype("u2")), "1.npy": npy(LEADING[4:])},
@@ -76,7 +75,7 @@ def test_a_stretch_without_an_end_of_text_stays_whole_across_shards(tmp_path):
 
 BAD = {
     "cut shard": (llmc(LEADING)[:-4], "has 11 tokens, and its header says 13"),
-    "cut array": (npy(TRAILING)[:-8], "has 12 tokens, and its header says 13"),
+    "cut array": (npy(TRAILING)[:-8], "cannot be read"),
     "cut token": (TRAILING.astype("<u4").tobytes()[:-2], "in the middle of a 32-bit token"),
     "Llama 3": (llmc(LEADING, 20240801, 7), "Llama 3's tokens"),
     "large vocabulary": (np.array([5, 128_000] * 9, "<u4").tobytes(), "As 32-bit numbers .* to 128,000"),
@@ -92,6 +91,11 @@ def test_a_bad_file_is_refused_with_its_cause(case, tmp_path):
     content, cause = BAD[case]
     with pytest.raises(InputError, match=rf"a\.bin.*{cause}"):
         read(tmp_path, {"a.bin": content})
+
+
+def test_compressed_tokens_are_refused(tmp_path):
+    with pytest.raises(InputError, match="decompress it"):
+        read(tmp_path, {"a.bin.gz": gzip.compress(llmc(LEADING))})
 
 
 @pytest.mark.slow

@@ -143,6 +143,23 @@ def test_a_separator_may_stand_between_documents_or_lead_each(start, tmp_path):
     assert tokens_of(tmp_path) == EXPECTED
 
 
+SPACED = ["  An indented line,\n\tand a tab. ", "Spaces end it.  "]
+ONLY_IN_CELLS = ["\nBlank lines around it.\n\n", "A\r\nB\rC", "\n", " "]
+
+
+@pytest.mark.parametrize("header", [("text",), ("id", "text")])
+def test_a_csv_file_keeps_all_the_white_space_that_json_lines_does(header, tmp_path):
+    (tmp_path / "a.csv").write_bytes(table(SPACED + ONLY_IN_CELLS, header, quoting=csv.QUOTE_ALL).encode())
+    assert [d.content for d in documents.split_documents([tmp_path / "a.csv"])] == SPACED + ONLY_IN_CELLS
+
+
+@pytest.mark.parametrize("saved", [str.encode, lambda text: as_windows_saves(f" \n{text}\n\n")])
+def test_a_text_file_loses_only_the_blank_lines_around_it(saved, tmp_path):
+    for text in SPACED:
+        (tmp_path / "a.txt").write_bytes(saved(text))
+        assert [d.content for d in documents.split_documents([tmp_path / "a.txt"])] == [text]
+
+
 def test_an_empty_text_file_is_an_empty_document(tmp_path):
     for split, texts in TEXTS.items():
         for number, text in enumerate(texts):
@@ -185,7 +202,9 @@ def test_shards_are_read_in_the_order_of_their_numbers(tmp_path):
 def test_text_without_separators_is_one_text_of_which_passages_are_held_out(tmp_path):
     text = "".join(f"Line number {number}.\n\n" for number in range(20_000)).strip()
     (tmp_path / "input.txt").write_bytes(as_windows_saves(f"\n{text}\n"))
-    assert "".join(document.content for document in documents.documents(tmp_path / "input.txt")) == text
+    assert (
+        "".join(document.content for document in documents.split_documents([tmp_path / "input.txt"])) == text
+    )
     tokens = tokens_of(tmp_path / "input.txt")
     assert len(tokens["train"]) + len(tokens["validation"]) == len(text) + 1
     assert 0.01 < len(tokens["validation"]) / len(text) < 0.12
@@ -195,7 +214,7 @@ def test_nanogpts_token_files_are_read_as_they_are(tmp_path):
     stored = np.random.default_rng(0).integers(50_200, 50_257, 200_000).astype("<u2")
     stored[1000:150_000] = 7  # one long stretch without an end-of-text
     stored.tofile(tmp_path / "train.bin")
-    read = [[*d.content, *[50_256] * d.closed] for d in documents.documents(tmp_path / "train.bin")]
+    read = [[*d.content, *[50_256] * d.closed] for d in documents.split_documents([tmp_path / "train.bin"])]
     assert [token for document in read for token in document] == stored.tolist()
 
 
@@ -208,7 +227,7 @@ def test_another_column_can_hold_the_text(tmp_path):
 def test_a_json_array_may_be_longer_than_a_document(tmp_path):
     texts = ["a" * (documents.LONGEST_DOCUMENT // 2)] * 2
     (tmp_path / "data00.json").write_bytes(tinystories(texts))
-    assert [document.content for document in documents.documents(tmp_path / "data00.json")] == texts
+    assert [document.content for document in documents.split_documents([tmp_path / "data00.json"])] == texts
 
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:5e5e\nsize 248731904\n"
@@ -222,7 +241,7 @@ BAD = {
     },
     "one object": (
         {"a.json": json.dumps({"version": 2, "data": [{"text": "a"}]}, indent=1).encode()},
-        r"one JSON object, with the fields version, data: save its records",
+        r"no column is named `text`; it has version, data\. Each row, line or item of an array",
     ),
     "two delimiters in a header": (
         {"a.csv": b"id, old;text\n1;a\n"},
@@ -245,14 +264,14 @@ BAD = {
     ),
     "an archive and its inner ones": (
         {"openwebtext.tar.xz": b"", "urlsf_subset00-0_data.xz": b""},
-        r"two formats, openwebtext\.tar\.xz and urlsf",
+        r"two formats, openwebtext\.tar\.xz, urlsf",
     ),
     "shards and their concatenation": ({"train.jsonl": b"", "train-0.jsonl.gz": b""}, "two formats"),
     "Arrow with a zeroed end": (
         {"a.arrow": arrow(["a", "b"])[:-8] + bytes(400)},
         r"a\.arrow cannot be read",
     ),
-    "two compressions": ({"a.txt.gz": b"", "a.txt.xz": b""}, r"two formats, a\.txt\.gz and a\.txt\.xz"),
+    "two compressions": ({"a.txt.gz": b"", "a.txt.xz": b""}, r"two formats, a\.txt\.gz, a\.txt\.xz"),
     "empty": ({"a.jsonl": b"\n\n"}, r"a\.jsonl is empty"),
     "empty column": ({"a.csv": b"id,text\n1,\n2,\n"}, r"a\.csv is empty"),
     "NUL": ({"a.txt": "no mark".encode("utf-16-le")}, r"a\.txt, line 1: it holds a NUL byte"),
@@ -267,10 +286,10 @@ BAD = {
     "open quote": ({"a.csv": b'text\na\n"b\nc\n'}, r"a\.csv, line 3: .*check its quotes"),
     "cut gzip": (
         {"a.jsonl.gz": gzip.compress(jsonl(TEXTS["train"]).encode())[:-20]},
-        r"a\.jsonl\.gz, line \d+: cannot",
+        r"a\.jsonl\.gz cannot be read",
     ),
     "cut Parquet": ({"a.parquet": b"PAR1 and no more"}, r"a\.parquet cannot be read"),
-    "two formats": ({"train.jsonl": b"", "train.csv": b""}, r"two formats, train\.csv and train\.jsonl"),
+    "two formats": ({"train.jsonl": b"", "train.csv": b""}, r"two formats, train\.csv, train\.jsonl"),
     "unclear split": ({"train.txt": b"", "extra.txt": b""}, r"extra\.txt, whose split is unclear"),
     "validation only": ({"valid.txt": b"a"}, r"holds no training data"),
     "other tokens": ({"train.bin": b"\xff\xff"}, r"not GPT-2 tokens"),
@@ -288,7 +307,7 @@ def test_a_bad_source_is_named(case, tmp_path):
 
 
 def test_an_overlong_document_is_refused(tmp_path):
-    (tmp_path / "a.jsonl").write_text(jsonl(["a", "b" * documents.LONGEST_DOCUMENT]))
+    (tmp_path / "a.jsonl").write_text(jsonl(["a", "b" * (documents.LONGEST_DOCUMENT + 1)]))
     with pytest.raises(InputError, match=r"line 2: a document may have 16,000,000 characters"):
         tokens_of(tmp_path)
 

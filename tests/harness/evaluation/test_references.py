@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness.data.tokens import SPLITS, TokenFiles, describe_split, validation_blocks
+from harness.data.tokens import SPLITS, Manifest, SplitFile, TokenFiles, validation_blocks
 from harness.errors import InputError
 from harness.evaluation import references
 from harness.evaluation.model import open_reference
@@ -13,7 +13,6 @@ from harness.evaluation.plan import EvalPlan
 from harness.runs.output import Output
 from harness.runs.records import Attempt
 from harness.runs.scores import reference_rows
-from harness.storage import write_json
 from harness.suites.downstream import REFERENCES, Downstream, Reference
 from harness.suites.selection import DataPaths
 from tests.harness.evaluation.samples import CPU, run_job
@@ -40,8 +39,9 @@ def tokenise(folder):
     folder.mkdir(parents=True)
     for split in SPLITS:
         np.random.default_rng(0).integers(50_257, size=1000).astype("<u2").tofile(folder / f"{split}.bin")
-    splits = {split: describe_split(folder / f"{split}.bin") for split in SPLITS}
-    write_json(folder / "manifest.json", {"splits": splits})
+    splits = {split: SplitFile.of(folder / f"{split}.bin") for split in SPLITS}
+    about = {"dataset": "noise", "origin": "", "recipe": {}, "rows": {}, "complete": False, "shortfall": None}
+    Manifest(**about, splits=splits).write(folder)
     return TokenFiles(folder)
 
 
