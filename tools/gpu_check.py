@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,8 @@ def main() -> int:
     options = parser.parse_args()
     if missing := [name for name in NEEDED if not find_spec(name)]:
         parser.error(f"{sys.executable} lacks {', '.join(missing)}; docs/gpu.md says how to add them offline")
+    if not hasattr(import_module("filelock"), "SoftFileLease"):  # torch brings one that may be too old.
+        parser.error(f"{sys.executable} needs filelock 4.7; docs/gpu.md says how to add it offline")
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()!r}: choose from {', '.join(PARTS)}")
 

@@ -242,13 +242,13 @@ def _time_reads(tokens: Path | None, cache: Path, sequence_bytes: int) -> float:
         if not tokens:
             file.write(os.urandom(SCRATCH_BYTES))
             os.fsync(file.fileno())
-        # O_DIRECT reads only whole pages, into memory that starts at one.
         fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+        # O_DIRECT reads only whole pages, into memory that starts at a page too.
+        size = math.ceil(sequence_bytes / mmap.PAGESIZE) * mmap.PAGESIZE
         starts = random.choices(range(0, os.fstat(file.fileno()).st_size + 1, mmap.PAGESIZE), k=DISK_READS)
-        buffer = mmap.mmap(-1, math.ceil(sequence_bytes / mmap.PAGESIZE) * mmap.PAGESIZE)
-        began = time.perf_counter()
+        buffers, began = [[mmap.mmap(-1, size)] for _ in starts], time.perf_counter()
         with ThreadPoolExecutor(READ_AHEAD) as readers:
-            list(readers.map(partial(os.preadv, file.fileno(), [buffer]), starts))
+            list(readers.map(partial(os.preadv, file.fileno()), buffers, starts))
         return time.perf_counter() - began
 
 
@@ -265,7 +265,9 @@ def disk(job: Job, rehearsal: Rehearsal) -> Finding:
         except (OSError, AttributeError) as error:  # macOS has no O_DIRECT.
             seconds, cause = math.inf, f": {error}"
         slowest = max(ranks.sum(*(seconds if rank == job.rank else 0 for rank in range(job.ranks))))
-    if job.rank > 0 or slowest == math.inf:
+    if job.rank > 0:
+        return Finding("rank 0 has the results")
+    if slowest == math.inf:
         return Finding(f"reads from {rehearsal.cache} could not be timed{cause}", "warning")
     rate, needed = job.ranks * DISK_READS / slowest, run.spec.train.batch_size / _step_seconds(run)
     source = tokens or f"a scratch file in {rehearsal.cache}, which has no token files yet,"
