@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -44,7 +44,7 @@ Show = Callable[[dict[str, Any], Iterable[str]], None]
 def _open(model: Path | str, weights: str, plugins: Plugins, gpt2: Path | None = None) -> "LanguageModel":
     from harness.evaluation.model import best_device, open_named
 
-    opened = open_named(str(model), weights, plugins or (), best_device(), gpt2)
+    opened = open_named(model, weights, plugins or (), best_device(), gpt2)
     _tell_step(weights, opened.step)
     return opened
 
@@ -65,9 +65,8 @@ def _check_options(
     if task not in TASKS:
         raise unknown("task", task, TASKS)
     if model not in REFERENCES and not Path(model).is_dir():
-        known = ", ".join(REFERENCES)
         raise InputError(
-            f"the model {model} is neither a run's folder nor an output folder, nor one of {known}"
+            f"{model} is neither a run's folder nor an output folder, nor {' or '.join(REFERENCES)}"
         )
     # An output folder stores a loss under the name of its text, so any one name will do there.
     own_names = [name for name in data if name not in (*BENCHMARKS, "gpt2")]
@@ -122,6 +121,15 @@ def _loss_measures(corpora: Mapping[str, Source], limit: int | None, column: str
     )
 
 
+def _score(
+    model: Path | str, measure_for: MeasureFor, weights: str, plugins: Plugins, gpt2: Path | None = None
+) -> tuple[Measure, Score, int | None]:
+    """Also returns the step of the weights. The model is freed on return, so only one is ever in memory."""
+    opened = _open(model, weights, plugins, gpt2)
+    measure = measure_for(RunFolder(Path(model)), opened.tokenizer_name, opened.context)
+    return measure, measure.compute(opened, RunningMean()), opened.step
+
+
 def _fields(score: Score) -> dict[str, Any]:
     return score.model_dump(exclude={"digest", "checksum", "name", "task", "limit"})
 
@@ -158,22 +166,23 @@ def _score_folder(
     runs, rows, skipped, failed = [], [], {}, {}
     for number, planned in enumerate(planned_runs, 1):
         run, title, fields = output.run(planned), planned.title, {"id": planned.id, **planned.axes()}
-        measure = cache(partial(measure_for, run, planned.spec.data.tokenizer, planned.spec.model.context))
-        if not (score := measure().stored() if stores and trained_successfully(run) else None):
+        score = None
+        if stores and trained_successfully(run):
+            score = measure_for(run, planned.spec.data.tokenizer, planned.spec.model.context).stored()
+        if score is None:
             if reason := _why_skipped(run, weights):
                 skipped[planned.id] = reason
                 continue
             say(f"Scoring {title} ({number} of {len(planned_runs)})")
             try:
-                model = _open(run.path, weights, plugins)
-                score = measure().compute(model, RunningMean())
+                measure, score, step = _score(run.path, measure_for, weights, plugins)
             except InputError as error:
                 failed[planned.id] = str(error)
                 continue
             if stores:
-                measure().store(score)
+                measure.store(score)
             if weights == "latest":
-                title, fields["step"] = f"{title}, step {model.step:,}", model.step
+                title, fields["step"] = f"{title}, step {step:,}", step
         runs.append(fields | _fields(score))
         rows.append((title, _describe(score)))
     unscored = [{"id": run_id, "reason": reason} for run_id, reason in (skipped | failed).items()]
@@ -248,10 +257,8 @@ def evaluate(
         _score_folder(Output.existing(Path(model)), measure_for, weights, plugin, stores, show)
     else:
         # This may be a long download, so it comes after the other inputs have been checked.
-        opened = _open(model, weights, plugin, paths.gpt2)
-        measure = measure_for(RunFolder(Path(model)), opened.tokenizer_name, opened.context)
-        score = measure.compute(opened, RunningMean())
-        show(_fields(score) | {"step": opened.step}, [_describe(score)])
+        _, score, step = _score(model, measure_for, weights, plugin, paths.gpt2)
+        show(_fields(score) | {"step": step}, [_describe(score)])
 
 
 def sample(

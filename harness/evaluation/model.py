@@ -159,9 +159,9 @@ def open_reference(folder: Path, device: torch.device) -> LanguageModel:
 
 
 def open_named(
-    name: str, which: str, plugins: Iterable[Path], device: torch.device, local_gpt2: Path | None = None
+    name: Path | str, which: str, plugins: Iterable[Path], device: torch.device, gpt2: Path | None = None
 ) -> LanguageModel:
-    """Opens the command line's MODEL, which is a reference model's name or a run's folder."""
-    if name in REFERENCES:
-        return open_reference(fetch_reference(name, local_gpt2), device)
+    """Opens a reference model by its name, or a run by its folder. `gpt2` is a local copy of the references."""
+    if isinstance(name, str) and name in REFERENCES:
+        return open_reference(fetch_reference(name, gpt2), device)
     return open_run(Path(name), which, plugins, device)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 from functools import reduce
 
 import numpy as np
@@ -61,6 +62,19 @@ def test_a_folder_is_scored_as_its_runs_are_and_only_once(output, text, evaluate
     assert score_columns(finished[0])["digest_on_news"] != table["digest_on_news"][0]
     monkeypatch.setattr(models, "_open", None)
     assert evaluate(output.path, "loss", data={"news": text}, limit=1) == shorter
+
+
+def test_a_folder_is_scored_with_one_model_in_memory(output, text, evaluate, monkeypatch):
+    opened, real = [], models._open
+
+    def open_alone(*arguments):
+        assert not any(earlier() for earlier in opened)
+        opened.append(weakref.ref(model := real(*arguments)))
+        return model
+
+    monkeypatch.setattr(models, "_open", open_alone)
+    evaluate(output.path, "loss", data={"news": text})
+    assert len(opened) == 2
 
 
 def test_a_task_is_stored_at_any_number_of_shots(output, data, evaluate):
