@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote
 
 from harness import storage
@@ -59,11 +59,6 @@ class HubDataset:
         return {split: pattern for split, pattern in self.files.items() if isinstance(pattern, str)}
 
 
-class Entry(NamedTuple):
-    size: int
-    blob: str  # Git's hash of the file's content.
-
-
 def _cause(error: BaseException) -> str:
     """The client wraps the real cause in errors of its own, whose classes differ between its versions."""
     chain = [error]
@@ -103,26 +98,18 @@ def online(repository: str, remedy: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        cause = redacted(_cause(error))
-        raise InputError(
-            f"cannot download {repository} from the Hugging Face hub ({cause}). {remedy}"
-        ) from None
-
-
-def _headers() -> dict[str, str]:
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-    return build_hf_headers()  # They carry the user's token.
+        failure = f"cannot download {repository} from the Hugging Face hub ({redacted(_cause(error))})"
+        raise InputError(f"{failure}. {remedy}") from None
 
 
 def _api(path: str) -> Iterator[Any]:
     """Yields each page of the answer. Some methods of `HfApi` have no timeout, and some fail at a rate limit."""
     from huggingface_hub import constants
-    from huggingface_hub.utils import hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 
     url: str | None = f"{constants.ENDPOINT}/api/datasets/{path}"
     while url:
-        timeout, headers = constants.HF_HUB_ETAG_TIMEOUT, _headers()
+        timeout, headers = constants.HF_HUB_ETAG_TIMEOUT, build_hf_headers()  # They carry the token.
         response = http_backoff("GET", url, headers=headers, timeout=timeout, retry_on_exceptions=())
         hf_raise_for_status(response)
         yield response.json()
@@ -135,11 +122,10 @@ def commit_of(repository: str, revision: str) -> str:
     return str(next(_api(f"{repository}/revision/{quote(revision, safe='')}"))["sha"])
 
 
-def list_files(repository: str, commit: str) -> dict[str, Entry]:
+def list_files(repository: str, commit: str) -> dict[str, tuple[int, str]]:
+    """Each file's size, and Git's hash of its content."""
     entries = itertools.chain.from_iterable(_api(f"{repository}/tree/{commit}?recursive=true"))
-    files = {
-        entry["path"]: Entry(entry["size"], entry["oid"]) for entry in entries if entry["type"] == "file"
-    }
+    files = {entry["path"]: (entry["size"], entry["oid"]) for entry in entries if entry["type"] == "file"}
     if outside := [name for name in files if name.startswith("/") or ".." in name.split("/")]:
         raise ValueError(f"it lists {outside[0]}, which would be written outside our cache")
     return files
@@ -161,6 +147,7 @@ def fetch(
     for name in (name for name in names if not (folder / name).exists()):
         from huggingface_hub import hf_hub_url, try_to_load_from_cache
         from huggingface_hub.file_download import http_get
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         cached = try_to_load_from_cache(repository, name, repo_type=repo_type, revision=revision)
         if isinstance(cached, str):
@@ -172,7 +159,7 @@ def fetch(
             # `hf_hub_download` hands large files to the xet client, which hangs in silence behind a firewall.
             url = hf_hub_url(repository, name, repo_type=repo_type, revision=revision)
             with saving(folder / name) as file:
-                http_get(url, file, headers=_headers(), displayed_filename=name)
+                http_get(url, file, headers=build_hf_headers(), displayed_filename=name)
 
 
 def local_copy_remedy(name: str) -> str:
@@ -202,15 +189,6 @@ def other_copies(name: str) -> list[Path]:
     return [f for f in folders if f.parts[-4].rpartition("___")[2].replace("_", "").lower() == name]
 
 
-def _list_splits(dataset: HubDataset, remedy: str) -> dict[str, list[str]]:
-    with online(dataset.repository, remedy):
-        names = sorted(list_files(dataset.repository, dataset.revision))
-        splits = {split: fnmatch.filter(names, pattern) for split, pattern in dataset.layout.items()}
-        if not all(splits.values()):
-            raise FileNotFoundError(f"it lacks files named {' or '.join(dataset.layout.values())}")
-        return splits
-
-
 def _names(dataset: HubDataset) -> Mapping[str, Sequence[str]] | None:
     """Each split's files, or None if the repository has not been listed yet."""
     if not dataset.layout:
@@ -227,7 +205,11 @@ def shards(name: str, dataset: HubDataset, split: str, needs_all: bool = False) 
     """Yields a split's files in order. Each is downloaded only when it is asked for."""
     folder, remedy = folder_of(dataset), local_copy_remedy(name)
     if (names := _names(dataset)) is None:
-        names = _list_splits(dataset, remedy)
+        with online(dataset.repository, remedy):
+            listed = sorted(list_files(dataset.repository, dataset.revision))
+            names = {split: fnmatch.filter(listed, pattern) for split, pattern in dataset.layout.items()}
+            if not all(names.values()):
+                raise FileNotFoundError(f"it lacks files named {' or '.join(dataset.layout.values())}")
         write_json(folder / "files.json", {"splits": names})
     missing = {file for file in names[split] if not (folder / file).exists()}
     for file in names[split]:

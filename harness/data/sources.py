@@ -40,12 +40,12 @@ class DataFiles:
     root: Path
     # By split: train, validation, test, or None if no name gives one.
     splits: dict[str | None, list[Path]] = field(default_factory=dict)
-    left_out: dict[str, list[Path]] = field(default_factory=dict)  # By the reason.
-    remarks: dict[str, list[Path]] = field(default_factory=dict)  # What a user may not expect of used files.
+    # Why files are left out, and what a user may not expect of those that are used.
+    remarks: dict[str, list[Path]] = field(default_factory=dict)
 
     def leave_out(self, files: Iterable[Path], reason: str) -> None:
         if dropped := set(files):
-            self.left_out.setdefault(reason, []).extend(dropped)
+            self.remarks.setdefault(f"left out, as {reason}", []).extend(dropped)
             kept = {split: [f for f in files if f not in dropped] for split, files in self.splits.items()}
             self.splits = {split: files for split, files in kept.items() if files}
 
@@ -64,8 +64,7 @@ class DataFiles:
 
     def notices(self, most: int | None = None) -> list[str]:
         """Each notice names at most `most` files."""
-        found = {f"left out, as {reason}": files for reason, files in self.left_out.items()} | self.remarks
-        return [f"{what}: {self.listed(files, most)}" for what, files in found.items() if files]
+        return [f"{what}: {self.listed(files, most)}" for what, files in self.remarks.items() if files]
 
 
 def _natural_order(path: Path) -> list[tuple[int, str]]:
@@ -150,7 +149,7 @@ def sort_files(root: Path, files: Iterable[Path], layout: Mapping[str, str] | No
     documents = _single_documents(files)
     for file in files:
         if reason := _why_no_data(file, root, file in documents):
-            found.left_out.setdefault(reason, []).append(file)
+            found.remarks.setdefault(f"left out, as {reason}", []).append(file)
         else:
             named_by = (file.parent if file in documents else file).relative_to(root)
             found.splits.setdefault(_split_of(named_by), []).append(file)
@@ -280,7 +279,7 @@ class HubPath:
             notice([str(error)])
             return
         patterns = (self.path or "*", f"{self.path}/*")
-        sizes = {f: entry.size for f, entry in entries.items() if any(fnmatch(f, p) for p in patterns)}
+        sizes = {f: size for f, (size, _) in entries.items() if any(fnmatch(f, p) for p in patterns)}
         if not sizes:
             top = ", ".join(sorted({file.partition("/")[0] for file in entries})[:20])
             raise InputError(f"{self} does not exist. The repository holds {top or 'nothing'}")
@@ -311,18 +310,14 @@ class HubPath:
 
     def dataset(self, found: DataFiles) -> hub.HubDataset:
         """Describes the download of these files of a resolved address."""
-        resolution = self.resolution()
+        resolution, names, text_bytes = self.resolution(), {}, {}
         assert resolution is not None
-        names = {
-            split: [str(f.relative_to(found.root)) for f in fs] for split, fs in found.named_splits().items()
-        }
-        sizes = {name: resolution.sizes[name] for name in itertools.chain(*names.values())}
-        text_bytes = {
-            split: sum(estimated_text_bytes(Path(n), sizes[n]) for n in names[split]) for split in names
-        }
-        return hub.HubDataset(
-            self.repository, resolution.commit, names, text_bytes, sum(sizes.values()), len(sizes)
-        )
+        sizes = {found.root / name: size for name, size in resolution.sizes.items()}
+        for split, files in found.named_splits().items():
+            names[split] = [str(file.relative_to(found.root)) for file in files]
+            text_bytes[split] = sum(estimated_text_bytes(file, sizes[file]) for file in files)
+        used = [sizes[file] for file in found.used()]
+        return hub.HubDataset(self.repository, resolution.commit, names, text_bytes, sum(used), len(used))
 
 
 def _part_of(file: Path) -> str | None:

@@ -3,7 +3,6 @@
 import itertools
 import os
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,14 +21,6 @@ GPT2_FILES = {
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
 }
-
-
-class Tokenizer(Protocol):
-    end_of_text: int
-
-    def encode(self, text: str) -> Tokens: ...
-
-    def decode(self, tokens: list[int]) -> str: ...
 
 
 class Bytes:
@@ -67,6 +58,9 @@ class BytePairs:
 
     def decode(self, tokens: list[int]) -> str:
         return self.encoding.decode([token for token in tokens if token < self.end_of_text])
+
+
+Tokenizer = Bytes | BytePairs
 
 
 def with_separators(tokenizer: Tokenizer, tokens: list[int], separator: str = SEPARATOR) -> str:

@@ -169,11 +169,10 @@ class Execution:
             # cuDNN's attention has no deterministic backward pass, but flash attention has one.
             torch.backends.cuda.enable_cudnn_sdp(not self.deterministic)
         if self.compile:
-            torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = (
-                MAX_GRAPHS
-            )
+            dynamo = torch._dynamo.config
+            dynamo.recompile_limit = dynamo.accumulated_recompile_limit = MAX_GRAPHS
             # Otherwise DDP cuts each block into several graphs, for an overlap that separate blocks already give.
-            torch._dynamo.config.optimize_ddp = False
+            dynamo.optimize_ddp = False
 
     @property
     def inductor_options(self) -> dict[str, bool]:
@@ -224,9 +223,8 @@ def choose(
     options |= {"device": ranks.device.type, "ranks": ranks.count}
     Execution(**options).apply()
     if "micro_batch_size" not in options:
-        options["micro_batch_size"] = fitting_micro_batch(
-            model, spec, ranks.device, ranks.count, options["compile"]
-        )
+        fitting = fitting_micro_batch(model, spec, ranks.device, ranks.count, options["compile"])
+        options["micro_batch_size"] = fitting
     return Execution(**options)
 
 

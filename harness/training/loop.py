@@ -62,7 +62,9 @@ def steps(
 ) -> Iterator[tuple[Line, bool]]:
     """Takes the steps after `state`. Yields each one's line of metrics, and whether any rank wants to stop."""
     spec, ranks = trainer.spec, trainer.ranks
-    blocks = _own_validation_blocks(trainer, tokens_of("validation"))
+    validation = tokens_of("validation")
+    starts = validation_starts(len(validation), spec.model.context, spec.eval.tokens)
+    blocks = windows(validation, starts[ranks.share(len(starts))], spec.model.context)
     if state.step == 0:
         yield {"step": 0, "val_loss": trainer.validate(blocks), "seconds": 0.0}, False
 
@@ -91,12 +93,6 @@ def steps(
                 line["utilisation"] = mfu
             durations.clear()
         yield line, bool(stop)
-
-
-def _own_validation_blocks(trainer: Trainer, tokens: Tokens) -> Tokens:
-    context = trainer.spec.model.context
-    starts = validation_starts(len(tokens), context, trainer.spec.eval.tokens)
-    return windows(tokens, starts[trainer.ranks.share(len(starts))], context)
 
 
 def _own_shares(trainer: Trainer, tokens: Tokens, steps: range) -> Iterator[Tokens]:

@@ -58,11 +58,6 @@ def open_device(kind: str, index: int = 0) -> torch.device:
     # Where SLURM binds each task to a GPU of its own, that GPU is number 0.
     device = torch.device("cuda", index % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    _require_kernels(device)
-    return device
-
-
-def _require_kernels(device: torch.device) -> None:
     try:
         torch.ones(1, device=device).item()
     except RuntimeError as error:
@@ -73,6 +68,7 @@ def _require_kernels(device: torch.device) -> None:
             f"{', '.join(torch.cuda.get_arch_list())}: install a build that supports this GPU "
             "(`make install TORCH=cu126` for older ones), or ask for another GPU"
         ) from None
+    return device
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -177,9 +173,7 @@ class Ranks:
 
     def sum(self, *values: Tensor | float) -> list[float]:
         """Adds up each value over all ranks. This waits for the device, so a step calls it once, at its end."""
-        stacked = torch.stack(
-            [torch.as_tensor(value, dtype=torch.float64).to(self.device) for value in values]
-        )
+        stacked = torch.stack([torch.as_tensor(v, dtype=torch.float64).to(self.device) for v in values])
         if self.count > 1:
             dist.all_reduce(stacked)
         return [float(value) for value in stacked.tolist()]
@@ -225,10 +219,6 @@ def is_node_fault(error: RuntimeError | OSError) -> bool:
     return isinstance(error, RuntimeError) and bool(_MACHINE_FAULT.search(message))
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
 def _out_of_memory(error: RuntimeError, device: torch.device | None) -> InputError | NodeFault:
     """The messages are the same whether this run or a stray process has filled the GPU, so the GPU is asked."""
     if device and device.type == "cuda":  # Without a device, not even the first small tensor had room.
@@ -237,7 +227,7 @@ def _out_of_memory(error: RuntimeError, device: torch.device | None) -> InputErr
                 return memory.fault()
             if isinstance(error, torch.OutOfMemoryError) or memory.reserved > memory.share / 2:
                 return InputError("the GPU ran out of memory: pass a lower --set exec.micro_batch_size=N")
-    return NodeFault(f"{_first_line(error)}; another process may have filled the GPU")
+    return NodeFault("the GPU is out of memory, probably because another process has filled it")
 
 
 def _address_of(host: str) -> str:
@@ -299,7 +289,7 @@ def joined(job: Job, device_kind: str) -> Iterator[Ranks]:
         if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)):
             raise _out_of_memory(error, device) from error
         if is_node_fault(error):
-            raise NodeFault(_first_line(error)) from error
+            raise NodeFault(str(error).strip().partition("\n")[0]) from error
         raise
     if job.ranks > 1:
         dist.destroy_process_group()

@@ -49,10 +49,6 @@ def _result(run: RunFolder, files: TokenFiles, status: str, fields: dict[str, An
     return Result.model_validate(finite({"id": run.spec.id, "status": status, **data, **fields}))
 
 
-def diverged_result(run: RunFolder, files: TokenFiles, step: int, cause: str) -> Result:
-    return _result(run, files, "diverged", {"step": step, "cause": cause})
-
-
 def done_result(run: RunFolder, files: TokenFiles, final_model: GPT | None) -> Result:
     fields = Metrics.read(run.metrics).summary()
     if final_model is not None:
@@ -82,10 +78,8 @@ def rebuild_result(attempt_log: AttemptLog, files: TokenFiles, model: GPT) -> No
             f"{run.result_file} is lost, and {run.metrics.name} has lost lines, so it cannot be rebuilt: restore "
             f"them from a copy, or move {run.path} out of the output folder to train the run again"
         )
-    if threads := next(
-        (old.execution["threads"] for old in reversed(attempt_log.earlier) if old.execution), 0
-    ):
-        torch.set_num_threads(threads)  # The energies' last bits depend on it.
+    if options := [old.execution for old in attempt_log.earlier if old.execution]:
+        torch.set_num_threads(options[-1]["threads"])  # The energies' last bits depend on it.
     notice = f"{run.result_file.name} was lost, and was rebuilt from the log"
     try:
         load_weights(model, read_tensors(checked_weights(run, "final"))[0])
@@ -147,9 +141,8 @@ class Recorder:
         loss = line.get("val_loss")
         if line["step"] and loss is not None and loss < state.best_val_loss:
             state.best_val_loss, state.best_step = loss, line["step"]
-            self.best = {
-                name: w.to("cpu", copy=True) for name, w in model_weights(self.trainer.model).items()
-            }
+            current = model_weights(self.trainer.model)
+            self.best = {name: weight.to("cpu", copy=True) for name, weight in current.items()}
         if "val_loss" in line and (logged := self._measure_plugin_metrics()):
             line["logged"] = logged
         self.metrics.append(line, data_record(self.files))
@@ -187,7 +180,7 @@ class Recorder:
         self.attempt_log.require_folder()
         self.metrics.sync()
         if divergence:
-            result = diverged_result(run, self.files, state.step, divergence)
+            result = _result(run, self.files, "diverged", {"step": state.step, "cause": divergence})
         else:
             write_tensors(run.weights("best"), self.best, {"step": state.best_step})
             write_tensors(run.weights("final"), model_weights(model), {"step": state.step})

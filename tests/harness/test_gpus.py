@@ -173,7 +173,7 @@ def test_a_gpu_that_a_stray_process_has_filled_does_not_set_the_micro_batch(micr
 
 @pytest.fixture
 def gpu(v100, monkeypatch):
-    monkeypatch.setattr(ranks, "_require_kernels", lambda device: None)
+    monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))
 
 
 NO_MEMORY = [
@@ -209,7 +209,7 @@ def test_a_gpu_without_room_for_the_first_tensor_is_the_nodes_fault(error, v100,
         raise error
 
     monkeypatch.setattr(torch, "ones", launch)
-    with pytest.raises(NodeFault, match="may have filled the GPU"), ranks.joined(Job(), "cuda"):
+    with pytest.raises(NodeFault, match="another process has filled it"), ranks.joined(Job(), "cuda"):
         pass
 
 
