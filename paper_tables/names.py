@@ -1,8 +1,6 @@
-"""The names of rules, data sets and metrics, and the ways in which people spell them."""
+"""The names of the paper's rules, data sets and metrics, and their readable titles."""
 
-import difflib
 import re
-import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,6 +17,7 @@ RULE_TITLES = {
 }
 RULES = (*PAPER_RULES, *(f"{template}-strang" for template in TEMPLATES), *RULE_TITLES)
 BASELINE = "gd-lie-trotter"
+OTHER_PROTOCOL = "not the paper's protocol"
 DATASETS = {"tinystories": "TinyStories", "openwebtext": "OpenWebText"}
 SIZES = ("small", "medium")
 
@@ -52,27 +51,6 @@ METRIC_TITLES = {
 }
 
 
-class Score(NamedTuple):
-    """A column that holds a run's loss on a second corpus, or its accuracy on a task."""
-
-    column: str
-    title: str
-    is_accuracy: bool
-    scored_on: str  # The column that says what was scored. Two runs are compared only if they agree in it.
-
-
-def score_in(column: str | None) -> Score | None:
-    """The score that a column such as `loss_on_wikitext` or `hellaswag_5shot_acc_norm` holds."""
-    if found := re.fullmatch(r"loss_on_(.+)", column or ""):
-        return Score(found[0], f"loss on {found[1]}", False, f"digest_on_{found[1]}")
-    if found := re.fullmatch(r"(.+)_(\d+)shot_acc(_norm)?", column or ""):
-        benchmark = Benchmark(found[1], int(found[2]))
-        title = f"{TASKS.get(benchmark.task, benchmark.task)} {benchmark.shots}-shot"
-        title += ", length-normalised" if found[3] else ""
-        return Score(found[0], title, True, benchmark.column("digest"))
-    return None
-
-
 def rule_title(rule: str) -> str:
     """A readable name, such as `Nesterov+Lie-Trotter`. A user's own words keep their spelling."""
 
@@ -82,34 +60,6 @@ def rule_title(rule: str) -> str:
         return "GD" if name == "gd" else name.title()
 
     return RULE_TITLES.get(rule) or "+".join(word(name) for name in split_rule(rule) if name)
-
-
-def normalise(name: str) -> str:
-    """Drops case and punctuation, so that `Nesterov+Lie–Trotter` equals `nesterov-lie-trotter`."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
-
-
-def spellings(names: Iterable[str], **aliases: str) -> dict[str, str]:
-    """Maps each normalised spelling to the name that it stands for."""
-    return {normalise(name): name for name in names} | aliases
-
-
-SPELLINGS = {
-    "dataset": spellings(DATASETS, owt="openwebtext", ts="tinystories"),
-    "size": spellings(SIZES),
-    "rule": spellings(
-        RULES, nanogpt=BASELINE, **{f"{template}lt": f"{template}-lie-trotter" for template in TEMPLATES}
-    ),
-}
-
-
-def likely_typo_of(name: str, known: dict[str, str], similarity: float) -> str | None:
-    """The known name that `name` seems to misspell. A name with a suffix, like `gd-euler-v2`, is not a typo."""
-    normalised = normalise(name)
-    for spelling in difflib.get_close_matches(normalised, known, n=1, cutoff=similarity):
-        if not normalised.startswith(spelling) or len(normalised) == len(spelling) + 1:
-            return known[spelling]
-    return None
 
 
 def split_rule(rule: str) -> tuple[str, str]:
@@ -126,12 +76,21 @@ def rank(name: str, order: Iterable[str]) -> tuple[int, str]:
     return (known.index(name) if name in known else len(known)), name
 
 
-def setting_label(dataset: str | None, size: str | None, variant: str | None = None) -> str:
-    """A data set, size and variant as tables show them, such as `OpenWebText small [untied-head]`."""
-    parts = (DATASETS.get(dataset or "", dataset), size, variant and f"[{variant}]")
-    return " ".join(part for part in parts if part)
+class Score(NamedTuple):
+    """A column that holds a run's loss on a second corpus, or its accuracy on a task."""
+
+    column: str
+    title: str  # The corpus, or the task and its shots.
+    benchmark: Benchmark | None  # A loss has none.
+    scored_on: str  # The column that says what was scored. Two runs are compared only if they agree in it.
 
 
-def arm_label(rule: str | None, teleport: str | None, control: str | None, version: str | None) -> str:
-    parts = (rule, teleport == "on" and "+teleport", control and f"({control})", version and f"#{version}")
-    return " ".join(part for part in parts if part)
+def score_in(column: str | None) -> Score | None:
+    """The score that a column such as `loss_on_wikitext` or `hellaswag_5shot_acc_norm` holds."""
+    if found := re.fullmatch(r"loss_on_(.+)", column or ""):
+        return Score(found[0], found[1], None, f"digest_on_{found[1]}")
+    if found := re.fullmatch(r"(.+)_(\d+)shot_acc(_norm)?", column or ""):
+        benchmark = Benchmark(found[1], int(found[2]))
+        title = f"{TASKS.get(benchmark.task, benchmark.task)} {benchmark.shots}-shot"
+        return Score(found[0], title, benchmark, benchmark.column("digest"))
+    return None

@@ -1,19 +1,19 @@
-"""The tables that the library takes as input, and a typed view of one run's row."""
+"""The tables that the library takes as input, a typed view of one run's row, and the thinning of its curve."""
 
-import json
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from pydantic import TypeAdapter, ValidationError
 
-from paper_tables.arm_names import require_arm
+from paper_tables.arms import ArmKey, Arms, Labels, ReportSettings, RunKey, UserClaim
+from paper_tables.differences import record_in
 from paper_tables.errors import TableError
-from paper_tables.names import BASELINE, DATASETS, LOSSES, RULES, SIZES, rank, setting_label
+from paper_tables.names import BASELINE, LOSSES
 
 REQUIRED = ("dataset", "size", "rule")
 DEFAULTS: dict[str, Any] = {
@@ -32,29 +32,9 @@ STATUSES = ("done", "diverged", "unreported", *UNFINISHED)
 # Only some runs have the settings whose names start like this, and their defaults depend on the rule or the method.
 OWN_SETTINGS = ("rule.", "teleportation.")
 
-
-@dataclass(frozen=True)
-class UserClaim:
-    """A user's claim that the arm `better` has a lower validation loss than `than`, by at least `by` nats."""
-
-    name: str
-    better: str
-    than: str
-    by: float = 0.0
-    comparisons: int = (
-        1  # How many it makes in its whole suite, some of whose runs may never have been asked for.
-    )
-
-
-@dataclass(frozen=True)
-class ReportSettings:
-    """How a user wants the results shown. arm_names.py says how the arms are named here."""
-
-    baseline: str = ""
-    names: Mapping[str, str] = field(default_factory=dict)
-    colours: Mapping[str, str] = field(default_factory=dict)
-    order: Sequence[str] = ()
-    titles: bool = True
+CURVE_COLUMNS = ["train_loss", "val_loss", "seconds"]
+# 240 runs of 30,000 steps are 7 million rows, and a figure can show only a few hundred points of each run.
+TRAIN_POINTS = 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +56,7 @@ class Results:
         """The same results, with the claims that the harness wrote into their table."""
         recorded: dict[str, Any] = {}
         for run in parse_runs(self.runs):
-            recorded |= run.record("claims") or {}
+            recorded |= record_in(run.cells, "claims") or {}
         try:
             claims = TypeAdapter(list[UserClaim]).validate_python(list(recorded.values()))
         except ValidationError:
@@ -86,25 +66,18 @@ class Results:
     def with_baseline(self, arm: str) -> "Results":
         """The same results, with their gaps measured from another arm. The paper's gaps keep their baseline."""
         if arm != BASELINE:
-            require_arm(arm, [run.cells for run in parse_runs(self.runs)])
+            Arms((run.arm for run in parse_runs(self.runs)), self.report).require(arm)
         return replace(self, report=replace(self.report, baseline=arm))
 
 
 @dataclass(frozen=True)
 class Run:
-    """One row of `Results.runs`. `cells` holds every column that is not empty, defaults included."""
+    """One row of `Results.runs`."""
 
-    dataset: str
-    size: str
-    rule: str
-    teleport: str
-    seed: int
-    variant: str
-    control: str
-    tuning: bool
+    key: RunKey
+    swept_values: dict[str, str]  # The settings that a sweep chose or is trying, with their values.
     status: str
-    tuned: Mapping[str, str]  # The settings that a sweep chose or is trying, with their values.
-    cells: Mapping[str, Any]
+    cells: Mapping[str, Any]  # Every column that is not empty, defaults included.
 
     @classmethod
     def from_row(cls, row: Mapping[Any, Any]) -> "Run":
@@ -114,9 +87,7 @@ class Run:
         losses = [cells[loss] for loss in LOSSES if loss in cells]
         if cells["status"] == "done" and not (losses and all(map(math.isfinite, losses))):
             cells["status"] = "diverged"
-        texts = {name: str(cells[name]) for name in (*REQUIRED, "teleport", "variant", "control", "status")}
-        tuned = _parse_tuned(str(cells["tuned"]))
-        return cls(**texts, seed=int(cells["seed"]), tuning=bool(cells["tuning"]), tuned=tuned, cells=cells)
+        return cls(RunKey.of(cells), dict(Labels.parse(str(cells["tuned"]))), str(cells["status"]), cells)
 
     def text(self, column: str) -> str:
         return str(self.cells.get(column, ""))
@@ -128,47 +99,36 @@ class Run:
         except (KeyError, ValueError):
             return None
 
-    def record(self, column: str) -> dict[str, Any] | None:
-        """A JSON object that the harness wrote. In a user's own table the column may hold anything."""
-        return json_cell(self.cells, column) if "recipe" in self.cells else None
-
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The settings that the harness recorded, without the axes."""
-        return {key: value for key, value in (self.record("settings") or {}).items() if "." in key}
+        return {key: value for key, value in (record_in(self.cells, "settings") or {}).items() if "." in key}
 
     @cached_property
     def declared(self) -> dict[str, Any] | None:
         """The settings that the suite gives to this arm alone, each with the value that the other arms start from."""
-        return self.record("declared")
+        return record_in(self.cells, "declared")
 
     @property
     def id(self) -> str:
         return self.text("id")
 
     @property
-    def setting(self) -> str:
-        return setting_label(self.dataset, self.size, self.variant)
+    def arm(self) -> ArmKey:
+        return self.key.arm
+
+    @property
+    def is_trial(self) -> bool:
+        return self.key.trial is not None
 
     @property
     def done(self) -> bool:
         return self.status == "done"
 
     @property
-    def recipe(self) -> tuple[str, str]:
-        """Runs with the same axes are seeds of one arm only if they also agree in this."""
+    def arm_digest(self) -> tuple[str, str]:
+        """Runs with the same key are seeds of one arm only if they also agree in this."""
         return self.text("recipe") or self.text("deviations"), self.text("protocol")
-
-    @property
-    def swept(self) -> str:
-        """What a run of a sweep tries. It is empty for other runs, whose tuned values do not identify them."""
-        return self.text("tuned") if self.tuning else ""
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        """The run's axes, which identify it across tables. Runs are listed in the order of this key."""
-        names = rank(self.dataset, DATASETS), rank(self.size, SIZES), self.variant, rank(self.rule, RULES)
-        return (*names, self.teleport, self.control, self.tuning, self.swept, self.seed)
 
 
 def parse_runs(runs: pd.DataFrame) -> list[Run]:
@@ -180,25 +140,23 @@ def parse_runs(runs: pd.DataFrame) -> list[Run]:
         identity = (run.key, run.id) if run.id else (run.key, index)
         if identity not in by_identity or run.done:
             by_identity[identity] = run
-    return sorted(by_identity.values(), key=lambda run: (run.key, run.id))
-
-
-def json_cell(row: Mapping[str, Any], column: str) -> dict[str, Any] | None:
-    if column not in row:
-        return None
-    try:
-        return dict(json.loads(row[column]))
-    except (ValueError, TypeError):
-        raise TableError(
-            f"The {column} cell of {row.get('id', 'a run')} is not a JSON object. Restore that cell, or empty it."
-        ) from None
-
-
-def _parse_tuned(cell: str) -> dict[str, str]:
-    """Reads `a=1, b=[0.9, 0.95]`, the form in which the `tuned` column stores a sweep's values."""
-    assignments = re.split(r", (?=[\w.-]+=)", cell) if cell else []
-    return {name: value for name, _, value in (each.partition("=") for each in assignments)}
+    return sorted(by_identity.values(), key=lambda run: (run.key.order(), run.id))
 
 
 def _is_empty(cell: object) -> bool:
     return cell is None or cell is pd.NA or cell == "" or (isinstance(cell, float) and math.isnan(cell))
+
+
+def thinned(curve: pd.DataFrame) -> pd.DataFrame:
+    """Keeps every validation and evenly spaced steps, indexed by step. The train loss is the mean since the last."""
+    numbers = curve.reindex(columns=["step", *CURVE_COLUMNS]).to_numpy(dtype=float)
+    # A step that was repeated after a restart counts with its last row.
+    steps, last_rows = np.unique(numbers[::-1, 0].astype(int), return_index=True)
+    _, train, validation, seconds = numbers[::-1][last_rows].T
+    stride = max(1, math.ceil(steps[-1] / TRAIN_POINTS))
+    kept = (steps % stride == 0) | ~np.isnan(validation) | (steps == steps[-1])
+    row, measured = np.searchsorted(steps[kept], steps), ~np.isnan(train)
+    counts = np.bincount(row, weights=measured)
+    means = np.bincount(row, weights=np.where(measured, train, 0)) / np.where(counts, counts, np.nan)
+    columns = np.column_stack([means, validation[kept], seconds[kept]])
+    return pd.DataFrame(columns, index=steps[kept], columns=CURVE_COLUMNS)

@@ -1,15 +1,18 @@
-"""A table of plain text, and helpers that format its numbers and lists."""
+"""A table of plain text, and helpers that group and format what goes into one."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from typing import Self, TypeVar
 
 from paper_tables.names import score_in
 
 BLANK = "–"
 MAX_LISTED = 10
 TERMINAL_WIDTH = 100
-SIGN = "A gap is the first arm's loss minus the second's, in nats per token, so negative favours the first."
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,13 @@ class Table:
     caption: str = ""
     name: str = ""  # The stem of its LaTeX file. A table without a name gets no such file.
 
-    def without_empty_columns(self) -> "Table":
-        if not self.rows:
-            return self
-        columns = range(len(self.header))
-        kept = [index for index in columns if any(row[index] not in ("", BLANK) for row in self.rows)]
-        rows = [[row[index] for index in kept] for row in self.rows]
-        return replace(self, header=[self.header[index] for index in kept], rows=rows)
+    @classmethod
+    def of(cls, title: str, rows: Sequence[Mapping[str, str]], caption: str = "", name: str = "") -> Self:
+        """Each row has its cells under their headers. A column that is empty in every row is left out."""
+        header = [
+            key for key in (rows[0] if rows else ()) if any(row[key] not in ("", BLANK) for row in rows)
+        ]
+        return cls(title, header, [[row[key] for key in header] for row in rows], caption, name)
 
     def with_footnotes(self, column: str) -> "Table":
         """Moves a column's text under the table if the table is too wide for a terminal, and leaves marks."""
@@ -39,6 +42,18 @@ class Table:
         rows = [[*row[:index], marks.get(row[index], ""), *row[index + 1 :]] for row in self.rows]
         lines = [*(f"{mark} {text}" for text, mark in marks.items()), self.caption]
         return replace(self, rows=rows, caption="\n".join(filter(None, lines)))
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def label(value: object) -> str:
+    """A setting's value as it is written on the command line and in tables."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def format_number(
@@ -54,7 +69,7 @@ def format_number(
     if metric == "best_step":
         return f"{value:,.0f}"
     scale = 1
-    if (score := score_in(metric)) and score.is_accuracy:
+    if (score := score_in(metric)) and score.benchmark:
         scale, digits = 100, 1
     elif not digits:
         digits = 4 if signed or margin is not None else 3
@@ -77,3 +92,8 @@ def join_distinct(names: Iterable[str], separator: str = ", ") -> str:
     distinct = [name for name in dict.fromkeys(names) if name]
     rest = len(distinct) - MAX_LISTED
     return separator.join(distinct[:MAX_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def listed(words: Iterable[str]) -> str:
+    *rest, last = dict.fromkeys(words)
+    return f"{', '.join(rest)} and {last}" if rest else last

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness.reporting.recorded import RECORD, platform_of
+from harness.reporting.report import RECORD, platform_of
 from harness.runs.output import Output
 from harness.storage import read_json, write_json
 from paper_tables.names import LOSSES

@@ -13,13 +13,11 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from paper_tables.checks import exit_code
+from paper_tables import Paper, Results, UserClaim, exit_code, judge, load_paper
+from paper_tables.judging.claims import user_claim_checks
+from paper_tables.judging.study import Study
 from paper_tables.names import BASELINE, BEST, LOSSES, PAPER_RULES, split_rule
-from paper_tables.paper import NumberKey, Paper, load_paper
-from paper_tables.results import Results, UserClaim
-from paper_tables.study import Study
-from paper_tables.user_claims import user_claim_checks
-from paper_tables.verdicts import judge
+from paper_tables.paper import NumberKey
 
 Losses = dict[NumberKey, float]
 Fault = Callable[[Losses, NumberKey], Losses]  # Takes the true losses and the key of a run drawn at random.

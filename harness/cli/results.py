@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import compress
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,25 +10,25 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-import paper_tables
 from harness.cli import FAILED
 from harness.cli.options import Baseline, Json, OnlyOption, PaperFile
 from harness.errors import InputError
-from harness.reporting.checking import compared, judged_selection
-from harness.reporting.differences import Difference, difference
-from harness.reporting.only import Only, chosen, values_of
-from harness.reporting.report import owner_of, write_custom_report
-from harness.reporting.results import judged, merged_runs, runs_in, selection
+from harness.reporting.provenance import Difference, difference
+from harness.reporting.report import choices_in, compared_with, judged, shown, write_report_of
+from harness.reporting.results import collect, merged_runs, runs_in
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output, require_one_text
 from harness.runs.status import Status
-from harness.suites.file import label
 from harness.suites.planned import PlannedRun
-from harness.suites.selection import parse_only
+from harness.suites.selection import Only, choices_of, chosen, parse_only, parse_pairs
 from harness.terminal import print_json, print_lines, print_table, progress, say
-from paper_tables import Results, Summary
-from paper_tables.arm_names import require_arm
-from paper_tables.curve_checks import curve_checks, with_curves
+from paper_tables.differences import in_words
+from paper_tables.judging import DEFAULT_TOLERANCE, curve_checks, judge
+from paper_tables.judging.checks import exit_code
+from paper_tables.reading import load_paper, read_table
+from paper_tables.report.summary import Summary, cautions, summary
+from paper_tables.results import Results
+from slurm.locks import locked
 
 
 def print_summary(summary: Summary, explain_exit: bool = False) -> None:
@@ -44,15 +45,13 @@ def print_summary(summary: Summary, explain_exit: bool = False) -> None:
 
 def show_verdicts(output: Output, found: Sequence[Status]) -> bool:
     """Prints the folder's claims and its verdicts on these runs, and returns whether one of them fails."""
-    everything, places = runs_in(output, jobs={}), {status.planned.row_key: status for status in found}
+    given = {status.planned.row_key: status for status in found}
     # The given statuses know of the queue, and so of runs that wait in it.
-    everything = [(output, places.get(status.planned.row_key, status)) for _, status in everything]
-    results, checks = judged(
-        everything, wanted=[status.planned.row_key in places for _, status in everything]
-    )
+    runs = [(output, given.get(status.planned.row_key, status)) for _, status in runs_in(output, jobs={})]
+    results, checks = shown(*judged(runs), [status.planned.row_key in given for _, status in runs])
     fails = any(check.fails() for check in checks)
     print()
-    print_summary(paper_tables.summary(results, checks), explain_exit=fails)
+    print_summary(summary(results, checks), explain_exit=fails)
     return fails
 
 
@@ -67,55 +66,54 @@ def check(
     baseline: Baseline = None,
     own: Annotated[
         list[str] | None,
-        Option(
-            metavar="NAME", help="A rule, data set or size in a CSV that is yours, and no typo. Repeatable."
-        ),
+        Option(metavar="NAME", help="A name in a CSV that is yours, and no typo. Repeatable."),
     ] = None,
     column: Annotated[
-        list[str] | None,
-        Option(metavar="OURS=THEIRS", help="Name a CSV's column, as in val_loss=eval_loss. Repeatable."),
+        list[str] | None, Option(metavar="OURS=THEIRS", help="Name one of a CSV's columns. Repeatable.")
     ] = None,
     label: Annotated[
-        list[str] | None,
-        Option(metavar="KEY=VALUE", help="Give every row of a CSV a value, as in size=small. Repeatable."),
+        list[str] | None, Option(metavar="KEY=VALUE", help="Give every row of a CSV a value. Repeatable.")
     ] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on `close` too.")] = False,
     as_json: Json = False,
 ) -> None:
     if tolerance is not None and against is None:
-        raise InputError(
-            "--tolerance needs --against, because the tolerances for the paper's numbers are fixed"
-        )
+        raise InputError("--tolerance needs --against, as the tolerances for the paper's numbers are fixed")
     if baseline is not None and against is not None:
-        raise InputError(
-            "--baseline does not go with --against, which compares each run with its earlier self"
-        )
+        raise InputError("--baseline does not go with --against, which compares each run with itself")
     for given in filter(None, (path, against)):
         if not given.exists():
             raise InputError(f"{given} does not exist: pass an output folder or a CSV file of results")
     source, earlier = _opened(path, against, own or (), column or (), label or ())
-    wanted = parse_only(only or ())
-    paper, curves = paper_tables.load_paper(corrections), []
+    wanted, paper = parse_only(only or ()), load_paper(corrections)
     if earlier is not None:
-        results, checks = compared(source, earlier, wanted, tolerance, as_json)
+        now, earlier = (
+            collect(runs_in(each, jobs={})) if isinstance(each, Output) else each
+            for each in (source, earlier)
+        )
+        results, checks = compared_with(
+            now, earlier, wanted, DEFAULT_TOLERANCE if tolerance is None else tolerance
+        )
+    elif isinstance(source, Output):
+        results, checks = judged(runs_in(source, jobs={}), paper)
     else:
-        results, checks = judged_selection(source, wanted, paper, baseline)
+        results = source.with_recorded_claims()
+        checks = judge(results, paper)
+    if earlier is None:
+        results, checks = shown(
+            results, checks, chosen(choices_in(results), wanted) if wanted else [], baseline
+        )
         if isinstance(source, Results) and not source.curves.empty:
-            curves = curve_checks(results)
-    # A log is checked early to learn whether its run should go on, so a healthy start passes.
-    too_early = bool(curves) and not results.runs["status"].isin(("done", "diverged", "failed")).any()
-    checks, runs = (curves, results.runs[:0]) if too_early else ([*checks, *curves], results.runs)
+            # While all runs of a log are under way, only their curves are judged.
+            has_ended = results.runs["status"].isin(("done", "diverged", "failed")).any()
+            checks = [*(checks if has_ended else ()), *curve_checks(results)]
     if as_json:
-        for text in (*results.warnings, *paper.warnings):
+        for text in (*results.warnings, *(cautions(checks) if against else ()), *paper.warnings):
             say(f"warning: {text}")
         print_json({"checks": [found.as_dict() for found in checks]})
     else:
-        if too_early:
-            summary = Summary("No run is finished, so no final loss is judged.", [], [*results.warnings])
-        else:
-            summary = paper_tables.summary(results, checks, paper, strict)
-        print_summary(with_curves(summary, curves) if curves else summary, explain_exit=True)
-    raise typer.Exit(paper_tables.exit_code(checks, runs, strict))
+        print_summary(summary(results, checks, paper, strict), explain_exit=True)
+    raise typer.Exit(exit_code(checks, results.runs, strict))
 
 
 def _opened(
@@ -123,7 +121,7 @@ def _opened(
 ) -> tuple[Output | Results, Output | Results | None]:
     """What is checked, and what it is checked against. --column and --label describe the first that is a CSV."""
     described = next((given for given in (path, against) if given and not given.is_dir()), None)
-    columns, labels = _assignments("--column", column), _assignments("--label", label)
+    columns, labels = _once_each("--column", "OURS=THEIRS", column), _once_each("--label", "KEY=VALUE", label)
     if (columns or labels) and described is None:
         raise InputError("--column and --label describe a CSV file, and do not apply to an output folder")
 
@@ -131,17 +129,14 @@ def _opened(
         if given.is_dir():
             return Output.existing(given)
         names = {"columns": columns, "labels": labels} if given == described else {}
-        return paper_tables.read_table(given, own_names, is_baseline=is_baseline, **names)
+        return read_table(given, own_names, is_baseline=is_baseline, **names)
 
     return opened(path), opened(against, is_baseline=True) if against else None
 
 
-def _assignments(option: str, arguments: Sequence[str]) -> dict[str, str]:
+def _once_each(option: str, form: str, arguments: Sequence[str]) -> dict[str, str]:
     found: dict[str, str] = {}
-    for argument in arguments:
-        ours, _, theirs = (part.strip() for part in argument.partition("="))
-        if not (ours and theirs):
-            raise InputError(f"{option} takes one of our columns, = and a value, not {argument!r}")
+    for ours, theirs in parse_pairs(option, form, arguments):
         if found.setdefault(ours, theirs) != theirs:
             raise InputError(f"{option} gives {ours} twice. Check one run of such a file at a time")
     return found
@@ -161,17 +156,19 @@ def report(
     if out is None:
         outputs[0].require_no_older_jobs()
         outputs[0].refuse_links_out(name, "report.lock", "report.lock.posix")
-    if (owner := owner_of(folder)) and not (is_whole and owner.path == outputs[0].path):
+    owner = Output(folder.resolve().parent)
+    is_owned = owner.exists() and owner.report == folder.resolve()
+    if is_owned and not (is_whole and owner.path == outputs[0].path):
         raise InputError(f"{folder} is kept for the whole report of that folder alone: choose another --out")
-    found = merged_runs(outputs)
-    wanted = selection(found, parse_only(only or ()))
+    found, corrected = merged_runs(outputs), load_paper(paper)
+    wanted = chosen([choices_of(status.planned) for _, status in found], parse_only(only or ()))
     runs = (output.run(status.planned) for output, status in compress(found, wanted))
     require_one_text(runs, "report them separately, or leave that data set out with --only")
-    if baseline is not None:
-        require_arm(baseline, [status.planned.axes() for _, status in compress(found, wanted)])
-    published = paper_tables.load_paper(paper)
-    results, checks = write_custom_report(found, wanted, folder, published, baseline)
-    print_summary(paper_tables.summary(results, checks, published))
+    results, checks = shown(*judged(found, corrected, for_figures=True), wanted, baseline)
+    # Jobs write only a folder's own report, so no other needs a lock.
+    with locked(owner.path / "report.lock") if is_owned else nullcontext():
+        write_report_of(found, results, checks, folder, paper=corrected, repair=is_owned)
+    print_summary(summary(results, checks, corrected))
     print(f"\nReport: {folder / 'report.html'}")
 
 
@@ -220,26 +217,26 @@ def _diff_outputs(a: Output, b: Output, only: Only, tolerance: float, as_json: b
     """Runs are matched by their axes, because a changed setting changes the id."""
     in_a, in_b = ({planned.row_key: planned for planned in output.planned_runs()} for output in (a, b))
     both = [*in_a.values(), *in_b.values()]
-    wanted = chosen(list(map(values_of, both)), only)
+    wanted = chosen(list(map(choices_of, both)), only)
     runs = {planned.row_key: planned for planned, is_wanted in zip(both, wanted, strict=True) if is_wanted}
     found = {
-        place: difference(a.run(in_a[place]), b.run(in_b[place]), tolerance)
-        for place in progress([place for place in runs if place in in_a and place in in_b], "comparing runs")
+        key: difference(a.run(in_a[key]), b.run(in_b[key]), tolerance)
+        for key in progress([key for key in runs if key in in_a and key in in_b], "comparing runs")
     }
     alone = [
-        [planned for place, planned in listed.items() if place in runs and place not in found]
+        [planned for key, planned in listed.items() if key in runs and key not in found]
         for listed in (in_a, in_b)
     ]
     agree = not any(alone) and all(one.agree for one in found.values())
     if as_json:
         compared = [
-            {**runs[place].axes(), "ids": [in_a[place].id, in_b[place].id], **_as_json(one)}
-            for place, one in found.items()
+            {**runs[key].axes(), "ids": [in_a[key].id, in_b[key].id], **_as_json(one)}
+            for key, one in found.items()
         ]
         only_in_a, only_in_b = ([planned.id for planned in side] for side in alone)
         print_json({"agree": agree, "runs": compared, "only_in_a": only_in_a, "only_in_b": only_in_b})
     else:
-        titled = {runs[place].title: one for place, one in found.items()}
+        titled = {runs[key].title: one for key, one in found.items()}
         print_lines(_outputs_in_words(titled, zip((a, b), alone, strict=True), tolerance))
     return agree
 
@@ -262,10 +259,7 @@ def _outputs_in_words(
 
 
 def _in_words(found: Difference, tolerance: float) -> Iterator[str]:
-    for key, values in found.settings.items():
-        first, second = ("unset" if value is None else label(value) for value in values)
-        yield f"Changed: {key} {first} → {second}"
-    yield from (f"Changed: {phrase}" for phrase in found.changed.values())
+    yield from (f"Changed: {phrase}" for phrase in (*in_words(found.settings), *found.changed.values()))
     if found.batches.words:
         yield found.batches.words
     yield from (f"warning: {problem}" for problem in found.problems)

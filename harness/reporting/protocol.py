@@ -5,23 +5,13 @@ from functools import cache
 
 from baselines.rule_info import is_learned
 from harness.spec import RunSpec
-from harness.suites.file import label, load_suite
+from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
+from paper_tables.differences import differences
+from paper_tables.paper import is_assumed
+from paper_tables.table import label
 
-# We chose these settings' defaults, as neither the paper nor a reproduction gives them. A run that changes one
-# is still compared with the paper.
-ASSUMED = (
-    "data.split_seed",
-    "data.validation",
-    "model.init_std",
-    "model.scaled_projections",
-    "optim.matrix_decay",
-    "optim.muon_nesterov",
-    "optim.newton_schulz_steps",
-    "optim.stream_table_decay",
-    "rule.gamma",
-)
 # A difference in these is no departure: they are axes, or have no effect under the paper's optimiser and schedule.
 _IGNORED = ("seed", "rule", "rule_code", "optim.sgd_lr", "optim.sgd_momentum", "schedule.decay")
 
@@ -47,9 +37,7 @@ def _is_assumed(spec: RunSpec, key: str, value: object) -> bool:
         return value != "none"
     if key == "data.validation_share":  # The paper gives the share for OpenWebText only.
         return spec.dataset == "tinystories" and spec.data.validation == "held-out"
-    if key == "optim.adamw_lr":
-        return (spec.dataset, spec.size) == ("openwebtext", "small")
-    return key in ASSUMED or key.startswith("teleportation.")
+    return is_assumed(key, spec.dataset, spec.size)
 
 
 def departures(spec: RunSpec, complete_data: bool = True) -> Departures:
@@ -57,7 +45,7 @@ def departures(spec: RunSpec, complete_data: bool = True) -> Departures:
     if paper is None:
         return Departures([f"the paper has no {spec.dataset} {spec.size}"], [])
     found = Departures([] if complete_data else ["not the full data set"], [])
-    for key, (ours, theirs) in spec.differences(paper).items():
+    for key, (ours, theirs) in differences(spec.settings(), paper.settings()).items():
         only_one_rule_has_it = key.startswith("rule.") and None in (ours, theirs)
         if key in _IGNORED or only_one_rule_has_it:
             continue

@@ -1,29 +1,127 @@
-"""Writes the report of one or more output folders."""
+"""Judges output folders and tables, chooses what to show of them, and writes their report."""
 
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-import paper_tables
 from harness import storage
-from harness.reporting.results import FoundRun, judged, more_seeds_command, runs_in
+from harness.reporting.results import FoundRun, collect, more_seeds_command, runs_in
+from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.runs.snapshot import source_digest
+from harness.runs.status import FINISHED
+from harness.spec import ADDED_SETTINGS
 from harness.storage import Damaged, digest_of, read_json, write_json
+from harness.suites.selection import Choices, Only, choices, chosen, matches
 from harness.terminal import progress
-from paper_tables import Check, Paper, Results
-from paper_tables.report import damaged_files
+from harness.training.same_code import require_one_code
+from paper_tables.judging import compare, judge
+from paper_tables.judging.checks import Check, ClaimCheck, RegressionCheck, of_type
+from paper_tables.paper import Paper
+from paper_tables.report import PAGE, damaged_files, write_report
+from paper_tables.results import Results, Run, parse_runs
 from slurm.executor import TaskKey
 from slurm.locks import locked
 from slurm.states import Submitted
 
+# Holds the final losses of the suite `quick`, by platform and then by run id. `make record` writes it.
+RECORD = Path(__file__).with_name("recorded.json")
+
 # Holds a digest of what the report was made from.
 _STAMP = ".inputs.json"
+
+
+def judged(
+    found: Sequence[FoundRun], paper: Paper | None = None, for_figures: bool = False
+) -> tuple[Results, list[Check]]:
+    """Checks the runs against the paper, the folders' claims, and the losses recorded for this release."""
+    require_one_code([output.run(status.planned) for output, status in found if status.state in FINISHED])
+    results, record = collect(found, for_figures), read_json(RECORD)
+    checks = judge(results, paper)
+    for index, (output, status) in enumerate(found):
+        if losses := {
+            name: runs[status.planned.id]
+            for name, runs in record["losses"].items()
+            if status.planned.id in runs
+        }:
+            checks += _against_record(output.run(status.planned), results.runs.iloc[[index]], losses, record)
+    return results, checks
+
+
+def _against_record(
+    run: RunFolder, row: pd.DataFrame, losses: dict[str, Any], record: dict[str, Any]
+) -> list[Check]:
+    # An id names the data set but not its text, which --data can replace.
+    if (row["data_digest"].item(), row["status"].item()) != (
+        record["data_digest"],
+        "done",
+    ) or not run.attempts():
+        return []
+    if (platform := platform_of(run)) in losses:
+        source, tolerance, caveat = platform, record["tolerance"], ""
+    else:
+        source, tolerance = next(iter(losses)), record["tolerance_elsewhere"]
+        caveat = f"; none are for {platform}, so the tolerance is wider"
+    checks = of_type(RegressionCheck, compare(row, row.assign(**losses[source]), tolerance))
+    return [replace(check, remark=f"recorded on {source}{caveat}", recorded=True) for check in checks]
+
+
+def platform_of(run: RunFolder) -> str:
+    """The platform that trained the run, which may differ from the one that checks it."""
+    versions = run.attempts()[-1].versions
+    major, minor = versions["torch"].split(".")[:2]
+    return f"{versions['platform']}, torch {major}.{minor}"
+
+
+def compared_with(
+    now: Results, earlier: Results, only: Only, tolerance: float
+) -> tuple[Results, list[Check]]:
+    runs = now.runs[chosen(choices_in(now), only)]
+    # A chosen run keeps its counterpart even if --only names an id or a setting that has changed since.
+    keys = {run.key for run in parse_runs(runs)}
+    rows = zip(earlier.runs.to_dict("records"), choices_in(earlier), strict=True)
+    kept = [matches(values, only) or Run.from_row(row).key in keys for row, values in rows]
+    warnings = list(dict.fromkeys([*now.warnings, *earlier.warnings]))
+    return Results(runs, warnings=warnings), compare(runs, earlier.runs[kept], tolerance)
+
+
+def choices_in(results: Results) -> list[Choices]:
+    """What --only can choose each row by. A table leaves out the added settings at their defaults."""
+    found = []
+    for run in map(Run.from_row, results.runs.to_dict("records")):
+        has = (
+            key for key in ADDED_SETTINGS if run.arm.teleport == "on" or not key.startswith("teleportation.")
+        )
+        defaults = {key: ADDED_SETTINGS[key] for key in has if run.settings}
+        found.append(choices(run.key, {**defaults, **run.settings, **run.cells}))
+    return found
+
+
+def shown(
+    results: Results, checks: list[Check], wanted: Sequence[bool], baseline: str | None = None
+) -> tuple[Results, list[Check]]:
+    """The wanted runs and the checks about them. Choosing after judging is what keeps every verdict the same.
+
+    The user's claims are always shown, so that every command agrees on them.
+    """
+    if not all(wanted):
+        # Without the claims, nobody can judge them again on this part of the table.
+        part = results.runs[list(wanted)].drop(columns="claims", errors="ignore")
+        note = f"{len(part)} of {len(wanted)} runs are shown, but the verdicts rest on all of them."
+        results = replace(results, runs=part, warnings=[*results.warnings, note])
+        keys = [run.key for run in parse_runs(part)]
+        checks = [
+            check
+            for check in checks
+            if (isinstance(check, ClaimCheck) and check.name) or any(map(check.is_about, keys))
+        ]
+    return results if baseline is None else results.with_baseline(baseline), checks
 
 
 def refresh_report(output: Output, jobs: Mapping[TaskKey, Submitted] | None = None) -> Path:
@@ -32,60 +130,36 @@ def refresh_report(output: Output, jobs: Mapping[TaskKey, Submitted] | None = No
     Drawing the figures takes seconds, so nothing is written if the results are the same and the files are whole.
     """
     folder = output.report
-    with locked(_lock_file(folder)):
+    with locked(output.path / "report.lock"):
         found = runs_in(output, jobs)
         results, checks = judged(found, for_figures=True)
-        results = _to_pass_on(results, found)
         inputs = _digest(results, checks)
         if _stamp(folder) != inputs or damaged_files(folder):
-            _write(results, checks, folder)
+            (folder / _STAMP).unlink(missing_ok=True)  # If we are interrupted, the report is written again.
+            write_report_of(found, results, checks, folder, repair=True)
             write_json(folder / _STAMP, {"inputs": inputs})
-    return folder / "report.html"
+    return folder / PAGE
 
 
-def write_custom_report(
-    found: Sequence[FoundRun], wanted: Sequence[bool], folder: Path, paper: Paper, baseline: str | None
-) -> tuple[Results, list[Check]]:
-    """Writes a report of the wanted runs into `folder`, and returns what it shows."""
-    with locked(_lock_file(folder)):
-        results, checks = judged(found, paper, wanted=wanted, baseline=baseline, for_figures=True)
-        _write(_to_pass_on(results, found), checks, folder, paper)
-    return results, checks
-
-
-def owner_of(folder: Path) -> Output | None:
-    """The output folder whose whole report belongs in `folder`, if there is one."""
-    output = Output(folder.resolve().parent)
-    return output if output.exists() and output.report == folder.resolve() else None
-
-
-def _to_pass_on(results: Results, found: Sequence[FoundRun]) -> Results:
-    """A report gets passed on and its folder moved, so it does not name the folder's path."""
-    return replace(results, command=more_seeds_command(found, Path("OUT")))
-
-
-def _write(results: Results, checks: Sequence[Check], folder: Path, paper: Paper | None = None) -> None:
-    if is_ours := owner_of(folder) is not None:
-        (folder / _STAMP).unlink(missing_ok=True)  # If we are interrupted, the report is written again.
-    _keep_font_cache_out_of_home()
-    drawing = partial(progress, what="drawing each setting's figures")
-    paper_tables.write_report(results, checks, folder, paper=paper, progress=drawing, repair=is_ours)
-
-
-def _lock_file(folder: Path) -> Path:
-    """An output folder's own report has its lock beside it. Any other report has a hidden one inside."""
-    output = owner_of(folder)
-    return output.path / "report.lock" if output else folder / ".lock"
+def write_report_of(
+    found: Sequence[FoundRun], results: Results, checks: Sequence[Check], folder: Path, **options: Any
+) -> None:
+    # matplotlib caches fonts in the home folder by default, which may be read-only on a compute node.
+    with suppress(OSError):
+        (fonts := storage.cache_folder() / "matplotlib").mkdir(parents=True, exist_ok=True)
+        if os.access(fonts, os.W_OK):
+            os.environ.setdefault("MPLCONFIGDIR", str(fonts))
+    # A report gets passed on and its folder moved, so it does not name the folder's path.
+    results = replace(results, command=more_seeds_command(found, Path("OUT")))
+    write_report(results, checks, folder, progress=partial(progress, what="drawing the figures"), **options)
 
 
 def _digest(results: Results, checks: Sequence[Check]) -> str:
     tables = [results.runs.to_csv(), results.references.to_csv()]
     long_tables = (results.curves, results.logged, results.scalars, results.energies)
     hashes = [int(pd.util.hash_pandas_object(table).sum()) for table in long_tables]
-    asked = [results.claims, results.report, results.command, results.warnings]
-    return digest_of(
-        [source_digest(), *tables, hashes, repr(asked), repr([asdict(check) for check in checks])]
-    )
+    asked = [results.claims, results.report, results.warnings]
+    return digest_of([source_digest(), *tables, hashes, repr(asked), [check.as_dict() for check in checks]])
 
 
 def _stamp(folder: Path) -> str | None:
@@ -94,12 +168,3 @@ def _stamp(folder: Path) -> str | None:
         return read_json(folder / _STAMP).get("inputs")
     except (FileNotFoundError, Damaged):
         return None
-
-
-def _keep_font_cache_out_of_home() -> None:
-    """matplotlib caches fonts in the home folder by default, which may be read-only on a compute node."""
-    with suppress(OSError):
-        folder = storage.cache_folder() / "matplotlib"
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            os.environ.setdefault("MPLCONFIGDIR", str(folder))

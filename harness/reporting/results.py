@@ -3,40 +3,38 @@
 import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field
 from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-import paper_tables
 from harness.data.tokens import TokenFiles, cached_tokens
-from harness.reporting import recorded
-from harness.reporting.declared import Declarations
-from harness.reporting.differences import changes
-from harness.reporting.logs import Log, read_log
-from harness.reporting.only import Only, chosen, shown, values_of
 from harness.reporting.protocol import departures
-from harness.reporting.provenance import provenance
+from harness.reporting.provenance import changes, declared, provenance
 from harness.reporting.watching import cited_reference_for
-from harness.runs.folder import RunFolder
+from harness.runs.integrity import Contradiction, checked_log
+from harness.runs.metrics import Line
 from harness.runs.output import Output
 from harness.runs.records import Result
 from harness.runs.scores import reference_rows, score_columns, score_problems
 from harness.runs.status import FINISHED, Status, statuses
-from harness.spec import ADDED_SETTINGS, RunSpec
+from harness.spec import RunSpec
+from harness.storage import Damaged, parsing
 from harness.suites.planned import PlannedRun
-from harness.suites.reporting import ReportSettings
 from harness.terminal import progress, warn
-from harness.training.same_code import require_one_code
-from paper_tables import Check, Paper, Results, UserClaim
+from paper_tables.arms import ReportSettings
+from paper_tables.paper import Curve
+from paper_tables.results import CURVE_COLUMNS, Results, thinned
 from slurm.executor import TaskKey
 from slurm.states import Submitted
 
 FoundRun = tuple[Output, Status]
 
 _MEASURED = ("best_val_loss", "final_val_loss", "final_train_loss", "batch_digest", "best_step", "seconds")
+
+LOGGED_COLUMNS = {"step": int, "name": str, "layer": int, "value": float}
 
 
 def runs_in(output: Output, jobs: Mapping[TaskKey, Submitted] | None = None) -> list[FoundRun]:
@@ -48,7 +46,7 @@ def merged_runs(outputs: Sequence[Output]) -> list[FoundRun]:
     found: dict[tuple[object, ...], FoundRun] = {}
     for output in outputs:
         for _, status in runs_in(output, jobs={}):
-            key = (*status.planned.row_key, status.planned.id)
+            key = (status.planned.row_key, status.planned.id)
             if key not in found or found[key][1].state not in FINISHED:
                 found[key] = output, status
             elif status.state in FINISHED:
@@ -68,53 +66,147 @@ def _warn_if_copies_differ(kept: Output, other: Output, planned: PlannedRun) -> 
     )
 
 
-def selection(found: Sequence[FoundRun], only: Only) -> list[bool]:
-    """Whether each run has one of the wanted values for every axis or setting that `--only` names."""
-    return chosen([values_of(status.planned) for _, status in found], only)
+def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
+    """The results of these runs, finished or not. Without `for_figures`, they hold only what verdicts need."""
+    outputs = list({output.path: output for output, _ in found}.values())
+    # Two rows can be one run, for example when a sweep picks the default learning rate.
+    distinct = {status.planned.id: (output, status) for output, status in found}
+    logs = {
+        run_id: _read_log(*run, for_figures) for run_id, run in progress(distinct.items(), "reading the runs")
+    }
+    # Where merged folders disagree, the first one wins.
+    listings = [output.listing() for output in reversed(outputs)]
+    claims = {claim.name: claim for listing in listings for claim in listing.claims()}
+    runs = pd.DataFrame(_rows(found, outputs, logs))
+    if claims:  # With them, `check` judges results.csv as it does the folder.
+        runs["claims"] = json.dumps({name: asdict(claim) for name, claim in claims.items()})
+    warnings = [
+        text for run_id, (_, status) in distinct.items() for text in _warnings(status.planned, logs[run_id])
+    ]
+    for output in outputs:
+        problems = score_problems(output)
+        for status in (status for owner, status in distinct.values() if owner is output):
+            problems += score_problems(output.run(status.planned))
+        warnings += [f"{_within(output, problem)}." for problem in problems]
+
+    def stacked(name: str) -> pd.DataFrame:
+        tables = [log.tables[name].assign(id=run_id) for run_id, log in logs.items() if name in log.tables]
+        return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+
+    return Results(
+        runs,
+        curves=stacked("curves"),
+        scalars=stacked("scalars"),
+        energies=stacked("energies"),
+        references=pd.DataFrame([row for output in outputs for row in reference_rows(output)]),
+        logged=stacked("logged"),
+        claims=list(claims.values()),
+        report=reduce(ReportSettings.updated, (listing.report_settings() for listing in listings)),
+        command=more_seeds_command(found),
+        warnings=warnings,
+    )
 
 
-def judged(
-    found: Sequence[FoundRun],
-    paper: Paper | None = None,
-    *,
-    wanted: Sequence[bool] = (),
-    baseline: str | None = None,
-    for_figures: bool = False,
-) -> tuple[Results, list[Check]]:
-    """Checks the runs against the paper, the folders' claims, and the losses recorded for this release.
+@dataclass(frozen=True, eq=False)
+class _Log:
+    """One run's rows of the long tables of `Results`. A log that cannot be trusted has a `problem` instead."""
 
-    All runs are judged, and `wanted` only says which of them to show.
-    """
-    require_one_code([output.run(status.planned) for output, status in found if status.state in FINISHED])
-    results = collect(found, for_figures)
-    checks = paper_tables.judge(results, paper)
-    for index, (output, status) in enumerate(found):
-        if recorded.has_record(status.planned.id):
-            checks += recorded.checks(output.run(status.planned), results.runs.iloc[[index]])
-    return shown(results, checks, wanted, baseline)
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    problem: str = ""
+    contradicts_result: bool = False
 
 
-def _runs_table(found: Sequence[FoundRun], outputs: Sequence[Output]) -> pd.DataFrame:
-    """A row for each run, in the same order."""
-    declarations = {output.path: Declarations(output) for output in outputs}
+def _read_log(output: Output, status: Status, for_figures: bool) -> _Log:
+    """Keeps the few hundred rows that verdicts and figures use, so that no caller holds every step."""
+    run, spec = output.run(status.planned), status.planned.spec
+    result = run.result() if for_figures and status.state in FINISHED else None
+    tables, problem = {}, ""
+    if result:
+        scalars = [(layer, *item) for layer, values in enumerate(result.scalars) for item in values.items()]
+        tables["scalars"] = pd.DataFrame(scalars, columns=["layer", "name", "value"])
+        tables["energies"] = pd.DataFrame(result.energies, dtype=float).reset_index(names="depth")
+    try:
+        log = checked_log(run)
+        validations = log.validations()
+        with parsing(run.metrics):
+            # Parsing every step takes most of the time. Of the verdicts, only the paper's claim that TinyStories
+            # overfits needs the train losses.
+            if validations and (
+                for_figures or (spec.dataset == "tinystories" and not departures(spec).deviations)
+            ):
+                tables["curves"] = thinned(log.table(CURVE_COLUMNS)).reset_index(names="step")
+                tables["logged"] = _logged(validations)
+            else:
+                curve = pd.DataFrame(validations, columns=["step", *CURVE_COLUMNS])
+                tables["curves"] = curve.astype(dict.fromkeys(CURVE_COLUMNS, float))
+    except Contradiction as error:
+        return _Log(problem=_within(output, str(error)), contradicts_result=True)
+    except Damaged as error:
+        tables, problem = (
+            {name: tables[name] for name in tables if name != "curves"},
+            _within(output, str(error)),
+        )
+    return _Log({name: table for name, table in tables.items() if not table.empty}, problem)
+
+
+def _logged(validations: list[Line]) -> pd.DataFrame:
+    rows = [
+        (line["step"], name, layer, value)
+        for line in validations
+        for name, values in line.get("logged", {}).items()
+        for layer, value in enumerate(values)
+    ]
+    return pd.DataFrame(rows, columns=list(LOGGED_COLUMNS)).astype(LOGGED_COLUMNS)
+
+
+def _within(output: Output, message: str) -> str:
+    """A report gets passed on, so it names no path outside its folder."""
+    return message.replace(f"{output.path}/", "")
+
+
+def _rows(
+    found: Sequence[FoundRun], outputs: Sequence[Output], logs: Mapping[str, _Log]
+) -> Iterator[dict[str, Any]]:
+    suites, token_files = {output.path: output.suites() for output in outputs}, cache(cached_tokens)
     looks, earlier = {}, 0
     for output in outputs:  # The seeds that another folder adds make a later look too.
         looks[output.path] = {run_id: earlier + look for run_id, look in output.listing().looks.items()}
         earlier = max(looks[output.path].values(), default=earlier)
     runs = [output.run(status.planned) for output, status in found]
-    token_files, rows = cache(cached_tokens), []
     for run, (output, status), origin in zip(runs, found, provenance(runs), strict=True):
-        result = _result(run, status)
+        planned, spec, log = status.planned, status.planned.spec, logs[status.planned.id]
+        # One of two records that disagree has been edited, so no table or verdict may rest on that run.
+        state = "failed" if log.contradicts_result else status.state
+        # A run that has finished since its status was read still counts as unfinished.
+        result = run.result() if state in FINISHED else None
+        changed = departures(spec, result is None or result.complete_data)
         files = None if result and result.train_tokens else token_files(origin["data_digest"] or None)
-        rows.append(
-            _row(run, status, result, origin)
-            | _data_used(run.spec, result, files)
-            | {
-                "declared": _declared_cell(declarations[output.path].of(status.planned)),
-                "look": looks[output.path].get(status.planned.id, 1),
-            }
-        )
-    return pd.DataFrame(rows)
+        yield {
+            "id": planned.id,
+            **planned.axes(),
+            "status": state,
+            "protocol": "modified" if changed.deviations else "paper",
+            "steps": spec.train.steps,
+            **{key: getattr(result, key) if state == "done" else None for key in _MEASURED},
+            "warmup_steps": spec.schedule.warmup_steps(spec.train.steps),
+            "deviations": ", ".join(changed.deviations),
+            "changed_assumptions": ", ".join(changed.changed_assumptions),
+            **origin,
+            **spec.model.model_dump(include={"layers", "heads", "width", "context", "positions"}),
+            "batch_size": spec.train.batch_size,
+            "tokenizer": spec.data.tokenizer,
+            "optimiser": spec.optim.name,
+            "parameters": planned.parameters,
+            "tokens": spec.tokens,
+            "oracle_calls": planned.footprint.attention_calls + planned.footprint.mlp_calls,
+            "flops_per_step": planned.flops_per_step,
+            "gpu_hours": status.gpu_hours,
+            **score_columns(run),
+            **_data_used(spec, result, files),
+            "declared": declared(planned, suites[output.path]),
+            "look": looks[output.path].get(planned.id, 1),
+            "metrics_warning": log.problem,
+        }
 
 
 def _data_used(spec: RunSpec, result: Result | None, files: TokenFiles | None) -> dict[str, Any]:
@@ -126,126 +218,15 @@ def _data_used(spec: RunSpec, result: Result | None, files: TokenFiles | None) -
     return {"epochs": spec.tokens / train if train else None, "validation_tokens": validation}
 
 
-def _declared_cell(declared: Mapping[str, Any] | None) -> str:
-    """Like the `settings` column, it gives no value for an added setting at its default."""
-    if declared is None:
-        return ""
-    added = ADDED_SETTINGS.items()
-    return json.dumps({key: None if (key, value) in added else value for key, value in declared.items()})
-
-
-def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
-    """The results of these runs, finished or not. Without `for_figures`, they hold only what verdicts need."""
-    # Two rows can be one run, for example when a sweep picks the default learning rate.
-    distinct = {status.planned.id: (output, status) for output, status in found}
-    logs, scalars, energies = {}, [], []
-    for run_id, (output, status) in progress(distinct.items(), "reading the runs"):
-        run = output.run(status.planned)
-        log = read_log(run, validations_only=not (for_figures or _verdict_needs_train_losses(status)))
-        # A report gets passed on, so it names no path outside its folder.
-        logs[run_id] = replace(log, problem=log.problem.replace(f"{output.path}/", ""))
-        result = _result(run, status) if for_figures and not log.contradicts_result else None
-        scalars += [
-            (run_id, layer, name, value)
-            for layer, values in enumerate(result.scalars if result else ())
-            for name, value in values.items()
-        ]
-        energies += [
-            (run_id, depth, energy["log_interaction"], energy["potential"])
-            for depth, energy in enumerate(result.energies if result else ())
-        ]
-
-    # One of two records that disagree has been edited, so no table or verdict may rest on that run.
-    trusted = [
-        (output, replace(one, state="failed") if logs[one.planned.id].contradicts_result else one)
-        for output, one in found
-    ]
-    outputs = list({output.path: output for output, _ in found}.values())
-    # Where merged folders disagree, the first one wins.
-    listings = [output.listing() for output in reversed(outputs)]
-    claims = {
-        claim.name: UserClaim(**claim.model_dump(), comparisons=listing.comparisons(claim))
-        for listing in listings
-        for claim in listing.claims()
-    }
-    settings = reduce(ReportSettings.updated, (listing.report_settings() for listing in listings))
-    runs = _runs_table(trusted, outputs)
-    runs["metrics_warning"] = [logs[one.planned.id].problem for _, one in found]
-    if claims:  # With them, `check` judges results.csv as it does the folder.
-        runs["claims"] = json.dumps({name: asdict(claim) for name, claim in claims.items()})
-    warnings = [text for run_id, (_, one) in distinct.items() for text in _warnings(one, logs[run_id])]
-    for output in outputs:
-        problems = score_problems(output)
-        problems += [
-            text for o, one in distinct.values() if o is output for text in score_problems(o.run(one.planned))
-        ]
-        warnings += [f"{problem.replace(f'{output.path}/', '')}." for problem in problems]
-    return Results(
-        runs=runs,
-        curves=_stacked({run_id: log.curve for run_id, log in logs.items()}),
-        scalars=pd.DataFrame(scalars, columns=["id", "layer", "name", "value"]),
-        energies=pd.DataFrame(energies, columns=["id", "depth", "log_interaction", "potential"]),
-        references=pd.DataFrame([row for output in outputs for row in reference_rows(output)]),
-        logged=_stacked({run_id: log.logged for run_id, log in logs.items()}),
-        claims=list(claims.values()),
-        report=paper_tables.ReportSettings(**settings.model_dump(exclude_defaults=True)),
-        command=more_seeds_command(found),
-        warnings=warnings,
-    )
-
-
-def _verdict_needs_train_losses(status: Status) -> bool:
-    """The paper claims that on TinyStories the train loss keeps falling after the validation loss has stopped."""
-    spec = status.planned.spec
-    return spec.dataset == "tinystories" and not departures(spec).deviations
-
-
-def _result(run: RunFolder, status: Status) -> Result | None:
-    """A run that has finished since its status was read still counts as unfinished."""
-    return run.result() if status.state in FINISHED else None
-
-
-def _row(run: RunFolder, status: Status, result: Result | None, origin: Mapping[str, Any]) -> dict[str, Any]:
-    planned, spec = status.planned, status.planned.spec
-    changed = departures(spec, result is None or result.complete_data)
-    return {
-        "id": planned.id,
-        **planned.axes(),
-        "status": status.state,
-        "protocol": "modified" if changed.deviations else "paper",
-        "steps": spec.train.steps,
-        **{key: getattr(result, key) if status.state == "done" else None for key in _MEASURED},
-        "warmup_steps": spec.schedule.warmup_steps(spec.train.steps),
-        "deviations": ", ".join(changed.deviations),
-        "changed_assumptions": ", ".join(changed.changed_assumptions),
-        **origin,
-        **spec.model.model_dump(include={"layers", "heads", "width", "context", "positions"}),
-        "batch_size": spec.train.batch_size,
-        "tokenizer": spec.data.tokenizer,
-        "optimiser": spec.optim.name,
-        "parameters": planned.parameters,
-        "tokens": spec.tokens,
-        "oracle_calls": planned.footprint.attention_calls + planned.footprint.mlp_calls,
-        "flops_per_step": planned.flops_per_step,
-        "gpu_hours": status.gpu_hours,
-        **score_columns(run),
-    }
-
-
-def _stacked(by_id: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    tables = [table.assign(id=run_id) for run_id, table in by_id.items() if not table.empty]
-    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
-
-
-def _warnings(status: Status, log: Log) -> Iterator[str]:
-    planned = status.planned
+def _warnings(planned: PlannedRun, log: _Log) -> Iterator[str]:
     if log.contradicts_result:
         yield f"{planned.title} counts as failed and is not judged, because {log.problem}."
     elif log.problem:
         yield f"The curve of {planned.title} is left out, because {log.problem}."
-    reference = cited_reference_for(planned)
-    if reference and (deviation := reference.largest_deviation(log.validations)) and deviation.too_large:
-        yield f"In {planned.title}, {deviation.describe()}. This changes no verdict."
+    if "curves" in log.tables and (reference := cited_reference_for(planned)):
+        curve: Curve = dict(log.tables["curves"][["step", "val_loss"]].dropna().itertuples(index=False))
+        if (deviation := reference.largest_deviation(curve)) and deviation.too_large:
+            yield f"In {planned.title}, {deviation.describe()}. This changes no verdict."
 
 
 def more_seeds_command(found: Sequence[FoundRun], out: Path | None = None) -> str:

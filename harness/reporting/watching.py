@@ -3,7 +3,6 @@
 This module loads neither torch nor pandas, because `status` must answer at once.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 from harness.reporting.protocol import departures
@@ -12,9 +11,9 @@ from harness.runs.output import Output
 from harness.runs.status import Status
 from harness.storage import Damaged
 from harness.suites.planned import PlannedRun
-from paper_tables.arm_names import ArmName, axis_of, labels, require_arm
-from paper_tables.curves import SAME_SEED_TOLERANCE, TOLERANCE, Curve, Deviation, Reference, cited_reference
-from paper_tables.names import BASELINE
+from paper_tables.arms import ArmKey, Arms, ReportSettings, RunKey
+from paper_tables.paper import SAME_SEED_TOLERANCE, TOLERANCE, Curve, Deviation, Reference, cited_reference
+from paper_tables.table import grouped
 
 
 @dataclass(frozen=True)
@@ -35,27 +34,21 @@ class Losses:
 
 
 def cited_reference_for(planned: PlannedRun) -> Reference | None:
-    spec = planned.spec
-    reference = cited_reference(spec.dataset, spec.size, spec.rule)
-    if reference is None or spec.teleport == "on" or planned.tuning or planned.control:
-        return None
-    return None if departures(spec).deviations else reference
+    reference = None if planned.tuning else cited_reference(planned.row_key.arm)
+    return reference if reference and not departures(planned.spec).deviations else None
 
 
 class LossMonitor:
     """Keep one for as long as the runs are watched, as it reads each validation only once."""
 
     def __init__(self, output: Output, baseline: str | None = None, against: Output | None = None) -> None:
-        self.output, self.against = output, against
-        self.baseline = baseline or output.listing().report_settings().baseline or BASELINE
+        self.output, self.against, self.baseline = output, against, baseline
         self._logs: dict[tuple[Output, str], GrowingLog] = {}
-        self._earlier = defaultdict(list)
-        for planned in against.planned_runs() if against else ():
-            self._earlier[_comparable(planned)].append(planned)
+        self._earlier = grouped(against.planned_runs() if against else (), _comparable)
         self._listed_at: int | None = None
         self.notice_new_runs()
         if baseline is not None:
-            require_arm(baseline, [planned.axes() for planned in self.planned_runs])
+            Arms(map(arm_of, self.planned_runs), ReportSettings()).require(baseline)
 
     def notice_new_runs(self) -> None:
         """Reads the folder's list of runs again if it has changed, as it does when a sweep ends."""
@@ -63,12 +56,15 @@ class LossMonitor:
         if listed_at == self._listed_at:
             return
         self._listed_at, self.planned_runs = listed_at, self.output.planned_runs()
-        reported = [planned for planned in self.planned_runs if not planned.tuning]
-        self._name = ArmName.parse(self.baseline, [planned.axes() for planned in reported])
-        self._baselines = defaultdict(list)
-        for planned in reported:
-            if self._name.matches(planned.axes()):
-                self._baselines[self._pairing(planned)].append(planned)
+        self._by_key = {planned.row_key: planned for planned in self.planned_runs}
+        validations = {
+            arm_of(planned): _validation(planned) for planned in self.planned_runs if not planned.tuning
+        }
+        arms = Arms(
+            validations, self.output.listing().report_settings().updated(ReportSettings(self.baseline))
+        )
+        groups = arms.compared(validations)
+        self._baselines = {arm: name.counterparts(arm, keys) for _, keys, name in groups for arm in keys}
 
     def losses(self, status: Status) -> Losses:
         """A damaged log gives a warning, so that one file cannot hide the other runs."""
@@ -102,24 +98,13 @@ class LossMonitor:
             self._logs[output, planned.id] = GrowingLog(output.run(planned).metrics)
         return self._logs[output, planned.id]
 
-    def _pairing(self, planned: PlannedRun) -> tuple[object, ...]:
-        """What a run shares with its baseline. If the baseline is the value of an axis, they differ in that."""
-        variant = [
-            label for label in labels(planned.variant) if axis_of(label) not in self._name.variant_axes
-        ]
-        spec = planned.spec
-        validation_tokens = spec.dataset, spec.data, spec.model.context, spec.eval.tokens
-        return *validation_tokens, spec.size, spec.seed, *variant
-
     def _baseline_of(self, planned: PlannedRun) -> PlannedRun | None:
-        candidates = self._baselines.get(self._pairing(planned), [])
-        if len({other.spec.rule for other in candidates}) > 1:
-            candidates = [other for other in candidates if other.spec.rule == planned.spec.rule]
-
-        def likeness(other: PlannedRun) -> tuple[bool, bool]:
-            return other.control == planned.control, other.spec.teleport == planned.spec.teleport
-
-        return max(candidates, key=likeness, default=None)
+        """The run of its arm's baseline that has its seed and its validation tokens."""
+        runs = (
+            self._by_key.get(RunKey(arm, planned.spec.seed))
+            for arm in self._baselines.get(arm_of(planned), ())
+        )
+        return next((run for run in runs if run and _validation(run) == _validation(planned)), None)
 
     def _gap(self, planned: PlannedRun, latest: LatestLosses) -> Gap | None:
         if (baseline := self._baseline_of(planned)) is None:
@@ -128,10 +113,9 @@ class LossMonitor:
         their_latest = theirs.latest()
         step, our_loss, their_loss = latest.val_step, latest.val_loss, their_latest.val_loss
         if (
-            step == their_latest.val_step
-            and step is not None
-            and our_loss is not None
-            and their_loss is not None
+            step is not None
+            and step == their_latest.val_step
+            and not (our_loss is None or their_loss is None)
         ):
             return Gap(our_loss - their_loss, step, baseline)
         # One run is ahead of the other, or has diverged, so both logs must be read in full.
@@ -145,9 +129,8 @@ class LossMonitor:
         if self.against is None:
             return cited_reference_for(planned)
         spec = planned.spec
-        for other in sorted(
-            self._earlier[_comparable(planned)], key=lambda other: other.spec.seed != spec.seed
-        ):
+        earlier = self._earlier.get(_comparable(planned), ())
+        for other in sorted(earlier, key=lambda other: other.spec.seed != spec.seed):
             curve = self._log(other, self.against).curve()
             tolerance = SAME_SEED_TOLERANCE if other.spec.seed == spec.seed else TOLERANCE
             name = f"that of seed {other.spec.seed} in {self.against.shown}"
@@ -157,13 +140,15 @@ class LossMonitor:
         return None
 
 
-def arm_of(planned: PlannedRun) -> tuple[str, ...]:
-    """What the seeds of one arm share, and the runs of its sweep too."""
-    spec = planned.spec
-    return spec.dataset, spec.size, spec.rule, spec.teleport, planned.variant, planned.control
+def arm_of(planned: PlannedRun) -> ArmKey:
+    return planned.row_key.arm
+
+
+def _validation(planned: PlannedRun) -> str:
+    """With the data set, these settings decide the validation tokens."""
+    return repr((planned.spec.data, planned.spec.model.context, planned.spec.eval.tokens))
 
 
 def _comparable(planned: PlannedRun) -> tuple[object, ...]:
     """Runs that agree in these should have the same curve. Other settings may differ: that is what we look for."""
-    swept = planned.tuned if planned.tuning else None
-    return *arm_of(planned), swept, planned.spec.train.steps, planned.spec.data.tokenizer
+    return planned.row_key._replace(seed=0), planned.spec.train.steps, planned.spec.data.tokenizer

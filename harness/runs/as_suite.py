@@ -1,23 +1,76 @@
 """Lets `plan` and `reproduce` take an output folder as their suite. None of the folder's code is loaded."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
+from harness.data.corpus import DATASETS
 from harness.data.sources import HubPath, Source, parse_source
 from harness.errors import InputError, validated
 from harness.runs import migrate
 from harness.runs.output import Output
-from harness.spec import ExecSettings
+from harness.spec import ExecSettings, RunSpec
 from harness.storage import Damaged
 from harness.suites.downstream import Downstream
 from harness.suites.file import Clause, Suite, built_in_suites, load_suite
-from harness.suites.grid import Grid
+from harness.suites.grid import Expansion, Grid, LossOf
 from harness.suites.planned import PlannedRun
-from harness.suites.selection import Selection
-from harness.suites.stored import StoredGrid
+from harness.suites.selection import Selection, check_run_count, choices_of, chosen
 from harness.terminal import notice, warn
+
+
+class StoredGrid(Grid):
+    """Exactly the listed runs, at their tuned values. It loads no plugin but those that --plugin names."""
+
+    def __init__(self, suite: Suite, planned_runs: Iterable[PlannedRun], selection: Selection) -> None:
+        self.folder, self._runs = Path(suite.results), list(planned_runs)
+        super().__init__(suite, selection)
+
+    def _select(self) -> None:
+        runs = _with_seeds(self._runs, self.selection.seeds) if self.selection.seeds else self._runs
+        if only := self.selection.only:
+            runs = list(compress(runs, chosen(list(map(choices_of, runs)), only)))
+        if not runs:
+            raise InputError(f"{self.suite.name} lists no run")
+        self._runs = list(map(self._with_options, runs))
+
+    def expand(self, loss_of: LossOf = lambda _: None) -> Expansion:
+        for planned in self._runs:
+            dataset = planned.spec.dataset
+            if dataset not in (*DATASETS, *self.data.corpora) and loss_of(planned) is None:
+                raise InputError(
+                    f"{self.suite.name} has runs to train on {dataset}, which is not built in: "
+                    f"say where its text is with --data {dataset}=PATH"
+                )
+        return Expansion(list(self._runs))
+
+    def _with_options(self, planned: PlannedRun) -> PlannedRun:
+        options = planned.execution.model_dump()
+        for key, value in self.selection.settings.items():
+            if not key.startswith("exec."):
+                raise InputError(
+                    f"the runs of {self.suite.name} keep their settings, so --set takes only exec.* options, "
+                    f"not {key}: to change that, start from the suite file"
+                )
+            options[key.removeprefix("exec.")] = value
+        keys = [f"exec.{key}" for key in ExecSettings.model_fields]
+        return replace(planned, execution=validated(ExecSettings, options, "--set", keys, prefix="exec."))
+
+
+def _with_seeds(runs: list[PlannedRun], seeds: int) -> list[PlannedRun]:
+    """Gives each arm the seeds 0 to N-1. A listed run stays as it is, and a new one copies the arm's last."""
+
+    def at_seed(planned: PlannedRun, seed: int) -> PlannedRun:
+        return replace(planned, spec=RunSpec.model_validate(planned.spec.model_dump() | {"seed": seed}))
+
+    sweeps = [planned for planned in runs if planned.tuning]
+    arms = {planned.row_key.arm: planned for planned in runs if not planned.tuning}
+    check_run_count(len(sweeps) + seeds * len(arms), f"--seeds {seeds}")
+    listed = {planned.row_key: planned for planned in runs}
+    seeded = (at_seed(arm, seed) for seed in range(seeds) for arm in arms.values())
+    return [*sweeps, *(listed.get(planned.row_key, planned) for planned in seeded)]
 
 
 def open_grid(suite: str, selection: Selection) -> Grid:
@@ -92,7 +145,7 @@ def _as_it_was_trained(output: Output, planned: PlannedRun) -> PlannedRun:
 
 def source_folder(grid: Grid) -> Output | None:
     """The output folder that was given as the suite, if one was."""
-    return Output(Path(grid.suite.results)) if isinstance(grid, StoredGrid) else None
+    return Output(grid.folder) if grid.folder else None
 
 
 def require_safe_to_train(grid: Grid, output: Output) -> None:

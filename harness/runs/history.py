@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -15,8 +16,7 @@ from harness.storage import Damaged, digest_of, write_bytes
 from harness.suites.downstream import Downstream
 from harness.suites.file import Suite, load_copies
 from harness.suites.grid import Grid
-from harness.suites.reporting import Claim, ReportSettings
-from harness.suites.stored import StoredGrid
+from paper_tables.arms import ReportSettings, UserClaim
 
 # The record may be someone else's, so a name in it must not lead out of its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^[^/\x00]*[^/\x00.][^/\x00]*$")]
@@ -42,7 +42,7 @@ class Command(BaseModel):
     settings: dict[str, Any] = {}
     seeds: int | None = None
     data: dict[str, str] = {}
-    claims: list[Claim] = []
+    claims: list[UserClaim] = []
     comparisons: dict[str, PositiveInt] = {}  # By claim, in the whole suite.
     report: ReportSettings = Field(default_factory=ReportSettings)
     sweeps: list[Sweep] = []
@@ -72,13 +72,13 @@ class Command(BaseModel):
                 name: str(source.pinned() if isinstance(source, HubPath) else source.resolve())
                 for name, source in {**suite.data, **selection.data}.items()
             },
-            claims=list(suite.claims),
+            claims=[replace(claim, comparisons=1) for claim in suite.claims],
             comparisons={name: count for name, count in grid.comparisons().items() if count > 1},
             report=suite.report,
             sweeps=[Sweep(when=dict(sweep.when), values=dict(sweep.values)) for sweep in suite.sweeps],
             downstream=suite.downstream,
-            repeats_folder=isinstance(grid, StoredGrid),
-            folder_repeated=Path(suite.results) if isinstance(grid, StoredGrid) else None,
+            repeats_folder=grid.folder is not None,
+            folder_repeated=grid.folder,
             contents=contents,
         )
 
@@ -125,23 +125,23 @@ class Listing(Record):
             latest.setdefault(command.suite, command)
         return list(reversed(latest.values()))
 
-    def claims(self) -> list[Claim]:
+    def claims(self) -> list[UserClaim]:
         """The claims of each suite as it was last run. Different claims of one name get their suites' names."""
-        suites = {claim: command.suite for command in self.latest_commands() for claim in command.claims}
+        suites: dict[UserClaim, str] = {}
+        counts: Counter[tuple[str, str]] = Counter()  # The comparisons of two arms, in the largest suite.
+        for command in self.latest_commands():
+            for claim in command.claims:
+                suites[claim] = command.suite
+                counts |= Counter({(claim.better, claim.than): command.comparisons.get(claim.name, 1)})
         names = Counter(claim.name for claim in suites)
         return [
-            claim.model_copy(update={"name": f"{claim.name} ({suite})"}) if names[claim.name] > 1 else claim
+            replace(
+                claim,
+                name=claim.name + f" ({suite})" * (names[claim.name] > 1),
+                comparisons=counts[claim.better, claim.than],
+            )
             for claim, suite in suites.items()
         ]
-
-    def comparisons(self, claim: Claim) -> int:
-        """How many comparisons the claim makes in the largest suite that has it."""
-        return max(
-            command.comparisons.get(each.name, 1)
-            for command in self.latest_commands()
-            for each in command.claims
-            if (each.better, each.than) == (claim.better, claim.than)
-        )
 
     def report_settings(self) -> ReportSettings:
         settings = (command.report for command in self.latest_commands())

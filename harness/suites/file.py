@@ -2,20 +2,26 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import TypeAdapter, ValidationError
 
 from baselines.settings import ModelSettings, Settings
 from harness.data.sources import Source, parse_source
-from harness.errors import InputError, unknown, validated
+from harness.errors import InputError, invalid, unknown, validated
 from harness.spec import flatten
 from harness.storage import read_toml
 from harness.suites.downstream import Downstream
-from harness.suites.reporting import Claim, ReportSettings
 from harness.terminal import notice
+from paper_tables.arms import ReportSettings, UserClaim
+from paper_tables.paper import PROTOCOL
+from paper_tables.table import label as label
+
+BUILT_IN = Path(__file__).parent
+MAX_SUITE_BYTES = 1_000_000
+Option = TypeVar("Option", UserClaim, ReportSettings)
 
 
 class Match(Settings):
@@ -26,31 +32,17 @@ class Match(Settings):
     def key(self) -> str:
         return f"model.{self.by}"
 
-    def unit(self, model: ModelSettings) -> int:
-        """Only multiples of this are valid. The heads share the width, and rotary positions turn pairs."""
-        if self.by == "layers":
-            return 1
-        return model.heads * (2 if model.positions == "rotary" else 1)
-
-
-def nearest_multiple(unit: int, parameters_at: Callable[[int], int], target: int) -> int:
-    """The multiple of `unit` whose parameter count is nearest to `target`. The count grows with the value."""
-    upper = unit
-    while parameters_at(upper) < target:
-        upper *= 2
-    values = range(unit, upper + 1, unit)
-    above = bisect_left(values, target, key=parameters_at)
-    neighbours = values[max(0, above - 1) : above + 1]
-    return min(neighbours, key=lambda value: abs(parameters_at(value) - target))
-
-
-BUILT_IN = Path(__file__).parent
-MAX_SUITE_BYTES = 1_000_000
-
-
-def label(value: object) -> str:
-    """An axis value as it is written on the command line and in tables."""
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    def nearest(self, model: ModelSettings, parameters_at: Callable[[int], int], target: int) -> int:
+        """The valid value whose parameter count is nearest to `target`. The count grows with the value."""
+        # The heads share the width, and rotary positions turn pairs.
+        unit = upper = 1 if self.by == "layers" else model.heads * (2 if model.positions == "rotary" else 1)
+        while parameters_at(upper) < target:
+            upper *= 2
+        values = range(unit, upper + 1, unit)
+        above = bisect_left(values, target, key=parameters_at)
+        return min(
+            values[max(0, above - 1) : above + 1], key=lambda value: abs(parameters_at(value) - target)
+        )
 
 
 @dataclass(frozen=True)
@@ -66,6 +58,9 @@ class Clause:
         """`point` has a run's value of each axis."""
         axes = {**point, "control": control}
         return all(axes.get(axis) in wanted for axis, wanted in self.when.items())
+
+
+NO_CONTROL = Clause({}, {}, "none")
 
 
 class _SuiteFile(Settings):
@@ -84,7 +79,7 @@ class _SuiteFile(Settings):
     tune: list[dict[str, Any]] = []
     downstream: Downstream | None = None
     claim: list[dict[str, Any]] = []
-    report: ReportSettings = Field(default_factory=ReportSettings)
+    report: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -102,24 +97,36 @@ class Suite:
     plugins: tuple[Path, ...] = ()
     data: Mapping[str, Source] = field(default_factory=dict)
     downstream: Downstream = field(default_factory=Downstream)
-    claims: tuple[Claim, ...] = ()
+    claims: tuple[UserClaim, ...] = ()
     report: ReportSettings = field(default_factory=ReportSettings)
     files: tuple[Path, ...] = ()  # Its own file comes last, after those that it extends.
     # If a file names plugins but no rules, the plugins' rules are added to the inherited ones.
     adds_plugin_rules: bool = False
+
+    def settings_of(
+        self, point: Mapping[str, Any], control: Clause, options: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """An arm's settings, with those of --set as `options`. Each source overrides those before it."""
+        layers = (layer.values for layer in self.layers if layer.matches(point, control.name))
+        axes = {axis: point.get(axis) for axis in self.axes if "." in axis}
+        found = {
+            key: value for source in (*layers, axes, options, control.values) for key, value in source.items()
+        }
+        # TOML has no null, so "all" is how a suite removes an inherited limit.
+        return found | {"data.documents": None} if found.get("data.documents") == "all" else found
 
     def sweep_of(self, point: Mapping[str, Any], control: str) -> Clause | None:
         """The last [[tune]] that matches an arm is the one that applies."""
         return next((sweep for sweep in reversed(self.sweeps) if sweep.matches(point, control)), None)
 
 
-def built_in_suites() -> list[str]:
-    return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+def built_in_suites() -> dict[str, Path]:
+    return dict(sorted((path.stem, path) for path in (PROTOCOL, *BUILT_IN.glob("*.toml"))))
 
 
 def _locate(name: str, beside: Path) -> Path:
     if name in built_in_suites():
-        return BUILT_IN / f"{name}.toml"
+        return built_in_suites()[name]
     path = beside / Path(name).expanduser()
     if path.is_file():
         return path.resolve()
@@ -157,11 +164,7 @@ def _read(path: Path) -> _SuiteFile:
     for key in ("override", "exclude", "control", "tune", "claim"):
         if isinstance(content.get(key), dict):
             raise InputError(f"{path}: write [[{key}]] with double brackets, since a suite may have several")
-    keys = [
-        *_SuiteFile.model_fields,
-        *(f"downstream.{key}" for key in Downstream.model_fields),
-        *(f"report.{key}" for key in ReportSettings.model_fields),
-    ]
+    keys = [*_SuiteFile.model_fields, *(f"downstream.{key}" for key in Downstream.model_fields)]
     return validated(_SuiteFile, content, str(path), keys)
 
 
@@ -203,10 +206,21 @@ def _control(table: Mapping[str, Any], where: str) -> Clause:
     return replace(control, match=match)
 
 
-def _claims(tables: list[dict[str, Any]], where: str) -> dict[str, Claim]:
-    claims: dict[str, Claim] = {}
+def _option(kind: type[Option], table: Mapping[str, Any], where: str, prefix: str = "") -> Option:
+    """A claim or the report's settings. We count a claim's comparisons ourselves."""
+    keys = [prefix + each.name for each in fields(kind) if each.name != "comparisons"]
+    if extra := [prefix + key for key in table if prefix + key not in keys]:
+        raise unknown("key", extra[0], keys, where)
+    try:
+        return TypeAdapter(kind).validate_python(table)
+    except ValidationError as error:
+        raise invalid(error, where, prefix=prefix) from None
+
+
+def _claims(tables: list[dict[str, Any]], where: str) -> dict[str, UserClaim]:
+    claims: dict[str, UserClaim] = {}
     for table in tables:
-        claim = validated(Claim, table, where, Claim.model_fields)
+        claim = _option(UserClaim, table, where)
         if claim.name in claims:
             raise InputError(f"{where}: two claims are named {claim.name!r}, so rename one")
         claims[claim.name] = claim
@@ -236,7 +250,9 @@ def _extend(parent: Suite, path: Path, file: _SuiteFile) -> Suite:
         data={**parent.data, **data},
         downstream=file.downstream or parent.downstream,
         claims=tuple(claims.values()),
-        report=parent.report.updated(file.report),
+        report=parent.report.updated(
+            _option(ReportSettings, file.report, str(path), "report.") if file.report else ReportSettings()
+        ),
         files=(*parent.files, path),
         adds_plugin_rules="rule" not in file.axes and (bool(plugins) or parent.adds_plugin_rules),
     )

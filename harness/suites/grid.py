@@ -4,24 +4,31 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from baselines.rule_info import non_positional_parameters
 from baselines.settings import ModelSettings
 from harness.errors import InputError, unknown, validated
 from harness.rules import RuleRegistry
 from harness.spec import AXES, ExecSettings, RunSpec
-from harness.suites.file import Clause, Match, Suite, label, nearest_multiple
-from harness.suites.names import LABEL_AXES, check_parameters, check_run_count, check_settings, selected_axes
+from harness.suites.file import NO_CONTROL, Clause, Match, Suite
 from harness.suites.planned import PlannedRun
-from harness.suites.selection import DataPaths, Selection
-from paper_tables.arm_names import count_comparisons, require_arm
+from harness.suites.selection import (
+    DataPaths,
+    Selection,
+    check_parameters,
+    check_run_count,
+    check_settings,
+    selected_axes,
+)
+from paper_tables.arms import ArmKey, Arms, Labels, ReportSettings
 from paper_tables.errors import TableError
+from paper_tables.table import label
 
 MAIN_PAIR = ("gd-lie-trotter", "nesterov-lie-trotter")
 # Sweeps use a seed of their own, so that no reported run was used to choose the best value.
 TUNING_SEED = 1000
-_NO_CONTROL = Clause({}, {}, "none")
 
 # One value of each axis.
 Point = dict[str, Any]
@@ -42,61 +49,55 @@ def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[Point]:
     return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
 
 
-def _as_label(values: Mapping[str, Any]) -> str:
-    return ", ".join(label(v) if key == "variant" else f"{key}={label(v)}" for key, v in values.items())
-
-
 class Grid:
+    folder: Path | None = None  # The output folder that stands for the suite, if one does.
+
     def __init__(self, suite: Suite, selection: Selection | None = None) -> None:
         self.suite, self.selection = suite, selection or Selection()
         self.data = DataPaths.parse({**suite.data, **self.selection.data})
         self.registry = RuleRegistry([*suite.plugins, *self.selection.plugins])
-        self.axes = selected_axes(suite, self.selection, self.registry, self.data)
-        self.wanted_controls = self.axes.pop("control", None)
         self._vetted: set[str] = set()
         self._where = f"the settings of {suite.name}"
-        self._check_run_count()
-        self._check_arm_names()
+        self._select()
 
-    def _check_run_count(self) -> None:
-        """Counts the runs without building them, and stops as soon as they are too many."""
-        count = 0
+    def _select(self) -> None:
+        """Applies the selection, and refuses too many runs or a misspelt arm before any run is built."""
+        suite, report, count = self.suite, self.suite.report, 0
+        self.axes = selected_axes(suite, self.selection, self.registry, self.data)
+        self._wanted_controls = self.axes.pop("control", None)
         for point, control in self._selected_arms():
             count += 1
-            if (sweep := self.suite.sweep_of(point, control.name)) and point["seed"] == self.axes["seed"][0]:
+            if (sweep := suite.sweep_of(point, control.name)) and point["seed"] == self.axes["seed"][0]:
                 count += math.prod(map(len, sweep.values.values()))
-            check_run_count(count, f"the suite {self.suite.name}")
-
-    def _check_arm_names(self) -> None:
-        """Refuses a misspelt arm in [[claim]] or [report]. They may name arms that --only leaves out."""
-        names = [(f"[[claim]] {c.name!r}", arm) for c in self.suite.claims for arm in (c.better, c.than)]
-        names += [("[report]", arm) for arm in self.suite.report.arms]
-        if not names:
-            return
-        rules = [rule for rule in self.suite.declared.get("rule", ()) if rule in self.registry.rules]
-        arms = self._all_arms(rules)
+            check_run_count(count, f"the suite {suite.name}")
+        names = [(f"[[claim]] {c.name!r}", arm) for c in suite.claims for arm in (c.better, c.than)]
+        names += [
+            ("[report]", arm)
+            for arm in (report.baseline, *report.names, *report.colours, *report.order)
+            if arm is not None
+        ]
+        if names:  # They may name arms that --only leaves out, and rules that only an extended suite has.
+            arms = self._all_arms(suite.declared.get("rule", []))
         for where, name in names:
             try:
-                require_arm(name, arms)
+                arms.require(name)
             except TableError as error:
-                raise InputError(f"the suite {self.suite.name}, {where}: {error}") from None
+                raise InputError(f"the suite {suite.name}, {where}: {error}") from None
 
     def comparisons(self) -> dict[str, int]:
         """How many comparisons each claim makes in the whole suite, whatever --only leaves out."""
-        arms = self._all_arms(self.suite.axes.get("rule", [])) if self.suite.claims else []
-        return {claim.name: count_comparisons(claim.better, claim.than, arms) for claim in self.suite.claims}
+        if self.folder or not self.suite.claims:  # The commands that made a folder have counted them.
+            return {}
+        arms = self._all_arms(self.suite.axes.get("rule", []))
+        return {claim.name: arms.count_comparisons(claim) for claim in self.suite.claims}
 
-    def _all_arms(self, rules: list[str]) -> list[Point]:
+    def _all_arms(self, rules: list[str]) -> Arms:
         """The suite's arms of these rules and of its plugins' rules, and any others that --only asks for."""
         if self.selection.plugins or self.suite.adds_plugin_rules:
             rules = [*rules, *self.registry.offered]
         known = [rule for rule in rules if rule in self.registry.rules]
         whole_suite = self._arms({**self.suite.axes, "rule": known, "seed": self.suite.axes["seed"][:1]})
-        arms = []
-        for point, control in itertools.chain(whole_suite, self._selected_arms()):
-            variant, control_label = self._arm_labels(point, control)
-            arms.append(point | {"variant": variant, "control": control_label})
-        return arms
+        return Arms((self._key(*arm) for arm in (*whole_suite, *self._selected_arms())), ReportSettings())
 
     def require_rules(self, planned_runs: Iterable[PlannedRun]) -> None:
         """Refuses runs whose plugin is not loaded, as happens when the suite is an output folder."""
@@ -112,7 +113,7 @@ class Grid:
                 continue
             candidates, at_tuning_seed = list(_combinations(sweep.values)), point | {"seed": TUNING_SEED}
             if (arm := repr((at_tuning_seed, control, sweep))) not in swept:
-                trials = [self._planned_run(at_tuning_seed, control, tuned) for tuned in candidates]
+                trials = [self._planned_run(at_tuning_seed, control, values) for values in candidates]
                 trials = [replace(trial, tuning=True) for trial in trials]
                 planned_runs += trials
                 swept[arm] = [loss for loss in map(loss_of, trials) if loss is not None]
@@ -132,40 +133,28 @@ class Grid:
 
     def _arms(self, axes: Mapping[str, list[Any]]) -> Iterator[tuple[Point, Clause]]:
         for point in _combinations(axes):
-            for control in (_NO_CONTROL, *self.suite.controls):
+            for control in (NO_CONTROL, *self.suite.controls):
                 excluded = (clause.matches(point, control.name) for clause in self.suite.excluded)
                 if control.matches(point) and not any(excluded):
                     yield point, control
 
     def _selected_arms(self) -> Iterator[tuple[Point, Clause]]:
         for point, control in self._arms(self.axes):
-            if self.wanted_controls is None or control.name in self.wanted_controls:
+            if self._wanted_controls is None or control.name in self._wanted_controls:
                 yield point, control
 
-    def _settings(self, point: Point, control: Clause) -> dict[str, Any]:
-        """Each source of settings overrides those before it."""
-        settings: dict[str, Any] = {}
-        for layer in self.suite.layers:
-            if layer.matches(point, control.name):
-                settings |= layer.values
-        settings |= {axis: value for axis, value in point.items() if axis not in LABEL_AXES}
-        return settings | {**self.selection.settings, **control.values}
-
-    def _planned_run(
-        self, point: Point, control: Clause, tuned: Mapping[str, Any] | None = None
-    ) -> PlannedRun:
-        settings = self._settings(point, control) | dict(tuned or {})
+    def _planned_run(self, point: Point, control: Clause, swept: Point | None = None) -> PlannedRun:
+        swept = swept or {}
+        settings = self.suite.settings_of(point, control, self.selection.settings) | swept
         if (match := control.match) and not self._is_overridden(point, control, match.key):
-            if match.key in (tuned or {}):
+            if match.key in swept:
                 raise InputError(
                     f"{control.name} has match_parameters, so [[tune]] cannot sweep its {match.key}"
                 )
             settings[match.key] = self._matched_value(point, settings, match)
         spec, execution = self._validate(point, settings)
-        self._vet_once(spec)
-        variant, control_label = self._arm_labels(point, control)
-        footprint = self.registry.footprint(spec)
-        planned = PlannedRun(spec, footprint, execution, variant, control_label, _as_label(tuned or {}))
+        arm, footprint = self._key(point, control), self.registry.footprint(spec)
+        planned = PlannedRun(spec, footprint, execution, arm.variant, arm.control, Labels.of(swept))
         check_parameters(planned.parameters, self._where)
         return planned
 
@@ -183,18 +172,17 @@ class Grid:
         heads = settings.get("model.heads", ModelSettings().heads)
         placeholder = {"model.width": 2 * heads} if match.by == "width" and isinstance(heads, int) else {}
         spec, _ = self._validate(point, {**settings, **placeholder})
-        self._vet_once(spec)
 
         def parameters_at(value: int) -> int:
             model = spec.model.model_copy(update={match.by: value})
             footprint = self.registry.footprint(spec.model_copy(update={"model": model}))
             return non_positional_parameters(model, spec.vocabulary, footprint)
 
-        return nearest_multiple(match.unit(spec.model), parameters_at, target)
+        return match.nearest(spec.model, parameters_at, target)
 
     def _matched_arm(self, point: Point, match: Match) -> tuple[Point, Clause]:
         """The arm that `match.of` names, with this point's other axes. --only need not have selected it."""
-        arms = {rule: (point | {"rule": rule}, _NO_CONTROL) for rule in self.registry.rules}
+        arms = {rule: (point | {"rule": rule}, NO_CONTROL) for rule in self.registry.rules}
         for control in self.suite.controls:
             rules = [
                 rule
@@ -209,14 +197,14 @@ class Grid:
             raise unknown("arm", match.of, arms, "match_parameters", hint)
         return arms[match.of]
 
-    def _arm_labels(self, point: Point, control: Clause) -> tuple[str, str]:
-        """A run's `variant` and `control` labels.
+    def _key(self, point: Point, control: Clause) -> ArmKey:
+        """Sorts the extra axes into the variant and the control.
 
         An extra axis normally makes variants. Only some runs have `rule.*` and `teleportation.*` settings, so
         an axis of those makes controls instead, which are compared with the plain baseline.
         """
         rule_settings = self.registry.rules[point["rule"]].settings.model_fields
-        variant, control_axes = {}, {}
+        variant, control_axes = {}, {} if control is NO_CONTROL else {"control": control.name}
         for axis, value in point.items():
             section, _, name = axis.partition(".")
             if name and section in ("rule", "teleportation"):
@@ -225,24 +213,14 @@ class Grid:
                     control_axes[axis] = value
             elif axis not in AXES:
                 variant[axis] = value
-        control_name = "" if control is _NO_CONTROL else control.name
-        return _as_label(variant), ", ".join(filter(None, [control_name, _as_label(control_axes)]))
-
-    def _vet_once(self, spec: RunSpec) -> None:
-        if not (spec.rule_code or self.registry.metrics):
-            return
-        key = repr((spec.rule, spec.rule_settings, spec.train.precision, spec.model.layers))
-        if key not in self._vetted:
-            self.registry.vet(spec)
-            self._vetted.add(key)
+        dataset, size, rule, teleport = (label(point[axis]) for axis in AXES[:4])
+        return ArmKey(dataset, size, Labels.of(variant), rule, teleport, Labels.of(control_axes))
 
     def _validate(self, point: Point, settings: Mapping[str, Any]) -> tuple[RunSpec, ExecSettings]:
         sections: dict[str, dict[str, Any]] = {}
         for key, value in settings.items():
             section, name = key.split(".", 1)
-            # TOML has no null, so "all" is how a suite removes an inherited limit.
-            removes_limit = key == "data.documents" and value == "all"
-            sections.setdefault(section, {})[name] = None if removes_limit else value
+            sections.setdefault(section, {})[name] = value
 
         info, where = self.registry.rules[point["rule"]], self._where
         # A suite may set `rule.beta` for all runs, and a rule without that setting ignores it.
@@ -253,32 +231,22 @@ class Grid:
         rule = {"rule_settings": rule_settings.model_dump(mode="json"), "rule_code": info.code}
         spec = validated(RunSpec, axes | sections | rule, where)
         check_settings(spec, where)
+        key = repr((spec.rule, spec.rule_settings, spec.train.precision, spec.model.layers))
+        if (spec.rule_code or self.registry.metrics) and key not in self._vetted:
+            self.registry.vet(spec)
+            self._vetted.add(key)
         return spec, execution
 
 
-class _Priority(NamedTuple):
-    """Runs are sorted by these fields in turn, and False comes before True."""
-
-    is_reported: bool  # A sweep's own runs go first, because other runs wait for them.
-    teleports: bool
-    is_control: bool
-    is_other_rule: bool
-    seed: int
-    cost: int
-    variant: str
-
-
-def _priority(planned: PlannedRun) -> _Priority:
-    """The main comparison goes first, cheapest setting first, so that it is done if the budget runs out."""
-    spec = planned.spec
-    # Tuned arms are compared by wall time, and a machine's speed drifts, so those of one variant stay adjacent.
-    untuned = not planned.tuned
-    return _Priority(
-        is_reported=not planned.tuning,
-        teleports=untuned and spec.teleport == "on",
-        is_control=untuned and bool(planned.control),
-        is_other_rule=untuned and spec.rule not in MAIN_PAIR,
-        seed=spec.seed,
-        cost=spec.tokens * spec.model.layers * spec.model.width**2,
-        variant=planned.variant if planned.tuned else "",
+def _priority(planned: PlannedRun) -> tuple[Any, ...]:
+    """The main comparison goes first, cheapest model first, so that it is done if the budget runs out."""
+    spec, is_tuned = planned.spec, bool(planned.swept_values)
+    is_aside = spec.teleport == "on", bool(planned.control), spec.rule not in MAIN_PAIR
+    return (
+        not planned.tuning,  # A sweep's own runs go first, because other runs wait for them.
+        # Tuned arms are compared by wall time, and a machine's speed drifts, so those of one variant stay adjacent.
+        (False,) * len(is_aside) if is_tuned else is_aside,
+        spec.seed,
+        spec.tokens * spec.model.layers * spec.model.width**2,
+        str(planned.variant) if is_tuned else "",
     )

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 from baselines.rule_info import Footprint, flops_per_token, non_positional_parameters
 from harness.errors import validated
 from harness.spec import AXES, ExecSettings, RunSpec
-from harness.suites.file import label
+from paper_tables.arms import NO_LABELS, ArmKey, Labels, RunKey
+from paper_tables.table import label
 
 LABELS = ("variant", "control", "tuned", "tuning")
 
@@ -18,19 +20,26 @@ class PlannedRun:
     footprint: Footprint
     execution: ExecSettings = field(default_factory=ExecSettings)
     # Runs are compared within one variant. A control is an extra arm of its variant.
-    variant: str = ""
-    control: str = ""
-    # `tuned` lists the swept values. `tuning` marks a sweep's own runs, not those that use its best values.
-    tuned: str = ""
-    tuning: bool = False
+    variant: Labels = NO_LABELS
+    control: Labels = NO_LABELS
+    swept_values: Labels = NO_LABELS
+    tuning: bool = False  # It marks a sweep's own runs, not those that use its best values.
 
     @property
     def id(self) -> str:
         return self.spec.id
 
+    @cached_property
+    def row_key(self) -> RunKey:
+        """An output folder lists one run for each key."""
+        spec = self.spec
+        arm = ArmKey(spec.dataset, spec.size, self.variant, spec.rule, spec.teleport, self.control)
+        return RunKey(arm, spec.seed, self.swept_values if self.tuning else None)
+
     def axes(self) -> dict[str, Any]:
-        axes = {axis: getattr(self.spec, axis) for axis in AXES}
-        return axes | {name: getattr(self, name) for name in LABELS}
+        """Its key and its swept values, as the JSON and the stored files have them."""
+        labels = str(self.variant), str(self.control), str(self.swept_values), self.tuning
+        return {axis: getattr(self.spec, axis) for axis in AXES} | dict(zip(LABELS, labels, strict=True))
 
     def stored(self) -> dict[str, Any]:
         """Its entry in an output folder's list."""
@@ -47,31 +56,24 @@ class PlannedRun:
     def from_stored(cls, entry: Mapping[str, Any], where: str) -> Self:
         spec = validated(RunSpec, entry["spec"], where)
         execution = validated(ExecSettings, entry.get("execution", {}), where)
-        return cls(spec, Footprint(**entry["footprint"]), execution, **{name: entry[name] for name in LABELS})
+        variant, control, swept = (Labels.parse(entry[name]) for name in LABELS[:3])
+        return cls(spec, Footprint(**entry["footprint"]), execution, variant, control, swept, entry["tuning"])
 
     def labels(self) -> dict[str, str]:
         """The axes as --only and a profile's overrides spell them."""
         labels = {axis: label(value) for axis, value in self.axes().items()}
-        return labels | {"control": self.control or "none"}
+        return labels | {"control": str(self.control) or "none"}
 
     def options(self, has_gpu: bool) -> dict[str, Any]:
         """The execution options that a job is given."""
         return {"device": "cuda" if has_gpu else "cpu"} | self.execution.model_dump(exclude_none=True)
 
     @property
-    def row_key(self) -> tuple[object, ...]:
-        """Identifies its row in the results. An output folder lists one run for each place."""
-        axes = self.axes()
-        if not self.tuning:  # If a sweep's best value changes, the new run replaces the old one.
-            axes["tuned"] = ""
-        return tuple(axes.values())
-
-    @property
     def title(self) -> str:
         spec = self.spec
         teleport = "teleport" if spec.teleport == "on" else ""
-        words = [spec.dataset, spec.size, spec.rule, teleport, self.variant, self.control, self.tuned]
-        return " ".join(filter(None, [*words, f"seed {spec.seed}"]))
+        words = [spec.dataset, spec.size, spec.rule, teleport, self.variant, self.control, self.swept_values]
+        return " ".join(str(word) for word in (*words, f"seed {spec.seed}") if word)
 
     @property
     def parameters(self) -> int:

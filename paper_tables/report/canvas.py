@@ -1,27 +1,40 @@
-"""The frame of every figure: one column wide, with a title, panels, axis labels and a legend that never overlap.
+"""How figures look: a frame that is one column wide, each arm's colour and marker, and how its lines are drawn.
 
 Lengths are in inches. The margins are computed here because matplotlib's automatic layout is slow: it draws a
 figure several times.
 """
 
+import base64
 import io
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import cycle
 from typing import Any
 
 import matplotlib.style
+import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.colors import is_color_like, to_hex
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FuncFormatter, MaxNLocator, SymmetricalLogLocator
+from matplotlib.transforms import ScaledTranslation
+from numpy.typing import NDArray
 
-from paper_tables.report.page import RenderedFigure
-from paper_tables.report.style import Style
+from paper_tables.arms import NO_LABELS, Labels
+from paper_tables.errors import TableError
+from paper_tables.judging.study import Arm
+from paper_tables.names import OTHER_PROTOCOL, TEMPLATES, split_rule
+from paper_tables.report.tables import UNIT
+
+Style = dict[str, Any]  # Keyword arguments of matplotlib's `plot`.
 
 FONT, SMALL_FONT = 7, 6.5
 RC: dict[Any, Any] = {
@@ -50,6 +63,38 @@ DPI = 200
 SMALL_GAP, VISIBLE_SHARE = 0.005, 0.03
 LINEAR_GAPS = 0.01
 LOG_SCALE = f"log scale beyond ±{LINEAR_GAPS}"
+
+# Colour-blind-safe colours, from the palettes of Okabe and Ito and of Paul Tol. Each has its own marker, so that a
+# figure can also be read in grey.
+PAPER_LOOKS = dict(zip(TEMPLATES, [("#000000", "o"), ("#0072b2", "s"), ("#d55e00", "^")], strict=True))
+MORE_COLOURS = ("#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#999933", "#332288", "#888888")
+MORE_MARKERS = ("D", "v", "P", "X", "p", "<", "h")  # One fewer than the colours, so that pairs repeat late.
+LINES = {"euler": "--", "strang": "-."}
+
+STILL_RUNNING: Style = {
+    "linewidth": 0.5,
+    "marker": ">",
+    "markevery": [-1],
+    "markerfacecolor": "white",
+    "fillstyle": "full",
+}
+NO_MARKERS: Style = {"marker": ""}
+ONLY_MARKERS: Style = {"linestyle": "", "zorder": 3}
+MARKERS_PER_PANEL, MOST_MARKERS_PER_LINE = 24, 4
+COINCIDE = 0.015  # Two points coincide if they are closer than this share of the panel's height.
+ASIDE = 0.035  # In inches.
+
+
+@dataclass(frozen=True)
+class RenderedFigure:
+    name: str
+    caption: str
+    png: bytes
+    pdf: bytes
+
+    @property
+    def data_url(self) -> str:
+        return "data:image/png;base64," + base64.b64encode(self.png).decode()
 
 
 class Canvas:
@@ -155,6 +200,8 @@ def text_height(text: str) -> float:
 def wrapped(text: str, width: float, size: float = FONT) -> str:
     """The text, broken into lines that are at most `width` wide."""
     text = " ".join(text.splitlines())
+    for phrase in (UNIT, OTHER_PROTOCOL):
+        text = text.replace(phrase, unbroken(phrase))
     lines, letters = text, len(text)
     while text_width(lines, size) > width:
         letters -= 1
@@ -180,3 +227,109 @@ def use_log_scale(axis: Axis) -> None:
     set_scale("symlog", linthresh=LINEAR_GAPS, linscale=0.5)
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}".replace("-", "−")))
     axis.set_minor_locator(SymmetricalLogLocator(linthresh=LINEAR_GAPS, base=10, subs=range(2, 10)))
+
+
+class Styles:
+    """Colour and marker show the template, and the line shows the splitting. A control has a look of its own."""
+
+    def __init__(self, arms: Sequence[Arm]) -> None:
+        for arm in arms:
+            if arm.colour and not is_color_like(arm.colour):
+                raise TableError(f"{arm.label}'s colour {arm.colour!r} is unknown. Write one like #0072b2.")
+        # An arm with teleportation, and an arm's sweep, share the colour that the user gave the arm.
+        self._chosen = {(arm.key.rule, _family(arm)): arm.colour for arm in reversed(arms) if arm.colour}
+        taken = set(map(to_hex, self._chosen.values()))
+        free = cycle([colour for colour in MORE_COLOURS if colour not in taken] or MORE_COLOURS)
+        self._looks = {(template, NO_LABELS, NO_LABELS, ""): look for template, look in PAPER_LOOKS.items()}
+        others = sorted(set(map(_family, arms)) - set(self._looks))
+        self._looks |= dict(zip(others, zip(free, cycle(MORE_MARKERS)), strict=False))
+        for family, (colour, marker) in self._looks.items():
+            if colour in taken:
+                self._looks[family] = next(free), marker
+
+    def of(self, arm: Arm) -> Style:
+        colour, marker = self._looks[_family(arm)]
+        colour = arm.colour or self._chosen.get((arm.key.rule, _family(arm)), colour)
+        splitting = split_rule(arm.key.rule)[1]
+        return {
+            "color": colour,
+            "linestyle": LINES.get(splitting, "-"),
+            "marker": marker,
+            # A point has no line style, so the marker's filling shows the splitting too.
+            "fillstyle": "left" if splitting == "strang" else "full",
+            "markerfacecolor": "white" if splitting == "euler" else colour,
+            "markerfacecoloralt": "white",
+        }
+
+
+def _family(arm: Arm) -> tuple[str, Labels, Labels, str]:
+    """Arms of one family differ only in their splitting or in teleportation."""
+    return split_rule(arm.key.rule)[0], arm.key.control, arm.across, arm.version
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    """An arm's finished seeds together, or one unfinished run."""
+
+    arm: Arm
+    seeds: pd.DataFrame  # A row for each x, and a column for each seed.
+    unfinished: bool = False
+
+    @property
+    def x(self) -> NDArray[np.float64]:
+        return self.seeds.index.to_numpy(dtype=float)
+
+    @property
+    def y(self) -> NDArray[np.float64]:
+        return np.asarray(self.seeds.to_numpy(dtype=float).mean(axis=1))
+
+    def after(self, x: float) -> "Line":
+        return replace(self, seeds=self.seeds[self.x >= x])
+
+
+def drawable(lines: Iterable[Line]) -> list[Line]:
+    return [line for line in lines if not line.seeds.empty]
+
+
+def draw_curves(panel: Axes, lines: Sequence[Line], styles: Styles) -> None:
+    """Each line has its markers at other steps than the rest, so they show even where the lines coincide."""
+    if all(len(line.x) == 1 and not line.unfinished for line in lines):
+        draw_points(panel, lines, styles)
+        return
+    count = min(MOST_MARKERS_PER_LINE, max(1, MARKERS_PER_PANEL // len(lines)))
+    last = max(line.x[-1] for line in lines)
+    for index, line in enumerate(lines):
+        style, x, y = styles.of(line.arm), line.x, line.y
+        _draw_band(panel, line, style)
+        panel.plot(x, y, **style | (STILL_RUNNING if line.unfinished else NO_MARKERS))
+        shares = (np.arange(count) + (index + 0.5) / len(lines)) / count
+        # An unfinished run has its markers as far apart as the others, so that they do not bury a short line.
+        marked = x[0] + shares * ((last if line.unfinished else x[-1]) - x[0])
+        marked = marked[marked <= x[-1]]
+        panel.plot(marked, np.interp(marked, x, y), **style | ONLY_MARKERS)
+
+
+def draw_points(panel: Axes, lines: Sequence[Line], styles: Styles) -> None:
+    """Marks every point. Where a line coincides with earlier ones, its markers move a little to the right."""
+    near = COINCIDE * np.ptp(np.concatenate([line.y for line in lines]))
+    shifts: dict[Line, int] = {}
+    for line in lines:
+        style, x, y = styles.of(line.arm), line.x, line.y
+        _draw_band(panel, line, style)
+        taken = {
+            shift
+            for other, shift in shifts.items()
+            if np.allclose(np.interp(other.x, x, y), other.y, rtol=0, atol=near)
+        }
+        shifts[line] = min(set(range(len(lines))) - taken)
+        aside = ScaledTranslation(ASIDE * shifts[line], 0, panel.figure.dpi_scale_trans)
+        panel.plot(x, y, **style | NO_MARKERS)
+        panel.plot(x, y, transform=panel.transData + aside, clip_on=False, **style | ONLY_MARKERS)
+
+
+def _draw_band(panel: Axes, line: Line, style: Style) -> None:
+    seeds = line.seeds.to_numpy()
+    if seeds.shape[1] > 1:
+        panel.fill_between(
+            line.x, seeds.min(axis=1), seeds.max(axis=1), color=style["color"], alpha=0.12, lw=0
+        )

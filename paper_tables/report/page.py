@@ -1,23 +1,55 @@
-"""The parts that the report's page is made of, and how they are rendered as HTML or Markdown."""
+"""Decides which sections the report's page has and what they say, and renders it as HTML or Markdown.
 
-import base64
-from collections.abc import Sequence
-from dataclasses import dataclass
+The user's own results come first. Whatever these runs do not speak to is folded away at the end.
+"""
 
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+from paper_tables.judging.checks import Check, ClaimCheck, NumberCheck, compared, of_type
+from paper_tables.judging.comparisons import speedups
+from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study
+from paper_tables.paper import Paper
+from paper_tables.report import tables
 from paper_tables.report.formats import Best, markdown_text, numeric_columns
-from paper_tables.table import Table
+from paper_tables.report.notes import is_about_the_paper, notes, paper_claims
+from paper_tables.report.summary import claim_table, gap_table, headline, opening, user_claim_table
+from paper_tables.results import Run
+from paper_tables.table import Table, grouped, join_distinct, listed, plural, significant
+
+if TYPE_CHECKING:
+    from paper_tables.report.canvas import RenderedFigure
 
 
-@dataclass(frozen=True)
-class RenderedFigure:
-    name: str
-    caption: str
-    png: bytes
-    pdf: bytes
+# The terms that the tables use, for a reader who has only this page.
+TERMS = (
+    "The YuriiFormer paper reads a transformer block as one step of an optimiser. A rule's name says which "
+    "optimiser (GD is gradient descent; Polyak and Nesterov add momentum) and how the block combines attention "
+    "and the MLP (Euler in parallel, Lie-Trotter one after the other). GD+Lie-Trotter is the standard GPT block "
+    "and the paper's baseline.",
+    "A setting is a data set and a model size. An arm is the runs that differ only in their seed. A control is "
+    "a change to one rule, and its name follows the rule's in parentheses.",
+)
 
-    @property
-    def data_url(self) -> str:
-        return "data:image/png;base64," + base64.b64encode(self.png).decode()
+Progress = Callable[[Sequence[ComparisonGroup]], Iterable[ComparisonGroup]]
+
+# Each phrase is used if the runs recorded its column.
+PHRASES = {
+    "layers": "{} layers",
+    "heads": "{} heads",
+    "width": "width {}",
+    "context": "context {}",
+    "positions": "{} positions",
+    "tokenizer": "the {} tokenizer",
+    "optimiser": "the {} optimiser",
+    "steps": "{} steps",
+    "batch_size": "{} sequences per step",
+    "parameters": "{} parameters",
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +57,7 @@ class Section:
     title: str
     text: Sequence[str] = ()
     tables: Sequence[Table] = ()
-    figures: Sequence[RenderedFigure] = ()
+    figures: Sequence["RenderedFigure"] = ()
     folded: Sequence[Table] = ()  # Tables that the page shows only after a click.
     is_folded: bool = False  # Whether the whole section is shown only after a click.
 
@@ -36,7 +68,7 @@ class Page:
     opening: Sequence[str]  # A few sentences that say what was run and what came out.
     headline: str
     failed: bool
-    figure: RenderedFigure | None  # The large figure beside those sentences.
+    figure: "RenderedFigure | None"  # The large figure beside those sentences.
     notes: Sequence[str]
     sections: Sequence[Section]
 
@@ -45,13 +77,12 @@ class Page:
         return [table for section in self.sections for table in (*section.tables, *section.folded)]
 
     @property
-    def figures(self) -> list[RenderedFigure]:
+    def figures(self) -> list["RenderedFigure"]:
         rest = (figure for section in self.sections for figure in section.figures)
         return list(filter(None, (self.figure, *rest)))
 
     def render(self, template: str) -> str:
-        # Imported here because `check` does not need it.
-        import jinja2
+        import jinja2  # `check` does not need it.
 
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("paper_tables.report"),
@@ -64,3 +95,171 @@ class Page:
         )
         environment.tests["best"] = lambda cell: isinstance(cell, Best)
         return environment.get_template(template).render(page=self, numeric_columns=numeric_columns)
+
+
+def build_page(study: Study, checks: Sequence[Check], paper: Paper, progress: Progress) -> Page:
+    # matplotlib is slow to import, and `check` does not need it.
+    from paper_tables.report.figures import Figures
+
+    draw, teleport = Figures(study), list(speedups(study))
+    groups = [
+        Section(
+            group.title,
+            tables=[tables.paired_table(group), *tables.score_tables(group, study.scores)],
+            figures=draw.of_group(group),
+            folded=[tables.cost_table(group)],
+        )
+        for group in progress(study.compared)
+    ]
+    has_numbers = bool(compared(NumberCheck, checks))
+    against_paper = Section(
+        "Against the YuriiFormer paper",
+        text=[f"{paper.citation}. {_published_caveat(paper)}"],
+        tables=[gap_table(checks, titled=True), claim_table(checks, paper, titled=True)],
+        figures=draw.against_paper(checks, paper.bands),
+        folded=[*tables.claim_details(checks, paper), *tables.published_tables(study, checks, paper)],
+        is_folded=not (has_numbers or (paper_claims(checks) and is_about_the_paper(study, checks))),
+    )
+    # For someone who reproduces the paper, the comparison with it is the answer.
+    reproduces = against_paper.figures and not study.results.claims
+    sections = [
+        Section("Your claims", tables=[user_claim_table(checks, titled=True)]),
+        *([against_paper, *groups] if reproduces else [*groups, against_paper]),
+        Section("Teleportation", tables=[tables.speedup_table(teleport)], figures=draw.speedups(teleport)),
+        Section("Tuning", tables=[tables.sweep_table(study)], figures=draw.of_sweeps()),
+        Section("Methods", text=[methods(study, checks, paper)]),
+        Section("Provenance", tables=list(tables.provenance_tables(study)), is_folded=True),
+        Section("What was assumed", tables=list(tables.assumption_tables(paper)), is_folded=True),
+        Section("Terms", text=TERMS, is_folded=True),
+    ]
+    sections = sorted(map(_without_empty_tables, sections), key=lambda section: section.is_folded)
+    figures = (figure for section in sections for figure in section.figures)
+    return Page(
+        title=f"Results on {study.compared[0].key.label}" if len(study.compared) == 1 else "Results",
+        opening=opening(study, checks, titled=True),
+        headline=headline(study, checks),
+        failed=any(check.fails() for check in checks),
+        # Until a rule and its baseline have finished, the first curves are the best answer that there is.
+        figure=draw.final_gaps(checks) or next(figures, None),
+        notes=notes(study, checks, paper),
+        sections=[section for section in sections if section.text or section.tables],
+    )
+
+
+def _without_empty_tables(section: Section) -> Section:
+    shown, folded = ([table for table in each if table.rows] for each in (section.tables, section.folded))
+    return replace(section, tables=shown, folded=folded)
+
+
+def methods(study: Study, checks: Sequence[Check], paper: Paper) -> str:
+    """A methods paragraph. It states only what the runs recorded, so a bare CSV of losses gets a short one."""
+    runs = study.finished
+    if not runs:
+        return "No run has finished, so there is nothing to describe."
+    arms = [arm for group in study.compared for arm in group.finished]
+    sentences = [f"We trained {_titles(arms)}, in the framework of {paper.citation}."]
+    for group in study.compared:
+        if group.finished:
+            sentences += [*_trained(group), *_tuned(group)]
+    if any("parameters" in run.cells for run in runs):
+        sentences.append("Parameter counts exclude position embeddings.")
+    if any(run.arm.teleport == "on" for run in runs):
+        sentences.append(
+            "Teleportation is our own implementation of the idea of Tran et al., and has no published result to match."
+        )
+    sentences += _statistics(study, checks)
+    if modified := [run for run in runs if run.text("protocol") != "paper"]:
+        who = "These runs" if len(modified) == len(runs) else f"{len(modified)} of these {len(runs)} runs"
+        sentences.append(
+            f"{who} depart from the paper's protocol, so their losses are not comparable with its numbers."
+        )
+    if changed := join_distinct((run.text("changed_assumptions") for run in runs), "; "):
+        sentences.append(f"Of the settings that had to be assumed, we changed: {changed}.")
+    if hardware := join_distinct((run.text("hardware") for run in runs), "; "):
+        sentences.append(f"Training ran on {hardware}.")
+    if compared(NumberCheck, checks):
+        sentences.append(_published_caveat(paper))
+    return " ".join(sentences)
+
+
+def _published_caveat(paper: Paper) -> str:
+    caveat = (
+        "The paper's numbers come from a machine-written summary and from public reproductions, "
+        "and were not checked against its text"
+    )
+    return caveat + (f", except those corrected in {paper.corrections}." if paper.corrections else ".")
+
+
+def _trained(group: ComparisonGroup) -> Iterator[str]:
+    """What all of the group's arms share, and then what each has of its own, such as its size."""
+    own = {arm: _phrases(arm.first) | {"seeds": plural(len(arm.done), "seed")} for arm in group.finished}
+    first, *rest = own.values()
+    shared = [phrase for key, phrase in first.items() if all(other.get(key) == phrase for other in rest)]
+    yield (
+        f"For {group.key.label} we used {listed(shared)}." if shared else f"We trained on {group.key.label}."
+    )
+    by_phrases = grouped(own, lambda arm: tuple(each for each in own[arm].values() if each not in shared))
+    for phrases, arms in by_phrases.items():
+        if phrases:
+            yield f"{_titles(arms)} had {listed(phrases)}."
+
+
+def _phrases(run: Run) -> dict[str, str]:
+    phrases = {}
+    for column, phrase in PHRASES.items():
+        if (cell := run.cells.get(column)) is not None:
+            phrase = phrase.format(cell if isinstance(cell, str) else f"{cell:,.0f}")
+            phrases[column] = re.sub(r"^(1 \w+)s\b", r"\1", phrase)  # "1 layers" becomes "1 layer".
+    if epochs := run.number("epochs"):
+        phrases["epochs"] = f"{significant(epochs, 3)} epochs"
+    if tokens := run.number("validation_tokens"):
+        phrases["validation_tokens"] = f"{tokens:,.0f} validation tokens"
+    return phrases
+
+
+def _tuned(group: ComparisonGroup) -> Iterator[str]:
+    """Says for each arm what was tuned, over which values, and what was chosen."""
+    tuned = [arm for arm in group.finished if arm.first.swept_values]
+    for search, arms in grouped(tuned, _search).items():
+        by_choice = grouped(arms, lambda arm: " / ".join(arm.first.swept_values.values()))
+        chosen = "; ".join(f"{values} for {_titles(same)}" for values, same in by_choice.items())
+        yield f"We tuned {search}, and chose {chosen}."
+    if at_edge := [arm for arm in tuned if arm.at_edge]:
+        yield f"For {_titles(at_edge)}, the best value lay at the edge of the sweep, so a better one may exist."
+    if tuned and (untuned := [arm for arm in group.finished if not arm.first.swept_values]):
+        yield f"We did not tune {_titles(untuned)}."
+
+
+def _search(arm: Arm) -> str:
+    if arm.sweep is None:
+        return " and ".join(arm.first.swept_values)
+    tried = {name: arm.sweep.tried(name) for name in arm.first.swept_values}
+    grids = (f"{name} over {{{', '.join(values)}}}" for name, values in tried.items())
+    budget = f"{plural(len(arm.sweep.runs), 'run')} for each arm on a separate seed"
+    # A sweep that was extended later need not fill its grid.
+    if len(arm.sweep.runs) < (combinations := math.prod(map(len, tried.values()))):
+        budget += f" (of {combinations} possible combinations)"
+    return f"{' and '.join(grids)} by final validation loss, with {budget}"
+
+
+def _statistics(study: Study, checks: Sequence[Check]) -> Iterator[str]:
+    pairs = [pair for group in study.compared for pair in combinations(group.finished, 2)]
+    if unpaired := [what for digest, what in PAIRED.items() if any(a.differs(b, digest) for a, b in pairs)]:
+        yield f"Some compared runs saw different {' and '.join(unpaired)}."
+    elif pairs and all(run.text("batch_digest") for run in study.finished):
+        yield "Digests confirm that, for each seed, compared runs saw the same batches in the same order."
+    if any(len(a.done.keys() & b.done.keys()) > 1 for a, b in pairs):
+        yield "Differences are paired by seed, with 95% t intervals."
+    with_interval = [check for check in of_type(ClaimCheck, checks) if check.tolerance is not None]
+    if any(check.name for check in with_interval):
+        yield "The intervals of our claims have a Bonferroni correction for the number of their comparisons."
+    if any(check.claim and check.comparable for check in with_interval):
+        yield "Each of the paper's claims has a Bonferroni correction for the number of its comparisons."
+    if any(len({run.text("look") for run in arm.runs}) > 1 for arm in study.arms) and with_interval:
+        yield "Seeds were added in stages, and a claim's interval is wider for each look that came before."
+    if diverged := sum(arm.diverged for arm in study.arms):
+        yield f"Means leave out {plural(diverged, 'run')} that diverged."
+
+
+def _titles(arms: Iterable[Arm]) -> str:
+    return listed(arm.title for arm in arms)

@@ -4,10 +4,11 @@ import csv
 
 import pytest
 
-from paper_tables.curves import cited_reference
+from paper_tables.arms import NO_LABELS, ArmKey
+from paper_tables.paper import cited_reference
 from tests.harness.watched import command
 
-CITED = cited_reference("openwebtext", "small", "gd-lie-trotter").curve
+CITED = cited_reference(ArmKey("openwebtext", "small", NO_LABELS, "gd-lie-trotter", "off", NO_LABELS)).curve
 HEADER = "dataset,size,rule,step,val_loss"
 
 

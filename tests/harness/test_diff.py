@@ -9,7 +9,8 @@ import pytest
 from harness.data.corpus import embedded_corpus
 from harness.data.tokens import cached_tokens
 from harness.reporting.provenance import provenance
-from harness.reporting.results import judged, merged_runs
+from harness.reporting.report import judged
+from harness.reporting.results import merged_runs
 from harness.runs.output import Output
 from harness.suites.selection import DataPaths
 from paper_tables import summary

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from harness.reporting import recorded
-from harness.reporting.results import judged, runs_in
+from harness.reporting.report import RECORD, judged
+from harness.reporting.results import runs_in
 from harness.runs.output import Output
 from harness.storage import read_json
 from harness.suites.file import load_suite
@@ -33,7 +33,7 @@ def checks_of(output):
 
 
 def test_every_quick_run_is_recorded_on_every_platform():
-    platforms = read_json(recorded.RECORD)["losses"].values()
+    platforms = read_json(RECORD)["losses"].values()
     assert platforms
     assert all(set(runs) == {planned.id for planned in RUNS} for runs in platforms)
 
@@ -51,7 +51,7 @@ def test_an_unrecorded_platform_gets_the_wider_tolerance(output):
     [attempt] = output.run(RUNS[0]).attempts()
     attempt.versions["platform"] = "Plan9 mips"
     output.run(RUNS[0]).write_attempts([attempt])
-    record, check = read_json(recorded.RECORD), checks_of(output)[0]
+    record, check = read_json(RECORD), checks_of(output)[0]
     assert check.tolerance == record["tolerance_elsewhere"] > record["tolerance"]
     assert "none are for Plan9 mips" in check.note
 

@@ -9,8 +9,8 @@ import pytest
 
 import paper_tables
 from harness.cli.results import report
-from harness.reporting.report import refresh_report
-from harness.reporting.results import collect, judged, runs_in
+from harness.reporting.report import judged, refresh_report
+from harness.reporting.results import collect, runs_in
 from harness.runs.output import Output
 from slurm.locks import is_locked
 from tests.harness.watched import command, listed, log

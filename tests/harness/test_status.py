@@ -9,14 +9,15 @@ from harness.cli import status as status_command
 from harness.launch import progress
 from harness.runs.metrics import GrowingLog, LatestLosses
 from harness.runs.output import Output
-from paper_tables.curves import cited_reference
+from paper_tables.arms import NO_LABELS, ArmKey
+from paper_tables.paper import cited_reference
 from slurm.locks import locked
 from slurm.submissions import SubmissionLog
 from tests.harness.watched import command, listed, log
 from tests.tiny import DONE, store_result, tiny_run
 
 BASELINE, NESTEROV = "gd-lie-trotter", "nesterov-lie-trotter"
-CITED = cited_reference("openwebtext", "small", BASELINE).curve
+CITED = cited_reference(ArmKey("openwebtext", "small", NO_LABELS, BASELINE, "off", NO_LABELS)).curve
 
 
 def cited(until, plus=0.0):

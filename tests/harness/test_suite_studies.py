@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 
 from harness.errors import InputError
+from harness.runs.as_suite import StoredGrid
 from harness.runs.output import Output
 from harness.spec import RunSpec
 from harness.suites.file import Suite, load_suite
 from harness.suites.grid import Grid
-from harness.suites.reporting import Claim
 from harness.suites.selection import Selection
-from harness.suites.stored import StoredGrid
+from paper_tables.arms import UserClaim
 from tests.tiny import ROOT, tiny_run
 
 PAIR = """
@@ -42,7 +42,7 @@ def test_claims_and_report_settings_are_inherited_and_the_later_ones_win(grid, t
     report = '[report]\nnames.nesterov-lie-trotter = "New"\ncolours.gd-lie-trotter = "Teal"'
     suite = grid(CLAIM + "by = 0.01\n" + report, "rule=gd-lie-trotter", start='extends = "base.toml"\n').suite
     arms = {"better": "nesterov-lie-trotter", "than": "gd-lie-trotter"}
-    assert suite.claims == (Claim(name="c", by=0.01, **arms), Claim(name="d", **arms))
+    assert suite.claims == (UserClaim(name="c", by=0.01, **arms), UserClaim(name="d", **arms))
     assert suite.report.model_dump(exclude_defaults=True) == {
         "names": {"gd-lie-trotter": "GPT", "nesterov-lie-trotter": "New"},
         "colours": {"gd-lie-trotter": "teal"},
@@ -202,7 +202,7 @@ def test_more_seeds_of_a_folder_are_those_that_its_suite_would_give(stored, grid
 def test_the_tutorials_suite_is_fair_and_its_folder_needs_the_plugin_only_to_train():
     examples = ROOT / "examples"
     runs = Grid(load_suite(str(examples / "triple_momentum.toml"))).expand(lambda _: 1.0).planned_runs
-    arms = {(planned.spec.rule, planned.control): planned.parameters for planned in runs}
+    arms = {(planned.spec.rule, str(planned.control)): planned.parameters for planned in runs}
     assert (len(arms), len(runs)) == (4, 4 * (9 + 5))
     assert arms["gd-lie-trotter", "wider"] == pytest.approx(arms["triple-lie-trotter", ""], rel=0.05)
     without = StoredGrid(Suite(), runs, Selection())

@@ -64,7 +64,7 @@ def test_each_built_in_suite_has_its_size(name):
 
 @pytest.mark.parametrize("name", ["controls", "controls-small"])
 def test_the_widened_baseline_has_about_nesterovs_parameters(name):
-    by_arm = {(planned.spec.rule, planned.control): planned.parameters for planned in planned_runs(name)}
+    by_arm = {(planned.spec.rule, str(planned.control)): planned.parameters for planned in planned_runs(name)}
     assert by_arm["gd-lie-trotter", "widened"] == pytest.approx(by_arm["nesterov-lie-trotter", ""], rel=0.03)
 
 
@@ -73,10 +73,10 @@ def test_the_widened_baseline_has_about_nesterovs_parameters(name):
 )
 def test_the_controls_tune_nesterov_and_three_baselines_equally(name, widened, layers):
     trials = [planned for planned in planned_runs(name) if planned.tuning]
-    budgets = Counter((planned.spec.rule, planned.control) for planned in trials)
+    budgets = Counter((planned.spec.rule, str(planned.control)) for planned in trials)
     assert (len(budgets), len(set(budgets.values()))) == (4, 1)
     assert ("nesterov-lie-trotter", "tuned") in budgets
-    models = {planned.control: planned.spec.model for planned in trials}
+    models = {str(planned.control): planned.spec.model for planned in trials}
     assert (models["tuned-widened"].width, models["tuned-widened"].heads) == widened
     assert models["tuned-deepened"].layers == layers
 
@@ -142,7 +142,9 @@ def test_a_suite_extends_another_and_sweeps_any_setting(suite_file):
     """)
     found = planned_runs(study)
     assert sorted(
-        (planned.spec.rule, planned.control) for planned in found if planned.variant == "optim.muon_lr=0.01"
+        (planned.spec.rule, str(planned.control))
+        for planned in found
+        if str(planned.variant) == "optim.muon_lr=0.01"
     ) == [
         ("gd-euler", ""),
         ("polyak-euler", "rule.beta=0.5"),
@@ -177,7 +179,7 @@ def test_a_tuned_arm_waits_for_its_sweep_and_then_takes_the_best_on_other_seeds(
 def test_a_sweep_that_a_later_one_hides_is_named(suite_file, capsys):
     tables = "[[tune]]\noptim.muon_lr = [0.01, 0.02]\n[[tune]]\noptim.adamw_lr = [0.01, 0.02]"
     found = planned_runs(suite_file(f'extends = "quick"\n{tables}'))
-    assert {planned.tuned for planned in found} == {"optim.adamw_lr=0.01", "optim.adamw_lr=0.02"}
+    assert {str(planned.swept_values) for planned in found} == {"optim.adamw_lr=0.01", "optim.adamw_lr=0.02"}
     assert "only the last applies" in capsys.readouterr().err
 
 
@@ -193,9 +195,9 @@ def test_twins_whose_times_are_compared_are_trained_side_by_side():
     final = [
         planned
         for planned in Grid(load_suite("teleport")).expand(lambda planned: 1.0).planned_runs
-        if planned.tuned and not planned.tuning and not planned.control
+        if planned.swept_values and not planned.tuning and not planned.control
     ]
-    assert [(planned.variant, planned.spec.teleport, planned.spec.seed) for planned in final[:4]] == [
+    assert [(str(planned.variant), planned.spec.teleport, planned.spec.seed) for planned in final[:4]] == [
         (variant, teleport, 0) for variant in ("adamw", "muon") for teleport in ("off", "on")
     ]
 

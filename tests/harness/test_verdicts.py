@@ -37,7 +37,7 @@ FAST_WINS, POLYAK_WINS = claim("fast wins", "fast", GD), claim("Polyak wins", PO
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
-    monkeypatch.setattr("paper_tables.report.figures.Figures.of_setting", lambda *_: [])
+    monkeypatch.setattr("paper_tables.report.figures.Figures.of_group", lambda *_: [])
     monkeypatch.setattr("paper_tables.report.figures.Figures.final_gaps", lambda *_: None)
 
 

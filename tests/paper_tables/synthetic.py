@@ -25,7 +25,9 @@ def checks_of(*rows, **tables):
 
 
 def select(checks, **fields):
-    return [check for check in checks if all(getattr(check, name) == value for name, value in fields.items())]
+    return [
+        check for check in checks if all(check.as_dict().get(name) == value for name, value in fields.items())
+    ]
 
 
 def verdicts(checks, **fields):

@@ -185,7 +185,7 @@ def test_a_wandb_export_is_read_as_it_comes(tmp_path):
     )
     assert list(found.runs["status"]) == ["done", "failed", "running", "unreported"]
     checks = judge(found)
-    assert [(check.rule, check.verdict) for check in checks if check.expected] == [
+    assert [(check.arm.label, check.verdict) for check in checks if check.expected] == [
         ("gd-lie-trotter", "match")
     ]
     assert exit_code(checks, found.runs) == 3
@@ -288,7 +288,7 @@ def test_a_baseline_that_is_cut_in_a_rows_label_is_not_taken_to_end_with_a_footn
 
 def test_rows_of_other_lengths_are_not_pooled_as_seeds(tmp_path):
     found = table(tmp_path, f"seed,steps,{HEADER}0,3000,{ROW}1,5000,{ROW}2,30000,{ROW}")
-    assert {check.version: check.seeds for check in judge(found) if check.kind == "level"} == {
+    assert {check.arm.version: check.seeds for check in judge(found) if check.kind == "level"} == {
         "steps=3000": 1,
         "steps=5000": 1,
         "paper": 1,

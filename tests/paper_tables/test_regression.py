@@ -112,4 +112,4 @@ def test_the_headline_counts_losses_and_runs(now, headline):
 )
 def test_a_cause_is_named_as_far_as_both_tables_record_it(before, now, note):
     [check] = compare(pd.DataFrame([run(**now)]), pd.DataFrame([run(**before)]))
-    assert check.note == (note and f"changed: {note}")
+    assert check.as_dict().get("note") == (note and f"changed: {note}")

@@ -10,8 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from paper_tables import Results, TableError, judge, load_paper, read_results, write_report
-from paper_tables.report.formats import file_stem
-from paper_tables.report.latex import latex_text
+from paper_tables.report.formats import file_stem, latex_text
 from tests.paper_tables.own_study import own_study, stopped
 from tests.paper_tables.synthetic import grid, published_rows, results, run, with_only_claim
 
@@ -134,7 +133,7 @@ def test_the_page_opens_with_the_users_own_result_and_folds_the_rest(tmp_path, u
     drawn = []
     found = own_study(names={"mine-lie-trotter": "Ours"})
     page = report(found, tmp_path, progress=lambda settings: drawn.extend(settings) or settings)
-    assert [setting.label for setting in drawn] == ["sotu tiny"]
+    assert [group.key.label for group in drawn] == ["sotu tiny"]
     assert "figures/final-gaps.pdf" in page.split("</header>")[0]
     assert "not measured" in page
     assert "not measured" not in unfolded(page)

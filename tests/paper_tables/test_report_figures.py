@@ -11,10 +11,10 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.text import Text
 
 from paper_tables import ReportSettings, TableError, judge
+from paper_tables.judging.comparisons import speedups
+from paper_tables.judging.study import Study
 from paper_tables.report.canvas import Canvas
 from paper_tables.report.figures import Figures
-from paper_tables.speedup import speedups
-from paper_tables.study import Study
 from tests.paper_tables.own_study import own_study, stopped
 from tests.paper_tables.synthetic import curve, published_rows, results, run
 
@@ -34,8 +34,8 @@ def figures_of(found):
         draw.final_gaps(judge(found))
         draw.of_sweeps()
         draw.speedups(list(speedups(study)))
-        for setting in study.compared:
-            draw.of_setting(setting)
+        for group in study.compared:
+            draw.of_group(group)
     return {
         name.removesuffix("-sotu-tiny").removesuffix("-openwebtext-small"): f for name, f in drawn.items()
     }
@@ -218,11 +218,9 @@ def test_unfinished_runs_of_a_sweep_are_drawn():
     assert sum(line.get_marker() == ">" for line in figures["sweep-validation"].axes[0].lines) == 2
 
 
-def test_a_speedup_says_which_arms_teleport_if_not_all_do():
-    def labels(*arms):
-        rows = [run(teleport=teleport, control=control) for teleport, control in [("off", ""), *arms]]
-        curves = pd.concat(curve(row, STEPS, 5 - STEPS / 100) for row in rows)
-        return text_of(figures_of(results(*rows, curves=curves))["speedup-steps"])
-
-    assert "+teleport" not in labels(("on", ""))
-    assert labels(("on", ""), ("off", "larger-qk")).count("+teleport") == 1
+def test_a_speedup_says_which_arms_teleport():
+    arms = [("off", ""), ("on", ""), ("off", "larger-qk")]
+    rows = [run(teleport=teleport, control=control) for teleport, control in arms]
+    curves = pd.concat(curve(row, STEPS, 5 - STEPS / 100) for row in rows)
+    text = text_of(figures_of(results(*rows, curves=curves))["speedup-steps"])
+    assert (text.count("+teleport"), text.count("(larger-qk)")) == (1, 1)

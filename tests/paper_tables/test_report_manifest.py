@@ -1,10 +1,10 @@
 import errno
-from pathlib import Path
+import os
 
 import pytest
 
 from paper_tables import TableError
-from paper_tables.report.manifest import MANIFEST, damaged_files, replace_files
+from paper_tables.report import MANIFEST, damaged_files, replace_files
 
 FILES = {"report.html": b"<p>page", "results.csv": b"a,b\n1,2\n", "figures/gap.pdf": b"%PDF-1.4"}
 DAMAGE = {
@@ -61,14 +61,14 @@ def test_an_edited_table_stays_when_it_no_longer_applies(tmp_path):
 
 def test_an_interrupted_report_disowns_none_of_its_files(tmp_path, monkeypatch):
     replace_files(tmp_path, FILES)
-    write = Path.write_bytes
+    rename = os.rename
 
-    def fails_at_the_figure(path, content):
-        if "gap.pdf" in path.name:
+    def fails_at_the_figure(draft, path):
+        if "gap.pdf" in path:
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(path, content)
+        rename(draft, path)
 
-    monkeypatch.setattr(Path, "write_bytes", fails_at_the_figure)
+    monkeypatch.setattr(os, "rename", fails_at_the_figure)
     with pytest.raises(OSError, match="No space"):
         replace_files(tmp_path, dict.fromkeys(FILES, b"second"))
     monkeypatch.undo()
@@ -78,9 +78,9 @@ def test_an_interrupted_report_disowns_none_of_its_files(tmp_path, monkeypatch):
 
 
 def test_a_full_disk_names_the_file(tmp_path, monkeypatch):
-    def full(path, content):
+    def full(file):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", full)
+    monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match=f"No space left on device: .*{MANIFEST}'"):
         replace_files(tmp_path, FILES)

@@ -5,13 +5,12 @@ from dataclasses import replace
 import pytest
 
 from paper_tables import Table, judge, load_paper
-from paper_tables.report import measured, published
-from paper_tables.report.formats import Best
-from paper_tables.report.latex import latex_table
-from paper_tables.report.methods import methods
-from paper_tables.report.tuning import sweep_table
-from paper_tables.speedup import speedups
-from paper_tables.study import Study
+from paper_tables.judging.comparisons import speedups
+from paper_tables.judging.study import Study
+from paper_tables.report import tables
+from paper_tables.report.formats import Best, latex_table
+from paper_tables.report.page import methods
+from paper_tables.report.tables import sweep_table
 from tests.paper_tables.own_study import own_study
 from tests.paper_tables.synthetic import grid, results, run
 
@@ -21,7 +20,7 @@ def records(table):
 
 
 def paired(found):
-    return measured.paired_table(Study(found).compared[0])
+    return tables.paired_table(Study(found).compared[0])
 
 
 def paragraph(found):
@@ -80,7 +79,7 @@ def test_a_stored_loss_on_a_second_corpus_is_paired_by_seed_and_by_its_tokens():
         for seed in (0, 1)
     ]
     study = Study(results(*rows))
-    (table,) = measured.corpus_tables(study.compared[0], study.scores)
+    table, _ = tables.score_tables(study.compared[0], study.scores)
     assert table.name == "loss-on-news-openwebtext-small"
     assert table.rows == [
         ["GD+Lie-Trotter", "2/2", "4.500", "baseline", ""],
@@ -95,11 +94,11 @@ def test_accuracies_come_with_their_gaps_their_errors_and_their_coverage():
         return run(rule, arc_easy_complete=False, **{f"arc_easy_5shot_{key}": x for key, x in scores.items()})
 
     study = Study(results(scored("gd-lie-trotter", 0.3), scored("mine", 0.32)))
-    baseline, mine = measured.accuracy_table(study.compared[0], study.scores).rows
+    baseline, mine = next(tables.score_tables(study.compared[0], study.scores)).rows
     assert mine == ["ARC-Easy 5-shot", "mine", "25.0", "32.0 ± 2.0", "+2.0", "500", "part of the task"]
     assert [isinstance(row[3], Best) for row in (baseline, mine)] == [False, True]
     study = Study(results(scored("mine", 0.32), run("mine", seed=1)))
-    [mine] = measured.accuracy_table(study.compared[0], study.scores).rows
+    [mine] = next(tables.score_tables(study.compared[0], study.scores)).rows
     assert "scored on 1 of 2 seeds" in mine[-1]
 
 
@@ -107,16 +106,16 @@ def test_a_claims_gap_has_the_sign_of_the_paired_tables():
     found = results(run("gd-lie-trotter", 3.0), run("nesterov-lie-trotter", 2.967))
     gaps = {
         row["Gap (nats)"].split()[0]
-        for table in published.claim_details(judge(found), load_paper())
+        for table in tables.claim_details(judge(found), load_paper())
         for row in records(table)
-        if "gd-lie-trotter" in row["Comparison"]
+        if "GD+Lie-Trotter" in row["Comparison"]
     }
     assert gaps == {records(paired(found))[1]["Gap (nats)"]} == {"−0.0330"}
 
 
 def test_short_runs_show_no_speedup_in_time_and_say_why():
     study = Study(grid(rules=["gd-lie-trotter"], seeds=2, steps=40))
-    table = measured.speedup_table(list(speedups(study)), study)
+    table = tables.speedup_table(list(speedups(study)))
     assert "In steps" in table.header
     assert "In time" not in table.header
     assert "too short to time" in table.caption
@@ -145,7 +144,7 @@ def test_the_methods_paragraph_says_if_a_sweep_did_not_fill_its_grid():
 def test_a_speedup_row_names_its_own_arm_even_if_runs_have_no_ids():
     rows = [run("a"), run("a", None, teleport="on"), run("b")]
     study = Study(results(*(row | {"id": ""} for row in rows)))
-    (row,) = records(measured.speedup_table(list(speedups(study)), study))
+    (row,) = records(tables.speedup_table(list(speedups(study))))
     assert row["Rule"] == "a +teleport"
 
 

@@ -10,9 +10,8 @@ import pytest
 from scipy import stats
 
 from paper_tables import ReportSettings, TableError, UserClaim, exit_code, judge, summary
-from paper_tables.gaps import paired_gaps
-from paper_tables.intervals import estimate, seeds_to_decide
-from paper_tables.study import Study
+from paper_tables.judging.comparisons import Estimate, paired_gaps
+from paper_tables.judging.study import Study
 from tests.paper_tables.synthetic import curve, results, run, select
 from tools import simulation
 
@@ -37,12 +36,16 @@ def sweep(rule, losses):
 def judged(rows, *claims, **options):
     found = results(*rows, claims=claims, **options)
     checks = judge(found)
-    return [check for check in checks if check.name], summary(found, checks), exit_code(checks, found.runs)
+    return (
+        [check for check in checks if "name" in check.as_dict()],
+        summary(found, checks),
+        exit_code(checks, found.runs),
+    )
 
 
 def gaps(found):
     every = (gap for setting in Study(found).compared for gap in paired_gaps(setting))
-    return {(gap.arm.name, gap.baseline.name): round(gap.estimate.mean, 6) for gap in every}
+    return {(gap.arm.name(), gap.baseline.name()): round(gap.estimate.mean, 6) for gap in every}
 
 
 @pytest.mark.parametrize(
@@ -96,9 +99,7 @@ def test_an_unfinished_curve_can_be_drawn_and_changes_no_verdict():
         results(*done, curves=curves)
     )
     study = Study(everything)
-    assert {
-        seed: line.iloc[-1] for seed, line in study.unfinished_curve(study.arms[0], "val_loss").items()
-    } == {1: 1.0}
+    assert [study.unfinished_curves[run.id]["val_loss"].iloc[-1] for run in study.arms[0].unfinished] == [1.0]
 
 
 def test_the_summary_answers_the_users_question_with_one_sign():
@@ -166,7 +167,7 @@ def test_across_an_axis_each_rule_meets_itself_and_other_axes_stay_apart():
                 rule, np.array(CLEAR) - gain, variant=f"{rest}, train.batch_size=16", batch_digest="16"
             )
     found = results(*rows).with_baseline("train.batch_size=8")
-    assert [setting.variant for setting in Study(found).compared] == ["a", "b"]
+    assert [str(setting.key.variant) for setting in Study(found).compared] == ["a", "b"]
     assert sorted(gaps(found).values()) == [-0.23, -0.13]
     checks, _, _ = judged(rows, UserClaim("larger", "train.batch_size=16", "train.batch_size=8"))
     assert [(c.verdict, len(c.parts), c.flags) for c in checks] == [("holds", 2, "other batches")] * 2
@@ -191,7 +192,7 @@ def test_across_an_axis_an_arm_takes_the_names_of_its_rule_and_its_value():
         "optim.name=a", names={"mine": "Ours", "optim.name=b": "B"}, colours={"mine": "red"}
     )
     (setting,) = Study(results(*rows, report=report)).compared
-    assert {arm.name: arm.colour for arm in setting.arms} == {
+    assert {arm.name(): arm.colour for arm in setting.arms} == {
         f"{GD} (optim.name=a)": "",
         f"{GD} (B)": "",
         "Ours (optim.name=a)": "red",
@@ -203,7 +204,7 @@ def test_scores_on_other_tokens_are_not_paired():
     rows = arm(loss_on_wiki=4.0, digest_on_wiki="a") + arm("mine", loss_on_wiki=3.9, digest_on_wiki="a")
     study = Study(results(*rows, *arm("other", loss_on_wiki=1.0, digest_on_wiki="b")))
     ((score,), (setting,)) = study.scores, study.compared
-    assert [(gap.arm.name, gap.text) for gap in paired_gaps(setting, score.column)] == [("mine", "−0.1000")]
+    assert [(gap.arm.name(), gap.text) for gap in paired_gaps(setting, score.column)] == [("mine", "−0.1000")]
 
 
 @pytest.mark.parametrize(
@@ -232,7 +233,7 @@ def test_an_unfair_comparison_is_flagged_wherever_it_is_shown(ours, theirs, swee
     rows = arm(**theirs) + arm("mine", CLEAR, **ours) + sweeps
     (check,), overview, code = judged(rows, MINE_WINS)
     (gap,) = select(judge(results(*rows)), kind="gap")
-    assert (check.flags, gap.flags, code) == (flags, flags, 0)
+    assert (check.as_dict().get("flags"), gap.as_dict().get("flags"), code) == (flags, flags, 0)
     if flags:
         for table in overview.tables:
             cell = table.rows[-1][-1]
@@ -263,7 +264,7 @@ def test_the_advised_seeds_have_the_power_of_an_exact_t_test(effect, comparisons
         critical = stats.t.ppf(1 - 0.025 / comparisons, seeds - 1)
         return stats.nct.sf(critical, seeds - 1, effect * math.sqrt(seeds))
 
-    seeds = seeds_to_decide([effect], noise=1.0, comparisons=comparisons)
+    seeds = Estimate([effect], noise=1.0, comparisons=comparisons).seeds_to_decide()
     assert power(seeds) >= 0.79
     assert power(seeds - 2) < 0.8
 
@@ -339,7 +340,7 @@ def test_on_real_noise_adding_seeds_until_it_holds_seldom_confirms_a_false_claim
     for trial in range(trials):
         ours, theirs = rng.permutation(large[trial % len(large)])[:20].reshape(2, 10)
         looks = (
-            estimate(list(theirs - ours)[:seeds], look=look) for look, seeds in enumerate((3, 5, 7, 10), 1)
+            Estimate(list(theirs - ours)[:seeds], look=look) for look, seeds in enumerate((3, 5, 7, 10), 1)
         )
         held += any(each.excludes_zero and each.mean > 0 for each in looks)
     assert 0.015 < held / trials <= 0.035

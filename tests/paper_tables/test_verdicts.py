@@ -9,8 +9,10 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from paper_tables import Check, Results, TableError, exit_code, judge, load_paper, summary
-from paper_tables.intervals import estimate
+from paper_tables import Results, TableError, exit_code, judge, load_paper, summary
+from paper_tables.arms import NO_LABELS, ArmKey, RunKey
+from paper_tables.judging.checks import RegressionCheck
+from paper_tables.judging.comparisons import Estimate
 from tests.paper_tables.synthetic import (
     checks_of,
     grid,
@@ -130,7 +132,7 @@ def test_two_recipes_are_two_arms_and_each_finds_its_own_baseline():
         for rule, loss in (("gd-lie-trotter", 2.99), (NESTEROV, 2.92))
     ]
     checks = checks_of(*rows)
-    assert [(gap.version, gap.verdict) for gap in select(checks, kind="gap")] == [
+    assert [(gap.arm.version, gap.verdict) for gap in select(checks, kind="gap")] == [
         ("na", "match"),
         ("nb", "match"),
     ]
@@ -192,24 +194,26 @@ def test_everything_published_names_a_known_source():
 def test_intervals_equal_scipys():
     samples = [0.01, 0.013, 0.007, 0.02]
     interval = stats.ttest_1samp(samples, 0).confidence_interval(1 - 0.05 / 3)
-    found = estimate(samples, comparisons=3)
+    found = Estimate(samples, comparisons=3)
     assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(tuple(interval))
-    assert estimate([0.01], noise=1.0).margin == pytest.approx(1.96, abs=1e-3)
-    assert estimate([0.01]).margin is None
+    assert Estimate([0.01], noise=1.0).margin == pytest.approx(1.96, abs=1e-3)
+    assert Estimate([0.01]).margin is None
 
 
 def test_checks_are_strict_json_and_one_line():
-    odd = Check(
-        kind="regression", verdict="mismatch", rule="r", seed=np.int64(0), measured=math.nan, expected=1.5
-    )
+    arm = ArmKey("d", "s", NO_LABELS, "r", "off", NO_LABELS)
+    odd = RegressionCheck(verdict="mismatch", run=RunKey(arm, np.int64(0)), measured=math.nan, expected=1.5)
     assert odd.as_dict() == {
         "kind": "regression",
         "verdict": "mismatch",
+        "dataset": "d",
+        "size": "s",
         "rule": "r",
+        "teleport": "off",
         "seed": 0,
         "expected": 1.5,
     }
-    assert odd.describe() == "regression, r, seed 0: mismatch (measured nan, expected 1.5)"
+    assert odd.describe() == "regression, d s, r, seed 0: mismatch (measured nan, expected 1.5)"
     dicts = [check.as_dict() for check in [odd, *checks_of(*published_rows())]]
     assert json.loads(json.dumps(dicts, allow_nan=False)) == dicts
 
@@ -244,7 +248,7 @@ def test_the_summary_uses_the_claims_and_tolerances_of_the_callers_paper():
 def test_the_summary_does_not_depend_on_the_wording_of_a_checks_note():
     found = results(run(), run(NESTEROV, 2.92))
     checks = judge(found)
-    notes = summary(found, [replace(check, note=None) for check in checks]).notes
+    notes = summary(found, [replace(check, remark="") for check in checks]).notes
     assert notes == summary(found, checks).notes
     assert any("only some of the rules" in note for note in notes)
     assert any("another split" in note for note in notes)

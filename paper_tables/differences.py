@@ -1,9 +1,11 @@
-"""Names what differs between two runs, and so may be why their losses do."""
+"""Says what differs between two runs, or between two attempts at one, and so may be why their losses do."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from paper_tables.results import OWN_SETTINGS, Run, json_cell
+from paper_tables.errors import TableError
+from paper_tables.table import label
 
 Cells = Mapping[str, Any]  # A row of the results table, without its empty cells.
 
@@ -16,17 +18,51 @@ _SETTING_COLUMNS = (
 _DIGESTS = ("batch_digest", "validation_digest")
 
 
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Maps each key whose value has changed to its two values. A value that one side lacks is None."""
+    both = {key: (before.get(key), now.get(key)) for key in (*before, *now)}
+    return {key: (old, new) for key, (old, new) in both.items() if old != new}
+
+
+def in_words(changes: Mapping[str, tuple[Any, Any]]) -> list[str]:
+    """A phrase for each of the `differences`, such as `optim.clip 1.0 → unset`."""
+    return [
+        f"{key} " + " → ".join("unset" if value is None else label(value) for value in values)
+        for key, values in changes.items()
+    ]
+
+
+def record_in(row: Cells, column: str) -> dict[str, Any] | None:
+    """A JSON object that the harness wrote. In a user's own table, a column of that name may hold anything."""
+    return json_cell(row, column) if "recipe" in row else None
+
+
+def json_cell(row: Mapping[str, Any], column: str) -> dict[str, Any] | None:
+    if column not in row:
+        return None
+    try:
+        return dict(json.loads(row[column]))
+    except (ValueError, TypeError):
+        raise TableError(
+            f"The {column} cell of {row.get('id', 'a run')} is not a JSON object. Restore that cell, or empty it."
+        ) from None
+
+
 def causes(before: Cells, now: Cells) -> dict[str, str]:
     """Maps each kind of difference to a phrase. Only what both rows record can differ.
 
     The kinds are settings, train_data, validation_data, plugin, code, hardware and execution.
     """
     settings = _settings(before, now)
+    code = (
+        _listed_change("the harness's code", before, now, "code"),
+        _listed_change("the software versions", before, now, "versions"),
+    )
     found = {
         "settings": settings,
         **_data(before, now, same_settings=not settings),
         "plugin": _plugin(before, now),
-        "code": _code(before, now),
+        "code": ", ".join(filter(None, code)),
         "hardware": _listed_change("the hardware", before, now, "hardware"),
         "execution": _listed_change("the execution options", before, now, "execution"),
     }
@@ -42,53 +78,12 @@ def _differs(before: Cells, now: Cells, column: str) -> bool:
     return column in before and column in now and before[column] != now[column]
 
 
-def recorded_settings(row: Cells) -> dict[str, Any] | None:
-    """All of a run's settings, if the harness wrote them. In a user's own table that column may hold anything."""
-    return json_cell(row, "settings") if "recipe" in row else None
-
-
-def undeclared(run: Run, other: Run) -> list[str]:
-    """The settings in which two runs of different arms differ, although no suite says that they should."""
-    if not (run.settings and other.settings):
-        return []
-    # A table leaves out the newer settings at their defaults, but a rule's own are absent if it has none.
-    keys = [
-        key
-        for key in run.settings | other.settings
-        if run.settings.get(key) != other.settings.get(key)
-        and _has_setting(run, key)
-        and _has_setting(other, key)
-    ]
-    if run.declared is not None and other.declared is not None:
-        ours, theirs = run.settings | run.declared, other.settings | other.declared
-        return [key for key in keys if ours.get(key) != theirs.get(key)]
-    # Without a record of the suite, only the runs' labels can declare a difference.
-    if (run.control, run.variant) != (other.control, other.variant):
-        return []
-    return [key for key in keys if not key.startswith(OWN_SETTINGS) and key not in {*run.tuned, *other.tuned}]
-
-
-def _has_setting(run: Run, key: str) -> bool:
-    if key.startswith("teleportation."):
-        return run.teleport == "on"
-    return key in run.settings or not key.startswith("rule.")
-
-
 def _settings(before: Cells, now: Cells) -> str:
-    old, new = recorded_settings(before), recorded_settings(now)
+    old, new = record_in(before, "settings"), record_in(now, "settings")
     if old is None or new is None:
         shared = [column for column in _SETTING_COLUMNS if column in before and column in now]
         old, new = ({column: row[column] for column in shared} for row in (before, now))
-    return ", ".join(
-        f"{key} {_shown(old, key)} → {_shown(new, key)}" for key in old | new if old.get(key) != new.get(key)
-    )
-
-
-def _shown(settings: Mapping[str, Any], key: str) -> str:
-    value = settings.get(key)
-    if value is None:
-        return "unset"
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return ", ".join(in_words(differences(old, new)))
 
 
 def _data(before: Cells, now: Cells, same_settings: bool) -> dict[str, str]:
@@ -97,7 +92,7 @@ def _data(before: Cells, now: Cells, same_settings: bool) -> dict[str, str]:
         return {split: phrase for split, phrase in phrases.items() if _differs(before, now, split)}
     if not _differs(before, now, "data_digest"):
         return {}
-    # The first release recorded one digest for both splits, so only the batches can tell them apart.
+    # Some tables have one digest for both splits, so only the batches can tell them apart.
     if "batch_digest" in before and before["batch_digest"] == now.get("batch_digest"):
         return {"validation_data": "the validation data, or training data that no batch reached"}
     if same_settings and _differs(before, now, "batch_digest"):
@@ -107,19 +102,13 @@ def _data(before: Cells, now: Cells, same_settings: bool) -> dict[str, str]:
 
 def _plugin(before: Cells, now: Cells) -> str:
     """An empty cell means a built-in rule, but only in a table that records plugins."""
-    if None in map(recorded_settings, (before, now)) or before.get("plugin") == now.get("plugin"):
+    if any(record_in(row, "settings") is None for row in (before, now)) or before.get("plugin") == now.get(
+        "plugin"
+    ):
         return ""
     old, new = (row.get("plugin", "none") for row in (before, now))
     rule = now["rule"] if "plugin" in now else before["rule"]
     return f"the plugin of {rule} ({old} → {new})"
-
-
-def _code(before: Cells, now: Cells) -> str:
-    phrases = (
-        _listed_change("the harness's code", before, now, "code"),
-        _listed_change("the software versions", before, now, "versions"),
-    )
-    return ", ".join(filter(None, phrases))
 
 
 def _listed_change(what: str, before: Cells, now: Cells, column: str) -> str:
@@ -131,8 +120,5 @@ def _listed_change(what: str, before: Cells, now: Cells, column: str) -> str:
     added = ", ".join(item for item in dict.fromkeys(new) if item not in old)
     if not (removed or added):  # The attempts had the same items in another order.
         removed, added = before[column], now[column]
-    return (
-        f"{what} ({removed} → {added})"
-        if removed and added
-        else f"{what} (one run also had {removed or added})"
-    )
+    change = f"{removed} → {added}" if removed and added else f"one run also had {removed or added}"
+    return f"{what} ({change})"

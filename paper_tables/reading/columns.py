@@ -1,23 +1,16 @@
-"""What the columns of a CSV mean: their names, the values of their cells, and the paper's value of each setting."""
+"""What the columns of a CSV mean: the ways in which people spell their names, and the values of their cells."""
 
+import difflib
 import math
 import re
 import shlex
 import unicodedata
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-from paper_tables.names import (
-    BENCHMARKS,
-    LOSSES,
-    SPELLINGS,
-    TASKS,
-    TEMPLATES,
-    likely_typo_of,
-    normalise,
-    spellings,
-)
+from paper_tables.names import BASELINE, BENCHMARKS, DATASETS, LOSSES, RULES, SIZES, TASKS, TEMPLATES
+from paper_tables.paper import is_assumed, protocol
 from paper_tables.results import REQUIRED, STATUSES
 
 NOT_GIVEN = {"", "?", "-", "--", "–", "—", "na", "n/a", "#n/a", "none", "null"}
@@ -41,6 +34,34 @@ YES_OR_NO_COLUMNS = {
     **dict.fromkeys(("crashed", "failed"), (True, "status", "failed")),
     "diverged": (True, "status", "diverged"),
 }
+
+
+def normalise(name: str) -> str:
+    """Drops case and punctuation, so that `Nesterov+Lie–Trotter` equals `nesterov-lie-trotter`."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def spellings(names: Iterable[str], **aliases: str) -> dict[str, str]:
+    """Maps each normalised spelling to the name that it stands for."""
+    return {normalise(name): name for name in names} | aliases
+
+
+SPELLINGS = {
+    "dataset": spellings(DATASETS, owt="openwebtext", ts="tinystories"),
+    "size": spellings(SIZES),
+    "rule": spellings(
+        RULES, nanogpt=BASELINE, **{f"{template}lt": f"{template}-lie-trotter" for template in TEMPLATES}
+    ),
+}
+
+
+def likely_typo_of(name: str, known: dict[str, str], similarity: float) -> str | None:
+    """The known name that `name` seems to misspell. A name with a suffix, like `gd-euler-v2`, is not a typo."""
+    normalised = normalise(name)
+    for spelling in difflib.get_close_matches(normalised, known, n=1, cutoff=similarity):
+        if not normalised.startswith(spelling) or len(normalised) == len(spelling) + 1:
+            return known[spelling]
+    return None
 
 
 @cache
@@ -109,10 +130,6 @@ def _one_of(choices: Collection[str], cell: str) -> str:
     return cell.casefold()
 
 
-def _status(cell: str) -> str:
-    return STATES[_one_of(STATES, cell)]
-
-
 def setting_value(cell: str) -> float | str:
     """A setting under another program's name, which may be a number or a word."""
     try:
@@ -136,18 +153,16 @@ COUNTS = (
     *(
         "seed",
         "look",
-        "validation_tokens",
+        "attempts",
         "steps",
         "step",
         "best_step",
         "warmup_steps",
-        "attempts",
-        "layers",
-        "heads",
-        "width",
-        "context",
+        "tokens",
+        "validation_tokens",
     ),
-    *("batch_size", "parameters", "tokens", *(benchmark.column("items") for benchmark in BENCHMARKS)),
+    *("layers", "heads", "width", "context", "batch_size", "parameters"),
+    *(benchmark.column("items") for benchmark in BENCHMARKS),
 )
 # The losses at one step, which do not say whether they are a run's best or its last.
 LOGGED = ("val_loss", "train_loss")
@@ -160,8 +175,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("tuning", *(f"{task}_complete" for task in TASKS)), _flag),
     **{benchmark.column(score): _accuracy for benchmark in BENCHMARKS for score in SCORES},
     "teleport": lambda cell: "on" if _flag(cell) else "off",
-    "status": _status,
-    "state": _status,
+    **dict.fromkeys(("status", "state"), lambda cell: STATES[_one_of(STATES, cell)]),
     "protocol": partial(_one_of, ("paper", "modified")),
 }
 COLUMNS = spellings(
@@ -198,43 +212,39 @@ def column_name(title: str) -> str:
     return COLUMNS.get(spelling) or COLUMNS.get(normalise(title), title)
 
 
-# Each setting with the names that other training code has for it. The harness logs those with a dot to W&B.
+# Each setting, under the harness's key if it has one, with the names that other training code has for it.
 OTHER_NAMES = {
-    "steps": "train.steps max_iters max_steps num_steps n_steps total_steps train_steps num_iterations n_iters",
+    "train.steps": "steps max_iters max_steps num_steps n_steps total_steps train_steps num_iterations n_iters",
     "step": "iter iters iter_num iteration iterations global_step trainer/global_step last_step",
     "warmup_steps": "warmup_iters",
     "tokens": "train_tokens total_tokens tokens_seen",
-    "layers": "model.layers n_layer n_layers num_layers num_hidden_layers depth",
-    "heads": "model.heads n_head n_heads num_heads",
-    "width": "model.width n_embd d_model hidden_size",
-    "context": "model.context block_size seq_len sequence_length max_seq_len context_length",
-    "batch_size": "train.batch_size global_batch_size total_batch_size",
+    "model.layers": "layers n_layer n_layers num_layers num_hidden_layers depth",
+    "model.heads": "heads n_head n_heads num_heads",
+    "model.width": "width n_embd d_model hidden_size",
+    "model.context": "context block_size seq_len sequence_length max_seq_len context_length",
+    "train.batch_size": "batch_size global_batch_size total_batch_size",
     "accumulation": "gradient_accumulation_steps grad_accum_steps grad_accum",
-    "muon_lr": "optim.muon_lr",
-    "adamw_lr": "optim.adamw_lr",
+    "optim.muon_lr": "muon_lr",
+    "optim.adamw_lr": "adamw_lr",
     "lr": "learning_rate max_lr peak_lr base_lr",
-    "clip": "optim.clip grad_clip",
-    "dropout": "model.dropout",
-    "documents": "data.documents",
-    "optimiser": "optim.name optimizer",
-    "tokenizer": "data.tokenizer tokeniser",
-    "positions": "model.positions positional_encoding",
+    "optim.clip": "clip grad_clip",
+    "model.dropout": "dropout",
+    "data.documents": "documents",
+    "optim.name": "optimiser optimizer",
+    "data.tokenizer": "tokenizer tokeniser",
+    "model.positions": "positions positional_encoding",
 }
 _SETTING_OF = {
     normalise(name): setting for setting, names in OTHER_NAMES.items() for name in (setting, *names.split())
 }
 # The paper's choice, in the ways that people spell it.
 CHOICES = {
-    "optimiser": ("muon", "muonadamw", "adamwmuon", "muonadam"),
-    "tokenizer": ("gpt2", "gpt2bpe", "r50kbase"),
-    "positions": ("learned", "learnt", "absolute"),
+    "optim.name": ("muon", "muonadamw", "adamwmuon", "muonadam"),
+    "data.tokenizer": ("gpt2", "gpt2bpe", "r50kbase"),
+    "model.positions": ("learned", "learnt", "absolute"),
 }
-SEQUENCES, CONTEXT = 480, 1024
-STEPS = {"tinystories": 10_000, "openwebtext": 30_000}
-SHAPES = {"small": (12, 12, 768), "medium": (24, 16, 1024)}
-MUON_LR = {("tinystories", "small"): 0.02, ("openwebtext", "small"): 0.004, ("openwebtext", "medium"): 0.006}
 # A count of steps may start at zero, and a count of tokens is usually rounded.
-SLACK = {"steps": 0.001, "step": 0.001, "tokens": 0.025}
+SLACK = {"train.steps": 0.001, "step": 0.001, "tokens": 0.025}
 PROGRESS = ("step", "tokens")  # These say how far a run has come.
 
 
@@ -244,33 +254,13 @@ def setting_in(column: str) -> str | None:
     return None if column == "_step" else _SETTING_OF.get(normalise(column))
 
 
-def paper_settings(dataset: str, size: str) -> dict[str, float]:
-    """The numbers of the paper's protocol. The ones that we had to assume are left out, as a run may change them."""
-    steps = STEPS[dataset]
-    settings: dict[str, float] = {
-        "steps": steps,
-        "step": steps,
-        "warmup_steps": steps // 10,
-        "tokens": steps * SEQUENCES * CONTEXT,
-        **dict(zip(("layers", "heads", "width"), SHAPES[size], strict=True)),
-        "context": CONTEXT,
-        "batch_size": SEQUENCES,
-        "clip": 1.0,
-        "dropout": 0.0,
-        "documents": math.inf,
-    }
-    if (dataset, size) in MUON_LR:
-        settings["muon_lr"] = MUON_LR[dataset, size]
-    if (dataset, size) != ("openwebtext", "small"):
-        settings["adamw_lr"] = 6e-4
-    return settings
-
-
 def departures(dataset: str, size: str, given: Mapping[str, Sequence[Any]], finished: bool) -> list[str]:
     """The cells that contradict the paper's protocol, as `column=value`. `given` has each column's values in a run."""
-    if dataset not in STEPS or size not in SHAPES:
+    if not (stated := protocol(dataset, size)):
         return []
-    paper = paper_settings(dataset, size)
+    paper = {key: value for key, value in stated.items() if not is_assumed(key, dataset, size)}
+    paper |= {"step": paper["train.steps"], "model.dropout": 0.0, "data.documents": math.inf}
+    sequences, context = paper["train.batch_size"], paper["model.context"]
     counts = {value for column in given if setting_in(column) == "accumulation" for value in given[column]}
 
     def agrees(setting: str, value: Any, changes: bool) -> bool:
@@ -278,14 +268,14 @@ def departures(dataset: str, size: str, given: Mapping[str, Sequence[Any]], fini
             return normalise(str(value)) in CHOICES[setting]
         if setting == "lr":
             # It may be either optimiser's, and a tracker holds its last, decayed value. Muon's peak bounds them all.
-            return isinstance(value, str) or bool(value <= paper.get("muon_lr", math.inf))
+            return isinstance(value, str) or bool(value <= paper["optim.muon_lr"])
         if setting not in paper:
             return True
         if isinstance(value, str):
             return False
-        if setting == "batch_size":
+        if setting == "train.batch_size":
             # It may count sequences or tokens, and in nanoGPT it is the size of a micro-batch.
-            return value in (SEQUENCES, SEQUENCES * CONTEXT) or any(value * n == SEQUENCES for n in counts)
+            return value in (sequences, sequences * context) or any(value * n == sequences for n in counts)
         # A schedule may be logged on either side of its peak, and an unfinished run has yet to reach its length.
         may_be_lower = (changes and setting.endswith("_lr")) or (setting in PROGRESS and not finished)
         is_close = math.isclose(value, paper[setting], rel_tol=SLACK.get(setting, 1e-6))

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import webencodings
 
-from paper_tables.cells import column_name, parser_of, setting_in
 from paper_tables.errors import TableError
-from paper_tables.names import LOSSES, normalise
+from paper_tables.names import LOSSES
+from paper_tables.reading.columns import column_name, normalise, parser_of, setting_in
 from paper_tables.results import REQUIRED
 from paper_tables.table import join_distinct
 

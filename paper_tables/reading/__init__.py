@@ -14,15 +14,29 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from paper_tables import cells
-from paper_tables.cells import COUNTS, LOGGED, NOT_GIVEN, YES_OR_NO, YES_OR_NO_COLUMNS, parser_of, setting_in
-from paper_tables.csv_file import UNDECODED, Cells, CsvFile
 from paper_tables.errors import TableError
-from paper_tables.names import BEST, FINAL, LOSSES, likely_typo_of, normalise, spellings
-from paper_tables.results import DEFAULTS, REQUIRED, UNFINISHED, Results, Run
+from paper_tables.names import ACCURACIES, BEST, FINAL, LOSSES, RULES, SIZES
+from paper_tables.paper import Number, NumberKey, Paper, protocol, published
+from paper_tables.reading.columns import (
+    COUNTS,
+    LOGGED,
+    NOT_GIVEN,
+    YES_OR_NO,
+    YES_OR_NO_COLUMNS,
+    departures,
+    likely_typo_of,
+    name_in,
+    normalise,
+    parser_of,
+    setting_in,
+    setting_value,
+    spellings,
+)
+from paper_tables.reading.csv_file import UNDECODED, Cells, CsvFile
+from paper_tables.results import DEFAULTS, REQUIRED, UNFINISHED, Results, Run, parse_runs
 from paper_tables.table import join_distinct
 
-Record = dict[str, Any]  # The values of a row or a run, without the empty ones.
+Values = dict[str, Any]  # The values of a row or a run, without the empty ones.
 # A curve is whole within this share of its length, because many loops stop one interval before the last validation.
 END = 0.01
 # Its lowest loss is the run's best only if no two validations are further apart than this share.
@@ -34,7 +48,7 @@ TELL_APART = "Remove one, or tell the runs apart with --column seed=THEIRS or --
 
 class Row(NamedTuple):
     line: int
-    values: Record
+    values: Values
 
 
 def read_results(path: Path, own_names: Collection[str] = ()) -> pd.DataFrame:
@@ -72,7 +86,7 @@ def read_table(
             record["id"] = (_is_our_curves(file) and record.get("id")) or f"row {line}"
             curve = _curve(file, of_run)
             points += [{"id": record["id"], "step": step, **losses} for step, losses in curve.items()]
-            record |= _outcome(of_run[-1].values, curve, _last_number(given, "steps"))
+            record |= _outcome(of_run[-1].values, curve, _last_number(given, "train.steps"))
             given |= {column: [record["step"]] for column in given if setting_in(column) == "step"}
         record["status"] = _status(of_run, record, given)
         if record["status"] != "diverged":
@@ -84,6 +98,32 @@ def read_table(
     superseded = [] if of_curves else list(_drop_superseded(file, records))
     warnings = (*file.warnings(), *superseded, *_warnings(file, rows, modified, len(modified) < len(records)))
     return Results(_runs_table(file, records), curves=pd.DataFrame(points), warnings=warnings)
+
+
+def load_paper(corrections: Path | None = None) -> Paper:
+    """The paper's numbers and claims. Numbers in `corrections`, a CSV of results, replace or add to them."""
+    if corrections is None:
+        return published()
+    table, numbers = read_table(corrections), {}
+    for run in parse_runs(table.runs):
+        arm, where = run.arm, f"{corrections}: {run.arm.group().label}, {run.arm.rule}"
+        if not (protocol(arm.dataset, arm.size) and arm.rule in RULES and arm.teleport == "off"):
+            raise TableError(f"{where} is not a cell of the paper's tables. Remove the row.")
+        if run.status == "diverged":
+            raise TableError(f"{where} has a loss that is not finite. Leave unknown cells empty.")
+        if run.status in UNFINISHED or run.text("protocol") != "paper":
+            raise TableError(f"{where} is not a finished run of the paper's protocol. Remove the row.")
+        for metric in (*LOSSES, *ACCURACIES):
+            if (value := run.number(metric)) is not None:
+                if (key := NumberKey(arm.dataset, arm.size, arm.rule, metric)) in numbers:
+                    raise TableError(f"{where} is corrected twice. Keep one row for it.")
+                numbers[key] = Number(value=value, mark="corrected", source=corrections.name)
+    changes = {
+        "numbers": published().numbers | numbers,
+        "corrections": corrections.name,
+        "warnings": table.warnings,
+    }
+    return published().model_copy(update=changes)
 
 
 def _is_our_results(file: CsvFile) -> bool:
@@ -184,7 +224,7 @@ def _check_last_row(file: CsvFile, rows: Mapping[int, Cells], is_baseline: bool,
 
 
 def _parsed(file: CsvFile, line: int, row: Cells, own_names: tuple[str, ...]) -> Row:
-    values: Record = {}
+    values: Values = {}
     implied = {}
     for column in file.columns:
         cell, parser = row.get(column, ""), parser_of(column)
@@ -194,7 +234,7 @@ def _parsed(file: CsvFile, line: int, row: Cells, own_names: tuple[str, ...]) ->
             if column in REQUIRED:
                 # A row with a recipe comes from the harness, which has checked its names. In such a row,
                 # `owt` is a user's own data set and not an abbreviation.
-                values[column] = cells.name_in(column, cell, (cell,) if row.get("recipe") else own_names)
+                values[column] = name_in(column, cell, (cell,) if row.get("recipe") else own_names)
             elif cell and (parser in (None, str) or cell.casefold() not in NOT_GIVEN):
                 values[column] = (parser or str)(cell)
         except ValueError as error:
@@ -216,7 +256,7 @@ def _by_run(file: CsvFile, rows: Sequence[Row]) -> Iterator[list[Row]]:
     counters = [column for column in file.columns if setting_in(column) == "step"]
     runs: dict[tuple[object, ...], list[Row]] = {}
     for line, values in rows:
-        steps = {cells.setting_value(str(values[column])) for column in counters if column in values}
+        steps = {setting_value(str(values[column])) for column in counters if column in values}
         if len(steps) == 1 and isinstance(step := steps.pop(), int):
             key = tuple(values.get(column, DEFAULTS.get(column)) for column in naming)
             runs.setdefault(key, []).append(Row(line, values | {"step": step}))
@@ -237,7 +277,7 @@ def _stated_settings(file: CsvFile, rows: Sequence[Row]) -> dict[str, list[Any]]
     for column in file.columns:
         if setting_in(column) and (parser_of(column) or not _is_our_results(file)):
             texts = (str(row.values.get(column, "")) for row in rows)
-            given[column] = [cells.setting_value(text) for text in texts if text.casefold() not in NOT_GIVEN]
+            given[column] = [setting_value(text) for text in texts if text.casefold() not in NOT_GIVEN]
     return {column: values for column, values in given.items() if values}
 
 
@@ -267,14 +307,14 @@ def _curve(file: CsvFile, rows: Sequence[Row]) -> dict[int, dict[str, float]]:
     return curve
 
 
-def _outcome(last_row: Record, curve: Mapping[int, Mapping[str, float]], steps: float | None) -> Record:
+def _outcome(last_row: Values, curve: Mapping[int, Mapping[str, float]], steps: float | None) -> Values:
     """How far a curve's run has come and, if it is whole, its best and final losses."""
     last, status = max(curve, default=0), last_row.get("status", last_row.get("state"))
     if not steps:
-        steps = cells.STEPS.get(last_row["dataset"], math.inf)
+        steps = protocol(last_row["dataset"], SIZES[0]).get("train.steps", math.inf)
         if status == "done" and last < (1 - END) * steps:
             steps = last
-    found: Record = dict.fromkeys((*LOSSES, "best_step")) | {"status": status or "done", "step": last}
+    found: Values = dict.fromkeys((*LOSSES, "best_step")) | {"status": status or "done", "step": last}
     validations = {step: losses["val_loss"] for step, losses in curve.items() if "val_loss" in losses}
     if last < (1 - END) * steps or not validations:
         return found | {"status": "running" if found["status"] == "done" else status}
@@ -285,14 +325,14 @@ def _outcome(last_row: Record, curve: Mapping[int, Mapping[str, float]], steps: 
     return found | {"step": max(last, steps)}
 
 
-def _status(rows: Sequence[Row], record: Record, given: Mapping[str, list[Any]]) -> str:
+def _status(rows: Sequence[Row], record: Values, given: Mapping[str, list[Any]]) -> str:
     # A typed `nan` means a diverged run and an empty cell means no result. Later both are NaN.
     losses = [record[loss] for loss in LOSSES if record.get(loss) is not None]
     if not all(map(math.isfinite, [*losses, *(row.values.get(loss, 0) for row in rows for loss in LOGGED)])):
         return "diverged"
     if record["status"] != "done":
         return str(record["status"])
-    step, steps = _last_number(given, "step"), _last_number(given, "steps")
+    step, steps = _last_number(given, "step"), _last_number(given, "train.steps")
     if step is not None and steps is not None and step < steps - 1:
         return "interrupted"
     if losses:
@@ -314,22 +354,22 @@ def _check_unread_losses(file: CsvFile, rows: Sequence[Row]) -> None:
             raise file.error(line, f"{column} is not finite. {remedy}")
 
 
-def _departures(record: Record, given: Mapping[str, list[Any]]) -> str:
+def _departures(record: Values, given: Mapping[str, list[Any]]) -> str:
     """Why the run's own columns contradict the paper's protocol. It is empty if they do not."""
     finished = record["status"] not in (*UNFINISHED, "diverged")
-    found = cells.departures(record["dataset"], record["size"], given, finished)
+    found = departures(record["dataset"], record["size"], given, finished)
     stated = record.get("deviations", "")
     return ", ".join(found if stated.casefold() in NOT_GIVEN else [*found, stated])
 
 
-def _drop_superseded(file: CsvFile, records: dict[int, Record]) -> Iterator[str]:
+def _drop_superseded(file: CsvFile, records: dict[int, Values]) -> Iterator[str]:
     """A tracker lists every attempt at a run, so an unfinished row gives way to another row of the same run."""
     kept: dict[Sequence[object], int] = {}
     # The rows of a log differ in their step, which must not make them versions of one rule.
     may_be_a_log = "val_loss" in file.columns and "state" not in file.columns
     for line in sorted(records, key=lambda line: records[line]["status"] in UNFINISHED):
         run = Run.from_row(records[line])
-        earlier = kept.setdefault((run.key, *(() if may_be_a_log else run.recipe)), line)
+        earlier = kept.setdefault((run.key, *(() if may_be_a_log else run.arm_digest)), line)
         if earlier == line:
             continue
         if run.status not in UNFINISHED:
@@ -338,7 +378,7 @@ def _drop_superseded(file: CsvFile, records: dict[int, Record]) -> Iterator[str]
         yield f"{file.path}, row {line}: left out, as it did not finish and row {earlier} is the same run."
 
 
-def _runs_table(file: CsvFile, records: Mapping[int, Record]) -> pd.DataFrame:
+def _runs_table(file: CsvFile, records: Mapping[int, Values]) -> pd.DataFrame:
     """A column that we have no parser for keeps its text."""
     runs = pd.DataFrame(list(records.values()))
     runs = runs.reindex(columns=[name for name in dict.fromkeys([*file.columns, *runs]) if name != "state"])

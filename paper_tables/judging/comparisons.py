@@ -1,0 +1,288 @@
+"""Compares two arms on the same seeds: their gap with its interval, what may make it unfair, and the speed-up."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist, fmean
+
+import numpy as np
+import pandas as pd
+
+from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study, shared_steps, validate_alike
+from paper_tables.table import format_number, grouped
+
+CONFIDENCE = 0.95
+POWER = 0.8  # How likely the number of seeds that we advise is to decide a comparison.
+MOST_SEEDS = 1000
+# The chance that a false claim holds at any look after the first. The first has 2.5%, so all together have 3.5%.
+LATER_LOOKS = 0.01
+# In floating point, 1.116 − 1.106 is slightly above 0.01. This slack keeps it within a tolerance of 0.01.
+ROUNDING = 1e-12
+
+# A difference in these can change a loss slightly and a timing a lot. It is flagged, but fails no check.
+CONFOUNDERS = ("code", "hardware")
+SIZE_COLUMNS = {"parameters": "parameters", "flops_per_step": "FLOPs"}
+SIZE_TOLERANCE = 0.05
+
+CLOCKS = ("step", "seconds")
+# Two short runs of the same work can differ in time by tens of percent, because of whatever else the machine does.
+MIN_TIMED_SECONDS = 60
+
+Pair = tuple[Arm, Arm]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over seeds, with a two-sided interval.
+
+    Several seeds give a t interval. A single seed has no spread, and neither do seeds that tie in a rounded
+    table, so these use `noise`.
+    """
+
+    samples: Collection[float]
+    noise: float | None = None  # The standard deviation of one sample, if it is known.
+    sampling: float = 0.0  # A standard error that all seeds share, such as that of a finite test set.
+    comparisons: int = 1  # The interval has a Bonferroni correction for this many.
+    look: int = 1  # How many times the comparison has been judged, each time with more seeds.
+
+    @cached_property
+    def mean(self) -> float:
+        return fmean(self.samples)
+
+    @property
+    def seeds(self) -> int:
+        return len(self.samples)
+
+    @cached_property
+    def margin(self) -> float | None:
+        """Half the interval's width, or None if the noise is unknown."""
+        if self._variance:
+            return self._with_sampling(
+                _t(self.seeds, self._quantile) * math.sqrt(self._variance / self.seeds)
+            )
+        if self.noise is None:
+            return None
+        return self._with_sampling(NormalDist().inv_cdf(self._quantile) * self.noise / math.sqrt(self.seeds))
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return None if self.margin is None else (self.mean - self.margin, self.mean + self.margin)
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.margin is not None and abs(self.mean) > self.margin + ROUNDING
+
+    def seeds_to_decide(self) -> int | None:
+        """With how many seeds in all the interval would probably exclude zero.
+
+        This takes the measured mean and spread for the true ones. It is None if the spread is unknown, or if
+        `MOST_SEEDS` would not be enough.
+        """
+        if (spread := math.sqrt(self._variance) or self.noise) is None:
+            return None
+
+        def is_enough(seeds: int) -> bool:
+            error = spread / math.sqrt(seeds)
+            margin = self._with_sampling(_t(seeds, self._quantile) * error)
+            return abs(self.mean) > margin + _t(seeds, POWER) * error + ROUNDING
+
+        candidates = range(self.seeds + 1, MOST_SEEDS + 1)
+        index = bisect_left(candidates, True, key=is_enough)
+        return candidates[index] if index < len(candidates) else None
+
+    @property
+    def _variance(self) -> float:
+        if max(self.samples) - min(self.samples) <= ROUNDING:
+            return 0.0
+        return sum((sample - self.mean) ** 2 for sample in self.samples) / (self.seeds - 1)
+
+    @property
+    def _quantile(self) -> float:
+        # The shares 1/2, 1/6, 1/12 and so on add up to 1, however often the user looks.
+        tail = (1 - CONFIDENCE) / 2 if self.look <= 1 else LATER_LOOKS / (self.look * (self.look - 1))
+        return 1 - tail / self.comparisons
+
+    def _with_sampling(self, margin: float) -> float:
+        return math.hypot(margin, NormalDist().inv_cdf(self._quantile) * self.sampling)
+
+
+def _t(seeds: int, quantile: float) -> float:
+    from scipy.special import stdtrit  # It is slow to import, and a single seed does not need it.
+
+    return float(stdtrit(seeds - 1, quantile))
+
+
+def binomial_error(accuracy: float, items: float) -> float:
+    return math.sqrt(accuracy * (1 - accuracy) / items)
+
+
+@dataclass(frozen=True, eq=False)
+class Gap:
+    arm: Arm
+    baseline: Arm
+    metric: str
+    estimate: Estimate  # Of the arm's number minus the baseline's, over the seeds that both finished.
+
+    @property
+    def text(self) -> str:
+        return format_number(self.estimate.mean, self.metric, self.estimate.margin, signed=True)
+
+
+def gap_between(arm: Arm, baseline: Arm | None, metric: str) -> Gap | None:
+    """There is no gap between runs that are not paired."""
+    if baseline is None or baseline is arm or not arm.pairs_with(baseline, metric):
+        return None
+    by_seed = arm.minus(baseline, metric)
+    return Gap(arm, baseline, metric, Estimate(by_seed.values())) if by_seed else None
+
+
+def paired_gaps(group: ComparisonGroup, column: str | None = None) -> list[Gap]:
+    """The gaps in the group's loss, or in another column such as a score on a second corpus."""
+    gaps = (gap_between(arm, group.baseline_of(arm), column or group.loss) for arm in group.finished)
+    return [gap for gap in gaps if gap]
+
+
+def why_undeclared(pairs: Iterable[Pair]) -> str:
+    """Why these pairs of arms get no verdict. It is empty if they differ only as the suite declares."""
+    keys = ", ".join(dict.fromkeys(key for arm, other in pairs for key in arm.undeclared(other)))
+    return keys and f"the arms differ in {keys}, which the suite does not declare"
+
+
+def flags(arm: Arm, other: Arm | None, titled: bool = False) -> str:
+    """The reasons to be careful with a comparison of two arms, for a table's Flags column."""
+    return ", ".join(flags_by_kind(arm, other, titled).values())
+
+
+def flags_by_kind(arm: Arm, other: Arm | None, titled: bool = False) -> dict[str, str]:
+    """Maps a general phrase for each flag, which can stand for many comparisons, to the flag itself."""
+    found, arms = {}, {"": arm}  # A flag about the other arm starts with its name.
+    if other is not None and other is not arm and arm.done and other.done:
+        found = _differences(arm, other)
+        arms[f"{other.name(titled)}: "] = other
+    if diverged := [f"{whose}{each.diverged} diverged" for whose, each in arms.items() if each.diverged]:
+        found = {"some seeds diverged": ", ".join(diverged)} | found
+    if at_edge := [whose for whose, each in arms.items() if each.at_edge]:
+        one, both = f"{at_edge[0]}best at the edge of its sweep", "both best at the edge of their sweeps"
+        found["best at the edge of a sweep"] = one if len(at_edge) == 1 else both
+    return found
+
+
+def _differences(arm: Arm, other: Arm) -> dict[str, str]:
+    """The ways in which `arm` differs from `other` that could explain a gap between them."""
+    names = PAIRED | {what: what for what in CONFOUNDERS} | {"steps": "number of steps"}
+    plain = [f"other {name}" for column, name in names.items() if arm.differs(other, column)]
+    plain += [f"undeclared {key}" for key in arm.undeclared(other)]
+    if not all(validate_alike(*pair) for pair in arm.paired_runs(other)):
+        plain.append("other validation steps")
+    if not arm.paired_runs(other):
+        plain.append("no seed in common")
+    found = {flag: flag for flag in plain}
+    for column, what in SIZE_COLUMNS.items():
+        ours, theirs = arm.mean(column), other.mean(column)
+        # The larger is measured against the smaller, so that the order of the two arms does not matter.
+        if ours and theirs and max(ours, theirs) / min(ours, theirs) - 1 > SIZE_TOLERANCE + ROUNDING:
+            found[f"unequal {what}"] = f"{what} {ours / theirs - 1:+.1%}".replace("-", "−")
+    trials = _trials(arm), _trials(other)
+    if None not in trials and trials[0] != trials[1]:
+        found["unequal tuning"] = f"unequal tuning ({trials[0]} against {trials[1]} runs)"
+    elif bool(arm.first.swept_values) != bool(other.first.swept_values):
+        found["unequal tuning"] = "unequal tuning (only one was tuned)"
+    return found
+
+
+def _trials(arm: Arm) -> int | None:
+    """How many runs its tuning took. That is unknown if the arm was tuned and its sweep is not among the results."""
+    if arm.sweep:
+        return len(arm.sweep.runs)
+    return None if arm.first.swept_values else 0
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """How much sooner an arm with teleportation reaches the final loss of the same arm without it."""
+
+    on: Arm
+    off: Arm
+    seeds: int
+    reached: int | None  # On how many seeds `on` reached the final loss of `off`, if they may be compared.
+    logs: dict[str, Estimate]  # Of the speed-up's log, by clock. One is absent if some seed cannot be timed.
+    untimed: str = ""  # Why there is no speed-up in seconds, although there is one in steps.
+
+    def ratio(self, clock: str) -> tuple[float, tuple[float, float] | None]:
+        """The geometric mean over seeds, with its interval. Above 1, teleportation is faster."""
+        log = self.logs[clock]
+        return math.exp(log.mean), log.interval and (math.exp(log.interval[0]), math.exp(log.interval[1]))
+
+
+def speedups(study: Study) -> Iterator[Speedup]:
+    for group in study.groups:
+        teleported = grouped((key for key in group.versions if key.teleport == "on"), lambda key: key.rule)
+        for on in group.arms:
+            # A control that never teleports shows how much of a speed-up can be had without teleporting.
+            is_timed = on.key.teleport == "on" or on.key._replace(teleport="on") not in group.versions
+            off = is_timed and on.key.rule in teleported and group.without_teleport(on, lambda arm: arm.done)
+            if off and (found := _speedup(study, on, off)).seeds:
+                yield found
+
+
+def _speedup(study: Study, on: Arm, off: Arm) -> Speedup:
+    curves = ([study.curves.get(run.id) for run in pair] for pair in on.paired_runs(off))
+    pairs = [pair for ours, theirs in curves if (pair := _on_shared_steps(ours, theirs))]
+    if on.undeclared(off):
+        return Speedup(on, off, len(pairs), None, {})
+    by_clock = {clock: [_log_ratio(*pair, clock) for pair in pairs] for clock in CLOCKS}
+    # A diverged seed cannot be timed, and leaving it out would bias the mean.
+    is_fair = pairs and not (on.diverged or off.diverged)
+    logs = {
+        clock: Estimate(each) for clock, each in by_clock.items() if is_fair and all(map(math.isfinite, each))
+    }
+    if untimed := _why_untimed(on, off, pairs) if "seconds" in logs else "":
+        del logs["seconds"]
+    return Speedup(on, off, len(pairs) + on.diverged, sum(_reaches(*pair) for pair in pairs), logs, untimed)
+
+
+def _on_shared_steps(
+    on: pd.DataFrame | None, off: pd.DataFrame | None
+) -> tuple[pd.DataFrame, pd.DataFrame] | None:
+    if on is None or off is None:
+        return None
+    ours, theirs = (list(curve["val_loss"].dropna().index) for curve in (on, off))
+    if not (ours and theirs):
+        return None
+    return on.loc[shared_steps(ours, theirs)], off.loc[shared_steps(theirs, ours)]
+
+
+def _why_untimed(on: Arm, off: Arm, pairs: list[tuple[pd.DataFrame, pd.DataFrame]]) -> str:
+    if min(curve["seconds"].max() for pair in pairs for curve in pair) < MIN_TIMED_SECONDS:
+        return f"runs of under {MIN_TIMED_SECONDS} seconds are too short to time"
+    if on.differs(off, "hardware"):
+        return "the runs used different hardware"
+    # Without an interval, a change in the machine's speed cannot be told from a speed-up.
+    return "one seed cannot tell a speed-up from timing noise" if len(pairs) == 1 else ""
+
+
+def _reaches(on: pd.DataFrame, off: pd.DataFrame) -> bool:
+    return bool(on["val_loss"].min() <= off["val_loss"].iloc[-1])
+
+
+def _log_ratio(on: pd.DataFrame, off: pd.DataFrame, clock: str) -> float:
+    """The log of the speed-up on one seed. The target is the final loss of the run without teleportation.
+
+    Both runs are timed to when they first reach the target, so that late overfitting is not taken for a gain.
+    If the teleported run never reaches it, its own final loss is the target: dropping the seed would keep only wins.
+    """
+    target = float((off if _reaches(on, off) else on)["val_loss"].iloc[-1])
+    on_time, off_time = _time_to(on, target, clock), _time_to(off, target, clock)
+    return math.log(off_time / on_time) if on_time > 0 and off_time > 0 else math.nan
+
+
+def _time_to(curve: pd.DataFrame, target: float, clock: str) -> float:
+    """When the loss first reaches the target, interpolated between two validations."""
+    losses, times = curve["val_loss"].to_numpy(), np.asarray(curve.index if clock == "step" else curve[clock])
+    after = int(np.argmax(losses <= target))
+    if after == 0:
+        return float(times[0])
+    share = (losses[after - 1] - target) / (losses[after - 1] - losses[after])
+    return float(times[after - 1] + share * (times[after] - times[after - 1]))
