@@ -94,7 +94,7 @@ class ArmKey(NamedTuple):
         """The words by which --only can choose the arm, for each axis. The first is the one that fits best."""
         words = {axis: [str(value)] if value else [] for axis, value in self._asdict().items()}
         words["variant"] += map(str, self.variant)
-        words["control"] += [*map(str, self.control), *([] if "" in self.control.axes else ["none"])]
+        words["control"] += map(str, self.control or ["none"])
         return words
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+import paper_tables
 from harness import storage
 from harness.reporting.results import FoundRun, collect, more_seeds_command, runs_in
 from harness.runs.folder import RunFolder
@@ -24,7 +25,7 @@ from harness.training.same_code import require_one_code
 from paper_tables.judging import compare, judge
 from paper_tables.judging.checks import Check, ClaimCheck, RegressionCheck, of_type
 from paper_tables.paper import Paper
-from paper_tables.report import PAGE, damaged_files, write_report
+from paper_tables.report import PAGE, damaged_files
 from paper_tables.results import Results, Run, parse_runs
 from slurm.executor import TaskKey
 from slurm.locks import locked
@@ -151,7 +152,9 @@ def write_report_of(
             os.environ.setdefault("MPLCONFIGDIR", str(fonts))
     # A report gets passed on and its folder moved, so it does not name the folder's path.
     results = replace(results, command=more_seeds_command(found, Path("OUT")))
-    write_report(results, checks, folder, progress=partial(progress, what="drawing the figures"), **options)
+    paper_tables.write_report(
+        results, checks, folder, progress=partial(progress, what="drawing the figures"), **options
+    )
 
 
 def _digest(results: Results, checks: Sequence[Check]) -> str:

@@ -134,7 +134,7 @@ def chosen(runs: Sequence[Choices], only: Only) -> list[bool]:
     )
     found = [matches(run, only) for run in runs]
     if only and not any(found):
-        raise InputError("no run has all the values of --only: loosen --only")
+        raise InputError("no run has all the values of --only")
     return found
 
 

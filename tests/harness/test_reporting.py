@@ -17,13 +17,9 @@ from tests.harness.watched import command, listed, log
 from tests.tiny import interrupted, tiny_run
 
 
-@pytest.mark.parametrize(
-    ("destination", "lock"),
-    [(None, "out/report.lock"), ("out/report", "out/report.lock"), ("paper", "paper/.lock")],
-)
-def test_report_holds_the_lock_of_the_folder_that_it_writes(
-    destination, lock, trained, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize("destination", [None, "out/report"])
+def test_report_holds_the_lock_of_the_folders_own_report(destination, trained, tmp_path, monkeypatch):
+    lock = "out/report.lock"
     trained(tmp_path / "out")
     held = []
     monkeypatch.setattr(
@@ -123,3 +119,23 @@ def test_a_baseline_that_is_cut_off_never_passes_in_silence(out, tmp_path):
         assert "losses.csv" in command(*words, code=2).err
     (tmp_path / "losses.csv").write_text(header + row)
     assert "2 of 3 runs had no earlier result, and were NOT CHECKED." in command(*words, code=3).out
+
+
+def test_a_refused_report_leaves_nothing_in_the_users_folder(out, tmp_path, monkeypatch):
+    monkeypatch.setattr("paper_tables.report.figures.Figures.of_group", lambda *_: [])
+    (paper := tmp_path / "paper").mkdir()
+    (paper / "methods.tex").write_text("mine")
+    assert "methods.tex" in command("report", out, "--out", paper, code=2).err
+    assert [path.name for path in paper.iterdir()] == ["methods.tex"]
+
+
+@pytest.mark.parametrize("choice", ["model.activation=gelu", "optim.muon_lr=2e-2", "control=none"])
+def test_every_command_chooses_by_the_same_words(reported, choice):
+    """A table leaves out a setting such as the activation at its default."""
+    only, table = ("--only", choice, "--only", "rule=gd-lie-trotter"), reported / "report" / "results.csv"
+    for source in (reported, table):
+        assert "All 3 losses match" in command("check", source, "--against", table, *only).out
+        assert "1 of 2 runs are shown" in command("check", source, *only, code=3).out
+    assert len(command("diff", reported, reported, *only, "--json").json["runs"]) == 1
+    assert len(command("plan", reported, *only, "--json").json["runs"]) == 1
+    assert "Choose from: gelu" in command("check", table, "--only", "model.activation=x", code=2).err

@@ -9,7 +9,7 @@ from harness.cli import status as status_command
 from harness.launch import progress
 from harness.runs.metrics import GrowingLog, LatestLosses
 from harness.runs.output import Output
-from paper_tables.arms import NO_LABELS, ArmKey
+from paper_tables.arms import NO_LABELS, ArmKey, Labels
 from paper_tables.paper import cited_reference
 from slurm.locks import locked
 from slurm.submissions import SubmissionLog
@@ -173,7 +173,7 @@ def test_on_a_terminal_watch_redraws_one_screen_and_passes_on_no_control_charact
 
 def test_watch_waits_for_the_runs_that_follow_a_sweep_and_ends_quietly_at_ctrl_c(tmp_path, monkeypatch):
     output = Output(tmp_path)
-    sweep = replace(tiny_run(), tuning=True, tuned="optim.muon_lr=0.02")
+    sweep = replace(tiny_run(), tuning=True, swept_values=Labels.of({"optim.muon_lr": 0.02}))
     output.add([sweep])
     store_result(output.run(sweep), DONE)
 

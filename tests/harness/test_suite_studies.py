@@ -11,7 +11,7 @@ from harness.spec import RunSpec
 from harness.suites.file import Suite, load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
-from paper_tables.arms import UserClaim
+from paper_tables.arms import ReportSettings, UserClaim
 from tests.tiny import ROOT, tiny_run
 
 PAIR = """
@@ -43,11 +43,8 @@ def test_claims_and_report_settings_are_inherited_and_the_later_ones_win(grid, t
     suite = grid(CLAIM + "by = 0.01\n" + report, "rule=gd-lie-trotter", start='extends = "base.toml"\n').suite
     arms = {"better": "nesterov-lie-trotter", "than": "gd-lie-trotter"}
     assert suite.claims == (UserClaim(name="c", by=0.01, **arms), UserClaim(name="d", **arms))
-    assert suite.report.model_dump(exclude_defaults=True) == {
-        "names": {"gd-lie-trotter": "GPT", "nesterov-lie-trotter": "New"},
-        "colours": {"gd-lie-trotter": "teal"},
-        "titles": False,
-    }
+    names = {"gd-lie-trotter": "GPT", "nesterov-lie-trotter": "New"}
+    assert suite.report == ReportSettings(names=names, colours={"gd-lie-trotter": "teal"}, titles=False)
     assert [path.name for path in suite.files] == ["quick.toml", "base.toml", "study.toml"]
 
 
@@ -176,7 +173,7 @@ def test_a_folder_gives_exactly_its_runs_and_only_chooses_among_them(stored):
     for only, settings, message in [
         (["rule=polyak-euler"], [], "unknown rule"),
         (["rules=gd-euler"], [], "Did you mean rule"),
-        (["seed=0", "tuning=true"], [], "no run with these axes"),
+        (["seed=0", "tuning=true"], [], "no run has all the values"),
         ([], ["train.steps=5"], "takes only exec"),
         ([], ["exec.thread=5"], "Did you mean exec.threads"),
     ]:

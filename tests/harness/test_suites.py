@@ -8,7 +8,9 @@ from harness.reporting.protocol import departures
 from harness.spec import RunSpec
 from harness.suites.file import built_in_suites, load_suite
 from harness.suites.grid import TUNING_SEED, Grid
+from harness.suites.planned import PlannedRun
 from harness.suites.selection import Selection
+from paper_tables.paper import protocol
 from tests.tiny import tiny_run
 
 
@@ -264,3 +266,20 @@ def test_bad_input_exits_2_before_any_work(words, message, cli, tmp_path):
 def test_a_faulty_suite_file_is_explained(text, message, suite_file):
     with pytest.raises(InputError, match=message):
         planned_runs(suite_file(text))
+
+
+def test_a_control_keeps_its_key_in_the_stored_list_whatever_its_name(tmp_path):
+    path = tmp_path / "suite.toml"
+    path.write_text('extends = "quick"\n[[control]]\nname = "lr=0.1, no clip"\noptim.muon_lr = 0.1\n')
+    for planned in Grid(load_suite(str(path))).expand().planned_runs:
+        assert PlannedRun.from_stored(planned.stored(), "").row_key == planned.row_key
+        assert planned.axes()["control"] in ("", "lr=0.1, no clip")
+
+
+def test_the_readers_protocol_is_the_one_that_the_paper_suite_trains():
+    for planned in planned_runs("paper"):
+        spec = planned.spec
+        trained = spec.settings() | {"tokens": spec.tokens}
+        trained["warmup_steps"] = spec.schedule.warmup_steps(spec.train.steps)
+        assert {"train.steps", "optim.muon_lr"} <= (stated := protocol(spec.dataset, spec.size)).keys()
+        assert stated.items() <= trained.items()

@@ -1,6 +1,7 @@
 """A verdict rests only on what the suite declares, however the folder was made or is looked at."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from statistics import stdev
@@ -196,3 +197,28 @@ def test_a_report_replaces_an_edited_file_only_in_its_own_folder(train, tmp_path
         ours,
         "mine",
     ]
+
+
+OPTIMISERS = '"optim.name" = ["muon", "adamw"]'
+
+
+@pytest.mark.parametrize(
+    ("rules", "axis", "more", "options"),
+    [
+        ([GD], OPTIMISERS, "", []),
+        ([GD], OPTIMISERS, '[report]\norder = ["optim.name=muon"]\n', []),
+        ([GD, POLYAK], OPTIMISERS, "", ["--baseline", "optim.name=muon"]),
+        ([GD, POLYAK], "", FAST + '[report]\nbaseline = "fast"\n', []),
+    ],
+)
+def test_status_check_and_the_report_choose_one_baseline(train, rules, axis, more, options):
+    suite = SUITE.replace(f'["{GD}", "{POLYAK}"]', json.dumps(rules)).replace("[0, 1, 2]", f"[0]\n{axis}")
+    train(more, suite=suite)
+    runs = json.loads(yuriibench("status", "out", "--json", *options).out)["runs"]
+    gaps = sorted(f"{run['gap']:+.4f}".replace("-", "−") for run in runs if run["gap"])
+    yuriibench("report", "out", "--out", "paper", *options)
+    [table] = Path("paper/tables").glob("paired-*")
+    for text in (yuriibench("check", "out", *options, code=3).out, table.read_text().replace("$-$", "−")):
+        rows = (line for line in text.splitlines() if line.casefold().startswith(("gd", "polyak")))
+        assert sorted(re.findall(r"[+−]\d\.\d{4}", " ".join(rows))) == gaps
+    assert gaps

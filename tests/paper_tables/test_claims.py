@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from paper_tables.names import PAPER_RULES
-from tests.paper_tables.synthetic import checks_of, curve, run, select, verdicts
+from paper_tables.names import ACCURACIES, PAPER_RULES, SIZES
+from tests.paper_tables.synthetic import GAINS, checks_of, curve, run, select, verdicts
 from tools import simulation
 
 NESTEROV = "nesterov-lie-trotter"
@@ -142,3 +142,15 @@ def test_the_check_passes_true_reproductions_and_catches_wrong_ones():
     assert false_alarms <= 2  # Three or more would be unlikely (8%) even at the allowed rate of 1%.
     for fault in (simulation.error_everywhere, simulation.error_in_one_run, simulation.no_gain_anywhere):
         assert simulation.failures(simulation.Scenario(fault, noisy_paper=True), trials=10) == (10, 10)
+
+
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5, 6, 8])
+def test_a_claim_is_no_easier_to_win_while_other_runs_are_unfinished(number):
+    scores, steps = dict.fromkeys(ACCURACIES, 0.3), np.arange(0, 30001, 1000)
+    rows = [run(rule, 3 - GAINS[rule] ** 2, size=size, **scores) for size in SIZES for rule in PAPER_RULES]
+    curves = pd.concat(curve(row, steps, row["best_val_loss"]) for row in rows)
+    waiting = [row | {"status": "queued"} if row["size"] == "medium" else row for row in rows]
+    (early,), (late,) = (
+        select(checks_of(*each, curves=curves), claim=number, size="small") for each in (waiting, rows)
+    )
+    assert early.tolerance == late.tolerance

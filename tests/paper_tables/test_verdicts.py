@@ -228,7 +228,7 @@ def test_a_shared_offset_is_reported_once():
         "Absolute numbers",
     ]
     assert overview.tables[-1].rows == [
-        ["OpenWebText small", "all 6 rules", "best val", "paper +0.0500", "–", "mismatch"]
+        ["OpenWebText small", "all 6 rules", "best val", "paper +0.0500", "mismatch"]
     ]
 
 
