@@ -140,7 +140,8 @@ def _read_csv(path: Path, column: str) -> Iterator[Record]:
     csv.field_size_limit(LONGEST_DOCUMENT)
     lines = _lines(path, newline="")
     number, line, names, dialect = _csv_header(path, lines, column)
-    body, ending, start = (line := text for _, text in lines), line[len(line.rstrip("\r\n")) :], number + 1
+    ending, start = line[len(line.rstrip("\r\n")) :], number + 1
+    body = (line := text for _, text in lines)  # This keeps `line` at the last line of each row.
     # A header cannot show how its rows are quoted, so that is as in the standard.
     rows = csv.reader(body, dialect, quotechar='"', doublequote=True, strict=True)
     try:
@@ -152,9 +153,8 @@ def _read_csv(path: Path, column: str) -> Iterator[Record]:
             if cells != names and (any(cell.strip() for cell in cells) or (len(cells) == 1 and '"' in line)):
                 # A program that saves the rows with other line endings changes those inside the cells too.
                 ending = line[len(line.rstrip("\r\n")) :] or ending
-                yield Record(
-                    where, {n: cell.replace(ending, "\n") for n, cell in zip(names, cells, strict=False)}
-                )
+                texts = (cell.replace(ending, "\n") for cell in cells)
+                yield Record(where, dict(zip(names, texts, strict=False)))
     except csv.Error as error:
         raise InputError(f"{path}, line {start}: {error}; check its quotes") from None
 
