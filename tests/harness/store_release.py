@@ -32,7 +32,12 @@ def pause_with(commit, scratch):
 def remove_this_machine(out):
     for folder in [out / "report", *out.rglob("__pycache__")]:
         shutil.rmtree(folder)
-    for file in [*out.rglob("*lock*"), *out.glob("slurm/**/*.pkl"), *out.glob("slurm/*/*.sh")]:
+    for file in [
+        *out.rglob("*lock"),
+        *out.rglob("*lock.posix"),
+        *out.glob("slurm/**/*.pkl"),
+        *out.glob("slurm/*/*.sh"),
+    ]:
         file.unlink()
     (out / "backlog.json").unlink(missing_ok=True)
     for file in out.glob("suite*.json"):
