@@ -245,10 +245,8 @@ def startup() -> Figures:
         Output(Path(scratch)).add(Grid(load_suite("paper")).expand().planned_runs)
         program = [sys.executable, "-P", "-c", "from harness.cli import main; main()"]
         commands = {"--help": [], "plan paper": ["--out", scratch], "status": [scratch]}
-        calls = {
-            name: partial(subprocess.check_output, [*program, *name.split(), *more])
-            for name, more in commands.items()
-        }
+        quietly = partial(subprocess.check_output, stderr=subprocess.STDOUT)
+        calls = {name: partial(quietly, [*program, *name.split(), *more]) for name, more in commands.items()}
         return Rounds(calls, rounds=5, warm_up=1).medians
 
 

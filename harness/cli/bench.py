@@ -9,7 +9,7 @@ from typer import Option
 from harness.cli.options import Json
 from harness.errors import InputError, unknown
 from harness.storage import FORMAT
-from harness.terminal import count, print_json, print_table
+from harness.terminal import print_json, print_table
 
 PARTS = ("steps", "memory", "teleport", "tokens", "startup")
 
@@ -23,8 +23,10 @@ def _rows(name: str, value: Any) -> Iterator[tuple[str, str]]:
         name = f"{name} ({value['shape']})" if "shape" in value else name
         for key in (key for key in value if key != "shape"):
             yield from _rows(f"{name}: {key.replace('_', ' ')}".removeprefix(": "), value[key])
+    elif isinstance(value, float | int):
+        yield name, f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
     elif value is not None:
-        yield name, value if isinstance(value, str) else count(float(f"{value:.3g}"))
+        yield name, value
 
 
 def bench(

@@ -20,7 +20,7 @@ def test_a_saved_benchmark_sets_plans_hours(cli, tmp_path, monkeypatch, capsys):
     times = saved["steps"][0]["median_seconds"]
     assert saved["steps"][0]["speed_over_adamw_peer"] == times["transformers+AdamW"] / times["gd-lie-trotter"]
     rows = dict(_rows("", saved))
-    assert rows["product rate"] == "100B"
+    assert rows["product rate"] == "100,000,000,000"
     assert rows["steps (narrow vocabulary): fastest peer"] == saved["steps"][1]["fastest_peer"]
 
     (tmp_path / "speed.json").write_text(json.dumps(saved | {"flops_per_second": 0.5 * 989e12}))
