@@ -39,9 +39,8 @@ class Labels(tuple[Label, ...]):
     @classmethod
     def of(cls, values: Mapping[str, object]) -> Self:
         """A user's own word may hold a comma or an =, and must give the same labels as when it is read back."""
-        typed = (
-            Label("" if axis in ("variant", "control") else axis, label(values[axis])) for axis in values
-        )
+        axes = ("" if axis in ("variant", "control") else axis for axis in values)
+        typed = map(Label, axes, map(label, values.values()))
         return cls(part for each in typed for part in cls.parse(str(each)))
 
     def __str__(self) -> str:
@@ -79,16 +78,19 @@ class ArmKey(NamedTuple):
 
     def group(self, across: Collection[str] = ()) -> GroupKey:
         """Arms that are compared across some axes are in one group, whatever their values of those."""
-        return GroupKey(
-            self.dataset, self.size, Labels(each for each in self.variant if each.axis not in across)
-        )
+        shared = Labels(each for each in self.variant if each.axis not in across)
+        return GroupKey(self.dataset, self.size, shared)
 
     def label(self, across: Labels = NO_LABELS, names: Mapping[str, str] | None = None) -> str:
         """For example, `gd-euler +teleport (wider)`. `names` has other words for its rule and its labels."""
-        rule, *changes = (
-            (names or {}).get(str(word), str(word)) for word in (self.rule, *self.control, *across)
-        )
+        words = map(str, (self.rule, *self.control, *across))
+        rule, *changes = ((names or {}).get(word, word) for word in words)
         return rule + " +teleport" * (self.teleport == "on") + (f" ({', '.join(changes)})" if changes else "")
+
+    def order(self) -> tuple[Any, ...]:
+        """Arms are listed by this, which has the paper's names in the paper's order."""
+        scale = rank(self.dataset, DATASETS), rank(self.size, SIZES)
+        return *scale, str(self.variant), rank(self.rule, RULES), self.teleport, str(self.control)
 
     def words(self) -> dict[str, list[str]]:
         """The words by which --only can choose the arm, for each axis. The first is the one that fits best."""
@@ -109,19 +111,12 @@ class RunKey(NamedTuple):
     @classmethod
     def of(cls, row: Mapping[str, Any]) -> Self:
         """Reads an entry of an output folder's list, or a row of a table."""
-        variant, control, swept = (
-            Labels.parse(str(row[column])) for column in ("variant", "control", "tuned")
-        )
-        arm = ArmKey(
-            str(row["dataset"]), str(row["size"]), variant, str(row["rule"]), str(row["teleport"]), control
-        )
-        return cls(arm, int(row["seed"]), swept if row["tuning"] else None)
+        dataset, size, variant, rule, teleport, control = (str(row[column]) for column in ArmKey._fields)
+        arm = ArmKey(dataset, size, Labels.parse(variant), rule, teleport, Labels.parse(control))
+        return cls(arm, int(row["seed"]), Labels.parse(str(row["tuned"])) if row["tuning"] else None)
 
     def order(self) -> tuple[Any, ...]:
-        """Runs are listed by this, which has the paper's names in the paper's order."""
-        arm = self.arm
-        names = rank(arm.dataset, DATASETS), rank(arm.size, SIZES), str(arm.variant), rank(arm.rule, RULES)
-        return *names, arm.teleport, str(arm.control), self.trial is not None, str(self.trial), self.seed
+        return *self.arm.order(), self.trial is not None, str(self.trial), self.seed
 
 
 # What a user asks of the results. The annotations are checked when these are read from a file.
@@ -169,9 +164,8 @@ class ReportSettings:
         """What `newer` says wins. Names and colours are replaced arm by arm."""
         names, colours = self.names | newer.names, self.colours | newer.colours
         titles = self.titles if newer.titles is None else newer.titles
-        return ReportSettings(
-            newer.baseline or self.baseline, names, colours, newer.order or self.order, titles
-        )
+        baseline, order = newer.baseline or self.baseline, newer.order or self.order
+        return ReportSettings(baseline, names, colours, order, titles)
 
 
 class ArmName(NamedTuple):
@@ -205,7 +199,7 @@ class Arms:
     """The arms of a suite or of some results, as the user names, orders and compares them."""
 
     def __init__(self, keys: Iterable[ArmKey], report: ReportSettings) -> None:
-        self.keys, self.report = sorted(set(keys), key=lambda arm: RunKey(arm, 0).order()), report
+        self.keys, self.report = sorted(set(keys), key=ArmKey.order), report
         self._rules = {BASELINE, *(arm.rule for arm in self.keys)}
         self._controls = {each for arm in self.keys for each in arm.control}
         self._variants = {each for arm in self.keys for each in arm.variant}
@@ -264,9 +258,8 @@ class Arms:
             # If each variant has a single arm, as when one rule has several optimisers, the variants are compared.
             only_variants = not baseline.variant and 1 < len(keys) == len({arm.variant for arm in keys})
             if only_variants and len({validations.get(arm, "") for arm in keys} - {""}) <= 1:
-                ((group, arms),) = self.groups(
-                    {axis for arm in keys for axis in arm.variant.axes}, keys
-                ).items()
+                axes = {axis for arm in keys for axis in arm.variant.axes}
+                ((group, arms),) = self.groups(axes, keys).items()
                 first = next(arm for arm in (*filter(baseline.matches, arms), *arms) if arm.variant)
                 yield group, arms, ArmName(first.rule, first.control, first.teleport, first.variant)
             else:

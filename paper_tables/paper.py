@@ -164,14 +164,11 @@ def protocol(dataset: str, size: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for table in (suite["settings"], *suite["override"]):
         if table.get("when", {}).items() <= {"dataset": dataset, "size": size}.items():
-            found |= {
-                f"{name}.{key}": table[name][key] for name in table if name != "when" for key in table[name]
-            }
+            for name in table.keys() - {"when"}:
+                found |= {f"{name}.{key}": value for key, value in table[name].items()}
     steps, tokens_per_step = found["train.steps"], found["train.batch_size"] * found["model.context"]
-    return found | {
-        "warmup_steps": round(steps * found["schedule.warmup"]),
-        "tokens": steps * tokens_per_step,
-    }
+    warmup_steps = round(steps * found["schedule.warmup"])
+    return found | {"warmup_steps": warmup_steps, "tokens": steps * tokens_per_step}
 
 
 def is_assumed(key: str, dataset: str, size: str) -> bool:

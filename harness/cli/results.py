@@ -14,8 +14,8 @@ from harness.cli import FAILED
 from harness.cli.options import Baseline, Json, OnlyOption, PaperFile
 from harness.errors import InputError
 from harness.reporting.provenance import Difference, difference
-from harness.reporting.report import choices_in, compared_with, judged, shown, write_report_of
-from harness.reporting.results import collect, merged_runs, runs_in
+from harness.reporting.report import compared_with, judged, judged_selection, shown, write_report_of
+from harness.reporting.results import merged_runs, runs_in
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output, require_one_text
 from harness.runs.status import Status
@@ -23,7 +23,6 @@ from harness.suites.planned import PlannedRun
 from harness.suites.selection import Only, choices_of, chosen, parse_only, parse_pairs
 from harness.terminal import print_json, print_lines, print_table, progress, say
 from paper_tables.differences import in_words
-from paper_tables.judging import DEFAULT_TOLERANCE, curve_checks, judge
 from paper_tables.judging.checks import exit_code
 from paper_tables.reading import load_paper, read_table
 from paper_tables.report.summary import Summary, cautions, summary
@@ -86,27 +85,10 @@ def check(
             raise InputError(f"{given} does not exist: pass an output folder or a CSV file of results")
     source, earlier = _opened(path, against, own or (), column or (), label or ())
     wanted, paper = parse_only(only or ()), load_paper(corrections)
-    if earlier is not None:
-        now, earlier = (
-            collect(runs_in(each, jobs={})) if isinstance(each, Output) else each
-            for each in (source, earlier)
-        )
-        results, checks = compared_with(
-            now, earlier, wanted, DEFAULT_TOLERANCE if tolerance is None else tolerance
-        )
-    elif isinstance(source, Output):
-        results, checks = judged(runs_in(source, jobs={}), paper)
-    else:
-        results = source.with_recorded_claims()
-        checks = judge(results, paper)
     if earlier is None:
-        results, checks = shown(
-            results, checks, chosen(choices_in(results), wanted) if wanted else [], baseline
-        )
-        if isinstance(source, Results) and not source.curves.empty:
-            # While all runs of a log are under way, only their curves are judged.
-            has_ended = results.runs["status"].isin(("done", "diverged", "failed")).any()
-            checks = [*(checks if has_ended else ()), *curve_checks(results)]
+        results, checks = judged_selection(source, wanted, paper, baseline)
+    else:
+        results, checks = compared_with(source, earlier, wanted, tolerance)
     if as_json:
         for text in (*results.warnings, *(cautions(checks) if against else ()), *paper.warnings):
             say(f"warning: {text}")

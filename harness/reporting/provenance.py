@@ -1,4 +1,4 @@
-"""The columns that say how a run was made and what its suite declares, and so why two runs may differ."""
+"""Says how a run was made and what its suite declares, and from that why two runs differ and from which step."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -191,11 +191,8 @@ class Difference:
 
 def difference(a: RunFolder, b: RunFolder, tolerance: float = 0.0) -> Difference:
     """Losses that are at most `tolerance` nats apart count as equal."""
-    settings = {
-        key: values
-        for key, values in differences(a.spec.settings(), b.spec.settings()).items()
-        if key != "rule_code"
-    }
+    settings = differences(a.spec.settings(), b.spec.settings())
+    settings.pop("rule_code", None)  # `changes` names the plugin.
     changed = changes(a, b)
     batches = _batches(a, b) if "train_data" in changed or _BATCH_SETTINGS & settings.keys() else Batches()
     logs, problems = [], []

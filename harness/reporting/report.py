@@ -22,8 +22,8 @@ from harness.storage import Damaged, digest_of, read_json, write_json
 from harness.suites.selection import Choices, Only, choices, chosen, matches
 from harness.terminal import progress
 from harness.training.same_code import require_one_code
-from paper_tables.judging import compare, judge
-from paper_tables.judging.checks import Check, ClaimCheck, RegressionCheck, of_type
+from paper_tables.judging import DEFAULT_TOLERANCE, compare, curve_checks, judge
+from paper_tables.judging.checks import Check, RegressionCheck, of_type, own_claims
 from paper_tables.paper import Paper
 from paper_tables.report import PAGE, damaged_files
 from paper_tables.results import Results, Run, parse_runs
@@ -36,11 +36,10 @@ RECORD = Path(__file__).with_name("recorded.json")
 
 # Holds a digest of what the report was made from.
 _STAMP = ".inputs.json"
+Judged = tuple[Results, list[Check]]
 
 
-def judged(
-    found: Sequence[FoundRun], paper: Paper | None = None, for_figures: bool = False
-) -> tuple[Results, list[Check]]:
+def judged(found: Sequence[FoundRun], paper: Paper | None = None, for_figures: bool = False) -> Judged:
     """Checks the runs against the paper, the folders' claims, and the losses recorded for this release."""
     require_one_code([output.run(status.planned) for output, status in found if status.state in FINISHED])
     results, record = collect(found, for_figures), read_json(RECORD)
@@ -80,19 +79,35 @@ def platform_of(run: RunFolder) -> str:
     return f"{versions['platform']}, torch {major}.{minor}"
 
 
+def judged_selection(source: Output | Results, only: Only, paper: Paper, baseline: str | None) -> Judged:
+    if isinstance(source, Output):
+        results, checks = judged(runs_in(source, jobs={}), paper)
+    else:
+        results = source.with_recorded_claims()
+        checks = judge(results, paper)
+    results, checks = shown(results, checks, chosen(_choices_in(results), only) if only else [], baseline)
+    if isinstance(source, Output) or source.curves.empty:
+        return results, checks
+    # While all runs of a log are under way, only their curves are judged.
+    has_ended = results.runs["status"].isin(("done", "diverged", "failed")).any()
+    return results, [*(checks if has_ended else ()), *curve_checks(results)]
+
+
 def compared_with(
-    now: Results, earlier: Results, only: Only, tolerance: float
-) -> tuple[Results, list[Check]]:
-    runs = now.runs[chosen(choices_in(now), only)]
+    source: Output | Results, against: Output | Results, only: Only, tolerance: float | None
+) -> Judged:
+    now, earlier = (collect(runs_in(x, jobs={})) if isinstance(x, Output) else x for x in (source, against))
+    tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
+    runs = now.runs[chosen(_choices_in(now), only)]
     # A chosen run keeps its counterpart even if --only names an id or a setting that has changed since.
     keys = {run.key for run in parse_runs(runs)}
-    rows = zip(earlier.runs.to_dict("records"), choices_in(earlier), strict=True)
+    rows = zip(earlier.runs.to_dict("records"), _choices_in(earlier), strict=True)
     kept = [matches(values, only) or Run.from_row(row).key in keys for row, values in rows]
     warnings = list(dict.fromkeys([*now.warnings, *earlier.warnings]))
     return Results(runs, warnings=warnings), compare(runs, earlier.runs[kept], tolerance)
 
 
-def choices_in(results: Results) -> list[Choices]:
+def _choices_in(results: Results) -> list[Choices]:
     """What --only can choose each row by. A table leaves out the added settings at their defaults."""
     found = []
     for run in map(Run.from_row, results.runs.to_dict("records")):
@@ -106,7 +121,7 @@ def choices_in(results: Results) -> list[Choices]:
 
 def shown(
     results: Results, checks: list[Check], wanted: Sequence[bool], baseline: str | None = None
-) -> tuple[Results, list[Check]]:
+) -> Judged:
     """The wanted runs and the checks about them. Choosing after judging is what keeps every verdict the same.
 
     The user's claims are always shown, so that every command agrees on them.
@@ -117,11 +132,8 @@ def shown(
         note = f"{len(part)} of {len(wanted)} runs are shown, but the verdicts rest on all of them."
         results = replace(results, runs=part, warnings=[*results.warnings, note])
         keys = [run.key for run in parse_runs(part)]
-        checks = [
-            check
-            for check in checks
-            if (isinstance(check, ClaimCheck) and check.name) or any(map(check.is_about, keys))
-        ]
+        own = set(own_claims(checks))
+        checks = [check for check in checks if check in own or any(map(check.is_about, keys))]
     return results if baseline is None else results.with_baseline(baseline), checks
 
 
@@ -152,9 +164,8 @@ def write_report_of(
             os.environ.setdefault("MPLCONFIGDIR", str(fonts))
     # A report gets passed on and its folder moved, so it does not name the folder's path.
     results = replace(results, command=more_seeds_command(found, Path("OUT")))
-    paper_tables.write_report(
-        results, checks, folder, progress=partial(progress, what="drawing the figures"), **options
-    )
+    drawing = partial(progress, what="drawing the figures")
+    paper_tables.write_report(results, checks, folder, progress=drawing, **options)
 
 
 def _digest(results: Results, checks: Sequence[Check]) -> str:

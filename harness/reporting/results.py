@@ -119,12 +119,7 @@ class _Log:
 def _read_log(output: Output, status: Status, for_figures: bool) -> _Log:
     """Keeps the few hundred rows that verdicts and figures use, so that no caller holds every step."""
     run, spec = output.run(status.planned), status.planned.spec
-    result = run.result() if for_figures and status.state in FINISHED else None
     tables, problem = {}, ""
-    if result:
-        scalars = [(layer, *item) for layer, values in enumerate(result.scalars) for item in values.items()]
-        tables["scalars"] = pd.DataFrame(scalars, columns=["layer", "name", "value"])
-        tables["energies"] = pd.DataFrame(result.energies, dtype=float).reset_index(names="depth")
     try:
         log = checked_log(run)
         validations = log.validations()
@@ -134,18 +129,19 @@ def _read_log(output: Output, status: Status, for_figures: bool) -> _Log:
             if validations and (
                 for_figures or (spec.dataset == "tinystories" and not departures(spec).deviations)
             ):
-                tables["curves"] = thinned(log.table(CURVE_COLUMNS)).reset_index(names="step")
-                tables["logged"] = _logged(validations)
+                curve = thinned(log.table(CURVE_COLUMNS)).reset_index(names="step")
+                tables = {"curves": curve, "logged": _logged(validations)}
             else:
                 curve = pd.DataFrame(validations, columns=["step", *CURVE_COLUMNS])
                 tables["curves"] = curve.astype(dict.fromkeys(CURVE_COLUMNS, float))
     except Contradiction as error:
         return _Log(problem=_within(output, str(error)), contradicts_result=True)
     except Damaged as error:
-        tables, problem = (
-            {name: tables[name] for name in tables if name != "curves"},
-            _within(output, str(error)),
-        )
+        problem = _within(output, str(error))
+    if for_figures and status.state in FINISHED and (result := run.result()):
+        scalars = [(layer, *item) for layer, values in enumerate(result.scalars) for item in values.items()]
+        tables["scalars"] = pd.DataFrame(scalars, columns=["layer", "name", "value"])
+        tables["energies"] = pd.DataFrame(result.energies, dtype=float).reset_index(names="depth")
     return _Log({name: table for name, table in tables.items() if not table.empty}, problem)
 
 

@@ -134,14 +134,11 @@ class Listing(Record):
                 suites[claim] = command.suite
                 counts |= Counter({(claim.better, claim.than): command.comparisons.get(claim.name, 1)})
         names = Counter(claim.name for claim in suites)
-        return [
-            replace(
-                claim,
-                name=claim.name + f" ({suite})" * (names[claim.name] > 1),
-                comparisons=counts[claim.better, claim.than],
-            )
-            for claim, suite in suites.items()
-        ]
+        claims = []
+        for claim, suite in suites.items():
+            name = f"{claim.name} ({suite})" if names[claim.name] > 1 else claim.name
+            claims.append(replace(claim, name=name, comparisons=counts[claim.better, claim.than]))
+        return claims
 
     def report_settings(self) -> ReportSettings:
         settings = (command.report for command in self.latest_commands())

@@ -107,11 +107,11 @@ class Suite:
         self, point: Mapping[str, Any], control: Clause, options: Mapping[str, Any]
     ) -> dict[str, Any]:
         """An arm's settings, with those of --set as `options`. Each source overrides those before it."""
-        layers = (layer.values for layer in self.layers if layer.matches(point, control.name))
+        found: dict[str, Any] = {}
+        for layer in self.layers:
+            found |= layer.values if layer.matches(point, control.name) else {}
         axes = {axis: point.get(axis) for axis in self.axes if "." in axis}
-        found = {
-            key: value for source in (*layers, axes, options, control.values) for key, value in source.items()
-        }
+        found |= {**axes, **options, **control.values}
         # TOML has no null, so "all" is how a suite removes an inherited limit.
         return found | {"data.documents": None} if found.get("data.documents") == "all" else found
 
@@ -250,9 +250,7 @@ def _extend(parent: Suite, path: Path, file: _SuiteFile) -> Suite:
         data={**parent.data, **data},
         downstream=file.downstream or parent.downstream,
         claims=tuple(claims.values()),
-        report=parent.report.updated(
-            _option(ReportSettings, file.report, str(path), "report.") if file.report else ReportSettings()
-        ),
+        report=parent.report.updated(_option(ReportSettings, file.report, str(path), "report.")),
         files=(*parent.files, path),
         adds_plugin_rules="rule" not in file.axes and (bool(plugins) or parent.adds_plugin_rules),
     )

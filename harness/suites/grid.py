@@ -71,11 +71,8 @@ class Grid:
                 count += math.prod(map(len, sweep.values.values()))
             check_run_count(count, f"the suite {suite.name}")
         names = [(f"[[claim]] {c.name!r}", arm) for c in suite.claims for arm in (c.better, c.than)]
-        names += [
-            ("[report]", arm)
-            for arm in (report.baseline, *report.names, *report.colours, *report.order)
-            if arm is not None
-        ]
+        shown = *filter(None, [report.baseline]), *report.names, *report.colours, *report.order
+        names += [("[report]", arm) for arm in shown]
         if names:  # They may name arms that --only leaves out, and rules that only an extended suite has.
             arms = self._all_arms(suite.declared.get("rule", []))
         for where, name in names:

@@ -1,4 +1,4 @@
-"""What the command line chooses: --only among axes or runs, and --set, --seeds, --data and --plugin for a suite."""
+"""Applies --only, --set, --seeds, --data and --plugin, and refuses misspelt names and absurd sizes early."""
 
 import math
 import tomllib

@@ -63,32 +63,30 @@ def _gap_checks(group: ComparisonGroup, paper: Paper) -> Iterator[Check]:
         if baseline is None or baseline is arm:
             continue
         undeclared = why_undeclared([(arm, baseline)])
-        unpaired = (
-            "" if arm.pairs_with(baseline) else "saw other batches or validation tokens than the baseline"
-        )
+        unpaired = "saw other batches or validation tokens than the baseline" * (not arm.pairs_with(baseline))
         for metric in (BEST, FINAL):
             if not (gaps := arm.minus(baseline, metric)):
                 continue
-            check = GapCheck(**_measurement(arm, metric, gaps), baseline=baseline, remark=undeclared)
+            check: NumberCheck = GapCheck(
+                **_measurement(arm, metric, gaps), baseline=baseline, remark=undeclared
+            )
             ours, theirs = paper.number(arm.key, metric), paper.number(baseline.key, metric)
             if ours and theirs:
                 number = ours.model_copy(update={"value": round(ours.value - theirs.value, 12)})
                 reason = undeclared or arm.why_not_comparable(metric) or baseline.why_not_comparable(metric)
-                yield _graded(check, number, paper.bands["gap"], reason or unpaired)
-            else:
-                yield check
+                check = _graded(check, number, paper.bands["gap"], reason or unpaired)
+            yield check
 
 
 def _level_checks(group: ComparisonGroup, paper: Paper) -> Iterator[Check]:
     for arm, metric in product(group.finished, (*LOSSES, *ACCURACIES)):
         if (values := arm.values(metric)) and not arm.key.control:
-            check = LevelCheck(**_measurement(arm, metric, values))
+            check: NumberCheck = LevelCheck(**_measurement(arm, metric, values))
             if number := paper.number(arm.key, metric):
-                yield _graded(
+                check = _graded(
                     check, number, _level_band(metric, number, paper), arm.why_not_comparable(metric)
                 )
-            else:
-                yield check
+            yield check
 
 
 def _measurement(arm: Arm, metric: str, by_seed: dict[int, float]) -> dict[str, Any]:
@@ -107,7 +105,7 @@ def _level_band(metric: str, number: Number, paper: Paper) -> Band:
     return band.model_copy(update={"match": band.match * error, "close": band.close * error})
 
 
-def _graded(check: NumberCheck, number: Number, band: Band, why_not_comparable: str) -> Check:
+def _graded(check: NumberCheck, number: Number, band: Band, why_not_comparable: str) -> NumberCheck:
     assert check.measured is not None
     distance = abs(check.measured - number.value) - ROUNDING
     check = replace(check, expected=number.value, mark=number.mark)
@@ -116,10 +114,9 @@ def _graded(check: NumberCheck, number: Number, band: Band, why_not_comparable: 
         why_not_comparable = f"the published value is doubtful: {number.doubt}"
     if why_not_comparable:
         return replace(check, verdict="not-comparable", remark=why_not_comparable)
-    verdict: Verdict = (
-        "match" if distance <= band.match else "close" if distance <= band.close else "mismatch"
-    )
-    return replace(check, verdict=verdict, tolerance=band.match)
+    if distance <= band.match:
+        return replace(check, verdict="match", tolerance=band.match)
+    return replace(check, verdict="close" if distance <= band.close else "mismatch", tolerance=band.match)
 
 
 def _runs_without_a_result(study: Study) -> Iterator[Check]:
@@ -147,9 +144,7 @@ def _pairing_checks(group: ComparisonGroup) -> Iterator[Check]:
 def _odd_ones_out(runs: list[Run], digest: str) -> str:
     """If an arm was run in several versions, it is enough that one of them pairs with the other arms."""
     runs = [run for run in runs if run.text(digest)]
-    by_arm = [
-        {run.text(digest) for run in versions} for versions in grouped(runs, lambda run: run.arm).values()
-    ]
+    by_arm = [{run.text(digest) for run in same} for same in grouped(runs, lambda run: run.arm).values()]
     if not any(one.isdisjoint(other) for one, other in combinations(by_arm, 2)):
         return ""
     majority = mode(run.text(digest) for run in runs)
@@ -203,9 +198,7 @@ def compare(runs: pd.DataFrame, earlier: pd.DataFrame, tolerance: float = DEFAUL
         raise TableError(f"The tolerance must be a finite number of nats, 0 or more, and not {tolerance}.")
     now, before = _by_key(runs, "current"), _by_key(earlier, "earlier")
     keys = sorted(now | before, key=RunKey.order)
-    return [
-        check for key in keys for check in _regression_checks(key, now.get(key), before.get(key), tolerance)
-    ]
+    return [check for key in keys for check in _losses(key, now.get(key), before.get(key), tolerance)]
 
 
 def _by_key(table: pd.DataFrame, which: str) -> dict[RunKey, Run]:
@@ -220,7 +213,7 @@ def _by_key(table: pd.DataFrame, which: str) -> dict[RunKey, Run]:
     return runs
 
 
-def _regression_checks(key: RunKey, now: Run | None, before: Run | None, tolerance: float) -> Iterator[Check]:
+def _losses(key: RunKey, now: Run | None, before: Run | None, tolerance: float) -> Iterator[Check]:
     check, explanation = partial(RegressionCheck, run=key), ""
     if before and now and now.is_trial and before.status == now.status == "diverged":
         yield check(verdict="match", remark="this run of a sweep diverged, as it did before")
@@ -246,11 +239,5 @@ def _regression_checks(key: RunKey, now: Run | None, before: Run | None, toleran
         for loss in losses:
             measured, expected = float(now.cells[loss]), float(before.cells[loss])
             within = abs(measured - expected) <= tolerance + (ROUNDING if tolerance else 0)
-            yield check(
-                verdict="match" if within else "mismatch",
-                metric=loss,
-                measured=measured,
-                expected=expected,
-                tolerance=tolerance,
-                remark=explanation,
-            )
+            numbers = partial(check, metric=loss, measured=measured, expected=expected, tolerance=tolerance)
+            yield numbers(verdict="match" if within else "mismatch", remark=explanation)

@@ -7,44 +7,23 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 import pandas as pd
 
-from paper_tables.arms import GroupKey, Labels, RunKey
+from paper_tables.arms import ArmKey, GroupKey, Labels, RunKey
 from paper_tables.judging.comparisons import Pair, flags, flags_by_kind
 from paper_tables.judging.study import Arm
 from paper_tables.names import LOSSES, METRIC_TITLES
 from paper_tables.results import UNFINISHED, Run, parse_runs
 from paper_tables.table import join_distinct, plural
 
-Verdict = Literal[
-    "match",
-    "close",
-    "mismatch",
-    "missing",
-    "no-reference",
-    "not-comparable",
-    "holds",
-    "reversed",
-    "inconclusive",
-]
+NumberVerdict = Literal["match", "close", "mismatch", "missing", "no-reference", "not-comparable"]
+Verdict = NumberVerdict | Literal["holds", "reversed", "inconclusive"]
 JUDGED = ("match", "close", "mismatch")
 DIVERGED = "diverged: the loss is not finite"
 # The fields of the JSON, in their order in verdicts.csv.
-CHECK_COLUMNS = (
-    *(
-        "kind",
-        "verdict",
-        "claim",
-        "dataset",
-        "size",
-        "variant",
-        "rule",
-        "teleport",
-        "control",
-        "version",
-        "swept",
-    ),
-    *("seed", "metric", "expected", "measured", "tolerance", "margin", "seeds", "mark", "comparable", "note"),
+CHECK_COLUMNS = [
+    *("kind", "verdict", "claim", *ArmKey._fields, "version", "swept", "seed", "metric"),
+    *("expected", "measured", "tolerance", "margin", "seeds", "mark", "comparable", "note"),
     *("name", "flags", "seeds_needed", "step", "changed"),
-)
+]
 AnyCheck = TypeVar("AnyCheck", bound="Check")
 
 
@@ -101,23 +80,15 @@ class Check:
 
     def as_dict(self) -> dict[str, Any]:
         """The fields that are set. NaN and infinity are left out, because strict JSON has neither."""
-        axes = self._axes()
-        values = {
-            name: _json_value(axes.get(name, getattr(self, name, None))) for name in (*CHECK_COLUMNS, "parts")
-        }
+        values = {name: getattr(self, name, None) for name in (*CHECK_COLUMNS, "parts")} | self._axes()
+        values = {name: _json_value(value) for name, value in values.items()}
         return {name: value for name, value in values.items() if value not in (None, "", [])}
 
     def describe(self) -> str:
-        subject = (
-            self._title(),
-            self.where,
-            *self._subject(),
-            METRIC_TITLES.get(self.metric or "", self.metric),
-        )
-        digits = 7 if self.kind == "regression" else 5
-        numbers = (
-            f"{name} {value:.{digits}g}" for name, value in self._evidence().items() if value is not None
-        )
+        metric = METRIC_TITLES.get(self.metric or "", self.metric)
+        subject = self._title(), self.where, *self._subject(), metric
+        digits, evidence = 7 if self.kind == "regression" else 5, self._evidence().items()
+        numbers = (f"{name} {value:.{digits}g}" for name, value in evidence if value is not None)
         details = "; ".join(filter(None, (", ".join(numbers), self.note, getattr(self, "flags", ""))))
         return f"{', '.join(filter(None, subject))}: {self.verdict}" + (f" ({details})" if details else "")
 
@@ -272,15 +243,18 @@ class ClaimCheck(Check):
         each = (zip(part.arms[::2], part.arms[1::2], strict=False) for part in self.parts or [self])
         return list(dict.fromkeys(pair for pairs in each for pair in pairs))
 
+    @property
+    def is_open(self) -> bool:
+        return self.verdict == "inconclusive" and self.can_decide
+
     def worded(self, titled: bool = False) -> str:
         return self.statement.format(*(arm.name(titled) for arm in self.arms)) + self.remark
 
     def flag_list(self, titled: bool = False) -> list[str]:
         """The flags of one pair of arms in detail, or the kinds of flag that several pairs have."""
         found = [flags_by_kind(*pair, titled) for pair in self.pairs]
-        return list(
-            found[0].values() if len(found) == 1 else dict.fromkeys(kind for each in found for kind in each)
-        )
+        kinds = dict.fromkeys(kind for each in found for kind in each)
+        return list(found[0].values() if len(found) == 1 else kinds)
 
     @property
     def note(self) -> str:
@@ -323,6 +297,14 @@ def compared(kind: type[AnyCheck], checks: Iterable[Check]) -> list[AnyCheck]:
     return [check for check in of_type(kind, checks) if check.difference is not None]
 
 
+def own_claims(checks: Iterable[Check]) -> list[ClaimCheck]:
+    return [check for check in of_type(ClaimCheck, checks) if check.name]
+
+
+def paper_claims(checks: Iterable[Check]) -> list[ClaimCheck]:
+    return [check for check in of_type(ClaimCheck, checks) if check.claim]
+
+
 def are_all(kind: type[Check], checks: Sequence[Check]) -> bool:
     return {type(check) for check in checks} == {kind}
 
@@ -352,8 +334,7 @@ def outcome(checks: Sequence[Check], runs: Sequence[Run], strict: bool = False) 
     """The exit code, and the reason if it is not 0."""
     if failed := [check for check in checks if check.fails(strict)]:
         return 1, join_distinct((check.why_it_fails() for check in failed), "; ")
-    own_claims = (check for check in of_type(ClaimCheck, checks) if check.name)
-    reasons = [check.why_it_fails() for check in own_claims if check.verdict == "inconclusive"]
+    reasons = [check.why_it_fails() for check in own_claims(checks) if check.verdict == "inconclusive"]
     # A log is checked early to learn whether its run should go on, so a healthy start passes.
     if (unfinished := sum(run.status in UNFINISHED for run in runs)) and not are_all(CurveCheck, checks):
         reasons.append(f"{plural(unfinished, 'run')} {'is' if unfinished == 1 else 'are'} unfinished")

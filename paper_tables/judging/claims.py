@@ -138,12 +138,10 @@ def _user_part(claim: UserClaim, better: Arm, than: Arm, loss: str, count: int, 
     elif not better.pairs_with(than):
         obstacle = "they saw different batches or validation tokens"
     else:
-        return replace(
-            _tested(replace(comparison, statement=statement, by=claim.by), count, paper), comparable=True
-        )
-    return ClaimCheck(
-        verdict="inconclusive", statement=statement, arms=(better, than), remark=f", but {obstacle}"
-    )
+        part = _tested(replace(comparison, statement=statement, by=claim.by), count, paper)
+        return replace(part, comparable=True)
+    remark = f", but {obstacle}"
+    return ClaimCheck(verdict="inconclusive", statement=statement, arms=(better, than), remark=remark)
 
 
 def paper_claim_checks(study: Study, paper: Paper) -> Iterator[ClaimCheck]:
@@ -170,9 +168,8 @@ def _comparison_checks(
     count = sum(each.stands_for for each in every if each.by_seed or _are_awaited(each.arms))
     for key, comparisons in by_group.items():
         # A statement about curves is tested in many windows of steps, and its weakest window decides it.
-        windows = grouped(
-            (each for each in comparisons if each.by_seed), lambda each: (each.statement, each.arms)
-        )
+        made = (each for each in comparisons if each.by_seed)
+        windows = grouped(made, lambda each: (each.statement, each.arms))
         if parts := [
             _weakest([_tested(window, count, paper) for window in each]) for each in windows.values()
         ]:
@@ -248,29 +245,22 @@ def _larger_gains(larger: list[Comparison], smaller: list[Comparison], dataset: 
         if [arm.label for arm in here.arms] == [
             arm.label for arm in there.arms
         ] and here.metric == there.metric:
-            yield replace(
-                here,
-                statement=f"{here.statement} by more on {dataset}",
-                arms=here.arms + there.arms,
-                by_seed={
-                    seed: gain - there.by_seed[seed]
-                    for seed, gain in here.by_seed.items()
-                    if seed in there.by_seed
-                },
-                noise=math.hypot(here.noise, there.noise),
-            )
+            seeds = (seed for seed in here.by_seed if seed in there.by_seed)
+            by_seed = {seed: here.by_seed[seed] - there.by_seed[seed] for seed in seeds}
+            statement, noise = f"{here.statement} by more on {dataset}", math.hypot(here.noise, there.noise)
+            yield Comparison(statement, here.metric, here.arms + there.arms, by_seed, noise)
 
 
 def _by_window(
     throughout: Throughout, better: Arm, worse: Arm, study: Study, paper: Paper
 ) -> Iterator[Comparison]:
     """Whether one rule has the lower mean validation loss in each window of steps after warm-up."""
-    overall = replace(
-        _beats(better, worse, "val_loss", paper), statement="{0} beats {1} throughout", by_seed={}
-    )
+    overall = replace(_beats(better, worse, "val_loss", paper), statement="{0} beats {1} throughout")
     gaps = study.curve(worse, "val_loss") - study.curve(better, "val_loss")
     if (gaps := gaps.dropna(axis="columns", how="all").dropna()).empty:
-        yield replace(overall, stands_for=(throughout.steps - throughout.warmup) // throughout.window)
+        yield replace(
+            overall, by_seed={}, stands_for=(throughout.steps - throughout.warmup) // throughout.window
+        )
         return
     scale, warmup = gaps.index[-1] / throughout.steps, better.mean("warmup_steps")
     start = round(throughout.warmup * scale if warmup is None else warmup)
@@ -291,9 +281,8 @@ def _accuracies(pair: Pair, loss: str, paper: Paper) -> Iterator[Comparison]:
     for metric, benchmark in ACCURACIES.items():
         items = (arm.mean(benchmark.column("items")) or paper.task_items[benchmark.task] for arm in pair)
         error = math.hypot(*map(binomial_error, (arm.mean(metric) or 0 for arm in pair), items))
-        yield Comparison(
-            f"{leads} on {METRIC_TITLES[metric]}", metric, pair, better.minus(worse, metric), 0.0, error
-        )
+        by_seed = better.minus(worse, metric)
+        yield Comparison(f"{leads} on {METRIC_TITLES[metric]}", metric, pair, by_seed, 0.0, error)
 
 
 def _against_references(group: ComparisonGroup, study: Study, paper: Paper) -> Iterator[Comparison]:
@@ -311,9 +300,8 @@ def _against_references(group: ComparisonGroup, study: Study, paper: Paper) -> I
             loss, remark = reference.val_loss, "against its published loss, on another split"
             sampling = noise.block * math.sqrt(1 / noise.our_blocks + 1 / noise.reference_blocks)
         by_seed = {seed: loss - ours for seed, ours in best.values(metric).items()}
-        comparison = Comparison(
-            f"{{0}} beats {reference.model}", metric, (best,), by_seed, noise.seed, sampling
-        )
+        statement = f"{{0}} beats {reference.model}"
+        comparison = Comparison(statement, metric, (best,), by_seed, noise.seed, sampling)
         yield replace(comparison, remark=remark, other_split=other_split, stands_for=len(arms))
 
 

@@ -48,6 +48,11 @@ class Arm:
     def key(self) -> ArmKey:
         return self.first.arm
 
+    @property
+    def id(self) -> tuple[ArmKey, str]:
+        """Finds the arm again in another study of the same runs."""
+        return self.key, self.version
+
     @cached_property
     def done(self) -> dict[int, Run]:
         """The finished runs, by seed. Only these count as results."""
@@ -232,9 +237,8 @@ class ComparisonGroup:
         return next(filter(None, twins), None)
 
     def counterpart(self, arm: Arm, name: ArmName) -> Arm | None:
-        return arm.closest(
-            other for key in name.counterparts(arm.key, self.versions) for other in self.versions[key]
-        )
+        keys = name.counterparts(arm.key, self.versions)
+        return arm.closest(other for key in keys for other in self.versions[key])
 
     def baseline_of(self, arm: Arm) -> Arm | None:
         """The arm that this arm's gap is measured from. It may be the arm itself, and may be unfinished."""
@@ -254,26 +258,23 @@ class Study:
     def __init__(self, results: Results) -> None:
         self.results, runs = results, parse_runs(results.runs)
         rows = {} if results.curves.empty else results.curves.groupby("id", observed=True).indices
-        curves = {run.id: thinned(results.curves.iloc[rows[run.id]]) for run in runs if run.id in rows}
+        logged = [run for run in runs if run.id in rows]
+        curves = {run.id: thinned(results.curves.iloc[rows[run.id]]) for run in logged}
         # No verdict on a loss or a claim may read the curve of an unfinished run.
-        self.curves = {run.id: curves[run.id] for run in runs if run.id in curves and run.done}
-        self.unfinished_curves = {
-            run.id: curves[run.id] for run in runs if run.id in curves and run.status in UNFINISHED
-        }
+        self.curves = {run.id: curves[run.id] for run in logged if run.done}
+        self.unfinished_curves = {run.id: curves[run.id] for run in logged if run.status in UNFINISHED}
         self.runs = _with_shared_best(runs, self.curves)
         self.finished = [run for run in self.runs if run.done and not run.is_trial]
         reported = grouped((run for run in self.runs if not run.is_trial), lambda run: run.arm)
         self.names = Arms(reported, results.report)
-        trials = grouped((run for run in self.runs if run.is_trial), lambda run: (run.arm, *run.swept_values))
-        self._sweeps = {
-            key: Sweep(tuple(sorted(runs, key=lambda run: [*map(_numbers_first, run.swept_values.values())])))
-            for key, runs in trials.items()
-        }
+        trials = [run for run in self.runs if run.is_trial]
+        trials.sort(key=lambda run: [*map(_numbers_first, run.swept_values.values())])
+        by_sweep = grouped(trials, lambda run: (run.arm, *run.swept_values))
+        self._sweeps = {key: Sweep(tuple(runs)) for key, runs in by_sweep.items()}
         self._versions = {key: list(self._arms(runs)) for key, runs in reported.items()}
         # These keep the paper's order and merge no variants, whatever the user's report asks for.
-        self.groups = [
-            self.group(*each, keeps_label=True) for each in grouped(reported, ArmKey.group).items()
-        ]
+        groups = grouped(reported, ArmKey.group).items()
+        self.groups = [self.group(key, arms, keeps_label=True) for key, arms in groups]
         self.arms = [arm for group in self.groups for arm in group.arms]
 
     def _arms(self, same_key: list[Run]) -> Iterator[Arm]:
@@ -312,9 +313,10 @@ class Study:
     def swept(self) -> list[ComparisonGroup]:
         """Groups whose arms are sweeps, so that a sweep gets the name, colour and place of the arm that it tunes."""
         sweeps = grouped(self._sweeps.values(), lambda sweep: sweep.key)
+        groups = self.names.groups((), sorted(sweeps, key=ArmKey.order))
         return [
             ComparisonGroup(key, tuple(self._styled(sweep, key) for arm in arms for sweep in sweeps[arm]))
-            for key, arms in self.names.groups((), sweeps).items()
+            for key, arms in groups.items()
         ]
 
     @cached_property
@@ -354,11 +356,8 @@ def _undeclared(run: Run, other: Run) -> list[str]:
     # Without a record of the suite, only the runs' labels can declare a difference.
     if (run.arm.control, run.arm.variant) != (other.arm.control, other.arm.variant):
         return []
-    return [
-        key
-        for key in keys
-        if not key.startswith(OWN_SETTINGS) and key not in run.swept_values | other.swept_values
-    ]
+    swept = run.swept_values | other.swept_values
+    return [key for key in keys if not key.startswith(OWN_SETTINGS) and key not in swept]
 
 
 # The lowest of many validations is lower than the lowest of a few, so runs are compared on the steps that both have.

@@ -118,12 +118,8 @@ def load_paper(corrections: Path | None = None) -> Paper:
                 if (key := NumberKey(arm.dataset, arm.size, arm.rule, metric)) in numbers:
                     raise TableError(f"{where} is corrected twice. Keep one row for it.")
                 numbers[key] = Number(value=value, mark="corrected", source=corrections.name)
-    changes = {
-        "numbers": published().numbers | numbers,
-        "corrections": corrections.name,
-        "warnings": table.warnings,
-    }
-    return published().model_copy(update=changes)
+    changes = {"corrections": corrections.name, "warnings": table.warnings}
+    return published().model_copy(update=changes | {"numbers": published().numbers | numbers})
 
 
 def _is_our_results(file: CsvFile) -> bool:

@@ -150,18 +150,8 @@ TEXTS = (
     *("settings", "plugin", "train_data", "validation_data", "metrics_warning"),
 )
 COUNTS = (
-    *(
-        "seed",
-        "look",
-        "attempts",
-        "steps",
-        "step",
-        "best_step",
-        "warmup_steps",
-        "tokens",
-        "validation_tokens",
-    ),
-    *("layers", "heads", "width", "context", "batch_size", "parameters"),
+    *("seed", "look", "attempts", "steps", "step", "best_step", "warmup_steps", "tokens"),
+    *("layers", "heads", "width", "context", "batch_size", "parameters", "validation_tokens"),
     *(benchmark.column("items") for benchmark in BENCHMARKS),
 )
 # The losses at one step, which do not say whether they are a run's best or its last.

@@ -51,11 +51,14 @@ def write_report(
     """
     study, paper = Study(results.with_baseline(baseline) if baseline else results), paper or published()
     page, paragraph = build_page(study, checks, paper, progress), methods(study, checks, paper)
-    runs, verdicts = _results(study), [check.as_dict() for check in checks]
+    runs, verdicts = (
+        _results(study),
+        pd.DataFrame([check.as_dict() for check in checks], columns=CHECK_COLUMNS),
+    )
     texts = {
         "results.csv": csv_text(runs),
         "verdicts.csv": csv_text(
-            _table(verdicts, CHECK_COLUMNS, ("claim", "seed", "seeds", "seeds_needed", "step"))
+            _with_integers(verdicts, ("claim", "seed", "seeds", "seeds_needed", "step"))
         ),
         "curves.csv": csv_text(_curves(study, runs)),
         "methods.txt": paragraph + "\n",
@@ -74,14 +77,13 @@ def write_report(
 def _results(study: Study) -> pd.DataFrame:
     filled = (column for run in study.runs for column in run.cells if column not in DEFAULTS)
     columns = list(dict.fromkeys([*LEADING_COLUMNS, *study.results.runs.columns, *filled]))
-    return _table([dict(run.cells) for run in study.runs], columns, integers=COUNTS)
+    return _with_integers(pd.DataFrame([dict(run.cells) for run in study.runs], columns=columns))
 
 
-def _table(rows: list[dict[str, object]], columns: Sequence[str], integers: Sequence[str]) -> pd.DataFrame:
-    """The `integers` get a nullable type, because one empty cell would otherwise turn 10000 into 10000.0."""
-    return pd.DataFrame(rows, columns=[*columns]).astype(
-        {name: "Int64" for name in integers if name in columns}
-    )
+def _with_integers(table: pd.DataFrame, counts: Sequence[str] = COUNTS) -> pd.DataFrame:
+    """Counts get a nullable type, because one empty cell would otherwise turn 10000 into 10000.0."""
+
+    return table.astype({name: "Int64" for name in counts if name in table})
 
 
 def _curves(study: Study, runs: pd.DataFrame) -> pd.DataFrame:

@@ -10,22 +10,21 @@ import math
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.style
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.colors import is_color_like, to_hex
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
-from matplotlib.ticker import FuncFormatter, MaxNLocator, SymmetricalLogLocator
-from matplotlib.transforms import ScaledTranslation
+from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import ScaledTranslation, blended_transform_factory
 from numpy.typing import NDArray
 
 from paper_tables.arms import NO_LABELS, Labels
@@ -59,10 +58,6 @@ TEXT_LINE, PANEL, BETWEEN = 0.125, 1.2, 0.26
 X_TICKS, Y_TICKS, LEGEND_HANDLE, LABEL_GAP = 0.25, 0.52, 0.42, 0.06
 DPI = 200
 
-# A final gap of 0.005 nats must be visible, which we take to mean 3% of the axis away from zero.
-SMALL_GAP, VISIBLE_SHARE = 0.005, 0.03
-LINEAR_GAPS = 0.01
-LOG_SCALE = f"log scale beyond ±{LINEAR_GAPS}"
 
 # Colour-blind-safe colours, from the palettes of Okabe and Ito and of Paul Tol. Each has its own marker, so that a
 # figure can also be read in grey.
@@ -71,13 +66,12 @@ MORE_COLOURS = ("#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255", "#999933"
 MORE_MARKERS = ("D", "v", "P", "X", "p", "<", "h")  # One fewer than the colours, so that pairs repeat late.
 LINES = {"euler": "--", "strang": "-."}
 
-STILL_RUNNING: Style = {
-    "linewidth": 0.5,
-    "marker": ">",
-    "markevery": [-1],
-    "markerfacecolor": "white",
-    "fillstyle": "full",
-}
+STILL_RUNNING: Style = {"linewidth": 0.5, "marker": ">", "markevery": [-1], "markersize": 4}
+STILL_RUNNING |= {"markerfacecolor": "white", "fillstyle": "full"}
+PUBLISHED: Style = {"color": "#777777", "marker": "|", "markersize": 9, "mew": 1.5, "linestyle": ""}
+DAGGER, FLAGGED = " †", "† The comparison may be unfair."
+WIDEST_NAME, PAD = 1.35, 0.08
+TALLEST = 3.2  # Rows move closer together until they fit into this height, or their names would touch.
 NO_MARKERS: Style = {"marker": ""}
 ONLY_MARKERS: Style = {"linestyle": "", "zorder": 3}
 MARKERS_PER_PANEL, MOST_MARKERS_PER_LINE = 24, 4
@@ -165,9 +159,8 @@ class Canvas:
         # Without dates and versions in the files, the same results give the same bytes.
         png, pdf = io.BytesIO(), io.BytesIO()
         self.figure.savefig(png, format="png", dpi=dpi, metadata={"Software": None})
-        self.figure.savefig(
-            pdf, format="pdf", metadata=dict.fromkeys(("CreationDate", "Creator", "Producer"))
-        )
+        undated = dict.fromkeys(("CreationDate", "Creator", "Producer"))
+        self.figure.savefig(pdf, format="pdf", metadata=undated)
         return RenderedFigure(name, caption, png.getvalue(), pdf.getvalue())
 
 
@@ -175,9 +168,8 @@ def _hide_crowded_labels(panel: Axes) -> None:
     """Labels that touch would read as one number, as −0.01 and 0 do as −0.010. The one nearer to zero stays."""
     low, high = panel.get_xlim()
     kept: list[tuple[float, float]] = []
-    for value, label in sorted(
-        zip(panel.get_xticks(), panel.get_xticklabels(), strict=True), key=lambda tick: abs(tick[0])
-    ):
+    ticks = zip(panel.get_xticks(), panel.get_xticklabels(), strict=True)
+    for value, label in sorted(ticks, key=lambda tick: abs(tick[0])):
         x = panel.transData.transform((value, 0))[0] / panel.figure.dpi
         reach = (text_width(label.get_text()) + LABEL_GAP) / 2
         if any(abs(x - other) < reach + other_reach for other, other_reach in kept):
@@ -211,22 +203,6 @@ def wrapped(text: str, width: float, size: float = FONT) -> str:
 
 def unbroken(text: str) -> str:
     return text.replace(" ", "\N{NO-BREAK SPACE}")
-
-
-def needs_log_scale(final_gaps: Iterable[float], shown: Iterable[float]) -> bool:
-    """Whether a linear axis that holds all of `shown` would leave a small final gap too close to zero to see."""
-    values = [0, *shown]
-    smallest = max(SMALL_GAP, min(map(abs, final_gaps), default=math.inf))
-    return smallest < VISIBLE_SHARE * (max(values) - min(values))
-
-
-def use_log_scale(axis: Axis) -> None:
-    """Makes a gap axis linear near zero and logarithmic beyond, in both directions."""
-    assert axis.axes is not None
-    set_scale = axis.axes.set_xscale if axis is axis.axes.xaxis else axis.axes.set_yscale
-    set_scale("symlog", linthresh=LINEAR_GAPS, linscale=0.5)
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}".replace("-", "−")))
-    axis.set_minor_locator(SymmetricalLogLocator(linthresh=LINEAR_GAPS, base=10, subs=range(2, 10)))
 
 
 class Styles:
@@ -328,8 +304,61 @@ def draw_points(panel: Axes, lines: Sequence[Line], styles: Styles) -> None:
 
 
 def _draw_band(panel: Axes, line: Line, style: Style) -> None:
-    seeds = line.seeds.to_numpy()
-    if seeds.shape[1] > 1:
-        panel.fill_between(
-            line.x, seeds.min(axis=1), seeds.max(axis=1), color=style["color"], alpha=0.12, lw=0
-        )
+    if line.seeds.shape[1] > 1:
+        lowest, highest = line.seeds.min(axis="columns"), line.seeds.max(axis="columns")
+        panel.fill_between(line.x, lowest, highest, color=style["color"], alpha=0.12, lw=0)
+
+
+class Point(NamedTuple):
+    """A row of a figure: an arm's name, a point and an interval."""
+
+    arm: Arm
+    value: float
+    interval: tuple[float, float] | None
+    flags: str
+    text: tuple[str, ...] = ()  # The number and its margin, which are written at the end of the row.
+    published: float | None = None  # The paper's value.
+
+
+def interval_plot(
+    rows: Sequence[Point | str], x_label: str, styles: Styles, centre: float, row: float
+) -> Canvas:
+    """Each row is a point or a heading, and has the height `row` if there is room."""
+    points, row = [each for each in rows if isinstance(each, Point)], min(row, TALLEST / len(rows))
+    names = [
+        wrapped(each, 0.85 * WIDTH, SMALL_FONT)  # Bold letters are wider.
+        if isinstance(each, str)
+        else wrapped(each.arm.title + unbroken(DAGGER) * bool(each.flags), WIDEST_NAME, SMALL_FONT)
+        for each in rows
+    ]
+    heights = [max(row, text_height(name) + 0.015) for name in names]
+    # A number's ± goes under it if the rows are tall enough. Otherwise only the bar shows it.
+    numbers = {point: "\n± ".join(point.text[: 2 if row >= 2 * TEXT_LINE else 1]) for point in points}
+    beside = (name for name, each in zip(names, rows, strict=True) if isinstance(each, Point))
+    left = EDGE + PAD + max(text_width(name, SMALL_FONT) for name in beside)
+    right = max(RIGHT, EDGE + PAD + max(text_width(number, SMALL_FONT) for number in numbers.values()))
+    legend = [("The paper's gap", PUBLISHED)] if any(point.published is not None for point in points) else []
+    note = FLAGGED if any(point.flags for point in points) else ""
+    canvas = Canvas("", x_label, [], legend, height=sum(heights), margins=(left, right), note=note)
+    (panel,) = canvas.panels
+    at_row = blended_transform_factory(canvas.figure.transFigure, panel.transData)
+    write = partial(panel.text, transform=at_row, va="center", fontsize=SMALL_FONT)
+    for index, (name, each) in enumerate(zip(names, rows, strict=True)):
+        y = sum(heights[:index]) + heights[index] / 2
+        if isinstance(each, str):
+            write(EDGE / WIDTH, y, name, fontweight="bold", bbox={"color": "white", "pad": 1})
+            continue
+        write(EDGE / WIDTH, y, name)
+        write(1 - EDGE / WIDTH, y, numbers[each], ha="right")
+        panel.axhline(y, color="#eeeeee", linewidth=0.5, zorder=0)
+        if each.published is not None:
+            panel.plot(each.published, y, **PUBLISHED)
+        if each.interval:
+            panel.plot(each.interval, (y, y), color=styles.of(each.arm)["color"])
+        panel.plot(each.value, y, markersize=4, **styles.of(each.arm))
+    panel.axvline(centre, ymax=1 - isinstance(rows[0], str) * heights[0] / sum(heights), **GUIDE)
+    panel.margins(x=0.08)
+    panel.set(ylim=(sum(heights), 0), yticks=[])
+    panel.spines["left"].set_visible(False)
+    panel.locator_params(axis="x", nbins=4, steps=[1, 2, 4, 5, 10])
+    return canvas

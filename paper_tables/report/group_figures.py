@@ -17,8 +17,9 @@ from matplotlib.ticker import MaxNLocator
 from paper_tables.judging.comparisons import flags
 from paper_tables.judging.study import Arm, ComparisonGroup, Study, Sweep
 from paper_tables.report.canvas import (
+    DAGGER,
+    FLAGGED,
     GUIDE,
-    LOG_SCALE,
     PANEL,
     STILL_RUNNING,
     Canvas,
@@ -28,9 +29,7 @@ from paper_tables.report.canvas import (
     draw_curves,
     draw_points,
     drawable,
-    needs_log_scale,
     unbroken,
-    use_log_scale,
 )
 from paper_tables.report.formats import file_stem
 from paper_tables.report.tables import UNIT
@@ -43,8 +42,6 @@ SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 SMOOTHING = 0.03  # The share of a train curve's points that are averaged.
 
 MOST_TICKS = 6
-DAGGER = " †"
-FLAGGED = "† The comparison may be unfair."
 
 
 @dataclass(frozen=True)
@@ -57,15 +54,12 @@ class GroupFigures:
         validation = [line for arm in self._main_arms for line in self._validation[arm]]
         yield from self._losses("validation", validation, "Validation loss")
         baselines = {arm: self.group.baseline_of(arm) for arm in self._main_arms}
-        yield from self._gaps(
-            "gap", baselines, f"Validation loss minus that of {self.group.baseline_name(titled=True)}"
-        )
+        baseline = self.group.baseline_name(titled=True)
+        yield from self._gaps("gap", baselines, f"Validation loss minus that of {baseline}")
         train = [line for arm in self._main_arms for line in self._curves(arm, "train_loss")]
         yield from self._losses("train", list(map(_smoothed, train)), "Smoothed train loss")
         yield from self._compute(validation)
-        yield from self._gaps(
-            "teleport", self._unteleported, "Validation loss with teleportation minus without"
-        )
+        yield from self._gaps("teleport", self._twins, "Validation loss with teleportation minus without")
         yield from self._logged()
         yield from self._scalars()
         yield from self._energies()
@@ -75,33 +69,23 @@ class GroupFigures:
         arms = self.group.arms
         for name in dict.fromkeys(name for arm in arms for name in arm.first.swept_values):
             yield from self._loss_against(name, [arm for arm in arms if name in arm.first.swept_values])
-        validation, train = (
-            [line for arm in arms for line in self._curves(arm, column) if line.unfinished]
-            for column in ("val_loss", "train_loss")
-        )
-        yield from self._losses("sweep-validation", validation, "Validation loss while tuning")
-        yield from self._losses(
-            "sweep-train", list(map(_smoothed, train)), "Smoothed train loss while tuning"
-        )
+        running = [line for arm in arms for line in self._validation[arm] if line.unfinished]
+        yield from self._losses("sweep-validation", running, "Validation loss while tuning")
 
     def _curves(self, arm: Arm, column: str) -> list[Line]:
         """Unfinished runs end at different steps, so each has a line of its own and none enters a mean."""
-        curves = self.study.unfinished_curves
-        running = (
-            curves[run.id][column].dropna().to_frame(run.key.seed)
-            for run in arm.unfinished
-            if run.id in curves
-        )
-        return drawable(
-            [Line(arm, self.study.curve(arm, column)), *(Line(arm, each, True) for each in running)]
-        )
+        lines = [Line(arm, self.study.curve(arm, column))]
+        for run in arm.unfinished:
+            if (curve := self.study.unfinished_curves.get(run.id)) is not None:
+                lines.append(Line(arm, curve[column].dropna().to_frame(run.key.seed), unfinished=True))
+        return drawable(lines)
 
     @cached_property
     def _validation(self) -> dict[Arm, list[Line]]:
         return {arm: self._curves(arm, "val_loss") for arm in self.group.arms}
 
     @cached_property
-    def _unteleported(self) -> dict[Arm, Arm]:
+    def _twins(self) -> dict[Arm, Arm]:
         """For each arm with teleportation, the same arm without. That one's runs may be unfinished."""
         teleported = (arm for arm in self.group.arms if arm.key.teleport == "on")
         twins = {on: self.group.without_teleport(on, partial(self._minus, on)) for on in teleported}
@@ -120,7 +104,7 @@ class GroupFigures:
     @property
     def _main_arms(self) -> list[Arm]:
         """A teleported run's curve lies on the one without teleportation, so it is drawn as a difference."""
-        return [arm for arm in self.group.arms if arm not in self._unteleported]
+        return [arm for arm in self.group.arms if arm not in self._twins]
 
     def _losses(
         self, kind: str, lines: Sequence[Line], quantity: str, x_label: str = "Step"
@@ -138,16 +122,12 @@ class GroupFigures:
         lines = [line.after(SKIPPED * line.x[-1]) for arm, other in pairs for line in self._minus(arm, other)]
         if not lines:
             return
-        ends = _ends(lines)
-        shown = [bound for line in ends for bound in (line.seeds.min().min(), line.seeds.max().max())]
-        log_scale = needs_log_scale((line.y[-1] for line in ends), shown)
+
         flagged = {arm: found for arm, other in pairs if (found := flags(arm, other, titled=True))}
         y_label = f"{quantity} {UNIT}"
         canvas = self._canvas(lines, "Step", [y_label], panels=2, flagged=flagged)
-        if log_scale:
-            use_log_scale(canvas.panels[-1].yaxis)
-            canvas.panels[-1].set_title(LOG_SCALE, loc="right", fontsize="small", pad=0, y=0.98)
-        for panel, drawn in zip(canvas.panels, (lines, ends), strict=True):
+
+        for panel, drawn in zip(canvas.panels, (lines, _ends(lines)), strict=True):
             draw_curves(panel, drawn, self.styles)
             panel.axhline(0, **GUIDE)
         caption = (
@@ -251,13 +231,9 @@ class GroupFigures:
         flagged: Iterable[Arm] = (),
         note: str = "",
     ) -> Canvas:
-        drawn = {line.arm for line in lines}
-        marked = drawn.intersection(flagged)
-        legend = [
-            (arm.title + DAGGER * (arm in marked), self.styles.of(arm))
-            for arm in self.group.arms
-            if arm in drawn
-        ]
+        drawn = sorted({line.arm for line in lines}, key=self.group.arms.index)
+        marked = set(drawn).intersection(flagged)
+        legend = [(arm.title + DAGGER * (arm in marked), self.styles.of(arm)) for arm in drawn]
         if any(line.unfinished for line in lines):
             legend.append(("Unfinished run", STILL_RUNNING | {"color": "#555555", "markevery": None}))
         title = "" if self.study.results.report.titles is False else self.group.title
@@ -294,9 +270,7 @@ class GroupFigures:
         for arm, x in diverged:
             # A diverged run has no loss, so its cross sits at the top, where each arm has a height of its own.
             y, colour = 1 - 0.04 * arms.index(arm), self.styles.of(arm)["color"]
-            panel.plot(
-                x, y, "x", color=colour, markersize=4, transform=panel.get_xaxis_transform(), clip_on=False
-            )
+            panel.plot(x, y, "x", color=colour, ms=4, transform=panel.get_xaxis_transform(), clip_on=False)
         _label_values(panel, places)
         caption = f"Final validation loss against {name}, on the seed used for tuning."
         if any(len(arm.first.swept_values) > 1 for arm in arms):

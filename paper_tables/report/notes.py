@@ -20,6 +20,7 @@ from paper_tables.judging.checks import (
     compared,
     decisive,
     of_type,
+    paper_claims,
 )
 from paper_tables.judging.comparisons import CONFOUNDERS, MOST_SEEDS, why_undeclared
 from paper_tables.judging.study import Study
@@ -30,10 +31,6 @@ from paper_tables.table import MAX_LISTED, grouped, join_distinct, plural, signi
 
 # The fewest seeds whose spread gives a usable interval: t is 12.7 for two seeds, and 4.3 for three.
 FIRST_SEEDS = 3
-
-
-def paper_claims(checks: Sequence[Check]) -> list[ClaimCheck]:
-    return [check for check in of_type(ClaimCheck, checks) if check.claim]
 
 
 def is_about_the_paper(study: Study, checks: Sequence[Check]) -> bool:
@@ -51,13 +48,8 @@ def notes(study: Study, checks: Sequence[Check], paper: Paper) -> list[str]:
     with_papers = is_about_the_paper(study, checks)
     wanted = (check for check in of_type(ClaimCheck, checks) if check.name or with_papers)
     claims = grouped(wanted, lambda check: titles.get(check.claim or 0, f'"{check.name}"'))
-    return [
-        *found,
-        *_on_verdicts(checks, claims),
-        *_on_data(study),
-        *_on_runs(study),
-        *_advice(study, claims),
-    ]
+    found += [*_on_verdicts(checks, claims), *_on_data(study), *_on_runs(study)]
+    return [*found, *_advice(study, claims)]
 
 
 def _failures(checks: Sequence[Check], claim_titles: dict[int, str]) -> Iterator[str]:
@@ -65,7 +57,7 @@ def _failures(checks: Sequence[Check], claim_titles: dict[int, str]) -> Iterator
     failures = []
     for check in (check for check in checks if check.fails()):
         if isinstance(check, ClaimCheck) and check.claim:
-            failures.append(f"Failed: {claim_titles[check.claim]}, {check.describe()}.")
+            failures.append(f"Failed: {claim_titles.get(check.claim, '')}, {check.describe()}.")
         elif not isinstance(check, ClaimCheck | NumberCheck | CurveCheck):
             failures.append(f"Failed: {check.describe()}.")
     yield from failures[:MAX_LISTED]
@@ -156,15 +148,10 @@ def _advice(study: Study, claims: Mapping[str, Sequence[ClaimCheck]]) -> Iterato
     for title, checks in claims.items():
         if claim_verdict(decisive(checks)) != "inconclusive":
             continue
-        undecided = [
-            check for check in decisive(checks) if check.verdict == "inconclusive" and check.can_decide
-        ]
-        undecided = [check for check in undecided if all(arm.key in shown for arm in check.arms)]
-        if known := {
-            check: _MoreRuns.of(study, [check], check.seeds_needed)
-            for check in undecided
-            if check.seeds_needed
-        }:
+        open_checks = (check for check in decisive(checks) if check.is_open)
+        undecided = [check for check in open_checks if all(arm.key in shown for arm in check.arms)]
+        if estimated := {check: check.seeds_needed for check in undecided if check.seeds_needed}:
+            known = {check: _MoreRuns.of(study, [check], seeds) for check, seeds in estimated.items()}
             # Each group needs its own number of seeds, so we give the command for the cheapest.
             check, *others = sorted(known, key=known.__getitem__)
             where = f" on {_where(check)}" if len(checks) > 1 else ""
@@ -200,20 +187,16 @@ class _MoreRuns(NamedTuple):
 
     @classmethod
     def of(cls, study: Study, checks: Sequence[ClaimCheck], seeds: int) -> Self:
-        parts = (
-            part
-            for check in checks
-            for part in check.parts
-            if part.verdict == "inconclusive" and part.can_decide
-        )
-        keys = {arm.key for part in parts for arm in part.arms}
+        keys = {arm.key for check in checks for part in check.parts if part.is_open for arm in part.arms}
         needed = [arm.key.words() for arm in study.arms if arm.key in keys]
         # Even an axis with one value is named, as these results may be only a part of the folder. But --only
         # splits its values at commas, and has no word for the lack of a variant.
-        usable = (
-            axis for axis in ArmKey._fields if all(each[axis] and "," not in each[axis][0] for each in needed)
-        )
-        only = {axis: dict.fromkeys(each[axis][0] for each in needed) for axis in usable}
+        words = {axis: [each[axis][0] if each[axis] else "" for each in needed] for axis in ArmKey._fields}
+        only = {
+            axis: dict.fromkeys(each)
+            for axis, each in words.items()
+            if all(each) and "," not in "".join(each)
+        }
         arms = [arm for arm in study.arms if all(only[axis].keys() & arm.key.words()[axis] for axis in only)]
         missing = {arm: len(set(range(seeds)) - {run.key.seed for run in arm.runs}) for arm in arms}
 

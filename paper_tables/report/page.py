@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import TYPE_CHECKING
 
-from paper_tables.judging.checks import Check, ClaimCheck, NumberCheck, compared, of_type
+from paper_tables.judging.checks import Check, ClaimCheck, NumberCheck, compared, of_type, paper_claims
 from paper_tables.judging.comparisons import speedups
 from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study
 from paper_tables.paper import Paper
 from paper_tables.report import tables
 from paper_tables.report.formats import Best, markdown_text, numeric_columns
-from paper_tables.report.notes import is_about_the_paper, notes, paper_claims
+from paper_tables.report.notes import is_about_the_paper, notes
 from paper_tables.report.summary import claim_table, gap_table, headline, opening, user_claim_table
 from paper_tables.results import Run
 from paper_tables.table import Table, grouped, join_distinct, listed, plural, significant
@@ -105,7 +105,7 @@ def build_page(study: Study, checks: Sequence[Check], paper: Paper, progress: Pr
     groups = [
         Section(
             group.title,
-            tables=[tables.paired_table(group), *tables.score_tables(group, study.scores)],
+            tables=[*tables.loss_tables(group, study.scores), tables.accuracy_table(group, study.scores)],
             figures=draw.of_group(group),
             folded=[tables.cost_table(group)],
         )
@@ -116,12 +116,11 @@ def build_page(study: Study, checks: Sequence[Check], paper: Paper, progress: Pr
         "Against the YuriiFormer paper",
         text=[f"{paper.citation}. {_published_caveat(paper)}"],
         tables=[gap_table(checks, titled=True), claim_table(checks, paper, titled=True)],
-        figures=draw.against_paper(checks, paper.bands),
         folded=[*tables.claim_details(checks, paper), *tables.published_tables(study, checks, paper)],
         is_folded=not (has_numbers or (paper_claims(checks) and is_about_the_paper(study, checks))),
     )
     # For someone who reproduces the paper, the comparison with it is the answer.
-    reproduces = against_paper.figures and not study.results.claims
+    reproduces = has_numbers and not study.results.claims
     sections = [
         Section("Your claims", tables=[user_claim_table(checks, titled=True)]),
         *([against_paper, *groups] if reproduces else [*groups, against_paper]),
@@ -170,9 +169,7 @@ def methods(study: Study, checks: Sequence[Check], paper: Paper) -> str:
     sentences += _statistics(study, checks)
     if modified := [run for run in runs if run.text("protocol") != "paper"]:
         who = "These runs" if len(modified) == len(runs) else f"{len(modified)} of these {len(runs)} runs"
-        sentences.append(
-            f"{who} depart from the paper's protocol, so their losses are not comparable with its numbers."
-        )
+        sentences.append(f"{who} depart from the paper's protocol, so its numbers do not apply to them.")
     if changed := join_distinct((run.text("changed_assumptions") for run in runs), "; "):
         sentences.append(f"Of the settings that had to be assumed, we changed: {changed}.")
     if hardware := join_distinct((run.text("hardware") for run in runs), "; "):
@@ -195,9 +192,8 @@ def _trained(group: ComparisonGroup) -> Iterator[str]:
     own = {arm: _phrases(arm.first) | {"seeds": plural(len(arm.done), "seed")} for arm in group.finished}
     first, *rest = own.values()
     shared = [phrase for key, phrase in first.items() if all(other.get(key) == phrase for other in rest)]
-    yield (
-        f"For {group.key.label} we used {listed(shared)}." if shared else f"We trained on {group.key.label}."
-    )
+    where = group.key.label
+    yield f"For {where} we used {listed(shared)}." if shared else f"We trained on {where}."
     by_phrases = grouped(own, lambda arm: tuple(each for each in own[arm].values() if each not in shared))
     for phrases, arms in by_phrases.items():
         if phrases:

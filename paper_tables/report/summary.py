@@ -26,12 +26,14 @@ from paper_tables.judging.checks import (
     decisive,
     of_type,
     outcome,
+    own_claims,
+    paper_claims,
 )
 from paper_tables.judging.comparisons import ROUNDING, flags, gap_between, paired_gaps
 from paper_tables.judging.study import Arm, ComparisonGroup, Study
 from paper_tables.names import BASELINE, BEST, FINAL, LOSS_TITLES, METRIC_TITLES, OTHER_PROTOCOL, rule_title
 from paper_tables.paper import Paper, published
-from paper_tables.report.notes import is_about_the_paper, notes, paper_claims
+from paper_tables.report.notes import is_about_the_paper, notes
 from paper_tables.results import UNFINISHED, Results
 from paper_tables.table import BLANK, Table, format_number, grouped, join_distinct, plural
 
@@ -144,7 +146,7 @@ def _on_curves(curves: Sequence[CurveCheck]) -> str:
 
 
 def _on_user_claims(checks: Sequence[Check]) -> Iterator[str]:
-    for name, each in grouped(_own_claims(checks), lambda check: check.name).items():
+    for name, each in grouped(own_claims(checks), lambda check: check.name).items():
         verdict = claim_verdict(each)
         text = f'Your claim "{name}" ' + ("holds" if verdict == "holds" else f"is {verdict}")
         flagged = verdict != "inconclusive" and _flags_of(each, titled=False)
@@ -210,21 +212,14 @@ def cautions(checks: Sequence[Check]) -> Iterator[str]:
         yield f"The losses of {runs} match although the data differs ({join_distinct(changes, '; ')})."
 
 
-def _own_claims(checks: Sequence[Check]) -> list[ClaimCheck]:
-    return [check for check in of_type(ClaimCheck, checks) if check.name]
-
-
 def user_claim_table(checks: Sequence[Check], titled: bool = False) -> Table:
-    claims = _own_claims(checks)
+    claims = own_claims(checks)
     several_groups = len({check.group for check in claims} - {None}) > 1
     rows = [
         {
             "Claim": check.name or "",
-            "Setting": check.where if several_groups else "",
-            "Comparison": part.worded(titled),
-            "Gap": format_number(part.gap, margin=part.tolerance, signed=True),
-            "Verdict": part.verdict,
-            "Flags": _flags_of([part], titled),
+            "Setting": check.where * several_groups,
+            **comparison_row(part, "Gap", titled),
         }
         for check in claims
         for part in check.parts or [check]
@@ -235,11 +230,17 @@ def user_claim_table(checks: Sequence[Check], titled: bool = False) -> Table:
     return Table.of("Your claims", rows, caption, "own-claims")
 
 
+def comparison_row(part: ClaimCheck, measure: str, titled: bool) -> dict[str, str]:
+    gap, flagged = (
+        format_number(part.gap, part.metric, part.tolerance, signed=True),
+        _flags_of([part], titled),
+    )
+    return {"Comparison": part.worded(titled), measure: gap, "Verdict": part.verdict, "Flags": flagged}
+
+
 def gap_table(checks: Sequence[Check], titled: bool = False) -> Table:
     gaps = compared(GapCheck, checks)
-    rows = [
-        _number_row(check, titled) | {"Flags": flags(check.arm, check.baseline, titled)} for check in gaps
-    ]
+    rows = [_number_row(gap, titled) | {"Flags": flags(gap.arm, gap.baseline, titled)} for gap in gaps]
     title = f"Gaps to {rule_title(BASELINE) if titled else BASELINE}"
     return Table.of(title, rows, _gap_caption(check.margin for check in gaps), "gaps")
 
@@ -260,11 +261,8 @@ def claim_table(checks: Sequence[Check], paper: Paper, titled: bool = False) -> 
         if counted and not counted[0].comparable:
             verdict += "*"
             title = f"The paper's claims (* {OTHER_PROTOCOL}, so the verdict is only about these runs)"
-        row = {
-            "Claim": f"{claim.number} {claim.title}",
-            "Verdict": verdict,
-            "Comparisons": _direction(counted),
-        }
+        row = {"Claim": f"{claim.number} {claim.title}", "Verdict": verdict}
+        row["Comparisons"] = _direction(counted)
         # With one group, the count would only repeat the verdict.
         row["By setting"] = _count(check.verdict for check in counted) if len(counted) > 1 else BLANK
         rows.append(row | {"Flags": _flags_of(counted, titled)})
@@ -299,11 +297,9 @@ def _level_table(checks: Sequence[Check], paper: Paper) -> Table:
         worst = max((level.verdict for level in levels), key=JUDGED.index)
         is_shared = len(levels) > 1 and max(offsets) - min(offsets) <= tolerance + ROUNDING
         if metric in (BEST, FINAL) and worst != "match" and is_shared and abs(fmean(offsets)) > tolerance:
-            cells = {
-                "Rule": f"all {len(levels)} rules",
-                "Ours": f"paper {format_number(fmean(offsets), signed=True)}",
-            }
-            rows.append(_number_row(levels[0]) | cells | {"Paper": BLANK, "Verdict": worst})
+            offset = f"paper {format_number(fmean(offsets), signed=True)}"
+            cells = {"Rule": f"all {len(levels)} rules", "Ours": offset, "Paper": BLANK, "Verdict": worst}
+            rows.append(_number_row(levels[0]) | cells)
         else:
             rows += map(_number_row, levels)
     return Table.of("Absolute numbers", rows)
@@ -324,11 +320,9 @@ def _number_row(check: NumberCheck, titled: bool = False) -> dict[str, str]:
 def _measured_tables(study: Study, checks: Sequence[Check]) -> Iterator[Table]:
     """Each group's losses and gaps, unless the tables that compare them with the paper's already show all."""
     levels = [] if study.results.report.baseline else compared(LevelCheck, checks)
-    shown = {(check.group, check.arm.label) for check in levels}
+    shown = {check.arm.id for check in levels}
     groups = [
-        group
-        for group in study.compared
-        if any((group.key, arm.label) not in shown for arm in group.finished)
+        each for each in study.compared if any(arm.across or arm.id not in shown for arm in each.finished)
     ]
     margins = [gap.estimate.margin for group in groups for gap in paired_gaps(group)]
     for group in groups:
@@ -366,9 +360,7 @@ def _curve_table(checks: Sequence[Check]) -> Table:
         }
         for check in of_type(CurveCheck, checks)
     ]
-    caption = (
-        "Each run is shown where it is farthest from its reference. A difference is ours minus that, in nats."
-    )
+    caption = "Each run is shown where it is farthest from its reference. A difference is ours minus that."
     return Table.of("Validation curves", rows, caption)
 
 

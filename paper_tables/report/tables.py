@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from operator import methodcaller
 
 from paper_tables.arms import NO_LABELS
-from paper_tables.judging.checks import Check, LevelCheck, of_type
+from paper_tables.judging.checks import Check, LevelCheck, of_type, paper_claims
 from paper_tables.judging.comparisons import Speedup, flags, gap_between, paired_gaps
 from paper_tables.judging.study import Arm, ComparisonGroup, Study, Sweep
 from paper_tables.names import (
@@ -23,8 +24,7 @@ from paper_tables.names import (
 )
 from paper_tables.paper import NumberKey, Paper
 from paper_tables.report.formats import file_stem, with_best
-from paper_tables.report.notes import paper_claims
-from paper_tables.report.summary import SIGN, gap_cell
+from paper_tables.report.summary import SIGN, comparison_row, gap_cell
 from paper_tables.table import BLANK, Table, format_number, grouped, join_distinct, plural, significant
 
 UNIT = "(nats per token)"
@@ -36,9 +36,7 @@ LAYOUTS: list[tuple[str, str, str, Sequence[str]]] = [
     ("openwebtext", "OpenWebText loss, nats per token", "openwebtext", LOSSES),
     ("downstream", "Downstream accuracy of the OpenWebText models, %", "openwebtext", list(ACCURACIES)),
 ]
-ACCURACY_SIGN = (
-    "A gap is the first arm's accuracy minus the second's, in points, so positive favours the first."
-)
+ACCURACY_SIGN = "A gap is the first arm's accuracy minus the second's, so positive favours the first."
 
 RECORDED = {
     "status": "Status",
@@ -63,23 +61,28 @@ def interval_sentence(margins: Iterable[object], mark: str = "±") -> str:
     return ""
 
 
-def paired_table(group: ComparisonGroup) -> Table:
-    loss, means, finals = group.loss, _means(group.arms, group.loss), _means(group.arms, FINAL)
-    gaps, explanation = _gaps(group, loss)
-    rows = [
-        {
-            "Rule": arm.title,
-            "Seeds": f"{len(arm.done)}/{len(arm.runs)}",
-            METRIC_TITLES[loss].capitalize(): means[arm],
-            **({} if finals == means else {"Final val": finals[arm]}),
-            "Gap (nats)": gaps[arm],
-            "Params": _rounded(arm.mean("parameters")),
-            "Flags": flags(arm, group.baseline_of(arm), titled=True),
-        }
-        for arm in group.arms
-    ]
-    caption = f"{LOSS_TITLES[loss]} {UNIT}.{explanation}"
-    return Table.of(f"Losses: {group.title}", rows, caption, file_stem("paired", *group.key))
+def loss_tables(group: ComparisonGroup, scores: Sequence[Score]) -> Iterator[Table]:
+    """A paired table of the validation loss, and one for each second corpus that the runs were scored on."""
+    for corpus in (None, *(score for score in scores if not score.benchmark)):
+        column = corpus.column if corpus else group.loss
+        means, finals = _means(group.arms, column), _means(group.arms, FINAL)
+        gaps, explanation = _gaps(group, column)
+        rows = [
+            {
+                "Rule": arm.title,
+                "Seeds": f"{len(arm.values(column) if corpus else arm.done)}/{len(arm.runs)}",
+                METRIC_TITLES.get(column, "loss").capitalize(): means[arm],
+                **({} if corpus or finals == means else {"Final val": finals[arm]}),
+                "Gap (nats)": gaps[arm],
+                "Params": BLANK if corpus else _rounded(arm.mean("parameters")),
+                "Flags": _flags(group, arm, corpus),
+            }
+            for arm in group.arms
+            if arm.values(column) or not corpus
+        ]
+        title = f"Loss on {corpus.title}" if corpus else LOSS_TITLES[column]
+        name = file_stem(f"loss-on-{corpus.title}" if corpus else "paired", *group.key)
+        yield Table.of(f"{title}: {group.title}", rows, f"{title} {UNIT}.{explanation}", name)
 
 
 def cost_table(group: ComparisonGroup) -> Table:
@@ -107,32 +110,13 @@ def cost_table(group: ComparisonGroup) -> Table:
     return table if len(table.header) > 1 else replace(table, rows=[])
 
 
-def score_tables(group: ComparisonGroup, scores: Sequence[Score]) -> Iterator[Table]:
-    """A paired table for each second corpus that the runs were scored on, and one table of all accuracies."""
-    for score in (score for score in scores if not score.benchmark):
-        means, (gaps, explanation) = _means(group.arms, score.column), _gaps(group, score.column)
-        rows = [
-            {
-                "Rule": arm.title,
-                "Seeds": f"{len(arm.values(score.column))}/{len(arm.runs)}",
-                "Loss": means[arm],
-                "Gap (nats)": gaps[arm],
-                "Flags": _score_flags(group, arm, score),
-            }
-            for arm in group.arms
-            if arm.values(score.column)
-        ]
-        title, name = f"Loss on {score.title}", file_stem("loss-on", score.title, *group.key)
-        yield Table.of(f"{title}: {group.title}", rows, f"{title} {UNIT}.{explanation}", name)
+def accuracy_table(group: ComparisonGroup, scores: Sequence[Score]) -> Table:
     rows, explanation = [], ""
     # The length-normalised accuracy comes last, and is compared if there is one, as the paper reports that.
     for benchmark, score in {score.benchmark: score for score in scores if score.benchmark}.items():
-        plain, normalised = (
-            _means(group.arms, benchmark.column(name), highest=True) for name in ("acc", "acc_norm")
-        )
-        gaps, sentence = _gaps(
-            group, score.column, "accuracy, length-normalised if that was scored,", "positive"
-        )
+        plain = _means(group.arms, benchmark.column("acc"), highest=True)
+        normalised = _means(group.arms, benchmark.column("acc_norm"), highest=True)
+        gaps, sentence = _gaps(group, score.column, "accuracy (length-normalised if scored)", "positive")
         explanation = max(explanation, sentence, key=len)
         rows += [
             {
@@ -142,13 +126,15 @@ def score_tables(group: ComparisonGroup, scores: Sequence[Score]) -> Iterator[Ta
                 "Length-normalised": normalised[arm],
                 "Gap (points)": gaps[arm],
                 "Items": f"{items:,.0f}" if (items := arm.mean(benchmark.column("items"))) else BLANK,
-                "Flags": _score_flags(group, arm, score),
+                "Flags": _flags(group, arm, score),
             }
             for arm in group.arms
             if {plain[arm], normalised[arm]} != {BLANK}
         ]
     caption = f"Accuracies are means over seeds, and their ± is one run's standard error over the items.{explanation}"
-    yield Table.of(f"Downstream accuracy, %: {group.title}", rows, caption, file_stem("accuracy", *group.key))
+    return Table.of(
+        f"Downstream accuracy, %: {group.title}", rows, caption, file_stem("accuracy", *group.key)
+    )
 
 
 def _means(arms: Sequence[Arm], column: str, highest: bool = False) -> dict[Arm, str]:
@@ -170,9 +156,11 @@ def _gaps(
     )
 
 
-def _score_flags(group: ComparisonGroup, arm: Arm, score: Score) -> str:
+def _flags(group: ComparisonGroup, arm: Arm, score: Score | None) -> str:
     baseline = group.baseline_of(arm)
     found = [flags(arm, baseline, titled=True)]
+    if score is None:
+        return found[0]
     if baseline and arm.differs(baseline, score.scored_on):
         found.append(f"scored on other {'items' if score.benchmark else 'tokens'}")
     if score.benchmark and not arm.scored_on_all_of(score.benchmark.task):
@@ -237,43 +225,35 @@ def speedup_table(found: Sequence[Speedup]) -> Table:
 def sweep_table(study: Study) -> Table:
     rows = []
     for sweep in (arm for group in study.swept for arm in group.arms if isinstance(arm, Sweep)):
-        losses = (
-            f"{' / '.join(run.swept_values.values())}: {format_number(sweep.loss(run)) if run.done else run.status}"
-            for run in sweep.runs
-        )
+        values = {run.key: " / ".join(run.swept_values.values()) for run in sweep.runs}
+        losses = {run.key: format_number(sweep.loss(run)) if run.done else run.status for run in sweep.runs}
         at_edge = "best at the edge of the sweep" if sweep.best and sweep.edges(sweep.best) else ""
         row = {
             "Setting": sweep.key.group().label,
             "Rule": sweep.title,
             "Swept": " / ".join(sweep.first.swept_values),
+            "Value: loss": "; ".join(f"{values[key]}: {losses[key]}" for key in values),
+            "Best": values[sweep.best.key] if sweep.best else BLANK,
+            "Flags": "unfinished" if sweep.unfinished else at_edge,
         }
-        row |= {
-            "Value: loss": "; ".join(losses),
-            "Best": " / ".join(sweep.best.swept_values.values()) if sweep.best else BLANK,
-        }
-        rows.append(row | {"Flags": "unfinished" if sweep.unfinished else at_edge})
+        rows.append(row)
     caption = f"Each value's final validation loss {UNIT}, on a seed that no other table uses."
     return Table.of("Sweeps", rows, caption, "sweeps")
 
 
 def published_tables(study: Study, checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
     """The paper's three tables, even if we have no result for them. Each variant at the paper's scale gets a copy."""
-    arms = [
-        arm
-        for arm in study.arms
-        if arm.key.size in SIZES and arm.key.teleport == "off" and not arm.key.control
-    ]
-    levels = grouped(of_type(LevelCheck, checks), lambda check: (check.arm.key, check.arm.version))
+    arms = [arm for arm in study.arms if (arm.key.teleport, arm.key.control) == ("off", NO_LABELS)]
+    arms = [arm for arm in arms if arm.at_paper_scale or (arm.key.size in SIZES and not arm.key.variant)]
     for name, title, dataset, metrics in LAYOUTS:
-        ours = (
-            arm for arm in arms if arm.key.dataset == dataset and (arm.at_paper_scale or not arm.key.variant)
-        )
-        for variant, same in (grouped(ours, lambda arm: arm.key.variant) or {NO_LABELS: []}).items():
+        by_variant = grouped((arm for arm in arms if arm.key.dataset == dataset), lambda arm: arm.key.variant)
+        for variant, same in (by_variant or {NO_LABELS: []}).items():
+            ids = {arm.id for arm in same}
             found = [
-                check
-                for arm in same
-                for check in levels.get((arm.key, arm.version), ())
-                if check.metric in metrics
+                each for each in of_type(LevelCheck, checks) if each.arm.id in ids and each.metric in metrics
+            ]
+            rows = [
+                row for cell in product(SIZES, metrics) for row in _rows(dataset, *cell, same, found, paper)
             ]
             caption = (
                 "A stated number is from the paper's abstract or a summary of it, and a cited one is from a public "
@@ -283,27 +263,16 @@ def published_tables(study: Study, checks: Sequence[Check], paper: Paper) -> Ite
             if not all(check.arm.at_paper_scale for check in found):
                 caption = f"Runs outside the paper's protocol are not comparable with its numbers. {caption}"
                 header[3] = "Ours (other protocol)"
-            rows = [
-                row
-                for size in SIZES
-                for metric in metrics
-                for row in _rows(dataset, size, metric, same, found, paper)
-            ]
             yield Table(
-                f"{title} [{variant}]" if variant else title, header, rows, caption, file_stem(name, variant)
+                title + f" [{variant}]" * bool(variant), header, rows, caption, file_stem(name, variant)
             )
-    rows = sorted(
-        [
-            row["model"],
-            format_number(row["val_loss"]),
-            f"our validation tokens of {row['dataset']}",
-            "measured",
-        ]
-        for row in study.results.references.to_dict("records")
-    )
-    rows += [
-        [each.model, f"{each.val_loss:.2f}", "nanoGPT's split of openwebtext", each.mark]
-        for each in paper.references
+    rows = []
+    for row in study.results.references.to_dict("records"):
+        tokens = f"our validation tokens of {row['dataset']}"
+        rows.append([row["model"], format_number(row["val_loss"]), tokens, "measured"])
+    split = "nanoGPT's split of openwebtext"
+    rows = sorted(rows) + [
+        [each.model, f"{each.val_loss:.2f}", split, each.mark] for each in paper.references
     ]
     yield Table("Reference models", ["Model", "Loss", "Scored on", "Basis"], rows, name="references")
 
@@ -333,27 +302,16 @@ def _rows(
 
 def claim_details(checks: Sequence[Check], paper: Paper) -> Iterator[Table]:
     for claim in paper.claims:
-        parts = [
-            (check, part)
-            for check in paper_claims(checks)
-            if check.claim == claim.number
-            for part in check.parts
-        ]
+        same = [check for check in paper_claims(checks) if check.claim == claim.number]
         measure = "Step" if claim.best_step else "Gap (points)" if claim.accuracy_of else "Gap (nats)"
         rows = [
-            {
-                "Setting": check.where,
-                "Comparison": part.worded(titled=True),
-                measure: format_number(part.gap, part.metric, part.tolerance, signed=True),
-                "Seeds": str(part.seeds),
-                "Verdict": part.verdict,
-                "Protocol": "" if part.comparable else "not comparable",
-                "Flags": ", ".join(part.flag_list(titled=True)),
-            }
-            for check, part in parts
+            {"Setting": check.where, **comparison_row(part, measure, titled=True), "Seeds": str(part.seeds)}
+            | {"Protocol": "" if part.comparable else "not comparable"}
+            for check in same
+            for part in check.parts
         ]
         caption = "" if claim.best_step else ACCURACY_SIGN if claim.accuracy_of else SIGN
-        if any(part.seeds == 1 and part.tolerance is not None for _, part in parts):
+        if any(part.seeds == 1 and part.tolerance is not None for check in same for part in check.parts):
             caption += " With one seed, ± rests on the noise that we assume, not on a measured spread."
         yield Table.of(f"Claim {claim.number} ({claim.mark}): {claim.text}", rows, caption)
 
@@ -362,11 +320,8 @@ def provenance_tables(study: Study) -> Iterator[Table]:
     rows = []
     for column, title in RECORDED.items():
         for value, runs in grouped(study.runs, methodcaller("text", column)).items():
-            where = (
-                "all"
-                if len(runs) == len(study.runs)
-                else join_distinct((run.arm.group().label for run in runs), "; ")
-            )
+            where = join_distinct((run.arm.group().label for run in runs), "; ")
+            where = "all" if len(runs) == len(study.runs) else where
             rows += [[title, value, str(len(runs)), where]] if value else []
     caption = "results.csv has all of this for each run."
     if restarted := sum((run.number("attempts") or 1) > 1 for run in study.runs):
@@ -384,9 +339,8 @@ def assumption_tables(paper: Paper) -> Iterator[Table]:
     facts = sorted(paper.facts, key=lambda fact: fact.mark != "assumed")
     rows = [[fact.topic, fact.text, fact.mark, fact.source] for fact in facts]
     yield Table("The default protocol, and how we know it", ["Topic", "Fact", "Basis", "Source"], rows, marks)
-    yield Table(
-        "Sources", ["Source", "What it is"], [[name, f"{text}."] for name, text in paper.sources.items()]
-    )
+    rows = [[name, f"{text}."] for name, text in paper.sources.items()]
+    yield Table("Sources", ["Source", "What it is"], rows)
     rows = [
         [BAND_TITLES.get(name, name.capitalize()), f"{band.match:g}", f"{band.close:g}", band.reason]
         for name, band in paper.bands.items()

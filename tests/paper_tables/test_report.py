@@ -167,7 +167,7 @@ def test_the_same_results_give_the_same_bytes_in_any_order_and_style(tmp_path):
 
 def test_only_our_own_stale_files_are_removed(tmp_path, undrawn):
     report(results(*published_rows()), tmp_path)
-    assert (tmp_path / "figures" / "paper-gaps.pdf").exists()
+    assert (tmp_path / "figures" / "final-gaps.pdf").exists()
     (tmp_path / "figures" / "mine.pdf").write_text("the author's")
     report(results(run(status="queued")), tmp_path)
     assert set(files(tmp_path / "figures")) == {"mine.pdf"}

@@ -114,17 +114,7 @@ def test_no_line_hides_an_equal_one(name):
         assert np.isclose(pixels, to_rgb(line.get_color()), atol=0.02).all(axis=-1).sum() > 20, label
 
 
-@pytest.mark.parametrize("largest", [-0.15, -0.3, 2.0])
-def test_a_final_gap_of_five_thousandths_lies_clear_of_zero(largest):
-    figures = figures_of(with_gaps(small=-0.005, large=largest))
-    for name, axis in (("final-gaps", 0), ("gap", 1)):
-        panel = figures[name].axes[-1]
-        panel.autoscale_view()
-        zero, gap = panel.transData.transform([(0, 0), (-0.005, -0.005)])[:, axis]
-        assert 72 * (zero - gap) / figures[name].dpi > 2, name
-
-
-@pytest.mark.parametrize("gaps", [(-0.34, -0.008, 0.14), (-0.0004, 0.0001, 0.0004)], ids=["log", "linear"])
+@pytest.mark.parametrize("gaps", [(-0.34, -0.008, 0.14), (-0.0004, 0.0001, 0.0004)], ids=["large", "small"])
 def test_the_labels_of_a_narrow_axis_do_not_touch(gaps, monkeypatch):
     figures, render = [], Canvas.render
 

@@ -20,7 +20,7 @@ def records(table):
 
 
 def paired(found):
-    return tables.paired_table(Study(found).compared[0])
+    return next(tables.loss_tables(Study(found).compared[0], []))
 
 
 def paragraph(found):
@@ -79,7 +79,7 @@ def test_a_stored_loss_on_a_second_corpus_is_paired_by_seed_and_by_its_tokens():
         for seed in (0, 1)
     ]
     study = Study(results(*rows))
-    table, _ = tables.score_tables(study.compared[0], study.scores)
+    _, table = tables.loss_tables(study.compared[0], study.scores)
     assert table.name == "loss-on-news-openwebtext-small"
     assert table.rows == [
         ["GD+Lie-Trotter", "2/2", "4.500", "baseline", ""],
@@ -94,11 +94,11 @@ def test_accuracies_come_with_their_gaps_their_errors_and_their_coverage():
         return run(rule, arc_easy_complete=False, **{f"arc_easy_5shot_{key}": x for key, x in scores.items()})
 
     study = Study(results(scored("gd-lie-trotter", 0.3), scored("mine", 0.32)))
-    baseline, mine = next(tables.score_tables(study.compared[0], study.scores)).rows
+    baseline, mine = tables.accuracy_table(study.compared[0], study.scores).rows
     assert mine == ["ARC-Easy 5-shot", "mine", "25.0", "32.0 ± 2.0", "+2.0", "500", "part of the task"]
     assert [isinstance(row[3], Best) for row in (baseline, mine)] == [False, True]
     study = Study(results(scored("mine", 0.32), run("mine", seed=1)))
-    [mine] = next(tables.score_tables(study.compared[0], study.scores)).rows
+    [mine] = tables.accuracy_table(study.compared[0], study.scores).rows
     assert "scored on 1 of 2 seeds" in mine[-1]
 
 
