@@ -165,7 +165,7 @@ def _comparison_checks(
             by_group[one.key._replace(dataset="")] = list(gains)
     # The Bonferroni correction covers the claim's comparisons in all groups, also those that wait for their runs.
     every = (each for comparisons in by_group.values() for each in comparisons)
-    count = sum(each.stands_for for each in every if each.by_seed or _are_awaited(each.arms))
+    count = sum(each.stands_for for each in every if each.by_seed or _is_awaited(each))
     for key, comparisons in by_group.items():
         # A statement about curves is tested in many windows of steps, and its weakest window decides it.
         made = (each for each in comparisons if each.by_seed)
@@ -176,8 +176,11 @@ def _comparison_checks(
             yield _whole_claim(claim, key, parts)
 
 
-def _are_awaited(arms: Iterable[Arm]) -> bool:
-    return any(arm.unfinished for arm in arms)
+def _is_awaited(comparison: Comparison) -> bool:
+    """The harness scores a run after it has finished, so an arm without any accuracy may yet get them."""
+    ours = (arm for arm in comparison.arms if comparison.metric in ACCURACIES and "recipe" in arm.first.cells)
+    is_unscored = any(not any(map(arm.values, ACCURACIES)) for arm in ours)
+    return is_unscored or any(arm.unfinished for arm in comparison.arms)
 
 
 def _whole_claim(claim: Claim, group: GroupKey, parts: list[ClaimCheck]) -> ClaimCheck:

@@ -12,6 +12,7 @@ from paper_tables.judging.checks import (
     Check,
     ClaimCheck,
     CurveCheck,
+    GapCheck,
     LevelCheck,
     NumberCheck,
     RegressionCheck,
@@ -58,7 +59,7 @@ def _failures(checks: Sequence[Check], claim_titles: dict[int, str]) -> Iterator
     for check in (check for check in checks if check.fails()):
         if isinstance(check, ClaimCheck) and check.claim:
             failures.append(f"Failed: {claim_titles.get(check.claim, '')}, {check.describe()}.")
-        elif not isinstance(check, ClaimCheck | NumberCheck | CurveCheck):
+        elif not isinstance(check, ClaimCheck | LevelCheck | GapCheck | CurveCheck):
             failures.append(f"Failed: {check.describe()}.")
     yield from failures[:MAX_LISTED]
     if len(failures) > MAX_LISTED:

@@ -169,7 +169,9 @@ def methods(study: Study, checks: Sequence[Check], paper: Paper) -> str:
     sentences += _statistics(study, checks)
     if modified := [run for run in runs if run.text("protocol") != "paper"]:
         who = "These runs" if len(modified) == len(runs) else f"{len(modified)} of these {len(runs)} runs"
-        sentences.append(f"{who} depart from the paper's protocol, so its numbers do not apply to them.")
+        sentences.append(
+            f"{who} depart from the paper's protocol, so their losses are not comparable with its numbers."
+        )
     if changed := join_distinct((run.text("changed_assumptions") for run in runs), "; "):
         sentences.append(f"Of the settings that had to be assumed, we changed: {changed}.")
     if hardware := join_distinct((run.text("hardware") for run in runs), "; "):

@@ -154,3 +154,12 @@ def test_a_claim_is_no_easier_to_win_while_other_runs_are_unfinished(number):
         select(checks_of(*each, curves=curves), claim=number, size="small") for each in (waiting, rows)
     )
     assert early.tolerance == late.tolerance
+
+
+def test_claim_6_is_no_easier_to_win_while_other_runs_wait_for_their_scores():
+    def tolerance(*scored):
+        rows = [run(rule, size=size, recipe=rule) for size in SIZES for rule in ("gd-lie-trotter", NESTEROV)]
+        rows = [row | dict.fromkeys(ACCURACIES if row["size"] in scored else (), 0.3) for row in rows]
+        return select(checks_of(*rows), claim=6, size="small")[0].tolerance
+
+    assert tolerance("small") == tolerance("small", "medium")
