@@ -8,12 +8,14 @@ import itertools
 import json
 import lzma
 import math
+import re
+import tarfile
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import webencodings
 
@@ -28,37 +30,61 @@ LARGEST_JSON = 500_000_000
 PASSAGE_CHARACTERS = 4000
 # From this many text files on, each is taken for one document. Of fewer documents, too few would be held out.
 MANY_FILES = 30
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    "test": "test",
+}
 _CSV_HEADER_WITHIN_LINES = 20
 _BATCH_ROWS = 1000
 _COMPRESSION_RATIO = 3
 _TINYSTORIES_FIELDS = {"story", "instruction", "summary"}
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-# What the decompressors and pyarrow raise on a damaged file.
-_READ_ERRORS = (OSError, EOFError, ValueError, NotImplementedError, zlib.error, lzma.LZMAError)
+_HIDDEN_OR_DESCRIPTION = re.compile(r"(^|/)(\.[^./]|(readme|licen[cs]e)[/.])", re.IGNORECASE)
+_ADDED_BY_MACOS = ("._", ".DS_Store")
+# What the decompressors, tarfile and pyarrow raise on a damaged file.
+_READ_ERRORS = (
+    OSError,
+    EOFError,
+    ValueError,
+    NotImplementedError,
+    zlib.error,
+    lzma.LZMAError,
+    tarfile.TarError,
+)
 
 Lines = Iterator[tuple[int, str]]
 
 
-def _open_zstd(path: Path) -> io.BufferedReader:
+def _open_zstd(file: IO[bytes]) -> IO[bytes]:
     import pyarrow
 
-    return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
+    return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
 
 
-_OPENERS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd, ".zstd": _open_zstd}
+_DECOMPRESSORS: Mapping[str, Callable[[IO[bytes]], Any]] = {
+    **dict.fromkeys((".gz", ".tgz"), gzip.open),
+    **dict.fromkeys((".zst", ".zstd"), _open_zstd),
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
 
 
 def is_compressed(path: PurePath) -> bool:
-    return path.suffix.lower() in _OPENERS
+    return path.suffix.lower() in _DECOMPRESSORS
 
 
 def uncompressed_name(path: PurePath) -> PurePath:
     return path.with_suffix("") if is_compressed(path) else path
 
 
-def _open(path: Path) -> Any:
-    opener: Any = _OPENERS.get(path.suffix.lower())
-    return opener(path) if opener else path.open("rb")
+def _decompressed(file: Any, name: PurePath) -> Any:
+    return _DECOMPRESSORS[name.suffix.lower()](file) if is_compressed(name) else file
+
+
+def splits_in(name: str) -> set[str]:
+    """The splits that the words of a name give."""
+    return {SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in SPLIT_WORDS}
 
 
 def named(name: str, keys: Iterable[str]) -> list[str]:
@@ -71,22 +97,26 @@ def _too_long(where: str) -> InputError:
 
 
 def _lines(path: Path, longest: int = LONGEST_DOCUMENT, newline: str | None = None) -> Lines:
+    with path.open("rb") as file:
+        yield from _lines_in(_decompressed(file, path), str(path), longest, newline)
+
+
+def _lines_in(file: Any, name: str, longest: int = LONGEST_DOCUMENT, newline: str | None = None) -> Lines:
     """Yields numbered lines, without a byte-order mark. `newline` is that of `open`."""
-    with _open(path) as file:
-        _, encoding = webencodings.decode(file.peek(3)[:3], "utf-8")
-        # The decoder reads ahead, so a strict one could not tell which line has the wrong byte.
-        text, number = io.TextIOWrapper(file, encoding.name, "surrogateescape", newline), 1
-        try:
-            for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
-                if len(line) > longest:
-                    raise InputError(f"{path}, line {number}: a line may have {longest:,} characters at most")
-                if "\0" in line:
-                    raise InputError(f"{path}, line {number}: it holds a NUL byte; save the file as UTF-8")
-                if not line.isascii():
-                    line.encode()  # This raises if the line held bytes that could not be decoded.
-                yield number, line.removeprefix("\ufeff") if number == 1 else line
-        except UnicodeError:
-            raise InputError(f"{path}, line {number}: this is not UTF-8; save the file as UTF-8") from None
+    _, encoding = webencodings.decode(file.peek(3)[:3], "utf-8")
+    # The decoder reads ahead, so a strict one could not tell which line has the wrong byte.
+    text, number = io.TextIOWrapper(file, encoding.name, "surrogateescape", newline), 1
+    try:
+        for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
+            if len(line) > longest:
+                raise InputError(f"{name}, line {number}: a line may have {longest:,} characters at most")
+            if "\0" in line:
+                raise InputError(f"{name}, line {number}: it holds a NUL byte; save the file as UTF-8 text")
+            if not line.isascii():
+                line.encode()  # This raises if the line held bytes that could not be decoded.
+            yield number, line.removeprefix("\ufeff") if number == 1 else line
+    except UnicodeError:
+        raise InputError(f"{name}, line {number}: this is not UTF-8; save the file as UTF-8") from None
 
 
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
@@ -106,7 +136,9 @@ def _read_json(path: Path, _: str) -> Iterator[Record]:
             text = io.StringIO()
             for part in itertools.chain([line], (rest for _number, rest in lines)):
                 if text.tell() + text.write(part) > LARGEST_JSON:
-                    raise InputError(f"{path} is too large for one JSON value: save it as JSON Lines")
+                    raise InputError(
+                        f"{path} is one JSON value, too large to read at once: save it as JSON Lines"
+                    )
             value = _parse_json(text.getvalue(), path, number)
             items = value if isinstance(value, list) else [value]
             yield from (Record(f"{path}, item {place}", item) for place, item in enumerate(items, 1))
@@ -148,7 +180,9 @@ def _read_csv(path: Path, column: str) -> Iterator[Record]:
         for cells in rows:
             where, start = f"{path}, line {start}", number + rows.line_num + 1
             if any(cell.strip() for cell in cells[len(names) :]):
-                raise InputError(f"{where}: {len(cells)} cells under {len(names)} names; quote the text")
+                raise InputError(
+                    f"{where}: {len(cells)} cells under {len(names)} names; put quotes around the text"
+                )
             # Concatenated files repeat their header, and spreadsheets save blank rows. But "" is an empty document.
             if cells != names and (any(cell.strip() for cell in cells) or (len(cells) == 1 and '"' in line)):
                 # A program that saves the rows with other line endings changes those inside the cells too.
@@ -178,7 +212,7 @@ def _read_arrow(path: Path, _: str) -> Iterator[Record]:
     """`datasets` writes Arrow's streaming format, and most other tools write its file format."""
     from pyarrow import ipc
 
-    with _open(path) as file:
+    with path.open("rb") as packed, _decompressed(packed, path) as file:
         if file.peek(6).startswith(b"ARROW1"):
             reader = ipc.open_file(file)
             yield from _numbered_rows(path, map(reader.get_batch, range(reader.num_record_batches)))
@@ -194,61 +228,94 @@ def _read_saved(path: Path, _: str) -> Iterator[Record]:
     return _numbered_rows(path, datasets.load_from_disk(str(path)).with_format("arrow").iter(_BATCH_ROWS))
 
 
-def _read_text(path: Path, is_one_document: bool) -> Iterator[Record]:
+def _read_text(name: str, read: Callable[[], Lines], is_one_document: bool) -> Iterator[Record]:
     length = 0
-    for _, line in _lines(path):
+    for _, line in read():
         if SEPARATOR in line:
-            return _separated(path)
+            return _separated(name, read)
         length += len(line)
-    return _passages(path, math.inf if is_one_document and length <= LONGEST_DOCUMENT else PASSAGE_CHARACTERS)
+    return _passages(
+        name, read(), math.inf if is_one_document and length <= LONGEST_DOCUMENT else PASSAGE_CHARACTERS
+    )
 
 
-def _between_separators(path: Path) -> Iterator[Record]:
+def _between_separators(name: str, lines: Lines) -> Iterator[Record]:
     """A separator ends a document, even an empty one. White space beside it cannot be told from layout."""
     parts: list[str] = []
     start, length = 1, 0
-    for number, line in _lines(path):
+    for number, line in lines:
         *endings, rest = line.split(SEPARATOR)
         for ending in endings:
-            yield Record(f"{path}, line {start}", "".join([*parts, ending]).strip())
+            yield Record(f"{name}, line {start}", "".join([*parts, ending]).strip())
             parts, start, length = [], number, 0
         parts.append(rest)
         length += len(rest)
         if length > LONGEST_DOCUMENT:
-            raise _too_long(f"{path}, line {start}")
+            raise _too_long(f"{name}, line {start}")
     if text := "".join(parts).strip():
-        yield Record(f"{path}, line {start}", text)
+        yield Record(f"{name}, line {start}", text)
 
 
-def _separated(path: Path) -> Iterator[Record]:
+def _separated(name: str, read: Callable[[], Lines]) -> Iterator[Record]:
     """In a text that begins with a separator and does not end with one, a separator leads each document."""
-    documents = _between_separators(path)
+    documents = _between_separators(name, read())
     first = next(documents)
-    last_line = () if first.content else deque((line for _, line in _lines(path) if line.strip()), maxlen=1)
+    last_line = () if first.content else deque((line for _, line in read() if line.strip()), maxlen=1)
     if all(line.rstrip().endswith(SEPARATOR) for line in last_line):
         yield first
     yield from documents
 
 
-def _passages(path: Path, characters: float) -> Iterator[Record]:
+def _passages(name: str, lines: Lines, characters: float) -> Iterator[Record]:
     """Cuts one text into passages. Each cut is just before white space, where the BPE splits anyway.
 
     Blank lines around the text and its last line ending are dropped, because editors add them.
     """
     text, start = "", 1
-    for number, line in itertools.dropwhile(lambda numbered: not numbered[1].strip(), _lines(path)):
+    for number, line in itertools.dropwhile(lambda numbered: not numbered[1].strip(), lines):
         if line.strip() and len(text) >= characters and (passage := text.rstrip()):
-            yield Record(f"{path}, line {start}", passage, closed=False)
+            yield Record(f"{name}, line {start}", passage, closed=False)
             text, start = text[len(passage) :], number
         text += line
     passage = text.rstrip()
-    yield Record(f"{path}, line {start}", passage + text[len(passage) :].partition("\n")[0])
+    yield Record(f"{name}, line {start}", passage + text[len(passage) :].partition("\n")[0])
 
 
-def _refuse(path: Path, _: str) -> Iterator[Record]:
-    convert = "write its tokens as 16-bit numbers, with np.load(NPY).astype('<u2').tofile('train.bin')"
-    advice = convert if ".npy" in path.name.lower() else "unpack it, or save its documents as JSON Lines"
-    raise InputError(f"{path} is in a format that is not read: {advice}. If it is no data, move it away")
+def _read_archive(path: Path, _: str) -> Iterator[Record]:
+    with path.open("rb") as file:
+        yield from _members(_decompressed(file, path), str(path), splits_in(path.name) or {"train"})
+
+
+def _members(file: Any, name: str, splits: set[str]) -> Iterator[Record]:
+    """Each text file in a tar archive, or in the archives inside it, is one document of the archive's split."""
+    with tarfile.open(fileobj=file, mode="r|", bufsize=tarfile.BLOCKSIZE) as archive:
+        for member in archive:
+            path, where = PurePath(member.name), f"{name}, {member.name}"
+            if member.isdir() or path.name.startswith(_ADDED_BY_MACOS):
+                continue
+            is_data = member.isfile() and format_by_name(path) in ("text", "archive")
+            if not is_data or _HIDDEN_OR_DESCRIPTION.search(member.name) or splits_in(member.name) - splits:
+                raise InputError(
+                    f"{where}: an archive may hold only text of one split. Unpack it, and pass the folder"
+                )
+            content = _decompressed(archive.extractfile(member), path)
+            yield from (
+                _text_member(content, where)
+                if format_by_name(path) == "text"
+                else _members(content, where, splits)
+            )
+    # tarfile takes a missing or damaged header for the end. The real end has a second block of zeros.
+    if not (end := file.read(1 << 20)) or any(end):
+        raise tarfile.ReadError("it is cut off or damaged")
+
+
+def _text_member(file: IO[bytes], where: str) -> Iterator[Record]:
+    # A member of a stream can be read only once. No character takes more than 4 bytes.
+    if len(data := file.read(4 * LONGEST_DOCUMENT + 1)) > 4 * LONGEST_DOCUMENT:
+        raise _too_long(where)
+    return _read_text(
+        where, lambda: _lines_in(io.BufferedReader(io.BytesIO(data)), where), is_one_document=True
+    )
 
 
 class Format(NamedTuple):
@@ -264,13 +331,13 @@ FORMATS = {
     "arrow": Format((".arrow",), _read_arrow),
     "csv": Format((".csv", ".tsv"), _read_csv),
     "text": Format((".txt", ".text"), None),
-    "tokens": Format((".bin",), None, 2),
+    # OpenWebText's inner archives have names such as urlsf_subset00-1_data.xz.
+    "archive": Format((".tar", ".tgz", "_data.xz"), _read_archive, 1.5),
+    "tokens": Format((".bin", ".npy"), None, 2),
     "saved": Format((), _read_saved),  # A folder from `datasets`' save_to_disk.
 }
 ENDINGS = ", ".join(ending for kind in FORMATS.values() for ending in kind.endings)
 ENDINGS += ", also with .gz, .bz2, .xz or .zst"
-# These probably hold data, so they are refused and not just left out. OpenWebText's archives end in _data.xz.
-FORMATS["refused"] = Format((".tar", ".tgz", "_data.xz", ".npy"), _refuse)
 
 
 def format_by_name(path: PurePath) -> str | None:
@@ -294,15 +361,19 @@ def refuse_lfs_pointer(path: Path) -> None:
     for shard in path.glob("*.arrow") if path.is_dir() else [path]:
         with shard.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise InputError(f"{shard} is only a Git LFS pointer: run `git lfs pull` in its clone")
+                raise InputError(
+                    f"{shard} is only a Git LFS pointer to the data: run `git lfs pull` in its clone"
+                )
 
 
 def records(path: Path, column: str = "text", is_one_document: bool = False) -> Iterator[Record]:
-    """The rows of a table, or the documents of a text file."""
+    """The rows of a table, or the documents of a text file or an archive."""
     refuse_lfs_pointer(path)
     try:
-        read = FORMATS[str(format_of(path))].read
-        yield from read(path, column) if read else _read_text(path, is_one_document)
+        if read := FORMATS[str(format_of(path))].read:
+            yield from read(path, column)
+        else:
+            yield from _read_text(str(path), lambda: _lines(path), is_one_document)
     except _READ_ERRORS as error:
         raise InputError(f"{path} cannot be read ({error}); copy it again") from None
 

@@ -1,9 +1,10 @@
-"""Reads the token files of nanoGPT and llm.c, and checks that they are GPT-2's."""
+"""Reads GPT-2 tokens that other tools wrote, such as nanoGPT and llm.c, and checks that they are GPT-2's."""
 
-from collections import Counter
+import itertools
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,32 +24,65 @@ MOST_CHANGED = 0.02
 _EDGE_TOKENS = 8
 
 
-def _has_llmc_header(path: Path) -> bool:
-    """Refuses a file that does not hold 16-bit tokens of GPT-2, by what its start and its size show."""
-    if path.suffix.lower() != ".bin":
+class _Layout(NamedTuple):
+    dtype: np.dtype[Any]
+    header_bytes: int = 0
+    length: int | None = None  # Known only if the file has a header.
+    is_llmc: bool = False
+
+
+_NANOGPT = _Layout(np.dtype("<u2"))
+
+
+def _layout(path: Path) -> _Layout:
+    if path.suffix.lower() not in (".bin", ".npy"):
         raise InputError(f"{path} holds compressed tokens: decompress it")
-    words, size = np.fromfile(path, "<u4", _LLMC_HEADER_BYTES // 4), path.stat().st_size
-    if tuple(words[:2]) == _LLMC_LLAMA3 or path.with_name("meta.pkl").exists():
-        raise InputError(f"{path} has Llama 3's header or a meta.pkl, so it is not GPT-2's: pass the text")
+    if path.with_name("meta.pkl").exists():
+        raise InputError(
+            f"{path} has a meta.pkl beside it, so its tokens are not GPT-2's: pass the text instead"
+        )
+    words = np.fromfile(path, "<u4", _LLMC_HEADER_BYTES // 4)
+    if words.tobytes().startswith(np.lib.format.MAGIC_PREFIX):
+        try:
+            array = np.load(path, mmap_mode="r")
+        except ValueError as error:
+            raise InputError(f"{path} cannot be read ({error}); copy it again") from None
+        if array.dtype.kind not in "iu" or array.ndim != 1:
+            raise InputError(
+                f"{path} holds {array.dtype} in the shape {array.shape}, not one row of whole numbers"
+            )
+        return _Layout(array.dtype, array.offset, len(array))
+    if tuple(words[:2]) == _LLMC_LLAMA3:
+        raise InputError(f"{path} holds Llama 3's tokens by its header, not GPT-2's: pass the text instead")
+    if tuple(words[:2]) == _LLMC_GPT2 and len(words) > 2:
+        return _Layout(np.dtype("<u2"), _LLMC_HEADER_BYTES, int(words[2]), is_llmc=True)
     # Nothing states the width. But if these were 16-bit tokens, every second one would be "!", which is 0.
     if len(words) > 1 and words.any() and words.max() < 1 << 18:
-        raise InputError(f"{path} holds 32-bit or wider numbers: save them with .astype('<u2').tofile()")
-    is_llmc = tuple(words[:2]) == _LLMC_GPT2 and len(words) > 2
-    if size % 2 or (is_llmc and size != _LLMC_HEADER_BYTES + 2 * int(words[2])):
-        raise InputError(f"{path} ends inside a token, or is not as long as its header says: copy it again")
-    return is_llmc
+        return _Layout(np.dtype("<u4" if words[1::2].any() else "<u8"))
+    return _NANOGPT
 
 
 def _chunks(path: Path) -> Iterator[tuple[str, Tokens]]:
-    header = _LLMC_HEADER_BYTES if _has_llmc_header(path) else 0
-    for offset in range(header, path.stat().st_size, 2 * _PASSAGE_TOKENS):
-        where = f"{path}, from token {(offset - header) // 2:,}"
-        tokens = np.fromfile(path, "<u2", _PASSAGE_TOKENS, offset=offset)
-        if tokens.max() > END_OF_TEXT:
-            raise InputError(f"{where}: {tokens.max():,} is no token of GPT-2: pass the text instead")
+    dtype, header_bytes, stated, _ = _layout(path)
+    (count, rest), width = (
+        divmod(path.stat().st_size - header_bytes, dtype.itemsize),
+        f"{8 * dtype.itemsize}-bit",
+    )
+    if rest:
+        raise InputError(f"{path} ends in the middle of a {width} token: copy it again")
+    if stated not in (None, count):
+        raise InputError(f"{path} has {count:,} tokens, and its header says {stated:,}: copy it again")
+    for first in range(0, count, _PASSAGE_TOKENS):
+        tokens = np.fromfile(path, dtype, _PASSAGE_TOKENS, offset=header_bytes + first * dtype.itemsize)
+        where = f"{path}, from token {first:,}"
+        if tokens.min() < 0 or tokens.max() > END_OF_TEXT:
+            raise InputError(
+                f"{where}: these are not GPT-2 tokens, which go from 0 to {END_OF_TEXT:,}. As {width} numbers "
+                f"they go from {tokens.min():,} to {tokens.max():,}: pass the text instead"
+            )
         if bytes(4096) in tokens.tobytes():
             raise InputError(f"{where}: a long stretch is all zeros, so it is damaged or unfinished")
-        yield where, tokens
+        yield where, tokens.astype(np.uint16)
 
 
 def _pieces(path: Path) -> Iterator[Record]:
@@ -66,12 +100,14 @@ def _pieces(path: Path) -> Iterator[Record]:
 
 
 def read_shards(files: Sequence[Path]) -> Iterator[Record]:
-    """nanoGPT's files are taken as they are. llm.c cuts one stream of tokens into shards."""
-    pieces = (piece for file in files for piece in _pieces(file))
-    if not _has_llmc_header(files[0]) or (first := next(pieces, None)) is None:
+    """nanoGPT's files are taken as they are. Other tools cut one stream of tokens into shards."""
+    layout, pieces = _layout(files[0]), (piece for file in files for piece in _pieces(file))
+    if layout == _NANOGPT or (first := next(pieces, None)) is None:
         return pieces
-    # There an end-of-text leads each document, so the first one moves to the end.
-    return _joined(chain([first], pieces) if len(first.content) else chain(pieces, [first]))
+    # If an end-of-text also ends the stream, the first document is just empty. In llm.c's shards it always leads.
+    if not len(first.content) and (layout.is_llmc or not any(p.closed for p in deque(_pieces(files[-1]), 1))):
+        return _joined(itertools.chain(pieces, [first]))  # The end-of-text that leads moves to the end.
+    return _joined(itertools.chain([first], pieces))
 
 
 def _joined(pieces: Iterable[Record]) -> Iterator[Record]:

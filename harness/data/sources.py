@@ -14,21 +14,18 @@ from harness.data import hub
 from harness.data.documents import (
     ENDINGS,
     MANY_FILES,
+    SPLIT_WORDS,
     estimated_text_bytes,
     format_by_name,
     format_of,
     is_compressed,
+    splits_in,
     uncompressed_name,
 )
 from harness.errors import InputError
 from harness.storage import Damaged, digest_of, read_json, write_json
 from harness.terminal import notice
 
-SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    "test": "test",
-}
 _NOT_DATA = re.compile(
     r"readme|licen[cs]e|dataset_(infos?|dict)\.json|meta(data)?\.|manifest\.json|state\.json$", re.IGNORECASE
 )
@@ -73,11 +70,6 @@ class DataFiles:
 def _natural_order(path: Path) -> list[tuple[int, str]]:
     """A sort key that puts part-9 before part-10."""
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", str(path))]
-
-
-def splits_in(name: str) -> set[str]:
-    """The splits that the words of a name give."""
-    return {SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in SPLIT_WORDS}
 
 
 def _title(file: Path) -> tuple[str, ...]:
@@ -131,7 +123,11 @@ def _leave_out_second_copies(found: DataFiles) -> None:
     present = set(found.used())
     packed = (file for file in present if is_compressed(file) and uncompressed_name(file) in present)
     found.leave_out(packed, "its decompressed copy is read")
-    if {format_of(file) for file in found.splits.get("train", [])} == {"tokens"}:
+    training = found.splits.get("train") or found.splits.get(None, [])
+    if not all(format_of(file) == "tokens" for file in training):
+        arrays = (file for file in found.used() if file.suffix == ".npy")  # Such as val_labels.npy.
+        found.leave_out(arrays, "data in another format lies beside it")
+    elif "train" in found.splits:
         found.leave_out(found.splits.get(None, []), "the token files beside it are read")
 
 
@@ -300,13 +296,16 @@ class HubPath:
         folder = hub.folder_of(hub.HubDataset(self.repository, resolution.commit, {}))
         found = sort_files(folder, (folder / file for file in resolution.sizes))
         # Folders side by side are often versions or samples of one text, which must not be mixed.
-        parts = {_part_of(file.relative_to(folder)) for file in found.used()} - {None}
+        part_of = {file: _part_of(file.relative_to(folder)) for file in found.used()}
+        parts = sorted({part for part in part_of.values() if part is not None})
         if len(parts) > 1 and not set(self.path) & set("*?["):
-            choices = ", ".join(sorted(f"/{part}" for part in parts if part)[:20])
-            raise InputError(
-                f"{self} has data in several folders, which may overlap. End the address in one of them, or in a "
-                f"pattern such as /* to take them all: {choices}"
-            )
+            if "data" not in parts:
+                raise InputError(
+                    f"{self} has data in several folders, which may overlap. End the address in one of them, or in "
+                    f"a pattern such as /* to take them all: {', '.join(f'/{part}' for part in parts[:20] if part)}"
+                )
+            others = (file for file, part in part_of.items() if part not in ("data", None))
+            found.leave_out(others, "the address names no folder, and data/ is the hub's default")
         return found
 
     def dataset(self, found: DataFiles) -> hub.HubDataset:

@@ -93,7 +93,9 @@ class TokenFiles:
     def __init__(self, folder: Path) -> None:
         self.folder, path = folder, folder / "manifest.json"
         if not path.exists():
-            raise InputError(f"the token files in {folder} are missing: repeat the command to make them")
+            raise InputError(
+                f"the token files in {folder} are missing: run the same command again to make them"
+            )
         try:
             content, version = read_versioned(path)
             self.manifest = Manifest(**content, format=version)
@@ -129,20 +131,26 @@ class TokenFiles:
         return TrainingBatches(self.tokens("train"), spec.model.context, spec.train.batch_size, spec.seed)
 
     def verify(self) -> None:
-        for split, recorded in self.manifest.splits.items():
-            path = self.folder / f"{split}.bin"
-            changed = InputError(f"{path} has changed: delete {self.folder} to make it again")
-            if not path.exists() or (status := path.stat()).st_size != 2 * recorded.tokens:
-                raise changed
-            is_touched = (status.st_mtime_ns, status.st_ctime_ns) != (recorded.modified, recorded.changed)
-            if not is_touched and status.st_size > ALWAYS_HASHED_BYTES:
-                continue
-            if (found := SplitFile.of(path)).sha256 != recorded.sha256:
-                raise changed
-            if is_touched:  # The file was copied. Recording its new times saves the next run from hashing it.
-                self.manifest.splits[split] = found
-                with suppress(OSError):  # The cache may be read-only.
-                    self.manifest.write(self.folder)
+        for split in SPLITS:
+            if not self._is_unchanged(split, path := self.folder / f"{split}.bin"):
+                raise InputError(
+                    f"{path} has changed since it was made: delete {self.folder} to make it again"
+                )
+
+    def _is_unchanged(self, split: str, path: Path) -> bool:
+        recorded = self.manifest.splits[split]
+        if not path.exists() or (status := path.stat()).st_size != 2 * recorded.tokens:
+            return False
+        is_touched = (status.st_mtime_ns, status.st_ctime_ns) != (recorded.modified, recorded.changed)
+        if not is_touched and status.st_size > ALWAYS_HASHED_BYTES:
+            return True
+        if (found := SplitFile.of(path)).sha256 != recorded.sha256:
+            return False
+        if is_touched:  # The file was copied. Recording its new times saves the next run from hashing it.
+            self.manifest.splits[split] = found
+            with suppress(OSError):  # The cache may be read-only.
+                self.manifest.write(self.folder)
+        return True
 
     def require_separate_splits(self) -> None:
         if (overlap := self.overlap) and overlap.share > MOST_OVERLAP and not overlap.is_papers_data:

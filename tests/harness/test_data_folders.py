@@ -20,7 +20,7 @@ from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
 from tests.harness.test_preparation import edit_in_secret
-from tests.harness.test_sources import BYTES, arrow, jsonl, plain, tokens_of
+from tests.harness.test_sources import BYTES, arrow, jsonl, plain, tar, tokens_of
 from tests.in_process import yuriibench
 from tests.releases import RELEASE_COMMAND
 from tests.tiny import TINY, tiny_options
@@ -46,9 +46,10 @@ def grid_of(source, **settings):
     return Grid(load_suite("quick"), Selection(only, TINY | settings, data={"mine": source}))
 
 
-def test_a_file_for_each_document_gives_the_tokens_of_json_lines(tmp_path):
+@pytest.mark.parametrize("form", ["files", "archive"])
+def test_a_file_for_each_document_gives_the_tokens_of_json_lines(form, tmp_path):
     pages = {f"{number}-page.txt": f"{page}\n".encode() for number, page in enumerate(PAGES)}
-    source = write(tmp_path / "pages", pages)
+    source = write(tmp_path / "pages", pages if form == "files" else {"pages.tar": tar(pages)})
     expected = tokens_of(write(tmp_path, {"pages.jsonl": jsonl(PAGES)}) / "pages.jsonl")
     assert expected["validation"]
     assert tokens_of(source) == expected
@@ -68,6 +69,8 @@ def test_a_few_long_texts_are_still_held_out_by_passage(tmp_path):
         ("a.txt", "b.txt.lz4", "no ending of a format"),
         ("a.txt", ".b.txt", "hidden"),
         ("a.jsonl", "a.jsonl.zst", "decompressed copy"),
+        ("train.jsonl", "embeddings.npy", "another format"),
+        ("train.jsonl", "val_labels.npy", "another format"),
         ("train.bin", "input.txt", "token files beside it"),
         ("a-train.arrow", "cache-0f3a.arrow", "derived"),
     ],

@@ -235,14 +235,15 @@ def test_an_address_is_read_and_written(text, address):
 
 
 @pytest.mark.usefixtures("use_endpoint")
-def test_any_data_set_is_downloaded_as_far_as_needed(server):
-    head = prepared("hf://datasets/me/web/data", **{"data.text_column": "body", "data.documents": 41})
+def test_any_data_set_is_downloaded_as_far_as_needed(server, capsys):
+    head = prepared("hf://datasets/me/web", **{"data.text_column": "body", "data.documents": 41})
     assert server.fetched == ["data/1/000.parquet", "data/2/000.parquet"]
     assert Bytes().decode(head.tokens("train").tolist()).endswith("39 of dump 10 of dump 2")
-    assert head.manifest.origin == f"hf://datasets/me/web@{'a' * 40}/data"
+    assert head.manifest.origin == f"hf://datasets/me/web@{'a' * 40}"
+    assert "data/ is the hub's default: sample/0.jsonl.zst" in capsys.readouterr().err
 
     commit(server, "b", WEB | {"README.md": b"Another card."})
-    whole = prepared("hf://datasets/me/web/data", **{"data.text_column": "body"})
+    whole = prepared("hf://datasets/me/web", **{"data.text_column": "body"})
     assert (whole.manifest.origin, whole.manifest.rows) == (head.manifest.origin, {"train": 120})
     server.refusal = 500
     assert prepared(whole.manifest.origin, **{"data.text_column": "body"}).folder == whole.folder
@@ -372,7 +373,6 @@ def test_shards_without_a_row_count_are_downloaded_as_far_as_needed(server):
         ("hf://datasets/me/web/samples", "does not exist. The repository holds README.md, data, sample"),
         ("hf://datasets/me/web/data", "no column is named `text`; it has body.*data.text_column"),
         ("hf://datasets/me/wiki", "End the address in one of them.*: /de, /en"),
-        ("hf://datasets/me/web", "End the address in one of them.*: /data, /sample"),
         ("hf://datasets/me/odd", "would be written outside our cache"),
     ],
 )

@@ -1,6 +1,7 @@
 """Token files that other tools wrote give the same documents as the text, or are refused."""
 
 import gzip
+import io
 
 import numpy as np
 import pytest
@@ -23,6 +24,11 @@ def llmc(tokens, magic=20240520, version=1):
     return header.tobytes() + tokens.astype("<u2").tobytes()
 
 
+def npy(tokens):
+    np.save(buffer := io.BytesIO(), tokens)
+    return buffer.getvalue()
+
+
 def read(folder, files):
     for name, content in files.items():
         (folder / name).write_bytes(content)
@@ -30,9 +36,12 @@ def read(folder, files):
 
 
 FORMS = {
-    "nanoGPT": {"a.bin": TRAILING.astype("<u2").tobytes()},
+    "16 bits": {"a.bin": TRAILING.astype("<u2").tobytes()},
+    "32 bits": {"a.bin": TRAILING.astype("<u4").tobytes()},
+    "64 bits": {"a.bin": TRAILING.astype("<i8").tobytes()},
+    "npy": {"a.npy": npy(TRAILING.astype(">i4"))},
     "llm.c, cut inside a document": {"0.bin": llmc(LEADING[:7]), "1.bin": llmc(LEADING[7:])},
-    "llm.c, cut before a document": {"0.bin": llmc(LEADING[:4]), "1.bin": llmc(LEADING[4:])},
+    "npy, cut before a document": {"0.npy": npy(LEADING[:4].astype("u2")), "1.npy": npy(LEADING[4:])},
 }
 
 
@@ -41,11 +50,12 @@ def test_every_form_gives_the_same_documents(form, tmp_path):
     assert read(tmp_path, FORMS[form]) == [(document, True) for document in DOCUMENTS]
 
 
-@pytest.mark.parametrize("form", ["16 bits", "llm.c"])
+@pytest.mark.parametrize("form", ["16 bits", "npy", "llm.c"])
 def test_empty_documents_are_kept_at_either_end(form, tmp_path):
     tokens = np.array([END, 464, 13, END, END])
     content = {
         "16 bits": tokens.astype("<u2").tobytes(),
+        "npy": npy(tokens),
         "llm.c": llmc(np.roll(tokens, 1)),
     }
     assert read(tmp_path, {"a.bin": content[form]}) == [([], True), ([464, 13], True), ([], True)]
@@ -58,18 +68,20 @@ def test_nanogpts_files_keep_an_end_of_text_that_leads(tmp_path):
 
 def test_a_stretch_without_an_end_of_text_stays_whole_across_shards(tmp_path):
     tokens = np.random.default_rng(0).integers(1, END, 200_000)
-    pieces = read(tmp_path, {"0.bin": llmc(tokens[:70_000]), "1.bin": llmc(tokens[70_000:])})
+    pieces = read(tmp_path, {"0.npy": npy(tokens[:70_000]), "1.npy": npy(tokens[70_000:])})
     assert [token for piece, _ in pieces for token in piece] == tokens.tolist()
     assert not any(closed for _, closed in pieces)
 
 
 BAD = {
-    "cut shard": (llmc(LEADING)[:-4], "not as long as its header says"),
-    "cut token": (TRAILING.astype("<u2").tobytes()[:-1], "ends inside a token"),
-    "Llama 3": (llmc(LEADING, 20240801, 7), "Llama 3's header"),
-    "32 bits": (TRAILING.astype("<u4").tobytes(), "32-bit or wider"),
-    "64 bits": (TRAILING.astype("<i8").tobytes(), "32-bit or wider"),
-    "large vocabulary": (np.array([5, 128_000] * 9, "<u4").tobytes(), "32-bit or wider"),
+    "cut shard": (llmc(LEADING)[:-4], "has 11 tokens, and its header says 13"),
+    "cut array": (npy(TRAILING)[:-8], "cannot be read"),
+    "cut token": (TRAILING.astype("<u4").tobytes()[:-2], "in the middle of a 32-bit token"),
+    "Llama 3": (llmc(LEADING, 20240801, 7), "Llama 3's tokens"),
+    "large vocabulary": (np.array([5, 128_000] * 9, "<u4").tobytes(), "As 32-bit numbers .* to 128,000"),
+    "negative": (npy(np.array([5, -100])), "from -100 to 5"),
+    "floats": (npy(np.ones(3)), "holds float64"),
+    "padded rows": (npy(np.ones((2, 3), int)), r"in the shape \(2, 3\)"),
     "zeroed": (TRAILING.astype("<u2").tobytes() + bytes(8192), "all zeros"),
 }
 

@@ -64,13 +64,22 @@ def arrow(texts, new_writer=pa.ipc.new_stream):
     return sink.getvalue()
 
 
-def pages(texts):
+def tar(members):
     with tarfile.open(fileobj=(sink := io.BytesIO()), mode="w") as archive:
-        for number, text in enumerate(texts):
-            member = tarfile.TarInfo(f"{number}.txt")
-            member.size = len(text)
-            archive.addfile(member, io.BytesIO(text.encode()))
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
     return sink.getvalue()
+
+
+def pages(texts):
+    return tar({f"{number}.txt": text.encode() for number, text in enumerate(texts)})
+
+
+def openwebtext(texts):
+    parts = enumerate((texts[:1], texts[1:]))
+    return tar({f"openwebtext/urlsf_subset00-{n}_data.xz": lzma.compress(pages(part)) for n, part in parts})
 
 
 def tinystories(texts):
@@ -90,6 +99,9 @@ FORMS = {
     "TinyStories' shards": (".json", tinystories),
     "Arrow stream": (".arrow", arrow),
     "Arrow file": (".arrow", lambda texts: arrow(texts, pa.ipc.new_file)),
+    "archive": (".tgz", lambda texts: gzip.compress(pages(texts))),
+    "OpenWebText's archive": (".tar.xz", lambda texts: lzma.compress(openwebtext(texts))),
+    "OpenWebText's inner archive": ("_data.xz", lambda texts: lzma.compress(pages(texts))),
     "csv with bars": (".csv", lambda texts: table(texts, delimiter="|", quoting=csv.QUOTE_ALL).encode()),
     "csv with a bar in a name": (".csv", lambda texts: table(texts, ("label (0|1)", "text")).encode()),
     "JSON array": (".json", lambda texts: json.dumps([{"text": text} for text in texts], indent=2).encode()),
@@ -152,6 +164,13 @@ def test_an_empty_text_file_is_an_empty_document(tmp_path):
     for split, texts in TEXTS.items():
         for number, text in enumerate(texts):
             (tmp_path / f"{split}-{number}.txt").write_text(text)
+    assert tokens_of(tmp_path) == EXPECTED
+
+
+def test_an_archive_may_hold_the_split_that_its_name_gives(tmp_path):
+    for split, texts in TEXTS.items():
+        members = {f"{split}/{number}.txt": text.encode() for number, text in enumerate(texts)}
+        (tmp_path / f"{split}.tar").write_bytes(tar(members))
     assert tokens_of(tmp_path) == EXPECTED
 
 
@@ -231,10 +250,22 @@ BAD = {
     "two CSV columns": ({"a.csv": b"text,text\na,b\n"}, r"line 1: several columns"),
     "cut zstd": ({"a.txt.zst": zstd(plain(TEXTS["train"]).encode())[:-9]}, r"a\.txt\.zst.*cannot be read"),
     "cut Arrow": ({"a.arrow": arrow(TEXTS["train"])[:-20]}, r"a\.arrow cannot be read"),
-    "archive": ({"a.tgz": gzip.compress(pages(["a"]))}, r"a\.tgz is in a format that is not read: unpack it"),
-    "OpenWebText's inner archive": ({"urlsf_subset00-0_data.xz": lzma.compress(pages(["a"]))}, "unpack it"),
-    "archive beside its content": ({"a.jsonl": b"", "a.tar.gz": b""}, r"two formats, a\.jsonl, a\.tar\.gz"),
-    "array": ({"train.txt": b"a", "val.npy": b""}, r"val\.npy is in a format that is not read: .*tofile"),
+    "archive cut between files": ({"a.tar": pages(["a", "b"])[:1024]}, r"a\.tar cannot be read \(it is cut"),
+    "archive cut in a file": ({"a.tar": pages(["a" * 900])[:1024]}, r"a\.tar cannot be read"),
+    "other files in an archive": ({"a.tar": tar({"a.txt": b"a", "b.json": b""})}, r"b\.json: .*Unpack it"),
+    "splits in an archive": ({"a.tar": tar({"test/a.txt": b"a"})}, r"test/a\.txt: .*of one split"),
+    "splits by name in an archive": (
+        {"a.tar": tar({"ptb.train.txt": b"a", "ptb.valid.txt": b"b"})},
+        r"ptb\.valid\.txt: .*of one split",
+    ),
+    "hidden copies in an archive": (
+        {"a.tar": tar({"a.txt": b"a", "._a.txt": b"\0", ".ipynb_checkpoints/a.txt": b"a"})},
+        r"checkpoints/a\.txt: .*Unpack it",
+    ),
+    "an archive and its inner ones": (
+        {"openwebtext.tar.xz": b"", "urlsf_subset00-0_data.xz": b""},
+        r"two formats, openwebtext\.tar\.xz, urlsf",
+    ),
     "shards and their concatenation": ({"train.jsonl": b"", "train-0.jsonl.gz": b""}, "two formats"),
     "Arrow with a zeroed end": (
         {"a.arrow": arrow(["a", "b"])[:-8] + bytes(400)},
@@ -261,7 +292,7 @@ BAD = {
     "two formats": ({"train.jsonl": b"", "train.csv": b""}, r"two formats, train\.csv, train\.jsonl"),
     "unclear split": ({"train.txt": b"", "extra.txt": b""}, r"extra\.txt, whose split is unclear"),
     "validation only": ({"valid.txt": b"a"}, r"holds no training data"),
-    "other tokens": ({"train.bin": b"\xff\xff"}, "65,535 is no token of GPT-2"),
+    "other tokens": ({"train.bin": b"\xff\xff"}, r"not GPT-2 tokens"),
     "characters": ({"train.bin": b"\1\0", "meta.pkl": b""}, r"meta\.pkl"),
 }
 
