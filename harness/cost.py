@@ -19,7 +19,10 @@ from harness.suites.downstream import BENCHMARKS
 from harness.suites.planned import PlannedRun
 from slurm.profile import Resources
 
-ASSUMED_MFU = 0.25
+# Public logs of this model's size show 47% on an A100 and 40% on H100s, whose chip the H200 and GH200 share. We know
+# of none for the other GPUs.
+ASSUMED_MFU = {"A100": 0.45, "H100": 0.4, "H200": 0.4, "GH200": 0.4}
+OTHER_MFU = 0.25
 # Evaluation runs in float32, and so without tensor cores. This is its assumed share of that lower peak.
 ASSUMED_FLOAT32_MFU = 0.5
 # GPT-2 tokens in one item with one of its four choices. ARC-Easy's were counted. HellaSwag's are assumed to be
@@ -65,14 +68,14 @@ class Speed:
     def basis(self) -> str:
         if self.gpu is None or self.measured_flops:
             return f"the speed measured on {self.measured_on}"
-        return f"{self.gpu.with_article} at an assumed {ASSUMED_MFU:.0%} utilisation (MFU)"
+        return f"{self.gpu.with_article} at an assumed {_assumed_mfu(self.gpu):.0%} utilisation (MFU)"
 
     @property
     def flops(self) -> float:
         if self.measured_flops:
             return self.measured_flops
         assert self.gpu is not None
-        return ASSUMED_MFU * 1e12 * self.gpu.bf16_tflops
+        return _assumed_mfu(self.gpu) * 1e12 * self.gpu.bf16_tflops
 
     def gpu_hours(self, planned: PlannedRun, from_step: int = 0) -> float:
         """The cost of the remaining steps, with their validations."""
@@ -90,6 +93,10 @@ class Speed:
         forward_flops = flops_per_token(model, 0, planned.footprint) / 3
         flops = ASSUMED_FLOAT32_MFU * 1e12 * self.gpu.float32_tflops if self.gpu else self.flops
         return tokens * forward_flops / flops / 3600
+
+
+def _assumed_mfu(gpu: Gpu) -> float:
+    return ASSUMED_MFU.get(gpu.name.split()[0], OTHER_MFU)
 
 
 def _validation_overhead(planned: PlannedRun) -> float:

@@ -40,7 +40,7 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
         attempt_log = None
         if job.rank == 0:
             has_lock = stack.enter_context(try_lock(job, run.lock))
-            if has_lock and not run.finished and output.gpu_hours_left(budget) > 0:
+            if has_lock and not run.finished and output.gpu_hours_left_for(run, budget) > 0:
                 attempt_log = AttemptLog(run, job, own_snapshot().name, budget)
                 stack.enter_context(attempt_log.recording())
         if attempt_log is None and job.ranks == 1:
@@ -60,9 +60,7 @@ def train(job: Job, *, folder: str, tokens: str, options: dict[str, Any], budget
 
 
 def evaluate(job: Job, *, evaluation: "Evaluation", device: str) -> None:
-    from harness.evaluation import evaluator
-
-    evaluator.evaluate(job, evaluation, device)
+    evaluation.call(job, device)
 
 
 def report(job: Job, *, out: str) -> None:

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -12,22 +13,13 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from boltons.fileutils import atomic_save
+
 from slurm import secrets
 
 TIMEOUT_SECONDS = 120
-ENDED = frozenset(
-    {
-        "BOOT_FAIL",
-        "CANCELLED",
-        "COMPLETED",
-        "DEADLINE",
-        "FAILED",
-        "NODE_FAIL",
-        "OUT_OF_MEMORY",
-        "PREEMPTED",
-        "TIMEOUT",
-    }
-)
+KILLED_BY_SITE = ("BOOT_FAIL", "NODE_FAIL", "PREEMPTED")
+_ENDED = (*KILLED_BY_SITE, "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "OUT_OF_MEMORY", "TIMEOUT")
 # Variables with these prefixes would override a job's own options, or pass an enclosing job's on to it.
 _HIDDEN = ("JOB_NOTES", "SBATCH_", "SCANCEL_", "SLURM_", "SLURMD_", "SQUEUE_", "SRUN_", "SUBMITIT_")
 # These describe a job's own node, so a job that it queues must not inherit them.
@@ -72,7 +64,7 @@ class QueuedJob:
 
     @property
     def live(self) -> bool:
-        return self.state not in ENDED
+        return self.state not in _ENDED
 
     @property
     def goes_on(self) -> bool:
@@ -82,12 +74,8 @@ class QueuedJob:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Another process sees either no file or all of it."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None  # A failed write names no file.
+    with atomic_save(str(path), part_file=f".{path.name}.{uuid.uuid4().hex[:8]}.draft") as file:
+        file.write(content)
 
 
 def run(*command: str, script: str = "") -> str:
@@ -211,7 +199,3 @@ def dry_run(script: str, cluster: str = "") -> None:
     except SlurmError as error:
         if "timed out" not in str(error) and not is_full_queue(error, cluster):
             raise
-
-
-def largest_array(cluster: str = "") -> int:
-    return max(1, int(configuration(cluster).get("MaxArraySize", 1000)))

@@ -1,6 +1,7 @@
 """The interface through which tasks are run. `local.py` and `cluster.py` implement it.
 
-To run one task, call `executor.submit([Task(key, call, code)])` and then `executor.wait([key])[key]`.
+An executor is given a plan, which is a function that lists the tasks that are still wanted. It asks the plan again as
+tasks end, and starts those that it has not started yet. So a plan may grow with its results.
 """
 
 from abc import ABC, abstractmethod
@@ -32,25 +33,29 @@ class Task:
     key: TaskKey
     # This is pickled, so keep it small and let it import heavy modules itself. It may be called again.
     call: Callable[[Job], object]
-    # The folder that comes first on the task's import path.
-    code: Path
-    # A cluster profile's overrides select tasks by these.
-    labels: Mapping[str, str] = field(default_factory=dict)
-    # These tasks must finish first. If one of them does not, this task never starts.
-    needs: tuple[TaskKey, ...] = ()
-    # These tasks must end first, in any way.
-    after: tuple[TaskKey, ...] = ()
+    code: Path  # This folder comes first on the task's import path.
+    labels: Mapping[str, str] = field(default_factory=dict)  # A profile's overrides select tasks by these.
+    needs: tuple[
+        TaskKey, ...
+    ] = ()  # These must finish first. If one of them does not, this task never starts.
+    after: tuple[TaskKey, ...] = ()  # These must end first, in any way.
     # How long it takes, in any unit. Tasks of like length share a whole-node job, so that few GPUs idle.
     length: float = 0
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a task ended. One that was cancelled, or that never started, counts as interrupted."""
+    """What has become of a task. One that was cancelled counts as interrupted."""
 
-    kind: Literal["finished", "interrupted", "failed"]
+    kind: Literal["live", "finished", "interrupted", "failed"]
     cause: str = ""
     log: Path | None = None
+
+
+# Gives None for a task that has not been started.
+OutcomeOf = Callable[[TaskKey], Outcome | None]
+# Lists the tasks in order of priority, each after those that it depends on.
+Plan = Callable[[OutcomeOf], Sequence[Task]]
 
 
 def ignore(*_: object) -> None:
@@ -59,21 +64,5 @@ def ignore(*_: object) -> None:
 
 class Executor(ABC):
     @abstractmethod
-    def has_gpu(self, stage: str, labels: Mapping[str, str]) -> bool:
-        """Whether such a task would be given a GPU."""
-
-    @abstractmethod
-    def submit(self, tasks: Sequence[Task]) -> None:
-        """Queues the tasks, in order of priority. Each must come after the tasks that it depends on."""
-
-    @abstractmethod
-    def outcomes(self) -> dict[TaskKey, Outcome]:
-        """The outcomes of the tasks that have ended by now."""
-
-    @abstractmethod
-    def wait(self, keys: Sequence[TaskKey], tick: Callable[[], None] = ignore) -> dict[TaskKey, Outcome]:
-        """Returns these tasks' outcomes once all have ended. It calls `tick` now and then meanwhile."""
-
-    @abstractmethod
-    def cancel(self) -> int:
-        """Drops the waiting tasks, and asks the running ones to save and stop. Returns how many there were."""
+    def run(self, plan: Plan, tick: Callable[[], None] = ignore) -> dict[TaskKey, Outcome]:
+        """Returns the outcomes once all of the plan's tasks have ended. It calls `tick` now and then meanwhile."""

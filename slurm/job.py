@@ -3,10 +3,17 @@
 A job imports this module before its signal handlers are in place, so it uses only the standard library.
 """
 
+import os
 import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
+from typing import Literal
+
+from slurm.secrets import RedactingStream, redacted
 
 LOOPBACK = "127.0.0.1"
 # No task inherits these. They often name the scratch folder of a job that has ended, which torch then fails to make.
@@ -34,14 +41,11 @@ class Job:
     notes: Path | None = None
     signals: set[int] = field(default_factory=set)
 
-    def catch_signals(self) -> None:
-        """The handler only sets a flag, because only the task knows when it is safe to save."""
-
-        def remember(number: int, _: FrameType | None) -> None:
-            self.signals.add(number)
-
+    def own_the_process(self) -> None:
+        """Keeps secrets out of the log. A signal only sets a flag, since only the task knows when it can save."""
         for number in (signal.SIGTERM, signal.SIGUSR2):
-            signal.signal(number, remember)
+            signal.signal(number, lambda received, _: self.signals.add(received))
+        sys.stdout, sys.stderr = RedactingStream(1), RedactingStream(2)
 
     @property
     def stop_requested(self) -> bool:
@@ -78,3 +82,42 @@ class Job:
     def note(self, name: str, text: str = "") -> None:
         if self.notes is not None:
             (self.notes / name).write_text(text)
+
+    def perform(
+        self, call: Callable[["Job"], object]
+    ) -> tuple[Literal["finished", "interrupted", "fault", "error"], str]:
+        """Calls a task. Returns how it ended, and the cause of a failure in one line."""
+        try:
+            call(self)
+        except Interrupted:
+            return "interrupted", ""
+        except Exception as error:
+            with suppress(OSError):  # On a full disk, only the cause that we return can still be passed on.
+                traceback.print_exc()
+            cause = redacted(" ".join(str(error).split())) or type(error).__name__
+            return "fault" if isinstance(error, NodeFault) else "error", cause
+        return "finished", ""
+
+
+def run_rank(call: Callable[[Job], object]) -> None:
+    """What submitit calls on each rank of a SLURM job. It notes how the task ended, for `supervise.sh` to act on."""
+    env = os.environ
+    array = env.get("SLURM_ARRAY_JOB_ID")
+    job = Job(
+        name=f"{array}_{env['SLURM_ARRAY_TASK_ID']}" if array else env["SLURM_JOB_ID"],
+        rank=int(env["SLURM_PROCID"]),
+        ranks=int(env["SLURM_NTASKS"]),
+        rank_on_node=int(env["SLURM_LOCALID"]),
+        cpus=int(env.get("SLURM_CPUS_PER_TASK", "1")),
+        notes=Path(env["JOB_NOTES"]),
+    )
+    if int(env["SLURM_JOB_NUM_NODES"]) > 1:
+        job.host = env.get("JOB_HOST") or env["SLURMD_NODENAME"]
+    job.own_the_process()  # submitit's handlers ignore SIGTERM, and would requeue in the middle of a step.
+    job.note("started")
+    ending, cause = job.perform(call)
+    if ending == "interrupted":
+        job.note("terminated" if signal.SIGTERM in job.signals else "paused")
+    else:
+        job.note(f"{ending}.{job.rank}" if cause else ending, cause)
+    os._exit(bool(cause))  # The exit hooks can hang, on a broken process group or on a tracker's upload.

@@ -1,20 +1,23 @@
-"""Runs tasks in parallel on this machine, each in a worker process."""
+"""Runs tasks on this machine: in parallel in worker processes, or one by one in this process."""
 
 import os
 import pickle
+import queue
 import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from slurm.executor import Executor, Outcome, Task, TaskKey, ignore
-from slurm.job import COMPILER_CACHES
+from slurm.executor import Executor, Outcome, Plan, Task, TaskKey, ignore
+from slurm.job import COMPILER_CACHES, Job
 
 POLL_SECONDS = 0.25
 TAKEN_RETRY_SECONDS = 2
@@ -30,14 +33,56 @@ class Slot:
     gpu: Mapping[str, str] | None = None  # The environment variables that give a task its GPU.
 
 
+def python_environment(code: Path) -> dict[str, str]:
+    """The environment of a child process that imports from `code`."""
+    env = {name: value for name, value in os.environ.items() if name not in COMPILER_CACHES}
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, [str(code), env.get("PYTHONPATH")]))}
+
+
+def _outcome(ending: str, cause: str, log: Path | None = None) -> Outcome:
+    return Outcome("failed" if cause else "finished" if ending == "finished" else "interrupted", cause, log)
+
+
+class InProcessExecutor(Executor):
+    """Runs one task after another in this process, which suits tests and debuggers. An interrupted one ends all."""
+
+    def __init__(self, job: Job | None = None) -> None:
+        self.job = job
+        self.outcomes: dict[TaskKey, Outcome] = {}
+        self.is_stopping = False
+
+    def run(self, plan: Plan, tick: Callable[[], None] = ignore) -> dict[TaskKey, Outcome]:
+        while not self.is_stopping and (
+            tasks := [task for task in plan(self.outcomes.get) if task.key not in self.outcomes]
+        ):
+            self.run_all(tasks, tick)
+        return self.outcomes
+
+    def run_all(self, tasks: list[Task], tick: Callable[[], None]) -> None:
+        for task in tasks:
+            if self.is_stopping or self.lacks_a_need(task):
+                self.outcomes[task.key] = Outcome("interrupted")
+            else:
+                self.end(task, _outcome(*(self.job or Job()).perform(partial(self.call, task))))
+            tick()
+
+    def call(self, task: Task, job: Job) -> None:
+        task.call(job)
+
+    def lacks_a_need(self, task: Task) -> bool:
+        return any(self.outcomes[key].kind != "finished" for key in task.needs if key in self.outcomes)
+
+    def end(self, task: Task, outcome: Outcome) -> None:
+        self.outcomes[task.key] = outcome
+        self.is_stopping |= outcome.kind == "interrupted"
+
+
 class _Worker:
     def __init__(self, slot: Slot, code: Path) -> None:
         self.slot, self.code = slot, code
-        path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
-        env = {name: value for name, value in os.environ.items() if name not in COMPILER_CACHES}
-        env |= {**(slot.gpu or {}), "PYTHONPATH": path}
+        env = python_environment(code) | dict(slot.gpu or {})
         # -P keeps the working folder, which may hold a `baselines.py` of its own, off the import path.
-        command = [sys.executable, "-P", "-u", "-m", "slurm.worker", str(slot.cpus)]
+        command = [sys.executable, "-P", "-u", "-m", __name__, str(slot.cpus)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
         assert self.process.stdin
         assert self.process.stdout
@@ -48,16 +93,14 @@ class _Worker:
 
     def start(self, task: Task, log: Path) -> None:
         log.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(BrokenPipeError):  # `outcome` reports a worker that has died
+        with suppress(BrokenPipeError):  # `outcome` reports a worker that has died.
             pickle.dump((pickle.dumps(task.call), str(log)), self.requests)
             self.requests.flush()
 
     def outcome(self, log: Path) -> Outcome:
-        kind, _, cause = self.replies.readline().decode(errors="replace").strip().partition(" ")
-        if kind in ("finished", "interrupted", "failed"):
-            return Outcome(kind, cause, log)  # type: ignore[arg-type]
-        if (status := self.process.wait()) == -END_NOW:
-            return Outcome("interrupted", log=log)
+        ending, _, cause = self.replies.readline().decode(errors="replace").strip().partition(" ")
+        if ending or (status := self.process.wait()) == -END_NOW:
+            return _outcome(ending, cause, log)
         hint = " (perhaps the machine ran out of memory)" if status == -9 else ""
         return Outcome("failed", f"its process died with status {status}{hint}", log)
 
@@ -69,64 +112,44 @@ class _Worker:
             self.requests.close()
 
 
-class LocalExecutor(Executor):
-    """Tasks run only during `wait`. When one of them is interrupted, all the others are cancelled."""
+class LocalExecutor(InProcessExecutor):
+    """Gives each task to a worker. Ctrl-C lets the running ones save and stop, and a second one kills them."""
 
     def __init__(
         self,
-        slots: Sequence[Slot],
+        slots: Callable[[], Sequence[Slot]],
         log_of: Callable[[TaskKey], Path],
         is_taken: Callable[[TaskKey], bool] = lambda _: False,
         say: Callable[[str], None] = ignore,
     ) -> None:
         """`is_taken` tells whether another process is doing a task's work. Such a task waits until it is not."""
+        super().__init__()
         self.slots, self.log_of, self.is_taken, self.say = slots, log_of, is_taken, say
-        self._free = deque(slots)
         self._idle: list[_Worker] = []
         self._busy: dict[_Worker, Task] = {}
-        self._waiting: list[Task] = []
         self._retry_at: dict[TaskKey, float] = {}
-        self._outcomes: dict[TaskKey, Outcome] = {}
+
+    def run_all(self, tasks: list[Task], tick: Callable[[], None]) -> None:
+        self._free, self._waiting, self._keys = deque(self.slots()), tasks, {task.key for task in tasks}
         self._stages_begun: set[str] = set()
-        self._stopping = False
-
-    def has_gpu(self, stage: str, labels: Mapping[str, str]) -> bool:
-        return self.slots[0].gpu is not None
-
-    def submit(self, tasks: Sequence[Task]) -> None:
-        self._stopping = False
-        self._waiting += tasks
-        for task in tasks:
-            self._outcomes.pop(task.key, None)
-
-    def outcomes(self) -> dict[TaskKey, Outcome]:
-        return dict(self._outcomes)
-
-    def wait(self, keys: Sequence[TaskKey], tick: Callable[[], None] = ignore) -> dict[TaskKey, Outcome]:
-        """Runs all submitted tasks. Ctrl-C lets the running ones save and stop, and a second one kills them."""
         try:
-            self._run_all(tick)
+            self._watch(tick)
         except KeyboardInterrupt:
-            self.cancel()
-            self._run_all(tick)
+            self.is_stopping = True
+            self._watch(tick)
             raise
         finally:
             for worker in [*self._idle, *self._busy]:
-                self._retire(worker)
+                worker.close()
             self._idle, self._busy = [], {}
-        return {key: self._outcomes[key] for key in keys}
 
-    def cancel(self) -> int:
-        count = len(self._waiting) + len(self._busy)
-        self._stopping = True
-        self._outcomes |= {task.key: Outcome("interrupted") for task in self._waiting}
-        self._waiting = []
-        for worker in self._busy:
-            worker.process.terminate()
-        return count
-
-    def _run_all(self, tick: Callable[[], None]) -> None:
+    def _watch(self, tick: Callable[[], None]) -> None:
         while self._waiting or self._busy:
+            if self.is_stopping:
+                self.outcomes |= {task.key: Outcome("interrupted") for task in self._waiting}
+                self._waiting = []
+                for worker in self._busy:
+                    worker.process.terminate()
             self._start_ready_tasks()
             for worker in select.select(list(self._busy), [], [], POLL_SECONDS)[0]:
                 self._collect(worker)
@@ -136,11 +159,11 @@ class LocalExecutor(Executor):
         for task in list(self._waiting):
             if not (self._idle or self._free):
                 return
-            has_turn = all(key in self._outcomes for key in (*task.needs, *task.after))
+            has_turn = all(key in self.outcomes for key in self._keys & {*task.needs, *task.after})
             if not has_turn or time.monotonic() < self._retry_at.get(task.key, 0):
                 continue
-            if any(self._outcomes[key].kind != "finished" for key in task.needs):
-                self._outcomes[task.key] = Outcome("interrupted")
+            if self.lacks_a_need(task):
+                self.outcomes[task.key] = Outcome("interrupted")
             elif self.is_taken(task.key):
                 self._retry_at[task.key] = time.monotonic() + TAKEN_RETRY_SECONDS
                 continue
@@ -170,13 +193,39 @@ class LocalExecutor(Executor):
             self._idle.append(worker)
         else:
             self._retire(worker)
-        if outcome.kind == "finished" and not self._stopping and self.is_taken(task.key):
-            self._waiting.insert(0, task)  # another process began this work just before the task did
-            return
-        self._outcomes[task.key] = outcome
-        if outcome.kind == "interrupted":
-            self.cancel()
+        if outcome.kind == "finished" and not self.is_stopping and self.is_taken(task.key):
+            self._waiting.insert(0, task)  # Another process began this work just before the task did.
+        else:
+            self.end(task, outcome)
 
     def _retire(self, worker: _Worker) -> None:
         worker.close()
         self._free.append(worker.slot)
+
+
+def _work(cpus: int) -> None:
+    """A worker process. It runs the tasks that arrive on standard input, and dies with its parent."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    job = Job(cpus=cpus)
+    job.own_the_process()
+    replies = os.fdopen(os.dup(1), "w", buffering=1, errors="replace")
+    inbox: queue.SimpleQueue[tuple[bytes, str]] = queue.SimpleQueue()
+
+    def receive() -> None:
+        try:
+            while True:
+                inbox.put(pickle.load(sys.stdin.buffer))
+        finally:  # The pipe closes however the parent ends, SIGKILL included, and on any POSIX system.
+            os._exit(0)
+
+    threading.Thread(target=receive, daemon=True).start()
+    while True:
+        call, log = inbox.get()
+        with Path(log).open("a") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+        print(*job.perform(pickle.loads(call)), file=replies)
+
+
+if __name__ == "__main__":
+    _work(int(sys.argv[1]))

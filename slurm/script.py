@@ -1,14 +1,20 @@
-"""The sbatch script of a job. submitit writes it, and its entry point loads and calls the pickled task."""
+"""Submits jobs through submitit, which writes the sbatch script, pickles each task and calls it on each rank.
 
-import math
+We put `supervise.sh` in front of its command, and write every file before sbatch is called, because a job may be
+queued even if sbatch gives no answer. sbatch reads the script from a pipe, so that its secrets reach no file.
+"""
+
 import shlex
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from slurm import secrets
+import submitit
+
+from slurm import commands, secrets
 from slurm.job import COMPILER_CACHES
 from slurm.profile import Resources, asks_for_gpus, shell_word
+from slurm.states import SubmissionLog
 
 # Any shell or launcher between srun and Python inherits the trap, so a signal cannot end it before the task saves.
 # The step's id lets the supervisor kill this task alone.
@@ -20,31 +26,74 @@ _RANK = (
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 
 
-@dataclass(frozen=True)
-class Script:
-    name: str
-    folder: Path
-    code: Path  # what the tasks import
-    supervisor: Path  # the code that supervises them, which may be newer
-    resources: Resources
-    dependency: str | None = None
+class Sbatch(submitit.SlurmExecutor):
+    """One call of sbatch, with a new folder in the log. `map_array` makes the call."""
 
-    def _python(self, code: Path) -> str:
+    def __init__(
+        self,
+        log: SubmissionLog,
+        stage: str,
+        resources: Resources,
+        code: Path = Path(__file__).parent.parent,
+        on_end: Sequence[str] = (),
+        dependency: str = "",
+    ) -> None:
+        """The tasks import from `code`. As it ends, each job runs Python with the arguments `on_end`."""
+        super().__init__(log.new_folder(stage))
+        self.resources, self.code, self.on_end = resources, code, on_end
+        self.idle_prefix = log.idle_folder / stage
+        self.cluster = resources.cluster
+        self.answer: tuple[str, str] | None = None  # See `commands.submit`.
+        self.python = self._supervised_python()
+        self.update_parameters(
+            job_name=self.folder.name.partition("-")[2],
+            partition=",".join(resources.partition) or None,
+            account=resources.account or None,
+            qos=resources.qos or None,
+            constraint=resources.constraint or None,
+            nodes=resources.nodes,
+            ntasks_per_node=resources.tasks_per_job * resources.ranks_per_node,
+            cpus_per_task=resources.cpus,
+            time=resources.time_limit,
+            dependency=dependency or None,
+            array_parallelism=resources.max_jobs or 10**6,
+            wckey=None,  # Sites that enforce keys refuse submitit's own.
+            stderr_to_stdout=True,
+            use_srun=False,
+            setup=self._setup(),
+            additional_parameters=self._options(),
+        )
+
+    @classmethod
+    def affinity(cls) -> int:
+        """submitit looks for srun, which neither `plan` nor a job in a container needs to have."""
+        return 2
+
+    def script(self, tasks: int = 1) -> str:
+        jobs = self.resources.jobs_for(tasks)
+        self.parameters["map_count"] = jobs if jobs > 1 else None
+        return self._make_submission_file_text(self._submitit_command_str, uid="")
+
+    def _internal_process_submissions(self, delayed_submissions: list[Any]) -> list[submitit.Job[Any]]:
+        """Returns no handles, since they need sacct. The submission log follows the jobs instead."""
+        for index, delayed in enumerate(delayed_submissions):
+            delayed.dump(self.folder / f"task-{index}.pkl")
+        script = self.script(len(delayed_submissions))
+        (self.folder / "submission.sh").write_text(script)
+        self.answer = commands.submit(script, self.cluster)
+        return []
+
+    def _python(self) -> str:
         # The path is set after the launcher, so that it holds inside a container. -P keeps the working folder off it.
-        path = f'PYTHONPATH={shlex.quote(str(code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
-        return f"{self.resources.launcher} env {path} {shlex.quote(self.resources.python)} -P -u".lstrip()
+        path = f'PYTHONPATH={shlex.quote(str(self.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+        return f"{self.resources.launcher} env {path} {shlex.quote(self.resources.python)} -P".lstrip()
 
     def _srun(self) -> list[str]:
         asked = self.resources
         # srun does not inherit --cpus-per-task, and by default it keeps the other ranks running when one crashes.
         # It would inherit a site's --export=NONE, and so lose all that the script has set up.
-        srun = [
-            "srun",
-            "--unbuffered",
-            "--kill-on-bad-exit=1",
-            "--export=ALL",
-            f"--cpus-per-task={asked.cpus}",
-        ]
+        srun = ["srun", "--unbuffered", "--kill-on-bad-exit=1", "--export=ALL"]
+        srun += [f"--cpus-per-task={asked.cpus}"]
         if asked.tasks_per_job > 1:
             # Each task takes only its own CPUs and GPUs. With --mem=0 the tasks share the job's memory.
             srun += ["--exact", "--mem=0", f"--ntasks={asked.gpus}", f"--ntasks-per-node={asked.gpus}"]
@@ -53,22 +102,20 @@ class Script:
             srun.append("--gpu-bind=none")  # NCCL needs each rank to see the other ranks' GPUs.
         return [*srun, *asked.srun_arguments]
 
-    def _dispatch(self) -> str:
-        """The command with which an ending job queues the waiting tasks."""
+    def _reconcile(self) -> str:
+        """The command with which an ending job queues the missing tasks."""
         extra = self.resources.srun_arguments
         # Where srun itself starts the container, the profile's Python exists only within a step.
         in_container = any(word.startswith("--container") for word in extra)
         srun = (
             ["srun", "--overlap", "--nodes=1", "--ntasks=1", "--export=ALL", *extra] if in_container else []
         )
-        module = shlex.join(["-m", "slurm.dispatch", str(self.folder.parent)])
-        return f"{shlex.join(srun)} {self._python(self.supervisor)} {module}".lstrip()
+        return f"{shlex.join(srun)} {self._python()} -u {shlex.join(self.on_end)}".lstrip()
 
-    def _command(self) -> str:
+    def _supervised_python(self) -> str:
         """The supervisor with its settings, then srun, the profile's launcher, and Python."""
         asked = self.resources
         settings = {
-            "folder": self.folder,
             "per_job": asked.tasks_per_job,
             "retries": asked.retries,
             "stall_seconds": round(asked.stall_minutes * 60),
@@ -76,18 +123,19 @@ class Script:
             "may_requeue": int(asked.requeue),
             "task_gpus": asked.total_ranks,
             "billed_gpus": asked.billed_ranks,
-            "dispatch": self._dispatch(),
+            "idle_prefix": self.idle_prefix,
+            "reconcile": self._reconcile() if self.on_end else "true",
         }
         srun = shlex.join(["--", *self._srun()])
         if asked.tasks_per_job > 1 and asked.gpu_request == "none":
             # Only the job knows whether SLURM counts its GPUs. If not, the supervisor shares them out.
             srun += f" ${{SLURM_JOB_GPUS:+--gres=gpu:{asked.gpus}}}"
         lines = [
-            shlex.join(["exec", "bash", str(self.supervisor / "slurm" / "supervise.sh")]),
+            shlex.join(["exec", "bash", str(self.code / "slurm" / "supervise.sh")]),
             *(f"{name}={shlex.quote(str(value))}" for name, value in settings.items()),
             srun,
             shlex.join(["bash", "-c", _RANK, "rank"]),
-            f"{self._python(self.code)} -m submitit.core._submit",
+            self._python(),
         ]
         return " \\\n  ".join(lines)
 
@@ -132,34 +180,3 @@ class Script:
             *(f"export {name}={shell_word(value)}" for name, value in asked.environment.items()),
             *asked.setup,
         ]
-
-    def _parameters(self) -> dict[str, Any]:
-        asked = self.resources
-        return {
-            "job_name": self.name,
-            "partition": ",".join(asked.partition) or None,
-            "account": asked.account or None,
-            "qos": asked.qos or None,
-            "constraint": asked.constraint or None,
-            "nodes": asked.nodes,
-            "ntasks_per_node": asked.tasks_per_job * asked.ranks_per_node,
-            "cpus_per_task": asked.cpus,
-            "time": asked.time_limit,
-            "dependency": self.dependency,
-            "array_parallelism": asked.max_jobs or 10**6,
-            "wckey": None,  # sites that enforce keys refuse submitit's own
-            "stderr_to_stdout": True,
-            "use_srun": False,
-            "setup": self._setup(),
-            "additional_parameters": self._options(),
-        }
-
-    def jobs_for(self, tasks: int) -> int:
-        return math.ceil(tasks / self.resources.tasks_per_job)
-
-    def text(self, tasks: int = 1) -> str:
-        # submitit's own executor cannot show a script, and it needs SLURM's commands, which a container lacks.
-        from submitit.slurm.slurm import _make_sbatch_string
-
-        count = self.jobs_for(tasks) if self.jobs_for(tasks) > 1 else None
-        return _make_sbatch_string(self._command(), self.folder, map_count=count, **self._parameters())

@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Runs a job's tasks with srun, watches them, and decides what becomes of each: it has ended, or it runs again.
-#   supervise.sh NAME=VALUE... -- srun ...
+#   supervise.sh NAME=VALUE... -- srun ... FOLDER
 # It runs in the batch script, outside any container, so a task never needs SLURM's commands.
 # It talks to the ranks and to later commands through small files, which docs/formats.md lists.
 set -u
-# script.py gives these values.
-declare folder per_job retries stall_seconds warning_seconds may_requeue task_gpus billed_gpus dispatch
+# script.py gives these values. submitit's command ends with its folder, which each attempt replaces by its own.
+declare per_job retries stall_seconds warning_seconds may_requeue task_gpus billed_gpus idle_prefix reconcile
 while [[ $1 != -- ]]; do declare "$1"; shift; done
-launch=("${@:2}")
+launch=("${@:2:$#-2}") folder=${!#}
 # The last job of an array shares its plain id with the whole array, so name it as ARRAY_INDEX.
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job=${job:-$SLURM_JOB_ID}
@@ -170,7 +170,7 @@ watch_tasks() {
     ((clock += seconds))
     if ((seconds && billed_gpus > task_gpus * ${#step[@]})); then
       ((idle += seconds * (billed_gpus - task_gpus * ${#step[@]})))
-      echo "$idle" >"$folder/idle-$job-${SLURM_RESTART_COUNT:-0}"
+      echo "$idle" >"$idle_prefix-$job-${SLURM_RESTART_COUNT:-0}"
     fi
     for i in "${!step[@]}"; do watch_task "$i" "$seconds"; done
     if ((terms > terms_seen)); then
@@ -203,11 +203,11 @@ requeue() {
   ((may_requeue)) && with_retries ask && [[ $answer != *disabled* && $answer != *denied* ]]
 }
 
-# Lets dispatch.py queue the tasks that are waiting for room in the queue, or for a new job.
-queue_waiting_tasks() {
+# Queues the tasks that are wanted and have no job: see `after_job` in cluster.py.
+queue_missing_tasks() {
   local here python
-  here=$(mktemp -d "$folder/notes/dispatch-XXXXXX") || return
-  (trap '' TERM USR2; export JOB_NOTES=$here; eval "$dispatch" 2>&1 | sed 's/^/supervisor: /') &
+  here=$(mktemp -d "$folder/notes/reconcile-XXXXXX") || return
+  (trap '' TERM USR2; export JOB_NOTES=$here JOB_NEEDS_SUCCESSOR=${#again[@]}; eval "$reconcile" 2>&1 | sed 's/^/supervisor: /') &
   python=$!
   while kill -0 "$python" 2>/dev/null; do
     if ((terms > terms_seen)); then
@@ -226,7 +226,7 @@ replace_job() {
     say "$i" "${again[i]}: a new job will continue"
     echo "${1:-}" >"$folder/notes/$i/again"
   done
-  queue_waiting_tasks
+  queue_missing_tasks
 }
 
 note_requeued() { for task in "${!again[@]}"; do : >"$folder/notes/$task/requeued"; done; }
@@ -266,7 +266,7 @@ done
 watch_tasks || leave_on_slurms_order
 
 if ((${#again[@]} == 0)); then
-  queue_waiting_tasks
+  queue_missing_tasks
   exit "$status"
 fi
 # A job that exits during a preemption's grace time has failed, and is not requeued. So it waits to be ended.

@@ -3,39 +3,22 @@
 import signal
 from unittest.mock import patch
 
-from harness import jobs
+from harness.launch.machines import LocalMachine
 from harness.runs import snapshot
 from harness.terminal import warn
-from slurm.executor import Outcome, ignore
-from slurm.job import Interrupted, Job
-from slurm.local import LocalExecutor
+from slurm.local import InProcessExecutor
 from tests.harness.watched import command
 
 
-def _run_here(job):
-    """Stands in for `LocalExecutor._run_all`. A job sees its task's snapshot, and takes its plugins from there."""
-
-    def run_all(executor, tick=ignore):
-        while executor._waiting:
-            task = executor._waiting.pop(0)
-            try:
-                # The report is left to `reproduce`, which writes it too.
-                if getattr(task.call, "func", None) is not jobs.report:
-                    with patch.object(snapshot, "own_snapshot", lambda code=task.code: code):
-                        task.call(job or Job())
-                executor._outcomes[task.key] = Outcome("finished")
-            except Interrupted:
-                executor._outcomes[task.key] = Outcome("interrupted")
-                executor.cancel()
-            except Exception as error:
-                executor._outcomes[task.key] = Outcome("failed", str(error))
-            tick()
-
-    return run_all
+class InSnapshot(InProcessExecutor):
+    def call(self, task, job):
+        """A job sees its task's snapshot, and takes its plugins from there."""
+        with patch.object(snapshot, "own_snapshot", lambda: task.code):
+            task.call(job)
 
 
 def jobs_here(job=None):
-    return patch.object(LocalExecutor, "_run_all", _run_here(job))
+    return patch.object(LocalMachine, "executor", lambda *_: InSnapshot(job))
 
 
 def yuriibench(*words, code=0, job=None):

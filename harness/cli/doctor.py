@@ -14,24 +14,14 @@ import typer
 from typer import Argument
 
 from harness import storage
-from harness.cli import FAILED
-from harness.cli.options import (
-    Cluster,
-    Json,
-    OnlyOption,
-    Out,
-    Plugins,
-    Set,
-    grid_of,
-)
+from harness.cli import FAILED, options
 from harness.cost import Speed
 from harness.data.corpus import EMBEDDED, Corpus
 from harness.data.preparation import prepare
 from harness.doctor.checks import CHECKS, Finding, Rehearsal, python_version, rehearse
 from harness.errors import InputError
 from harness.hardware import identify, mfu
-from harness.launch.local import LocalMachine
-from harness.launch.profile import ClusterProfile
+from harness.launch.machines import ClusterProfile, LocalMachine, Machines
 from harness.runs.folder import RunFolder
 from harness.runs.metrics import finite
 from harness.runs.output import Output
@@ -41,10 +31,9 @@ from harness.storage import FORMAT, readable_size
 from harness.suites.grid import MAIN_PAIR, Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, hours, print_json, say
-from slurm import site
-from slurm.cluster import OWN_CODE, SlurmExecutor
 from slurm.executor import Executor, Outcome, Task, TaskKey
 from slurm.locks import locked
+from slurm.profile import Resources, advice
 
 STEPS = 6
 MINUTES = 30
@@ -121,28 +110,28 @@ class Report:
         return {"format": FORMAT, "passed": self.passed, "checks": finite(checks), **self.numbers}
 
 
-def _executor(
-    target: ClusterProfile | LocalMachine, output: Output, largest: PlannedRun, code: Path
-) -> tuple[Executor, int]:
-    """The executor for the job, and its number of ranks."""
+def _executor(target: Machines, output: Output, largest: PlannedRun) -> Executor:
     if isinstance(target, LocalMachine):
-        target.require_gpu_if_asked([largest])
-        return target.executor(output, [largest], code), 1
+        return target.executor(output, lambda: [largest])
+    from slurm.cluster import SlurmExecutor
+
     asked = target.resources("train", largest.labels())
     short = {"time_limit": min(asked.time_limit, MINUTES), "warning_seconds": min(asked.warning_seconds, 60)}
-    resources = asked.model_copy(update=short | {"retries": 0})
-    return SlurmExecutor(output.submissions, lambda *_: resources, code, say), asked.total_ranks
+    return SlurmExecutor(
+        output.submissions, lambda *_: asked.model_copy(update=short | {"retries": 0}), say=say
+    )
 
 
-def _submission(cluster: ClusterProfile, output: Output, planned: PlannedRun) -> tuple[str, str]:
-    asked = cluster.resources("train", planned.labels())
-    return asked.cluster, output.submissions.script("train", OWN_CODE, OWN_CODE, asked).text()
+def _submission(output: Output, asked: Resources) -> tuple[str, str]:
+    from slurm.script import Sbatch
+
+    return asked.cluster, Sbatch(output.submissions, "train", asked).script()
 
 
-def _run_job(executor: Executor, rehearsal: Rehearsal, code: Path, report: Report) -> None:
+def _run_job(executor: Callable[[], Executor], rehearsal: Rehearsal, code: Path, report: Report) -> None:
     def attempt() -> Outcome:
-        executor.submit([Task(KEY, partial(rehearse, rehearsal=rehearsal), code)])
-        return executor.wait([KEY], partial(report.show_progress, rehearsal))[KEY]
+        task = Task(KEY, partial(rehearse, rehearsal=rehearsal), code)
+        return executor().run(lambda _: [task], partial(report.show_progress, rehearsal))[KEY]
 
     try:
         outcome = attempt()
@@ -151,7 +140,7 @@ def _run_job(executor: Executor, rehearsal: Rehearsal, code: Path, report: Repor
         if outcome.kind == "interrupted" and [attempt.job for attempt in attempts] == ["local"]:
             outcome = attempt()
     except KeyboardInterrupt:
-        executor.cancel()
+        Output(rehearsal.folder).submissions.cancel()
         raise
     finally:
         for run in (rehearsal.undisturbed, rehearsal.paused):
@@ -189,14 +178,13 @@ def _report_speed(report: Report, run: PlannedRun, suite: str, planned_runs: Seq
 
 
 def _site_finding(cluster: ClusterProfile, planned_runs: Sequence[PlannedRun]) -> Finding:
-    requests = (cluster.resources("train", run.labels()) for run in planned_runs)
-    distinct = {request.model_dump_json(): request for request in requests}.values()
-    if found := dict.fromkeys(sentence for request in distinct for sentence in site.advice(request)):
+    requests = cluster.requests("train", planned_runs)
+    if found := dict.fromkeys(sentence for request, _ in requests for sentence in advice(request)):
         return Finding("\n          ".join(found), "warning")
     return Finding("nothing that SLURM shows of its configuration calls for another key in the profile")
 
 
-def _rehearse(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, report: Report) -> None:
+def _rehearse(target: Machines, grid: Grid, out: Path, report: Report) -> None:
     expansion = grid.expand()
     planned_runs, on_cluster = expansion.planned_runs, isinstance(target, ClusterProfile)
     if isinstance(target, ClusterProfile):
@@ -208,13 +196,15 @@ def _rehearse(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, repo
             return
         report.add("profile", Finding("SLURM accepts every stage's request"))
         report.add("site", _site_finding(target, planned_runs))
+    else:
+        target.require_gpu_if_asked(planned_runs)
 
     out.mkdir(parents=True, exist_ok=True)
     output = Output(Path(tempfile.mkdtemp(prefix=f"{target.doctor_record.name}-", dir=out)))
     paused, largest = Output(output.path / "paused"), _largest(planned_runs)
     code = take_snapshot(output.path / "code", grid.registry.sources)
-    executor, ranks = _executor(target, output, largest, code)
-    has_gpu = executor.has_gpu(KEY.stage, {})
+    asked, has_gpu = target.training_request(largest), target.has_gpu("train", largest)
+    ranks = asked.total_ranks if asked else 1
     on_gpu = largest.options(has_gpu)["device"] == "cuda"
     run = _shortened(largest, on_gpu, ranks)
     output.add([run])
@@ -236,11 +226,11 @@ def _rehearse(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, repo
         ],
         undisturbed=output.run(run).path,
         paused=paused.run(run).path,
-        submission=_submission(target, output, largest) if isinstance(target, ClusterProfile) else None,
+        submission=_submission(output, asked) if asked else None,
     )
     say(f"Rehearsing {run.title} in {output.path}")
     with locked(rehearsal.lock):
-        _run_job(executor, rehearsal, code, report)
+        _run_job(partial(_executor, target, output, largest), rehearsal, code, report)
     if report.passed:
         _report_speed(report, run, grid.suite.name, [*once_each(planned_runs), *expansion.awaited])
     # `plan` without a cluster prices GPUs, so a workstation's CPU is not worth remembering.
@@ -248,7 +238,7 @@ def _rehearse(target: ClusterProfile | LocalMachine, grid: Grid, out: Path, repo
         _remember(target, report, run, on_gpu)
 
 
-def _remember(target: ClusterProfile | LocalMachine, report: Report, run: PlannedRun, on_gpu: bool) -> None:
+def _remember(target: Machines, report: Report, run: PlannedRun, on_gpu: bool) -> None:
     record = target.doctor_record
     try:
         if report.passed:
@@ -262,18 +252,18 @@ def _remember(target: ClusterProfile | LocalMachine, report: Report, run: Planne
 
 def doctor(
     suite: Annotated[str | None, Argument(help="[default: published with GPUs, quick without]")] = None,
-    cluster: Cluster = None,
-    out: Out = None,
-    only: OnlyOption = None,
-    settings: Set = None,
-    plugin: Plugins = None,
-    as_json: Json = False,
+    cluster: options.Cluster = None,
+    out: options.Out = None,
+    only: options.OnlyOption = None,
+    settings: options.Set = None,
+    plugin: options.Plugins = None,
+    as_json: options.Json = False,
 ) -> None:
     target = ClusterProfile.load(cluster) if cluster else LocalMachine(jobs=1)
     if suite is None:
         has_gpus = target.profile.gpus if isinstance(target, ClusterProfile) else target.gpus
         suite = "published" if has_gpus else "quick"
-    grid = grid_of(suite, only, settings, None, None, plugin)
+    grid = options.grid_of(suite, only, settings, None, None, plugin)
     report = Report(say if as_json else partial(print, flush=True))
     _rehearse(target, grid, out or storage.results_folder() / "doctor", report)
     if as_json:

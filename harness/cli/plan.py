@@ -1,102 +1,64 @@
 """`plan` and `prepare`: what a suite will cost, and the data that it needs. Neither trains anything."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from harness import storage
-from harness.cli.options import (
-    Cluster,
-    Data,
-    JobCount,
-    Json,
-    OnlyOption,
-    Out,
-    Plugins,
-    Reuse,
-    Seeds,
-    Set,
-    SuiteName,
-    grid_of,
-    output_of,
-)
+from harness.cli import options
 from harness.cost import Cost, Speed, billed_hours, output_bytes, requeues, runs_covered, validation_share
 from harness.data.corpus import Corpus
 from harness.data.tokens import SPLITS, TokenFiles
 from harness.errors import InputError
 from harness.evaluation.plan import EvalPlan, still_to_download
-from harness.hardware import GPUS, Gpu, identify
+from harness.hardware import GPUS, identify
 from harness.launch.inputs import Inputs, TokenCounts
-from harness.launch.local import LocalMachine
-from harness.launch.profile import STAGES, ClusterProfile, labels_for
-from harness.launch.target import Target
-from harness.runs.folder import RunFolder
+from harness.launch.machines import STAGES, ClusterProfile, LocalMachine, Machines
+from harness.launch.reconcile import on_end
+from harness.launch.stored_runs import reusable
 from harness.runs.output import Output, why_another_id
-from harness.runs.reuse import reusable
 from harness.runs.scores import is_scorable, unscored_tasks
+from harness.runs.snapshot import source_digest
 from harness.runs.status import FINISHED, statuses
 from harness.storage import bytes_under, readable_size
 from harness.suites.downstream import Downstream
-from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, duration, escape_controls, hours, notice, print_json, print_table
 from slurm.profile import Resources
 
 
-@dataclass(frozen=True)
-class Pricing:
-    """Chooses each run's speed: that of --speed or --gpu, or else what is known of the cluster or machine."""
-
-    target: Target
-    measured: Speed | None = None
-    gpu: Gpu | None = None
-
-    @classmethod
-    def from_options(
-        cls, cluster: ClusterProfile | None, jobs: int | None, speed_file: Path | None, gpu_name: str | None
-    ) -> Self:
-        if speed_file and gpu_name:
-            raise InputError("--speed gives a measured speed and --gpu an assumed one: pass only one of them")
-        gpu = identify(gpu_name or "")
-        if gpu_name is not None and gpu is None:
-            known = (
-                f"The known ones are {', '.join(GPUS)}. For another, `yuriibench doctor` measures the speed."
-            )
-            raise InputError(f"unknown GPU {gpu_name!r} in --gpu. {known}")
-        return cls(cluster or LocalMachine(jobs), Speed.read(speed_file) if speed_file else None, gpu)
-
-    @property
-    def cluster(self) -> ClusterProfile | None:
-        return self.target if isinstance(self.target, ClusterProfile) else None
-
-    def speed(self, planned: PlannedRun) -> Speed:
-        if self.gpu:
-            return self.target.doctor_record.speed(planned).on(self.gpu)
-        return self.measured or self.target.speed(planned)
-
-    def unknown_gpu_types(self, planned_runs: Sequence[PlannedRun]) -> list[str]:
-        """The profile's GPU types for which the hours are only a guess."""
-        if self.cluster is None or self.gpu:
-            return []
-        guessed = (planned for planned in planned_runs if not self.speed(planned).measured_flops)
-        return sorted({name for name in map(self.cluster.gpu_type, guessed) if name and not identify(name)})
+def _speeds(
+    machines: Machines, speed_file: Path | None, gpu_name: str | None
+) -> Callable[[PlannedRun], Speed]:
+    """Each run's speed is that of --speed or --gpu, or else what is known of the cluster or machine."""
+    if speed_file and gpu_name:
+        raise InputError("--speed gives a measured speed and --gpu an assumed one: pass only one of them")
+    if speed_file:
+        measured = Speed.read(speed_file)
+        return lambda _: measured
+    if gpu_name is None:
+        return machines.speed
+    if (gpu := identify(gpu_name)) is None:
+        known = f"The known ones are {', '.join(GPUS)}. For another, `yuriibench doctor` measures the speed."
+        raise InputError(f"unknown GPU {gpu_name!r} in --gpu. {known}")
+    return lambda planned: machines.doctor_record.speed(planned).on(gpu)
 
 
-@dataclass(frozen=True)
+@dataclass
 class PricedRun:
     planned: PlannedRun
-    action: str  # new, resume, done or reuse
-    why_new: str
     speed: Speed
-    hours_left: float
-    evaluation_hours: float
     data: TokenCounts
-    resources: Resources | None  # None without a cluster
-    within_budget: bool | None = None  # None without a budget
+    resources: Resources | None  # None without a cluster.
+    action: Literal["new", "resume", "done", "reuse"] = "new"
+    why_new: str = ""
+    hours_left: float = 0.0
+    evaluation_hours: float = 0.0
+    within_budget: bool | None = None  # None without a budget.
 
     @property
     def wall_clock_hours(self) -> float:
@@ -144,52 +106,55 @@ class PricedRun:
         }
 
 
-def _evaluation_hours(planned: PlannedRun, run: RunFolder, downstream: Downstream, speed: Speed) -> float:
-    """Zero for a run that the suite does not score, or that has its scores."""
-    if planned.tuning or planned.spec.dataset not in downstream.datasets:
-        return 0.0
-    if not unscored_tasks(run, downstream) or (run.finished and not is_scorable(run)):
-        return 0.0
-    return speed.evaluation_gpu_hours(planned, downstream.limit)
-
-
 def _priced(
     planned_runs: Sequence[PlannedRun],
+    inputs: Inputs,
     output: Output,
     others: Sequence[Output],
     downstream: Downstream,
-    pricing: Pricing,
-    inputs: Inputs,
+    machines: Machines,
+    speed_of: Callable[[PlannedRun], Speed],
 ) -> Iterator[PricedRun]:
-    elsewhere = reusable(output, planned_runs, others)
+    elsewhere, unchecked = reusable(output, planned_runs, others), 0
     earlier = {planned.row_key: planned for folder in [*others, output] for planned in folder.planned_runs()}
     for status in statuses(output, planned_runs, {}):
-        planned, speed = status.planned, pricing.speed(status.planned)
-        if status.state in FINISHED:
-            action = "done"
-        elif planned.id in elsewhere:
-            action = "reuse"
-        else:
-            action = "resume" if status.step else "new"
-        replaced = earlier.get(planned.row_key) if action == "new" else None
-        yield PricedRun(
-            planned,
-            action,
-            why_another_id(replaced, planned) if replaced else "",
-            speed,
-            speed.gpu_hours(planned, status.step) if action in ("new", "resume") else 0.0,
-            _evaluation_hours(planned, elsewhere.get(planned.id, output.run(planned)), downstream, speed),
-            inputs.token_counts(planned),
-            pricing.target.training_request(planned),
+        planned, run = status.planned, elsewhere.get(status.planned.id, output.run(status.planned))
+        priced = PricedRun(
+            planned, speed_of(planned), inputs.token_counts(planned), machines.training_request(planned)
         )
+        if status.state in FINISHED or planned.id in elsewhere:
+            priced.action = "done" if status.state in FINISHED else "reuse"
+        else:
+            priced.action = "resume" if status.step else "new"
+            priced.hours_left = priced.speed.gpu_hours(planned, status.step)
+        if priced.action != "new":
+            unchecked += source_digest() not in run.known_code()
+        elif planned.row_key in earlier:
+            priced.why_new = why_another_id(earlier[planned.row_key], planned)
+        is_scored = planned.spec.dataset in downstream.datasets and not planned.tuning
+        if is_scored and unscored_tasks(run, downstream) and (is_scorable(run) or not run.finished):
+            priced.evaluation_hours = priced.speed.evaluation_gpu_hours(planned, downstream.limit)
+        yield priced
+    if unchecked:
+        check = (
+            "`reproduce` will check that the installed code computes the same, and refuse them if it does not"
+        )
+        notice([f"{unchecked} stored run(s) were trained by code with another source digest. {check}"])
 
 
-def _against_budget(runs: Sequence[PricedRun], hours_left: float) -> list[PricedRun]:
-    """A run is within the budget if that covers it and all the runs that train before it."""
-    covered = runs_covered(hours_left, [Cost(run.hours_left, run.resources) for run in runs])
-    return [
-        replace(run, within_budget=not run.hours_left or index < covered) for index, run in enumerate(runs)
-    ]
+def _totals(runs: Sequence[PricedRun], cluster: ClusterProfile | None) -> dict[str, Any]:
+    billed = billed_hours(Cost(run.hours_left, run.resources) for run in runs if run.hours_left)
+    evaluations = (
+        Cost(run.evaluation_hours, cluster.resources("evaluate", run.planned.labels()) if cluster else None)
+        for run in runs
+    )
+    return {
+        "remaining_gpu_hours": billed,
+        "idle_gpu_hours": max(0.0, round(billed - sum(run.hours_left for run in runs), 9)),
+        "validation_gpu_hours": sum(validation_share(run.planned) * run.hours_left for run in runs),
+        "evaluation_gpu_hours": billed_hours(evaluations),
+        "speed": " and ".join(dict.fromkeys(run.speed.basis for run in runs)),
+    }
 
 
 def _storage(
@@ -215,27 +180,16 @@ def _storage(
 def _layout(
     cluster: ClusterProfile, output: Output, planned_runs: Sequence[PlannedRun], evaluated: Sequence[str]
 ) -> list[dict[str, Any]]:
-    groups: dict[tuple[str, str], dict[str, Any]] = {}
+    from slurm.script import Sbatch
+
+    layout, code = [], output.path / "code" / "SNAPSHOT"
     for stage in STAGES:
-        wanted = [
-            planned for planned in planned_runs if stage != "evaluate" or planned.spec.dataset in evaluated
-        ]
-        for labels in {
-            repr(labels): labels for labels in (labels_for(stage, planned) for planned in wanted)
-        }.values():
-            resources = cluster.resources(stage, labels)
-            group = groups.setdefault(
-                (stage, resources.model_dump_json()), {"resources": resources, "tasks": 0}
+        wanted = [run for run in planned_runs if stage != "evaluate" or run.spec.dataset in evaluated]
+        for asked, tasks in cluster.requests(stage, wanted):
+            script = Sbatch(output.submissions, stage, asked, code, on_end(output)).script(tasks)
+            layout.append(
+                {"stage": stage, "jobs": asked.jobs_for(tasks), "each": asked.describe(), "script": script}
             )
-            group["tasks"] += 1
-    code = output.path / "code" / "SNAPSHOT"
-    layout = []
-    for (stage, _), group in groups.items():
-        script, tasks = output.submissions.script(stage, code, code, group["resources"]), group["tasks"]
-        each = script.resources.describe()
-        layout.append(
-            {"stage": stage, "jobs": script.jobs_for(tasks), "each": each, "script": script.text(tasks)}
-        )
     return layout
 
 
@@ -284,16 +238,16 @@ def _print_layout(layout: Sequence[dict[str, Any]]) -> None:
 
 
 def plan(
-    suite: SuiteName = "quick",
-    out: Out = None,
-    only: OnlyOption = None,
-    settings: Set = None,
-    seeds: Seeds = None,
-    data: Data = None,
-    plugin: Plugins = None,
-    cluster: Cluster = None,
-    jobs: JobCount = None,
-    reuse: Reuse = None,
+    suite: options.SuiteName = "quick",
+    out: options.Out = None,
+    only: options.OnlyOption = None,
+    settings: options.Set = None,
+    seeds: options.Seeds = None,
+    data: options.Data = None,
+    plugin: options.Plugins = None,
+    cluster: options.Cluster = None,
+    jobs: options.JobCount = None,
+    reuse: options.Reuse = None,
     speed: Annotated[Path | None, Option(metavar="FILE", help="Saved output of `bench --json`.")] = None,
     gpu: Annotated[
         str | None, Option(metavar="NAME", help="Price this GPU.  [default: the profile's gpu_type, or h100]")
@@ -301,71 +255,48 @@ def plan(
     max_gpu_hours: Annotated[
         float | None, Option(min=0, metavar="H", help="Say which runs this budget covers.")
     ] = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
-    grid = grid_of(suite, only, settings, seeds, data, plugin)
+    grid = options.grid_of(suite, only, settings, seeds, data, plugin)
     others = [Output.existing(folder) for folder in reuse or ()]
-    pricing = Pricing.from_options(ClusterProfile.load(cluster, jobs) if cluster else None, jobs, speed, gpu)
-    _plan(grid, output_of(out, grid, others), pricing, others, max_gpu_hours, as_json)
-
-
-def _plan(
-    grid: Grid,
-    output: Output,
-    pricing: Pricing,
-    others: Sequence[Output],
-    budget: float | None,
-    as_json: bool,
-) -> None:
-    cluster, downstream = pricing.cluster, grid.suite.downstream
-    expansion = grid.expand(output.final_loss)
-    if cluster:
-        cluster.check(expansion.planned_runs)
-    inputs = Inputs(grid.data, output)
-    runs = list(_priced(once_each(expansion.planned_runs), output, others, downstream, pricing, inputs))
-    if budget is not None:
-        runs = _against_budget(runs, output.gpu_hours_left(budget))
-    # The runs that wait for a sweep have only provisional settings, so they count as not begun.
-    awaited = [(planned, pricing.speed(planned)) for planned in expansion.awaited]
-    left = [(run.planned, run.speed, run.hours_left) for run in runs if run.hours_left]
-    left += [(planned, speed, speed.gpu_hours(planned)) for planned, speed in awaited]
-    billed = billed_hours(
-        Cost(hours_left, pricing.target.training_request(planned)) for planned, _, hours_left in left
+    profile = ClusterProfile.load(cluster, jobs) if cluster else None
+    machines = profile or LocalMachine(jobs)
+    speed_of = _speeds(machines, speed, gpu)
+    output, downstream = options.output_of(out, grid, others), grid.suite.downstream
+    expansion, inputs = grid.expand(output.final_loss), Inputs(grid.data, output)
+    if profile:
+        profile.check(expansion.planned_runs)
+    # The runs that wait for a sweep have only provisional settings. They count in the totals alone.
+    listed, awaited = once_each(expansion.planned_runs), len(expansion.awaited)
+    priced = list(
+        _priced([*listed, *expansion.awaited], inputs, output, others, downstream, machines, speed_of)
     )
-    evaluations = [(run.planned, run.evaluation_hours) for run in runs]
-    evaluations += [
-        (planned, _evaluation_hours(planned, output.run(planned), downstream, speed))
-        for planned, speed in awaited
-    ]
-    totals = {
-        "remaining_gpu_hours": billed,
-        "idle_gpu_hours": max(0.0, round(billed - sum(hours_left for _, _, hours_left in left), 9)),
-        "validation_gpu_hours": sum(
-            validation_share(planned) * hours_left for planned, _, hours_left in left
-        ),
-        "evaluation_gpu_hours": billed_hours(
-            Cost(needed, cluster.resources("evaluate", planned.labels()) if cluster else None)
-            for planned, needed in evaluations
-        ),
-        "speed": " and ".join(dict.fromkeys(run.speed.basis for run in runs)),
-    }
-    todo = [planned for planned, _, _ in left]
-    notice(
-        f"the profile's gpu_type {name!r} is none that we know, so these hours are for {Speed().basis}: "
-        "name your GPU with --gpu, or measure it with `yuriibench doctor`"
-        for name in pricing.unknown_gpu_types(expansion.planned_runs)
-    )
-    inputs.tell_about_size([*expansion.planned_runs, *expansion.awaited])
-    storage = list(_storage(inputs, output, todo, pricing.target.runs_at_once(len(todo))))
-    layout = _layout(cluster, output, todo or expansion.planned_runs, downstream.datasets) if cluster else []
-    evaluates = any(planned.spec.dataset in downstream.datasets for planned in expansion.planned_runs)
+    runs, totals = priced[: len(listed)], _totals(priced, profile)
+    if max_gpu_hours is not None:
+        # A run is within the budget if that covers it and all the runs that train before it.
+        costs = [Cost(run.hours_left, run.resources) for run in runs]
+        covered = runs_covered(output.gpu_hours_left(max_gpu_hours), costs)
+        for index, run in enumerate(runs):
+            run.within_budget = not run.hours_left or index < covered
+    if profile and not gpu:
+        guessed = {profile.gpu_type(run.planned) for run in runs if not run.speed.measured_flops}
+        notice(
+            f"the profile's gpu_type {name!r} is none that we know, so these hours are for {Speed().basis}: "
+            "name your GPU with --gpu, or measure it with `yuriibench doctor`"
+            for name in sorted(name for name in guessed if name and not identify(name))
+        )
+    inputs.tell_about_size([run.planned for run in priced])
+    todo = [run.planned for run in priced if run.hours_left]
+    disk = list(_storage(inputs, output, todo, machines.runs_at_once(len(todo))))
+    layout = _layout(profile, output, todo or listed, downstream.datasets) if profile else []
+    evaluates = any(planned.spec.dataset in downstream.datasets for planned in listed)
     downloads = still_to_download(downstream, grid.data) if evaluates else []
     if as_json:
-        listed = {"runs": [run.as_json() for run in runs], "awaiting_sweeps": len(awaited)}
-        print_json({**listed, **totals, "storage": storage, "layout": layout})
+        found = {"runs": [run.as_json() for run in runs], "awaiting_sweeps": awaited}
+        print_json({**found, **totals, "storage": disk, "layout": layout})
         return
-    _print_cost(runs, len(awaited), totals, budget)
-    _print_storage(storage, downloads)
+    _print_cost(runs, awaited, totals, max_gpu_hours)
+    _print_storage(disk, downloads)
     if layout:
         _print_layout(layout)
 
@@ -389,17 +320,17 @@ def _describe(corpus: Corpus) -> None:
 
 
 def prepare(
-    suite: SuiteName = "quick",
-    out: Out = None,
-    only: OnlyOption = None,
-    settings: Set = None,
-    data: Data = None,
-    plugin: Plugins = None,
+    suite: options.SuiteName = "quick",
+    out: options.Out = None,
+    only: options.OnlyOption = None,
+    settings: options.Set = None,
+    data: options.Data = None,
+    plugin: options.Plugins = None,
     download_only: Annotated[bool, Option("--download-only", help="Leave tokenising to a job.")] = False,
     jobs: Annotated[int | None, Option(min=1, metavar="N", help="Threads.  [default: all cores]")] = None,
 ) -> None:
-    grid = grid_of(suite, only, settings, None, data, plugin)
-    output = output_of(out, grid)
+    grid = options.grid_of(suite, only, settings, None, data, plugin)
+    output = options.output_of(out, grid)
     planned_runs = grid.expand().planned_runs
     inputs = Inputs(grid.data, output, shown_files=None)
     if download_only:

@@ -1,13 +1,13 @@
-"""`status`: shows each run's progress and losses, once or until the runs end."""
+"""`status`, and the live display that it shares with a waiting `reproduce`: each run's progress and losses."""
 
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self, TextIO
 
 from typer import Option
 
@@ -16,7 +16,8 @@ from harness.cost import Speed
 from harness.errors import InputError
 from harness.reporting.watching import Losses, LossMonitor, arm_of
 from harness.runs.output import Output
-from harness.runs.status import FINISHED, REPORT_KEY, Status, StatusCache, statuses
+from harness.runs.status import FINISHED, Status, StatusCache, statuses
+from harness.suites.planned import PlannedRun
 from harness.terminal import (
     duration,
     escape_controls,
@@ -25,19 +26,22 @@ from harness.terminal import (
     print_json,
     print_lines,
     progress,
+    say,
     sparkline,
     table_lines,
 )
 from paper_tables.table import BLANK, format_number
 from slurm.commands import SlurmError
 from slurm.executor import TaskKey
+from slurm.secrets import redacted
 from slurm.states import Submitted
 
-# How often --watch reads the run folders, and how often it prints a new table if its output is a log file.
 REFRESH_SECONDS = 2
-PLAIN_TABLE_SECONDS = 60
-# With many runs or a slow disk, --watch waits this many times as long as it took to read them.
+# With many runs or a slow disk, the display waits this many times as long as it took to read them.
 REST_FACTOR = 10
+# A log gets its first tables soon, and later ones ever more rarely, so that a run of days does not flood it.
+FIRST_PLAIN_SECONDS, LONGEST_PLAIN_SECONDS = 10, 600
+MOST_RUNS_SHOWN = 16
 
 Jobs = Mapping[TaskKey, Submitted]
 
@@ -62,14 +66,16 @@ def status(
     output = Output.existing(out)
     monitor = LossMonitor(output, baseline, Output.existing(against) if against else None)
     try:
-        jobs = output.submissions.latest()
-        notice(filter(None, [output.submissions.stranded()]))
+        queue = output.submissions.queue()
+        jobs = queue.tasks
+        notice(filter(None, [queue.stranded()]))
     except SlurmError as error:
         notice([f"the queue cannot be read ({error}), so this shows what the run folders say"])
         jobs = {}
     if watch:
-        with suppress(KeyboardInterrupt):
-            (_watch_on_terminal if sys.stdout.isatty() else _watch_in_log)(_screens(monitor))
+        with suppress(KeyboardInterrupt), LiveDisplay(monitor, sys.stdout) as display:
+            while not display.update():
+                time.sleep(REFRESH_SECONDS)
         return
     found = statuses(output, monitor.planned_runs, jobs)
     rows = [_Row(one, monitor.losses(one)) for one in progress(found, "reading the losses")]
@@ -84,68 +90,85 @@ def status(
     print_lines([*_table(rows, spent), "", *_totals(output, found), *_remarks(monitor, rows, jobs)])
 
 
-def explain_trouble(found: Sequence[Status]) -> None:
-    print_lines(_trouble(found))
+class LiveDisplay:
+    """Redraws one screen on a terminal, and prints it now and then into a file."""
 
+    def __init__(
+        self, monitor: LossMonitor, stream: TextIO, own_runs: Callable[[], Sequence[PlannedRun]] | None = None
+    ) -> None:
+        """With `own_runs` it lists only those of them that are running, says when one ends, and leaves no table."""
+        from rich.console import Console
+        from rich.live import Live
 
-# Watching.
+        self.monitor, self.stream, self.own_runs = monitor, stream, own_runs
+        self.live = Live(console=Console(file=stream), auto_refresh=False, transient=bool(own_runs))
+        self.cache, self.states = StatusCache(monitor.output), dict[str, str]()
+        self.began, self.refresh_due = time.monotonic(), 0.0
+        self.print_due = self.began + (FIRST_PLAIN_SECONDS if own_runs else 0)
+        self.lines = self.printed = list[str]()
 
+    def __enter__(self) -> Self:
+        if self.stream.isatty():
+            self.live.start()
+        return self
 
-def _screens(monitor: LossMonitor) -> Iterator[list[str]]:
-    """Yields the lines to show, again and again, until every run and job has ended."""
-    output, cache = monitor.output, StatusCache(monitor.output)
-    while True:
-        began = time.monotonic()
-        jobs = output.submissions.recent()  # This asks SLURM at most once a minute.
-        monitor.notice_new_runs()
+    def __exit__(self, *_: object) -> None:
+        self.live.stop()
+        if not (self.stream.isatty() or self.own_runs):
+            self._print()
+
+    def announce(self) -> tuple[list[Status], Jobs]:
+        """Reads the runs' states, and says which have ended since the last time."""
+        self.monitor.notice_new_runs()
+        jobs = self.monitor.output.submissions.recent()  # This asks SLURM at most once a minute.
+        found = self.cache.statuses(self.own_runs() if self.own_runs else self.monitor.planned_runs, jobs)
+        for one in found if self.own_runs else ():
+            if one.state in (*FINISHED, "failed") and self.states.get(one.planned.id, one.state) != one.state:
+                result = self.monitor.output.run(one.planned).result()
+                loss = result and result.final_val_loss
+                detail = one.cause if loss is None else f"validation loss {loss:.4f}"
+                say(f"{one.state}: {one.planned.title}: {detail}")
+            self.states[one.planned.id] = one.state
+        return found, jobs
+
+    def update(self) -> bool:
+        """Returns whether every run and job has ended."""
+        from rich.text import Text
+
+        if (began := time.monotonic()) < self.refresh_due:
+            return False
+        found, jobs = self.announce()
         # A terminal may be too short for all runs, so the totals and the running ones come first.
-        found = sorted(cache.statuses(monitor.planned_runs, jobs), key=lambda one: one.state != "running")
-        rows = [_Row(one, monitor.losses(one)) for one in found]
+        shown = sorted(found, key=lambda one: one.state != "running")
+        if self.own_runs:
+            shown = [one for one in shown[:MOST_RUNS_SHOWN] if one.state == "running"]
+        rows = [_Row(one, self.monitor.losses(one)) for one in shown]
         # The loss at step 0 is so high that it would flatten the rest of a curve.
-        curves = [[loss for step, loss in monitor.curve(one.planned).items() if step] for one in found]
-        table = _table(rows, {"curve": list(map(sparkline, curves))})
-        yield [*_totals(output, found), *_remarks(monitor, rows, jobs), "", *table]
+        curves = [[loss for step, loss in self.monitor.curve(one.planned).items() if step] for one in shown]
+        table = ["", *_table(rows, {"curve": list(map(sparkline, curves))})] if rows else []
+        remarks = _remarks(self.monitor, rows, {} if self.own_runs else jobs)
+        lines = [*_totals(self.monitor.output, found), *remarks, *table]
+        self.lines, now = [escape_controls(redacted(line)) for line in lines], time.monotonic()
+        if self.stream.isatty():
+            self.live.update(Text("\n".join(self.lines)), refresh=True)
+        elif now >= self.print_due:
+            self._print()
+            pause = max(FIRST_PLAIN_SECONDS, (now - self.began) / 2)
+            self.print_due = now + min(LONGEST_PLAIN_SECONDS, pause)
+        self.refresh_due = now + max(REFRESH_SECONDS / 2, REST_FACTOR * (now - began))
         runs_ended = all(one.state in (*FINISHED, "failed") for one in found)
-        if runs_ended and not any(job.live for job in jobs.values()) and not _awaits_a_sweep(found):
-            return
-        time.sleep(max(REFRESH_SECONDS, REST_FACTOR * (time.monotonic() - began)))
+        return runs_ended and not any(job.live for job in jobs.values()) and not _awaits_a_sweep(found)
+
+    def _print(self) -> None:
+        if self.lines != self.printed:
+            print(time.strftime("%Y-%m-%d %H:%M:%S"), *self.lines, "", sep="\n", file=self.stream, flush=True)
+            self.printed = self.lines
 
 
 def _awaits_a_sweep(found: Sequence[Status]) -> bool:
     """The runs that use a sweep's best values are listed only after it has ended."""
     swept = {arm_of(one.planned) for one in found if one.planned.tuning and one.state == "done"}
     return bool(swept - {arm_of(one.planned) for one in found if not one.planned.tuning})
-
-
-def _watch_on_terminal(screens: Iterator[list[str]]) -> None:
-    from rich.live import Live
-    from rich.text import Text
-
-    with Live(auto_refresh=False) as live:
-        for lines in screens:
-            live.update(Text(escape_controls("\n".join(lines))), refresh=True)
-
-
-def _watch_in_log(screens: Iterator[list[str]]) -> None:
-    """Prints a screen now and then if it has changed, and always the last one."""
-
-    def show(lines: list[str]) -> list[str]:
-        print_lines([time.strftime("%Y-%m-%d %H:%M:%S"), *lines, ""])
-        sys.stdout.flush()
-        return lines
-
-    shown: list[str] = []
-    latest, due = shown, time.monotonic()
-    try:
-        for latest in screens:
-            if latest != shown and time.monotonic() >= due:
-                shown, due = show(latest), time.monotonic() + PLAIN_TABLE_SECONDS
-    finally:
-        if latest != shown:
-            show(latest)
-
-
-# What is shown.
 
 
 def _as_json(row: _Row, hours_left: float) -> dict[str, Any]:
@@ -257,11 +280,11 @@ def _remarks(monitor: LossMonitor, rows: Sequence[_Row], jobs: Jobs) -> Iterator
     for row in rows:
         if row.losses.warning:
             yield f"warning: {row.status.planned.title}: {row.losses.warning}"
-    yield from _trouble([row.status for row in rows])
+    yield from trouble([row.status for row in rows])
     yield from _other_jobs({key: job for key, job in jobs.items() if key.stage != "train"})
 
 
-def _trouble(found: Sequence[Status]) -> Iterator[str]:
+def trouble(found: Sequence[Status]) -> Iterator[str]:
     for one in found:
         for text in one.notices:
             yield f"warning: {one.planned.title}: {text}"
@@ -270,8 +293,8 @@ def _trouble(found: Sequence[Status]) -> Iterator[str]:
 
 
 def _other_jobs(jobs: Jobs) -> Iterator[str]:
-    # A job that failed to plan the next round no longer matters once another round has been queued.
-    last_report = jobs[REPORT_KEY].time if REPORT_KEY in jobs else 0
+    # A report that failed no longer matters once another one has been queued.
+    last_report = max((job.time for key, job in jobs.items() if key.stage == "report"), default=0)
     for key, job in jobs.items():
         is_outdated = key.stage == "report" and job.time < last_report
         if job.job and job.live:

@@ -1,49 +1,40 @@
-"""Decides which scores `reproduce` still has to compute, and downloads what they need before training."""
+"""The scores that `reproduce` still has to compute: what they need downloaded, and the jobs that compute them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 from harness.data import hub
 from harness.data.tokenizers import fetch_gpt2
-from harness.data.tokens import cached_tokens
+from harness.data.tokens import TokenFiles, cached_tokens
 from harness.errors import InputError, unknown
 from harness.evaluation.references import fetch_reference, find_reference
+from harness.evaluation.scoring import Measure, RunningMean, reference_measure, task_measure
 from harness.evaluation.tasks import FewShotTask, TaskFiles
-from harness.runs import scores
+from harness.runs import scores, snapshot
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
+from harness.runs.records import Record
+from harness.storage import digest_of
 from harness.suites.downstream import BENCHMARKS, REFERENCES, Downstream
 from harness.suites.planned import PlannedRun, once_each
 from harness.suites.selection import DataPaths
+from slurm.job import Job
+from slurm.locks import try_lock
+
+SAVE_SECONDS = 30.0
 
 
-@dataclass(frozen=True)
-class RunEvaluation:
-    """One job's work: a run's missing scores on the downstream tasks."""
-
-    name: str
-    labels: Mapping[str, str]
-    folder: Path
-    tasks: Sequence[tuple[TaskFiles, int]]  # Each task's files, with a number of shots.
-    limit: int | None
-
-
-@dataclass(frozen=True)
-class ReferenceEvaluation:
-    """One job's work: a reference model's loss on the validation blocks of a data set's runs."""
+class Evaluation(NamedTuple):
+    """One job's work: a run's missing scores, or a reference model's loss on a data set."""
 
     name: str
     labels: Mapping[str, str]
-    out: Path
-    model: str
-    weights: Path
-    runs: Sequence[tuple[Path, Path]]  # A run's folder, whose spec picks the blocks, with its token folder.
-
-
-Evaluation = RunEvaluation | ReferenceEvaluation
+    call: Callable[[Job, str], None]  # It takes the kind of device, and skips the scores that are stored.
 
 
 def _wanted_references(downstream: Downstream) -> tuple[str, ...]:
@@ -66,12 +57,20 @@ def _can_still_be_scored(run: RunFolder) -> bool:
     return not run.finished or scores.is_scorable(run)
 
 
+class _Available(NamedTuple):
+    files: TaskFiles
+    shots: int
+    digest: str  # Of the items and their prompts.
+
+
 @dataclass
 class EvalPlan:
+    """It holds only plain values, so it is stored with the request."""
+
     downstream: Downstream
-    output: Output
+    out: Path
     # The tasks and reference models that are available. The notices say why any other is not.
-    tasks: list[tuple[TaskFiles, FewShotTask]] = field(default_factory=list)
+    tasks: list[_Available] = field(default_factory=list)
     references: dict[str, Path] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
@@ -80,7 +79,8 @@ class EvalPlan:
         cls, downstream: Downstream, data: DataPaths, output: Output, planned_runs: Sequence[PlannedRun]
     ) -> Self:
         """Downloads everything that the missing scores need, so that no job needs the network."""
-        plan = cls(downstream, output)
+        plan = cls(downstream, output.path)
+        plan.output = output  # This may be a view of the folder, while the data is fetched.
         # A sweep's own runs are never scored, but an unfinished one stands in for the runs that will follow it.
         to_score = [
             replace(planned, tuning=False)
@@ -92,7 +92,11 @@ class EvalPlan:
             plan._fetch_tasks(data.tasks, once_each(to_score))
             plan._fetch_tokenizer(data.gpt2, to_score)
             plan._fetch_references(data.gpt2, to_score)
-        return plan
+        return replace(plan)
+
+    @cached_property
+    def output(self) -> Output:
+        return Output(self.out)
 
     @contextmanager
     def _skip_if_unavailable(self, what: str) -> Iterator[None]:
@@ -120,7 +124,7 @@ class EvalPlan:
             task = FewShotTask(files.task, shots, items, examples if shots else [])
             with self._skip_if_unavailable(task.title):
                 task.require_enough_examples()
-                self.tasks.append((files, task))
+                self.tasks.append(_Available(files, shots, task.digest))
                 # The suite chose its limit itself, so a limit needs no warning.
                 warning = None if self.downstream.limit else task.why_incomplete
                 if warning and warning not in self.notices:
@@ -148,11 +152,11 @@ class EvalPlan:
                 with self._skip_if_unavailable(f"{name}, so the report will use its published loss"):
                     self.references[name] = fetch_reference(name, local)
 
-    def _missing_scores(self, run: RunFolder) -> list[tuple[TaskFiles, int]]:
+    def _missing_scores(self, run: RunFolder) -> list[_Available]:
         return [
-            (files, task.shots)
-            for files, task in self.tasks
-            if not scores.has_score_on_items(run, task.name, task.shots, task.digest)
+            one
+            for one in self.tasks
+            if not scores.has_score_on_items(run, one.files.task, one.shots, one.digest)
         ]
 
     def evaluations(self, planned_runs: Sequence[PlannedRun], tokens: Mapping[str, Path]) -> list[Evaluation]:
@@ -160,30 +164,21 @@ class EvalPlan:
 
         Unfinished runs are included, because a cluster queues their evaluation before they have trained.
         """
-        to_score = once_each(
-            planned
-            for planned in planned_runs
-            if planned.spec.dataset in self.downstream.datasets and not planned.tuning
-        )
-        return [*self._run_evaluations(to_score), *self._reference_evaluations(to_score, tokens)]
-
-    def _run_evaluations(self, planned_runs: Sequence[PlannedRun]) -> Iterator[RunEvaluation]:
-        for planned in planned_runs:
+        datasets, found = self.downstream.datasets, []
+        to_score = once_each(run for run in planned_runs if run.spec.dataset in datasets and not run.tuning)
+        for planned in to_score:
             run = self.output.run(planned)
             if _can_still_be_scored(run) and (missing := self._missing_scores(run)):
-                yield RunEvaluation(planned.id, planned.labels(), run.path, missing, self.downstream.limit)
-
-    def _reference_evaluations(
-        self, planned_runs: Sequence[PlannedRun], tokens: Mapping[str, Path]
-    ) -> Iterator[ReferenceEvaluation]:
-        for dataset in dict.fromkeys(self.downstream.datasets):
-            groups = scores.reference_groups(p for p in planned_runs if p.spec.dataset == dataset)
+                call = partial(_score_run, run.path, missing, self.downstream.limit)
+                found.append(Evaluation(planned.id, planned.labels(), call))
+        for dataset in dict.fromkeys(datasets):
+            groups = scores.reference_groups(run for run in to_score if run.spec.dataset == dataset)
             for model, weights in self.references.items():
                 unscored = [group for group in groups if not scores.has_reference(self.output, model, group)]
-                runs = [run for group in unscored if (run := self._run_with_tokens(group, tokens))]
-                if runs:
-                    name, labels = f"{model}-{dataset}", {"dataset": dataset}
-                    yield ReferenceEvaluation(name, labels, self.output.path, model, weights, runs)
+                if runs := [pair for group in unscored if (pair := self._run_with_tokens(group, tokens))]:
+                    call = partial(_score_reference, self.out, model, weights, runs)
+                    found.append(Evaluation(f"{model}-{dataset}", {"dataset": dataset}, call))
+        return found
 
     def _run_with_tokens(
         self, group: Sequence[PlannedRun], tokens: Mapping[str, Path]
@@ -197,3 +192,87 @@ class EvalPlan:
             if planned.id in tokens and not run.finished:
                 return run.path, tokens[planned.id]
         return None
+
+
+class _PartialSums(Record):
+    subject: str
+    done: int
+    sums: Any
+
+
+class _CheckpointedMean(RunningMean):
+    """Saves its sums next to the future score file, and resumes from them if the inputs are the same."""
+
+    def __init__(self, job: Job, score: Path, inputs_digest: str) -> None:
+        super().__init__()
+        self.job, self.inputs_digest, self.file = job, inputs_digest, score.with_suffix(".partial")
+        self.saved_at = time.monotonic()
+        saved = _PartialSums.read_or_warn(self.file, "this score is computed from the start")
+        if saved and saved.subject == self._digest(saved.done, saved.sums):
+            self.done, self.sums = saved.done, saved.sums
+
+    def _digest(self, done: object, sums: object) -> str:
+        """It covers the sums too, so that damaged ones never reach a score."""
+        return digest_of([self.inputs_digest, done, sums])
+
+    def after_chunk(self, total: int) -> None:
+        self.job.beat()
+        if self.job.stop_requested or time.monotonic() - self.saved_at >= SAVE_SECONDS:
+            subject = self._digest(self.done, self.sums)
+            _PartialSums(subject=subject, done=self.done, sums=self.sums).write(self.file)
+            print(f"{self.file.stem}: {self.done:,} of {total:,}", flush=True)
+            self.saved_at = time.monotonic()
+            self.job.saved_progress()
+            self.job.stop_if_requested()
+
+
+def _store_missing(
+    job: Job, lock: Path, measures: Sequence[Measure], device: str, model: Callable[..., Any]
+) -> None:
+    """`model` opens the model on a device. An interrupted measure resumes where it stopped."""
+    import torch
+
+    from harness.training.ranks import joined
+
+    with try_lock(job, lock) as acquired:
+        stored = ((measure, scores.read_score(measure.file)) for measure in measures)
+        missing = [measure for measure, score in stored if not (score and score.is_current(measure.digest))]
+        if not (acquired and missing):
+            return
+        torch.set_num_threads(job.cpus)
+        # Evaluation has one rank. It uses `joined` only because that tells a GPU's faults from the code's.
+        with joined(Job(job.name), device) as ranks:
+            opened = model(ranks.device)
+            for measure in missing:
+                job.stop_if_requested()
+                mean = _CheckpointedMean(job, measure.file, measure.digest)
+                measure.store(measure.compute(opened, mean))
+                mean.file.unlink(missing_ok=True)
+                job.saved_progress()
+
+
+def _score_run(folder: Path, tasks: Sequence[_Available], limit: int | None, job: Job, device: str) -> None:
+    from harness.evaluation.model import open_run
+
+    if scores.is_scorable(run := RunFolder(folder)):
+        measures = [
+            task_measure(run, FewShotTask.load(task.files, task.shots, limit), limit) for task in tasks
+        ]
+        plugins = snapshot.plugins_in(snapshot.own_snapshot()) if run.spec.rule_code else ()
+        _store_missing(
+            job, folder / "scores" / "lock", measures, device, partial(open_run, folder, "best", plugins)
+        )
+
+
+def _score_reference(
+    out: Path, name: str, weights: Path, runs: Sequence[tuple[Path, Path]], job: Job, device: str
+) -> None:
+    """Each run's spec picks the blocks of its token folder."""
+    from harness.evaluation.model import open_reference
+
+    for folder, tokens in runs:
+        if (tokens / "manifest.json").exists():  # Otherwise tokenising failed, and its own job has said so.
+            measure = reference_measure(Output(out), name, RunFolder(folder).spec, TokenFiles(tokens))
+            _store_missing(
+                job, measure.file.with_suffix(".lock"), [measure], device, partial(open_reference, weights)
+            )

@@ -1,4 +1,4 @@
 """Takes the runs of one `reproduce` to completion, on this machine or on a cluster.
 
-Start reading at `rounds.py`.
+Start reading at `reconcile.py`.
 """

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from harness.data import hub
 from harness.data.corpus import DATASETS, READER_VERSION, Corpus
 from harness.data.documents import format_of
 from harness.data.sources import HubPath, Source, absolute, parse_source
+from harness.data.tokens import TokenFiles, cached_copies
 from harness.errors import InputError
 from harness.hardware import usable_cpus
 from harness.reporting.protocol import departures
@@ -19,9 +20,6 @@ from harness.spec import DataSettings, RunSpec
 from harness.suites.planned import PlannedRun
 from harness.suites.selection import DataPaths
 from harness.terminal import count, notice, say
-
-if TYPE_CHECKING:
-    from harness.data.tokens import TokenFiles
 
 _OVERLAP_TO_TELL = 0.01
 
@@ -36,7 +34,7 @@ class TokenCounts(NamedTuple):
         return spec.tokens / self.train if self.train else None
 
 
-def made_by_older_reader(files: "TokenFiles", source: Source) -> bool:
+def made_by_older_reader(files: TokenFiles, source: Source) -> bool:
     """Whether another version of the readers made these files of this source, which has not changed since."""
     if files.manifest.get("reader") == READER_VERSION:
         return False
@@ -56,7 +54,6 @@ class Inputs:
         self.data, self.output, self.shown_files = data, output, shown_files
         self._corpora: dict[tuple[str, DataSettings], Corpus] = {}
         self._counts: dict[Path, TokenCounts] = {}
-        # A job that plans a later round finds what was resolved and downloaded here, and so needs no network.
         self._resolved: set[str] = set()
         self._fetched: dict[Path, Corpus] = {}
         self._told: set[str] = set()
@@ -73,14 +70,12 @@ class Inputs:
             self._corpora[key] = kept or Corpus.locate(*key, source)
         return self._corpora[key]
 
-    def _began_on(self, name: str, data_settings: DataSettings) -> Iterator["TokenFiles"]:
+    def _began_on(self, name: str, data_settings: DataSettings) -> Iterator[TokenFiles]:
         """The cache's copies of the token files on which the output folder's runs of this data began."""
         if (output := self.output) is None:
             return
         alike = (p for p in output.planned_runs() if (p.spec.dataset, p.spec.data) == (name, data_settings))
         if digest := next(filter(None, (output.run(planned).data_digest() for planned in alike)), None):
-            from harness.data.tokens import cached_copies
-
             yield from cached_copies(digest)
 
     def _kept_tokens(self, name: str, data_settings: DataSettings, source: Source) -> Corpus | None:
@@ -154,8 +149,6 @@ class Inputs:
         corpus = self.of(planned)
         known = self._counts.get(corpus.folder)
         if corpus.ready and (known is None or known.is_estimate):
-            from harness.data.tokens import TokenFiles
-
             files = TokenFiles(corpus.folder)
             known = TokenCounts(files.count("train"), files.count("validation"), is_estimate=False)
         self._counts[corpus.folder] = known or TokenCounts(**corpus.estimated_tokens(), is_estimate=True)
@@ -181,25 +174,26 @@ class Inputs:
                 )
 
     def fetch(self, planned_runs: Sequence[PlannedRun]) -> list[Corpus]:
-        """Downloads the corpora that have no token files yet, checks that they hold text, and returns them."""
+        """Downloads the corpora that have no token files yet, and checks that they hold text. Returns all."""
         from harness.data.preparation import check_readable
 
         self._resolve_addresses(planned_runs)
         corpora = self.distinct(planned_runs)
         for corpus in corpora:
             self._tell_about_files(corpus)
-        missing = [corpus for corpus in corpora if not corpus.ready]
-        new = [corpus for corpus in missing if corpus.folder not in self._fetched]
+        new = [corpus for corpus in corpora if not corpus.ready and corpus.folder not in self._fetched]
         for corpus in new:
             self._refuse_another_commit(corpus)
             check_readable(corpus)
         self._fetched |= {corpus.folder: corpus.fetched(self.data.gpt2) for corpus in new}
-        return [self._fetched[corpus.folder] for corpus in missing]
+        return [self._fetched.get(corpus.folder, corpus) for corpus in corpora]
 
-    def prepare(self, planned_runs: Sequence[PlannedRun], workers: int | None = None) -> None:
+    def prepare(self, planned_runs: Sequence[PlannedRun], workers: int | None = None) -> list[Corpus]:
+        """Like `fetch`, but it tokenises them too."""
         from harness.data.preparation import TokenisingState, prepare
 
-        for corpus in self.fetch(planned_runs):
+        corpora = self.fetch(planned_runs)
+        for corpus in (corpus for corpus in corpora if not corpus.ready):
             say(f"Tokenising {corpus.name} from {corpus.origin}")
             shown = 0
 
@@ -211,6 +205,7 @@ class Inputs:
 
             with self._naming_the_way_on(corpus):
                 prepare(corpus, workers or usable_cpus(), show)
+        return corpora
 
     def check(
         self, planned_runs: Sequence[PlannedRun], output: Output, reused: Iterable[RunFolder] = ()
@@ -219,12 +214,7 @@ class Inputs:
 
         Files that do not exist yet are skipped, so each training job checks again.
         """
-        from harness.data.tokens import TokenFiles
-
-        started = [
-            *reused,
-            *(output.run(planned) for planned in planned_runs if output.run(planned).attempts()),
-        ]
+        started = [*reused, *(run for run in map(output.run, planned_runs) if run.attempts())]
         for corpus in self.distinct(planned_runs):
             own = [planned.spec for planned in planned_runs if self.of(planned).folder == corpus.folder]
             shortfall = "it is far smaller than the full data set" if corpus.far_too_small else None

@@ -75,8 +75,8 @@ class AttemptLog:
         if self.budget is None or time.monotonic() < self._next_budget_check:
             return False
         self.write()
-        hours_left = Output(self.run.path.parent.parent).gpu_hours_left(self.budget)
-        # Adding up all runs is slow, so wait until a hundred jobs like this one could have spent what is left.
+        hours_left = Output(self.run.path.parent.parent).gpu_hours_left_for(self.run, self.budget)
+        # Many jobs read the same files, so wait until a hundred jobs like this one could have spent what is left.
         seconds = 3600 * hours_left / (100 * self.job.ranks)
         self._next_budget_check = time.monotonic() + min(60, max(0.2, seconds))
         return hours_left <= 0
@@ -105,9 +105,8 @@ class AttemptLog:
             outcome: Outcome = "interrupted" if isinstance(error, Interrupted | NodeFault) else "failed"
             explained = isinstance(error, InputError | OSError | Interrupted | NodeFault)
             cause = " ".join((str(error) if explained else f"{type(error).__name__}: {error}").split())
-            with suppress(
-                OSError, InputError
-            ):  # A full disk or a moved folder must not hide the first error.
+            # A full disk or a moved folder must not hide the first error.
+            with suppress(OSError, InputError):
                 self.end(outcome, cause)
             raise
 

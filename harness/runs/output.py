@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -11,14 +11,15 @@ from harness.errors import InputError
 from harness.runs import migrate
 from harness.runs.folder import RunFolder
 from harness.runs.history import Command, Listing
+from harness.runs.records import Record
 from harness.spec import RunSpec
-from harness.storage import Damaged, parsing
+from harness.storage import Damaged, digest_of, parsing
 from harness.suites.file import Suite, label
 from harness.suites.planned import PlannedRun
 from harness.terminal import warn
 from slurm.commands import SlurmError
 from slurm.locks import locked
-from slurm.submissions import SubmissionLog
+from slurm.states import SubmissionLog
 
 if TYPE_CHECKING:
     from harness.data.tokens import TokenFiles
@@ -31,6 +32,15 @@ _LIST_AGAIN = (
 )
 
 
+class _Summary(Record):
+    """Spares a starting run from reading all the others. Listing runs deletes it, and a job then makes it again."""
+
+    tokens: dict[str, str] = {}  # By data set and its settings, the digest that all its runs began on.
+    # The GPU-hours of everything but the `training` runs and the whole nodes' idle GPUs, once a budget has asked.
+    settled_hours: float | None = None
+    training: list[str] = []
+
+
 class Output:
     def __init__(self, path: Path) -> None:
         self.shown = path  # as the user wrote it, for messages
@@ -40,6 +50,7 @@ class Output:
         self.list_file = self.path / "suite.json"
         # No other file has the runs' labels and the commands, so the list is stored twice.
         self.backup_file = self.path / "suite.backup.json"
+        self._summary_file, self._lock = self.path / "summary.json", self.path / "suite.lock"
 
     @classmethod
     def existing(cls, path: Path) -> Self:
@@ -116,11 +127,66 @@ class Output:
 
     def gpu_hours(self) -> float:
         runs = [*self.all_runs(), *map(RunFolder, self.path.glob(f"{REPLACED}/*/"))]
-        return sum(run.gpu_hours() for run in runs) + self.submissions.idle_gpu_hours("train")
+        idle = self.submissions.idle_gpu_hours("train") + self._idle_hours_of_releases()
+        return sum(run.gpu_hours() for run in runs) + idle
+
+    def _idle_hours_of_releases(self) -> float:
+        """Commit f1085fa kept the idle GPU-seconds of whole-node jobs in each submission's folder."""
+        return sum(float(file.read_text() or 0) for file in self.path.glob("slurm/*-train-*/idle-*")) / 3600
 
     def gpu_hours_left(self, budget: float | None) -> float:
         """A budget covers all training in this folder, that of earlier commands included."""
         return math.inf if budget is None else budget - self.gpu_hours()
+
+    def _summary(self) -> _Summary:
+        return _Summary.read_or_warn(self._summary_file, "it is made again") or _Summary()
+
+    def gpu_hours_left_for(self, run: RunFolder, budget: float | None) -> float:
+        """Like `gpu_hours_left`, for the job that holds `run`. It reads only the runs that may be training.
+
+        Every job calls this before it spends anything, since another job's budget counts its hours too.
+        """
+        if run.path.name not in (summary := self._summary()).training:
+            with locked(self._lock):
+                if budget is not None or self._summary().settled_hours is not None:
+                    summary = self._summary_with(run)
+                    summary.write(self._summary_file)
+        if budget is None:
+            return math.inf
+        training = sum(self.run_with_id(name).gpu_hours() for name in summary.training)
+        return budget - (summary.settled_hours or 0) - training - self.submissions.idle_gpu_hours("train")
+
+    def _summary_with(self, run: RunFolder) -> _Summary:
+        summary = self._summary()
+        hours, training = summary.settled_hours, list(map(self.run_with_id, summary.training))
+        if hours is None:
+            hours = self._idle_hours_of_releases()
+            hours += sum(RunFolder(path).gpu_hours() for path in self.path.glob(f"{REPLACED}/*/"))
+            training = self.all_runs()
+        elif run.path.name not in summary.training:
+            hours -= run.gpu_hours()
+        names = {run.path.name}
+        for other in (other for other in training if other.path.name != run.path.name):
+            if other.is_held():
+                names.add(other.path.name)
+            else:
+                hours += other.gpu_hours()
+        return _Summary(tokens=summary.tokens, settled_hours=hours, training=sorted(names))
+
+    @contextmanager
+    def starting_on(self, run: RunFolder, files: "TokenFiles") -> Iterator[None]:
+        """Refuses other tokens than the folder's. The block records the run's digest, before another run can look."""
+        key = digest_of([run.spec.dataset, run.spec.data.stored()])
+        if self._summary().tokens.get(key) == files.digest and run.data_digest() in (None, files.digest):
+            yield
+            return
+        with locked(self._lock):
+            summary = self._summary()
+            if summary.tokens.get(key) != files.digest or run.data_digest():
+                self.require_same_tokens(run.spec, files, [run])
+            yield
+            tokens = summary.tokens | {key: files.digest}
+            summary.model_copy(update={"tokens": tokens}).write(self._summary_file)
 
     def require_same_tokens(self, spec: RunSpec, files: "TokenFiles", more: Iterable[RunFolder] = ()) -> None:
         """An id names the data set but not which copy was read, so only the digest shows that the text differs."""
@@ -182,7 +248,8 @@ class Output:
         command: Command | None = None,
     ) -> list[str]:
         """Adds the runs to the list. Each replaces any older run with its axes, which the returned notices tell."""
-        with locked(self.path / "suite.lock"):
+        with locked(self._lock):
+            self._summary_file.unlink(missing_ok=True)
             listed = {planned.row_key: planned for planned in self.planned_runs()}
             notices = replacements(listed.values(), planned_runs)
             old = self.listing()

@@ -14,7 +14,6 @@ from slurm.states import Submitted
 State = Literal["pending", "queued", "running", "interrupted", "done", "diverged", "failed"]
 FINISHED = ("done", "diverged")
 LIVE = ("queued", "running")
-REPORT_KEY = TaskKey("report", "all")
 
 
 @dataclass(frozen=True)
@@ -102,18 +101,10 @@ def _status(output: Output, planned: PlannedRun, jobs: Mapping[TaskKey, Submitte
         return replace(status, state="queued", cause=in_queue.reason if in_queue.reason != "None" else "")
     if submitted and (cause := submitted.failure()):
         return replace(status, state="failed", cause=cause)
-    never_started = submitted is not None and log is None
-    if never_started and (tokenising := _failed_tokenising(planned, jobs)):
-        return replace(
-            status, state="failed", cause=f"tokenising failed: {tokenising.failure()}", log=tokenising.log
-        )
+    for key in submitted.needs if submitted and log is None else ():
+        if key in jobs and (cause := jobs[key].failure()):
+            what = "tokenising" if key.stage == "prepare" else key
+            return replace(status, state="failed", cause=f"{what} failed: {cause}", log=jobs[key].log)
     if last is None:
         return status
     return replace(status, state="failed" if last.outcome == "failed" else "interrupted", cause=last.cause)
-
-
-def _failed_tokenising(planned: PlannedRun, jobs: Mapping[TaskKey, Submitted]) -> Submitted | None:
-    for key, submitted in jobs.items():
-        if key.stage == "prepare" and key.name.startswith(f"{planned.spec.dataset}-") and submitted.failure():
-            return submitted
-    return None

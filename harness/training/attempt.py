@@ -38,7 +38,7 @@ def attempt(
     spec = run.spec
     model = build_model(spec, registry).to(ranks.device)
     if attempt_log:
-        _require_own_tokens(run, files)
+        _require_own_tokens(attempt_log, files)
     if ranks.broadcast(attempt_log is not None and run.has_all_steps()):
         if attempt_log:
             rebuild_result(attempt_log, files, model)
@@ -98,10 +98,13 @@ def _take_or_check_probe(run: RunFolder, registry: RuleRegistry, is_resuming: bo
         )
 
 
-def _require_own_tokens(run: RunFolder, files: TokenFiles) -> None:
+def _require_own_tokens(attempt_log: AttemptLog, files: TokenFiles) -> None:
+    run = attempt_log.run
     files.verify()
     files.require_length(run.spec.model.context)
-    Output(run.path.parent.parent).require_same_tokens(run.spec, files, [run])
+    with Output(run.path.parent.parent).starting_on(run, files):
+        attempt_log.attempt.data_digest = files.digest
+        attempt_log.write()
 
 
 def _choose_options_and_checkpoint(
@@ -112,7 +115,7 @@ def _choose_options_and_checkpoint(
     now.from_step = now.step = now.saved_step = weights.step_of(checkpoint) if checkpoint else 0
     previous = next((earlier for earlier in reversed(attempt_log.earlier) if earlier.execution), None)
     options = execution.choose(asked, previous, model, run.spec, ranks, cpus)
-    now.data_digest, now.execution = files.digest, asdict(options)
+    now.execution = asdict(options)
     now.hardware, now.versions = hardware(ranks.device), versions()
     if previous and checkpoint:
         for change in execution.changes(previous, now):

@@ -4,7 +4,6 @@ Each run lists the source digests that are known to compute it. Any other code h
 `probe.py`. This module loads no torch, since most commands find every digest listed.
 """
 
-import os
 import pickle
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from harness.runs.records import Probe
 from harness.runs.snapshot import own_snapshot, source_digest
 from harness.spec import RunSpec
 from harness.terminal import warn
-from slurm.job import COMPILER_CACHES
+from slurm.local import python_environment
 
 _RUNS_NAMED = 5
 
@@ -51,13 +50,11 @@ def needs_replay(run: RunFolder) -> bool:
 
 
 def _examined(question: Question) -> list[Probe | Objection]:
-    path = os.pathsep.join(filter(None, [str(own_snapshot()), os.environ.get("PYTHONPATH")]))
-    env = {name: value for name, value in os.environ.items() if name not in COMPILER_CACHES}
     with tempfile.TemporaryDirectory(prefix="yuriibench-") as folder:
         exchange = Path(folder, "exchange.pkl")
         exchange.write_bytes(pickle.dumps(question))
         command = [sys.executable, "-P", "-m", "harness.training.probe", str(exchange)]
-        done = subprocess.run(command, env=env | {"PYTHONPATH": path}, capture_output=True, text=True)
+        done = subprocess.run(command, env=python_environment(own_snapshot()), capture_output=True, text=True)
         if done.returncode:
             raise InputError(f"the installed code fails to train a tiny model:\n{done.stderr.strip()}")
         answers: list[Probe | Objection] | InputError = pickle.loads(exchange.read_bytes())

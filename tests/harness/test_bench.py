@@ -27,8 +27,8 @@ def test_a_saved_benchmark_sets_plans_hours(cli, tmp_path, monkeypatch, capsys):
     assumed, measured = (
         cli("plan", "published", "--json", *more).json for more in ([], ["--speed", tmp_path / "speed.json"])
     )
-    assert "assumed 25% utilisation" in assumed["speed"]
-    assert measured["remaining_gpu_hours"] == pytest.approx(assumed["remaining_gpu_hours"] / 2)
+    assert "assumed 40% utilisation" in assumed["speed"]
+    assert measured["remaining_gpu_hours"] == pytest.approx(assumed["remaining_gpu_hours"] * 0.4 / 0.5)
 
 
 def test_a_ratio_is_taken_within_each_round(monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.errors import InputError
-from harness.launch.profile import ClusterProfile
+from harness.launch.machines import ClusterProfile
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from tests.harness.watched import command
@@ -29,8 +29,9 @@ def plan(tmp_path, monkeypatch, capsys):
 
 def test_the_gpu_comes_from_the_option_then_the_profile_then_the_default(plan):
     plans = [plan(), plan(profile='gpu_type = "a100"'), plan("--gpu", "H100", profile='gpu_type = "a100"')]
-    assert [round(one["remaining_gpu_hours"]) for one in plans] == [366, 1160, 366]
-    assert plans[1]["speed"].startswith("an A100 at an assumed 25%")
+    assert [round(one["remaining_gpu_hours"]) for one in plans] == [229, 644, 229]
+    assert plans[1]["speed"].startswith("an A100 at an assumed 45%")
+    assert "assumed 25%" in plan("--gpu", "l4")["speed"]  # No public figure is known for it.
     assert not any("gpu_type" in one["notices"] for one in plans)
 
 
@@ -56,13 +57,13 @@ def test_doctors_speed_holds_only_for_its_gpu_and_for_models_of_about_its_size(p
         return ClusterProfile.load(str(tmp_path / "site.toml"), **options).doctor_record
 
     largest = max(Grid(load_suite("published")).expand().planned_runs, key=lambda run: run.parameters)
-    assert hours("h100") == 366
+    assert hours("h100") == 229
     record().save(largest, 0.5 * 989e12, "NVIDIA H100 PCIe", on_gpu=True)
     assert record(max_jobs=3).covers(largest)
-    assert (hours("h100"), hours("a100")) == (183, 1160)
+    assert (hours("h100"), hours("a100")) == (183, 644)
     assert not record().covers(largest)  # The profile has changed.
     record().save(tiny_run(), 1e9, "NVIDIA H100 PCIe", on_gpu=True)
-    assert hours("h100") == 366
+    assert hours("h100") == 229
 
 
 def test_a_budget_covers_the_first_runs(plan):
@@ -77,8 +78,8 @@ def test_a_budget_covers_the_first_runs(plan):
 def test_wall_clock_and_requeues_follow_the_profile(plan):
     medium = ("--only", "size=medium", "--only", "rule=gd-euler")
     [run] = plan(*medium, profile='nodes = 2\ngpus = 2\ntime_limit = "04:00:00"')["runs"]
-    assert run["wall_clock_hours"] == pytest.approx(run["gpu_hours"] / 4) == pytest.approx(10.37, abs=0.01)
-    assert run["requeues"] == 2
+    assert run["wall_clock_hours"] == pytest.approx(run["gpu_hours"] / 4) == pytest.approx(6.48, abs=0.01)
+    assert run["requeues"] == 1
     assert plan(*medium, profile='gpus = 4\ntime_limit = "24:00:00"')["runs"][0]["requeues"] == 0
 
 

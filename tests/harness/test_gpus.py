@@ -1,24 +1,25 @@
 """Naming, finding, refusing and sharing GPUs. Stand-ins give the answers that torch would give on each."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from harness import hardware
+from harness import hardware, jobs
 from harness.bench import spec_of
+from harness.cli import reproduce
 from harness.errors import InputError
-from harness.launch import local
-from harness.launch.rounds import Launch
+from harness.launch import machines
 from harness.rules import RuleRegistry
-from harness.runs.output import Output
 from harness.runs.records import Attempt
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
-from harness.suites.selection import Selection
 from harness.training import execution, ranks
 from harness.training.ranks import Ranks
 from harness.training.weights import build_model
-from slurm.job import Job, NodeFault
-from tests.tiny import tiny_run
+from slurm.job import Interrupted, Job, NodeFault
+from tests.in_process import yuriibench
+from tests.tiny import as_options, tiny_run
 
 CUDA = torch.device("cuda", 0)
 
@@ -73,12 +74,12 @@ def test_gpus_are_found_through_torch_alone(rocm, env, expected, tmp_path, monke
 
 @pytest.fixture
 def two_gpus(monkeypatch):
-    monkeypatch.setattr(local, "visible_gpus", lambda: [{"GPU": "2"}, {"GPU": "5"}])
+    monkeypatch.setattr(machines, "visible_gpus", lambda: [{"GPU": "2"}, {"GPU": "5"}])
 
 
 def test_a_workstation_gets_one_run_on_each_gpu_and_tells_runs_that_share_one(two_gpus):
     def slots(jobs, **settings):
-        return [slot.gpu for slot in local.LocalMachine(jobs)._slots([tiny_run(**settings)] * 12)]
+        return [slot.gpu for slot in machines.LocalMachine(jobs)._slots([tiny_run(**settings)] * 12)]
 
     on_gpu = {"exec.device": "cuda"}
     assert slots(None, **on_gpu) == [{"GPU": gpu, hardware.RUNS_PER_GPU: "1"} for gpu in "25"]
@@ -86,14 +87,19 @@ def test_a_workstation_gets_one_run_on_each_gpu_and_tells_runs_that_share_one(tw
     assert not any(slots(None))
 
 
-def test_reproduce_on_gpus_advises_doctor_until_it_has_passed(two_gpus, tmp_path, monkeypatch, capsys):
+def test_reproduce_on_gpus_advises_doctor_until_it_has_passed(two_gpus, tmp_path, monkeypatch):
     monkeypatch.setenv("YURIIBENCH_CACHE", str(tmp_path / "cache"))
-    machine = local.LocalMachine()
+    machine = machines.LocalMachine()
 
     def advice(**changes):
-        grid = Grid(load_suite("quick"), Selection(settings={"exec.device": "cuda"} | changes))
-        Launch(grid, Output(tmp_path / "out"), machine)._plan_round()
-        return capsys.readouterr().err.count("doctor` has not passed")
+        """The first job stops at once, so nothing needs a GPU."""
+        options = as_options({"exec.device": "cuda"} | changes)
+        with (
+            mock.patch.object(jobs, "train", side_effect=Interrupted),
+            mock.patch.object(reproduce, "_conclude", return_value=3),
+        ):
+            call = yuriibench("reproduce", *options, "--out", tmp_path / "out", code=3)
+        return call.err.count("doctor` has not passed")
 
     largest = max(Grid(load_suite("quick")).expand().planned_runs, key=lambda run: run.parameters)
     assert (advice(), advice(**{"exec.device": "cpu"})) == (1, 0)

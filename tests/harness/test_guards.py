@@ -5,8 +5,8 @@ import pytest
 from harness.cli.results import report
 from harness.cost import Cost, runs_within
 from harness.errors import InputError
-from harness.launch.local import LocalMachine
-from harness.launch.rounds import Launch
+from harness.launch.machines import LocalMachine
+from harness.launch.reconcile import affordable
 from harness.runs.output import Output
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
@@ -33,9 +33,9 @@ def test_a_run_that_does_not_fit_the_budget_starts_only_alone(budget, runs):
     assert runs_within(budget, [Cost(hours) for hours in (5, 5, 15, 1)]) == runs
 
 
-def test_twelve_hours_of_published_go_to_the_main_pair(tmp_path):
+def test_seven_hours_of_published_go_to_the_main_pair(tmp_path):
     grid = Grid(load_suite("published"))
-    chosen = Launch(grid, Output(tmp_path), LocalMachine(), budget=12).affordable(grid.expand().planned_runs)
+    chosen = affordable(grid.expand().planned_runs, Output(tmp_path), LocalMachine(), 7)
     assert [(planned.spec.dataset, planned.spec.rule) for planned in chosen] == [
         ("tinystories", "gd-lie-trotter"),
         ("tinystories", "nesterov-lie-trotter"),
@@ -59,7 +59,7 @@ def test_reuse_leaves_a_run_that_is_being_trained(trained, cli, tmp_path):
     trained(tmp_path / "there")
     with locked(Output(tmp_path / "here").run(tiny_run()).lock):
         call = cli("reproduce", *BASELINE, "--out", tmp_path / "here", "--reuse", tmp_path / "there", code=3)
-    assert call.err.count("are not reused") == 1
+    assert call.err.count("is not reused") == 1
 
 
 def test_a_live_run_is_not_replaced(cli, tmp_path):

@@ -139,7 +139,7 @@ from baselines.rules import Nesterov
 @register("hanging")
 class Hanging(Nesterov):
     def forward(self, oracle, x, v):
-        if sys.argv[0].endswith("worker.py") and list(Path(os.environ["OUT"]).glob("runs/*/metrics.jsonl")):
+        if sys.argv[0].endswith("local.py") and list(Path(os.environ["OUT"]).glob("runs/*/metrics.jsonl")):
             print("hanging at", os.environ["HF_ENDPOINT"], os.environ["HF_TOKEN"])
             while True:
                 ctypes.PyDLL(None).sleep(100)

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from harness.cli import status as status_command
-from harness.launch import progress
+from harness.reporting.watching import LossMonitor
 from harness.runs.metrics import GrowingLog, LatestLosses
 from harness.runs.output import Output
 from paper_tables.arms import NO_LABELS, ArmKey, Labels
 from paper_tables.paper import cited_reference
 from slurm.locks import locked
-from slurm.submissions import SubmissionLog
+from slurm.states import SubmissionLog
 from tests.harness.watched import command, listed, log
 from tests.tiny import DONE, store_result, tiny_run
 
@@ -139,7 +139,13 @@ def test_against_passes_over_a_curve_that_is_too_short_and_survives_a_damaged_on
     assert (found["gap"], "metrics.jsonl" in found["warning"]) == (0, True)
 
 
-def test_watch_follows_a_run_until_it_ends_and_rarely_asks_slurm(tmp_path, monkeypatch):
+@pytest.fixture
+def no_rest(monkeypatch):
+    for name in ("REFRESH_SECONDS", "REST_FACTOR"):
+        monkeypatch.setattr(status_command, name, 0)
+
+
+def test_watch_follows_a_run_until_it_ends_and_rarely_asks_slurm(tmp_path, monkeypatch, no_rest):
     [run] = listed(tmp_path, [BASELINE])
     curve, asked = {100: 9.0}, []
     log(run, curve)
@@ -151,8 +157,8 @@ def test_watch_follows_a_run_until_it_ends_and_rarely_asks_slurm(tmp_path, monke
             store_result(run, {"status": "diverged", "step": 800, "cause": "the loss was nan"})
 
     monkeypatch.setattr(status_command.time, "sleep", train_on)
-    ask_squeue = SubmissionLog._ask
-    monkeypatch.setattr(SubmissionLog, "_ask", lambda *given: asked.append(ask_squeue(*given)))
+    ask_squeue = SubmissionLog.ask
+    monkeypatch.setattr(SubmissionLog, "ask", lambda *given: asked.append(ask_squeue(*given)))
     first, last = command("status", tmp_path, "--watch").out.split("1 diverged.")
     assert "9.0000" in first
     assert "2.0000  baseline" in last
@@ -160,18 +166,28 @@ def test_watch_follows_a_run_until_it_ends_and_rarely_asks_slurm(tmp_path, monke
     assert len(asked) == 1
 
 
-def test_on_a_terminal_watch_redraws_one_screen_and_passes_on_no_control_character(monkeypatch, capsys):
+def test_on_a_terminal_the_display_redraws_one_screen_and_passes_on_no_control_character(
+    tmp_path, monkeypatch, capsys, no_rest
+):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
-    status_command._watch_on_terminal(iter([["[red]one", "9.0000"], ["two\x1b]0;title\x07", "2.0000"]]))
-    first, rest = capsys.readouterr().out.split("9.0000")
+    monkeypatch.setenv("COLUMNS", "200")
+    output, planned = Output(tmp_path), replace(tiny_run(), variant="[red]one\x1b]0;title\x07")
+    output.add([planned])
+    with status_command.LiveDisplay(LossMonitor(output), sys.stdout) as display:
+        for curve in ({1: 9.0}, {1: 9.0, 2: 2.0}):
+            log(output.run(planned), curve)
+            display.update()
+    first, rest = capsys.readouterr().out.split("9.0000", 1)
     assert "[red]one" in first
-    assert "\x1b[1A" in rest.partition("two")[0]  # The cursor goes back up over the first screen.
+    assert "\x1b[1A" in rest.partition("2.0000")[0]  # The cursor goes back up over the first screen.
     assert "2.0000" in rest
-    assert "\x1b]" not in rest
+    assert "\x1b]" not in first + rest
 
 
-def test_watch_waits_for_the_runs_that_follow_a_sweep_and_ends_quietly_at_ctrl_c(tmp_path, monkeypatch):
+def test_watch_waits_for_the_runs_that_follow_a_sweep_and_ends_quietly_at_ctrl_c(
+    tmp_path, monkeypatch, no_rest
+):
     output = Output(tmp_path)
     sweep = replace(tiny_run(), tuning=True, swept_values=Labels.of({"optim.muon_lr": 0.02}))
     output.add([sweep])
@@ -187,19 +203,18 @@ def test_watch_waits_for_the_runs_that_follow_a_sweep_and_ends_quietly_at_ctrl_c
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])
-def test_a_waiting_reproduce_shows_losses_and_warns_once(is_terminal, tmp_path, monkeypatch, capsys):
+def test_a_waiting_reproduce_shows_losses_and_warnings(is_terminal, tmp_path, monkeypatch, capsys):
     baseline, nesterov = listed(tmp_path, [BASELINE, NESTEROV])
     log(baseline, cited(1000, plus=0.3))
     log(nesterov, {1000: 4.0})
-    monkeypatch.setattr(progress, "FIRST_PLAIN_SECONDS", 0)
+    monkeypatch.setattr(status_command, "FIRST_PLAIN_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "200")
     output = Output(tmp_path)
-    display = progress.ProgressDisplay(output, output.planned_runs())
+    display = status_command.LiveDisplay(LossMonitor(output), sys.stderr, output.planned_runs)
     with locked(baseline.lock), locked(nesterov.lock), display:
-        display.update(force=True)
-        display.update(force=True)
-    shown = capsys.readouterr().err
-    assert "1000/30000, train 0.0010, val 4.0000, gap -0.9380" in shown
-    assert shown.count("0.300 nats above") == 1
+        display.update()
+    shown = " ".join(capsys.readouterr().err.split())
+    assert "running 1000/30000 0.0010 4.0000 −0.938" in shown
+    assert "0.300 nats above" in shown

@@ -9,9 +9,9 @@ import torch
 
 from harness.bench import spec_of
 from harness.errors import InputError
+from harness.launch.stored_runs import adopt
 from harness.rules import RuleRegistry
 from harness.runs.output import Output
-from harness.runs.reuse import adopt
 from harness.suites.selection import DataPaths
 from harness.training import execution, weights
 from harness.training.ranks import joined

@@ -8,7 +8,7 @@ import pytest
 
 from slurm.cluster import SlurmExecutor
 from slurm.profile import Resources
-from tests.slurm.test_local import crash, fail, key, run, task
+from tests.slurm.test_local import crash, fail, growing_plan, key, run, task
 from tests.waiting import until
 
 pytestmark = pytest.mark.slurm
@@ -27,10 +27,10 @@ def hang_at_exit(job):
     atexit.register(time.sleep, 3600)
 
 
-def submit_once_cancelled(job, executor, started):
+def submit_once_cancelled(job, log, started):
     started.touch()
     until(lambda: job.stop_requested)
-    executor.submit([task("late", fail)])
+    SlurmExecutor(log, small_request, "late").start(lambda _: [task("late", fail)])
 
 
 def test_outcomes_and_dependencies_are_those_of_the_local_executor(executor):
@@ -44,8 +44,16 @@ def test_outcomes_and_dependencies_are_those_of_the_local_executor(executor):
 
 def test_a_cancelled_job_cannot_queue_another(executor, trial):
     started = trial.folder / "started"
-    executor.submit([task("a", partial(submit_once_cancelled, executor=executor, started=started))])
+    executor.start(lambda _: [task("a", partial(submit_once_cancelled, log=executor.log, started=started))])
     until(started.exists)
-    assert executor.cancel() == 1
-    executor.wait([key("a")])
-    assert list(executor.submissions.latest()) == [key("a")]
+    assert executor.log.cancel() == 1
+    trial.drained()
+    assert list(executor.log.queue().newest) == [key("a")]
+
+
+def test_a_plan_may_grow_with_its_results(executor):
+    assert [outcome.kind for outcome in executor.run(growing_plan).values()] == [
+        "finished",
+        "finished",
+        "failed",
+    ]

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from slurm.executor import Outcome, Task, TaskKey
-from slurm.local import LocalExecutor, Slot
+from slurm.local import InProcessExecutor, LocalExecutor, Slot
 from tests.tiny import ROOT
 
 
@@ -43,12 +43,11 @@ def task(name, call, **dependencies):
 
 
 def local(folder, slots=1, **more):
-    return LocalExecutor([Slot(cpus=3)] * slots, lambda key: folder / key.name, **more)
+    return LocalExecutor(lambda: [Slot(cpus=3)] * slots, lambda key: folder / key.name, **more)
 
 
 def run(executor, tasks, **more):
-    executor.submit(tasks)
-    return {key.name: ended for key, ended in executor.wait([one.key for one in tasks], **more).items()}
+    return {key.name: ended for key, ended in executor.run(lambda _: tasks, **more).items()}
 
 
 def test_a_failure_or_a_crash_spares_the_other_tasks(tmp_path):
@@ -89,7 +88,20 @@ def test_ctrl_c_lets_running_tasks_stop_and_starts_no_more(tmp_path):
         run(
             executor, [task("a", partial(wait_for_a_stop, started=started)), task("b", fail)], tick=press_once
         )
-    assert executor.outcomes() == {
+    assert executor.outcomes == {
         key("a"): Outcome("interrupted", "", tmp_path / "a"),
         key("b"): Outcome("interrupted"),
     }
+
+
+def growing_plan(outcome_of):
+    """Each task is wanted only once the one before it has finished."""
+    calls = {"a": partial(shout, text="first"), "b": partial(shout, text="second"), "c": fail, "d": crash}
+    name = next(name for name in calls if getattr(outcome_of(key(name)), "kind", None) != "finished")
+    return [task(name, calls[name])]
+
+
+@pytest.mark.parametrize("in_process", [False, True])
+def test_a_plan_may_grow_with_its_results(in_process, tmp_path):
+    outcomes = (InProcessExecutor() if in_process else local(tmp_path)).run(growing_plan)
+    assert [outcome.kind for outcome in outcomes.values()] == ["finished", "finished", "failed"]

@@ -1,5 +1,6 @@
 """A second host is played by a process with another host name, whose kernel locks reach no other process."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -14,13 +15,14 @@ from slurm.locks import Busy, is_locked, locked, parts_seen_held
 from tests.tiny import ROOT
 
 ON_ANOTHER_HOST = """
-import fcntl, socket, sys, time
+import errno, fcntl, socket, sys, time
 from pathlib import Path
 from slurm import locks
-lock, host, local, *_ = Path(sys.argv[1]), *sys.argv[2:]
+lock, host, flock, *_ = Path(sys.argv[1]), *sys.argv[2:]
 socket.gethostname = lambda: host
-for name in local.split():
-    setattr(fcntl, name, lambda *_: None)
+def unsupported(*_):
+    raise OSError(errno.ENOSYS, "this file system has no flock")
+fcntl.flock = {"spans nodes": fcntl.flock, "node-local": lambda *_: None, "none": unsupported}[flock]
 locks.RENEW_SECONDS = 0.1
 """
 HOLD = """
@@ -39,8 +41,8 @@ for _ in range(20):
 """
 
 
-def start(code, lock, host="node-2", local="flock lockf"):
-    command = [sys.executable, "-c", ON_ANOTHER_HOST + code, lock, host, local]
+def start(code, lock, host="node-2", flock="node-local"):
+    command = [sys.executable, "-c", ON_ANOTHER_HOST + code, lock, host, flock]
     return subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
@@ -55,16 +57,15 @@ def held(lock, **where):
 
 
 def age_leases(lock):
-    for lease in lock.parent.glob("lock.lease-*"):
+    for lease in lock.parent.glob("lock.lease"):
         os.utime(lease, (0, time.time() - locks.LEASE_SECONDS))
 
 
 @pytest.mark.parametrize(
-    ("local", "parts"),
-    [("", ["flock", "POSIX lock", "lease"]), ("flock", ["POSIX lock", "lease"]), ("flock lockf", ["lease"])],
+    ("flock", "parts"), [("spans nodes", ["flock", "lease"]), ("node-local", ["lease"]), ("none", ["lease"])]
 )
-def test_a_holder_on_another_host_keeps_us_out_whichever_locks_span_nodes(local, parts, tmp_path):
-    with held(tmp_path / "lock", local=local):
+def test_a_holder_on_another_host_keeps_us_out_whichever_locks_span_nodes(flock, parts, tmp_path):
+    with held(tmp_path / "lock", flock=flock):
         assert is_locked(tmp_path / "lock")
         assert parts_seen_held(tmp_path / "lock") == parts
         with pytest.raises(Busy), locked(tmp_path / "lock", patience=0):
@@ -88,6 +89,16 @@ def test_a_dead_holder_on_this_host_blocks_nothing_and_one_elsewhere_only_for_it
     assert is_locked(tmp_path / "lock")
     age_leases(tmp_path / "lock")
     assert not is_locked(tmp_path / "lock")
+    with locked(tmp_path / "lock", patience=0):
+        pass
+
+
+def test_an_older_releases_flock_keeps_us_out(tmp_path):
+    with (tmp_path / "lock").open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert is_locked(tmp_path / "lock")
+        with pytest.raises(Busy), locked(tmp_path / "lock", patience=0):
+            pass
 
 
 def test_a_frozen_holder_that_was_replaced_writes_nothing_more(tmp_path):

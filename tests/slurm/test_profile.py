@@ -5,12 +5,13 @@ import pytest
 
 from harness.cost import Cost, billed_hours, runs_covered
 from harness.errors import InputError
-from harness.launch.profile import BUILT_IN, STAGES, ClusterProfile
+from harness.launch.machines import BUILT_IN, STAGES, ClusterProfile
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from slurm.commands import SlurmError
 from slurm.profile import Resources
-from slurm.submissions import SubmissionLog
+from slurm.script import Sbatch
+from slurm.states import SubmissionLog
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_an_impossible_profile_is_refused(text, message, tmp_path):
 @pytest.mark.parametrize("name", ["100%x", "back\\slash"])
 def test_a_folder_that_slurm_cannot_log_to_is_refused(name, tmp_path):
     with pytest.raises(SlurmError, match="choose a path"):
-        SubmissionLog(tmp_path / name).script("train", tmp_path, tmp_path, Resources())
+        Sbatch(SubmissionLog(tmp_path / name), "train", Resources())
 
 
 def test_without_slurm_nothing_runs_locally_instead(cli, tmp_path):
@@ -104,8 +105,7 @@ def requests(text, tmp_path):
     (tmp_path / "site.toml").write_text(text)
     cluster, found = ClusterProfile.load(str(tmp_path / "site.toml")), {}
     for stage in STAGES:
-        script = SubmissionLog(tmp_path).script(stage, Path("/code"), Path("/code"), cluster.resources(stage))
-        lines = script.text().splitlines()
+        lines = Sbatch(SubmissionLog(tmp_path), stage, cluster.resources(stage)).script().splitlines()
         found[stage] = {line.removeprefix("#SBATCH ") for line in lines if line.startswith("#SBATCH")}
         found[stage] |= {word for line in lines if "-- srun" in line for word in line.split()}
     return found
@@ -175,7 +175,7 @@ def test_the_script_sets_what_jobs_need_but_no_secret(monkeypatch):
     for name, value in {"YURIIBENCH_ROOT": "/a b", "WANDB_API_KEY": "hush", "SLURM_CLUSTERS": "far"}.items():
         monkeypatch.setenv(name, value)
     resources = ClusterProfile.load("one-gpu").resources("prepare")
-    text = SubmissionLog(Path("/out")).script("prepare", Path("/code"), Path("/code"), resources).text()
+    text = Sbatch(SubmissionLog(Path("/out")), "prepare", resources).script()
     assert {"export YURIIBENCH_ROOT='/a b'", "export OMP_NUM_THREADS=16"} <= set(text.splitlines())
     assert "hush" not in text
     assert resources.cluster == "far"
@@ -200,9 +200,10 @@ def test_plan_counts_the_gpus_that_the_site_bills(cli):
     )
 
 
-@pytest.mark.parametrize("name", ["0000-train-a/tasks.json", "../backlog.json"])
+@pytest.mark.parametrize("name", ["0000-train-a/tasks.json", "../requests/a/progress.json"])
 def test_a_damaged_record_is_named(name, tmp_path):
     (tmp_path / "slurm" / "0000-train-a").mkdir(parents=True)
+    (tmp_path / "requests" / "a").mkdir(parents=True)
     (tmp_path / "slurm" / name).write_text('{"form')
     with pytest.raises(SlurmError, match=f"{Path(name).name} is damaged"):
         SubmissionLog(tmp_path / "slurm").latest()

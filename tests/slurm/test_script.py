@@ -3,20 +3,15 @@
 import os
 import pickle
 import subprocess
-from functools import partial
 from unittest import mock
 
 import pytest
 
-from harness.launch.profile import ClusterProfile
-from slurm import commands, secrets, site
-from slurm.backlog import Backlog, Entry
-from slurm.commands import NotQueued
-from slurm.dispatch import Dispatcher
-from slurm.executor import Task, TaskKey
-from slurm.profile import Resources
-from slurm.states import Queue, Submitted
-from slurm.submissions import SubmissionLog
+from harness.launch.machines import ClusterProfile
+from slurm import commands, secrets
+from slurm.profile import Resources, advice
+from slurm.script import Sbatch
+from slurm.states import SubmissionLog, Submitted
 from tests.harness.watched import command
 
 
@@ -33,10 +28,12 @@ def load(text, folder):
 
 def after_setup(profile, folder, then, **environment):
     """Runs a training job's script up to its command, with only these variables, and then `then`."""
-    script = SubmissionLog(folder).script("train", folder, folder, load(profile, folder).resources("train"))
+    script = Sbatch(SubmissionLog(folder), "train", load(profile, folder).resources("train"))
     script.folder.mkdir()
-    (script.folder / "submission.sh").write_text(script.text())
-    (folder / "job").write_text(secrets.revealed(script.text()).partition("\n# command\n")[0] + f"\n{then}\n")
+    (script.folder / "submission.sh").write_text(script.script())
+    (folder / "job").write_text(
+        secrets.revealed(script.script()).partition("\n# command\n")[0] + f"\n{then}\n"
+    )
     return subprocess.run(["/bin/bash", "job"], cwd=folder, env=environment, capture_output=True, text=True)
 
 
@@ -121,15 +118,6 @@ def test_ordinary_text_is_not_redacted():
     assert secrets.redacted(text) == text
 
 
-def test_a_task_is_never_queued_without_its_hidden_values(tmp_path):
-    with mock.patch.dict(os.environ):
-        resources = load('setup = ["wandb login FAKE-other"]', tmp_path).resources("train")
-    entry = Entry.of(Task(TaskKey("train", "a"), partial(print), tmp_path), resources, tmp_path, 0)
-    log = SubmissionLog(tmp_path / "slurm")
-    with pytest.raises(NotQueued, match="repeat that command"):
-        Dispatcher(log, Queue([], Backlog(log.backlog_file, {entry.key: entry}))).dispatch(print)
-
-
 @pytest.mark.parametrize("start", ["slurmstepd: ", "[2026-03-01T10:00:00.123] "], ids=["22.05", "25.05"])
 def test_a_python_that_does_not_start_is_named(start, tmp_path):
     (tmp_path / "notes" / "0").mkdir(parents=True)
@@ -156,4 +144,4 @@ def test_a_whole_node_partition_is_recognised(words, is_whole, monkeypatch):
     answers = {"scontrol": f"PartitionName=gpu Default=YES {words} State=UP", "sinfo": "gpu:h100:4(S:0-1)"}
     monkeypatch.setattr(commands, "run", lambda name, *_: answers.get(name, ""))
     monkeypatch.setattr(commands, "configuration", lambda _: {})
-    assert any("node_gpus = 4" in sentence for sentence in site.advice(Resources())) == is_whole
+    assert any("node_gpus = 4" in sentence for sentence in advice(Resources())) == is_whole

@@ -5,28 +5,21 @@ import os
 import signal
 import time
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import pytest
 
-from harness.launch.profile import ClusterProfile
-from slurm import commands, submissions
-from slurm import site as site_advice
-from slurm.cluster import SlurmExecutor
+from harness.launch.machines import ClusterProfile
+from slurm import cluster, commands
 from slurm.commands import SlurmError
-from slurm.executor import Task, TaskKey
-from slurm.profile import Resources
-from slurm.states import Submitted
-from slurm.submissions import SubmissionLog
+from slurm.profile import Resources, advice
+from slurm.states import SubmissionLog, Submitted
 from tests.slurm.conftest import preempt, slurm
-from tests.slurm.light_tasks import note_variables, work
+from tests.slurm.light_tasks import LAST, open_request
 from tests.slurm.site import limit_submissions, wrap
-from tests.tiny import ROOT
 from tests.waiting import until
 
 pytestmark = pytest.mark.slurm
-LAST = TaskKey("report", "last")
 
 
 @dataclass
@@ -39,23 +32,19 @@ class Site:
     def wrap(self, name, body):
         wrap(self.bin, name, body)
 
-    def task(self, name, stage="train", **more):
-        return Task(TaskKey(stage, name), partial(work, folder=str(self.folder), name=name), ROOT, **more)
-
     def submit(self, names, hold="", **keys):
         """One task for each letter, and a last one after them all."""
         for name in hold:
             (self.folder / f"hold-{name}").touch()
         asked = Resources(**{"gpus": 0, "cpus": 1, "poll_seconds": 2} | keys)
         small = asked.model_copy(update={"gpus": 0, "partition": (), "stall_minutes": 0})
-        self.said = []
-        self.executor = SlurmExecutor(
-            self.log, lambda stage, _: asked if stage == "train" else small, say=self.said.append
-        )
-        tasks = [self.task(name) for name in names]
-        tasks.append(self.task("last", "report", after=tuple(task.key for task in tasks)))
-        self.keys = [task.key for task in tasks]
-        self.executor.submit(tasks)
+        self.start(names, {"train": asked, "report": small})
+
+    def start(self, names, resources, **more):
+        asked = {stage: one.model_dump() for stage, one in resources.items()}
+        request, self.said = {"folder": str(self.folder), "names": names, "resources": asked, **more}, []
+        self.executor, self.plan = open_request(self.log, request, self.said.append)
+        self.executor.start(self.plan)
 
     def starts(self, name):
         file = self.folder / f"starts-{name}"
@@ -70,7 +59,7 @@ class Site:
             (self.folder / f"hold-{name}").unlink()
 
     def wait(self):
-        return {key.name: outcome.kind for key, outcome in self.executor.wait(self.keys).items()}
+        return {key.name: outcome.kind for key, outcome in self.executor.wait(self.plan).items()}
 
     def drained(self):
         """Waits without queueing anything, as after --no-wait. Returns what had finished before the last task."""
@@ -83,7 +72,7 @@ class Site:
 def site(local_slurm, tmp_path, monkeypatch):
     made = Site(tmp_path)
     monkeypatch.setenv("PATH", f"{made.bin}:{os.environ['PATH']}")
-    monkeypatch.setattr(submissions, "LOOK_AGAIN_SECONDS", [0, 0.1])
+    monkeypatch.setattr(cluster, "LOOK_AGAIN_SECONDS", [0, 0.1])
     commands._configuration.cache_clear()
     yield made
     made.log.cancel()
@@ -141,13 +130,13 @@ def test_secrets_reach_every_job_and_no_file(site, monkeypatch):
         "OWN_TOO": None,
     }
     monkeypatch.setenv("HF_ENDPOINT", expected["HF_ENDPOINT"])
-    call = partial(note_variables, folder=str(site.folder), variables=list(expected))
-    keys = [TaskKey("train", "a"), TaskKey("train", "b"), LAST]
     site.log = SubmissionLog(site.folder / "out" / "slurm")
     (site.folder / "hold-a").touch()
-    executor = SlurmExecutor(site.log, ClusterProfile.load(str(site.folder / "site.toml")).resources)
-    executor.submit([Task(key, partial(call, name=key.name), ROOT) for key in keys])
-    assert site.log.queue().waiting == [LAST]
+    profile = ClusterProfile.load(str(site.folder / "site.toml"))
+    site.start(
+        "ab", {stage: profile.resources(stage) for stage in ("train", "report")}, variables=list(expected)
+    )
+    assert list(site.executor.waiting) == [LAST]
     slurm("scancel", "--batch", "--signal=USR2", site.started("a")[0])
     site.started("a", times=2)
     site.release("a")
@@ -189,7 +178,7 @@ def test_refusals_come_in_the_sites_own_words(site):
         'echo "srun: error: Memory specification can not be satisfied" >&2; exit 1',
     )
     site.submit("")
-    assert "Memory specification can not be satisfied" in site.executor.wait(site.keys)[LAST].cause
+    assert "Memory specification can not be satisfied" in site.executor.wait(site.plan)[LAST].cause
     site.drained()
     for words in (
         "Your allocation has expired",
@@ -221,7 +210,7 @@ def test_a_waiting_command_queues_the_rest_where_jobs_may_not(site):
     site.submit("abc", submit_limit=2, setup=["unset PYTEST_CURRENT_TEST"])
     assert site.drained() is None
     assert not site.log.latest()[LAST].live
-    assert "No sbatch on compute nodes" in site.log.stranded()
+    assert "No sbatch on compute nodes" in site.log.queue().stranded()
     assert set(site.wait().values()) == {"finished"}
 
 
@@ -270,9 +259,9 @@ def test_a_preempted_task_is_known_by_its_log_once_slurm_has_forgotten_its_job(t
         (tmp_path / name).touch()
     ending = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00{} ***"
     logs = {"": True, ending.format(" DUE TO PREEMPTION"): True, ending.format(""): False}
-    for text, was_cut_off in logs.items():
+    for text, killed_by_site in logs.items():
         (tmp_path / "7_0_log.out").write_text(text)
-        assert Submitted(tmp_path, 0, 0, None).was_cut_off == was_cut_off
+        assert Submitted(tmp_path, 0, 0, None).killed_by_site == killed_by_site
 
 
 def test_new_jobs_under_max_jobs_still_run_side_by_side(site):
@@ -366,7 +355,7 @@ def test_jobs_on_another_cluster_are_found_there_again(site):
 def test_waiting_asks_only_for_our_jobs_and_not_between_polls(site):
     site.wrap("squeue", '[[ $SLURM_JOB_ID || $JOB_ASKS ]] || echo "$*" >>"$site/asked"; exec "$real" "$@"')
     site.submit("ab", poll_seconds=600, setup=["export JOB_ASKS=1"])
-    outcomes = site.executor.wait(site.keys, tick=site.log.recent)
+    outcomes = site.executor.wait(site.plan, tick=site.log.recent)
     assert {outcome.kind for outcome in outcomes.values()} == {"finished"}
     [asked] = (site.bin / "asked").read_text().splitlines()
     assert f"--user={os.getuid()}" in asked
@@ -376,8 +365,8 @@ def test_the_sites_configuration_suggests_keys(site):
     site.wrap(
         "sacctmgr", '[[ $* == *assoc* ]] && echo "50|normal" || printf "normal|20|cancel\\nlong|2|cluster\\n"'
     )
-    assert site_advice.advice(Resources(submit_limit=20)) == []
-    found = " ".join(site_advice.advice(Resources(partition=["whole", "cancel"])))
+    assert advice(Resources(submit_limit=20)) == []
+    found = " ".join(advice(Resources(partition=["whole", "cancel"])))
     assert all(
         words in found for words in ("submit_limit = 20", "node_gpus = 2", "on cancel ends a job for good")
     )
@@ -388,6 +377,6 @@ def test_a_qos_decides_the_preemption_mode_where_the_site_preempts_by_qos(site):
         "sacctmgr", '[[ $* == *assoc* ]] && echo "|normal" || printf "normal||cluster\\nspot||cancel\\n"'
     )
     site.wrap("scontrol", '"$real" "$@" | sed s,preempt/partition_prio,preempt/qos,')
-    assert site_advice.advice(Resources()) == []
-    [sentence] = site_advice.advice(Resources(qos="spot"))
+    assert advice(Resources()) == []
+    [sentence] = advice(Resources(qos="spot"))
     assert "ends a job for good" in sentence

@@ -76,12 +76,14 @@ def test_reuse_waits_for_the_token_files_that_can_vouch_for_it(trial, tmp_path):
     train_in_process(tmp_path / "colleague", tiny_run())
     command = ["reproduce", *tiny_options("gd-lie-trotter,gd-euler", "off"), "--cluster", "local-slurm"]
     command += ["--reuse", tmp_path / "colleague", "--out", trial.out]
-    lines = trial.cli(*command, env={"YURIIBENCH_CACHE": tmp_path / "cache"}).err.splitlines()
-    rounds = [line for line in lines if line.startswith("quick:")]
-    assert rounds == ["quick: 2 runs, 1 to train", "quick: 2 runs, 0 to train, 1 reused"]
+    assert (
+        "quick: 2 runs, 1 to train\n" in trial.cli(*command, env={"YURIIBENCH_CACHE": tmp_path / "cache"}).err
+    )
+    reused = [run.result().gpu_hours_before_reuse is not None for run in trial.output.all_runs()]
+    assert reused == [False, True]
 
 
-def test_editing_the_source_changes_neither_a_queued_nor_a_paused_run(trial, tmp_path):
+def test_editing_the_source_does_not_change_a_queued_run_and_cannot_resume_it(trial, tmp_path):
     source = tmp_path / "source"
     for package in PACKAGES:
         shutil.copytree(ROOT / package, source / package)
@@ -90,17 +92,20 @@ def test_editing_the_source_changes_neither_a_queued_nor_a_paused_run(trial, tmp
     trial.pace.touch()
     trial.cli(*command, env=env)
     rules = source / "baselines" / "rules.py"
-    rules.write_text(rules.read_text().replace("return x + v, v", "return x - v, v"))
+    original = rules.read_text()
+    rules.write_text(original.replace("return x + v, v", "return x - v, v"))
     gate.touch()
     trial.stepping()
     trial.output.submissions.cancel()
     trial.drained()
     trial.pace.unlink()
+    assert "other losses" in trial.cli(*command, env=env, code=2).err
+    rules.write_text(original)
     trial.cli(*command, env=env)
     trial.drained()
     planned = tiny_run("nesterov-euler", "on", **{"train.steps": 30, "teleportation.until": 0.5})
     assert losses(trial.run) == losses(train_in_process(tmp_path / "local", planned))
-    assert (len(trial.run.attempts()), len(list((trial.out / "code").iterdir()))) == (2, 2)
+    assert (len(trial.run.attempts()), len(list((trial.out / "code").iterdir()))) == (2, 1)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
-"""A cluster profile as the harness uses it: what each stage asks for, and whether SLURM can give it."""
+"""Where jobs run: on this machine, or on the cluster that a profile describes."""
 
+import math
 import os
 import re
+import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,21 +17,21 @@ from pydantic import ValidationError
 import slurm
 from baselines.rule_info import BUILT_IN_RULES
 from harness.cost import DoctorRecord, Speed
-from harness.data.corpus import Corpus
 from harness.errors import InputError, close_matches, invalid, unknown
-from harness.hardware import identify
-from harness.launch.inputs import Inputs
+from harness.hardware import RUNS_PER_GPU, identify, usable_cpus, visible_gpus
 from harness.runs.output import Output
 from harness.spec import AXES
 from harness.storage import read_toml
 from harness.suites.file import Suite
 from harness.suites.planned import PlannedRun
-from harness.terminal import say
+from harness.terminal import duration, hours, say
 from slurm import commands
-from slurm.cluster import OWN_CODE, SlurmExecutor
-from slurm.executor import Executor
+from slurm.executor import Executor, TaskKey
+from slurm.local import LocalExecutor, Slot
 from slurm.profile import GPU_COUNTS, Profile, Resources
 
+ASSUMED_CORE_FLOPS = 50e9
+LONGEST_CPU_SECONDS = 2 * 86400
 BUILT_IN = Path(slurm.__file__).parent / "profiles"
 STAGES = ("prepare", "train", "evaluate", "report")
 _SELECTORS = (*AXES, "variant", "control", "stage")
@@ -37,6 +40,89 @@ _ONE_RANK: Mapping[str, Any] = {"nodes": 1, "ranks": None, "stall_minutes": 0}
 # A site may start jobs without the submitter's environment, so the script sets these variables itself.
 _FOR_JOBS = re.compile(r"YURIIBENCH_|HF_|WANDB_|NCCL_|GLOO_|XDG_CACHE_HOME$|PYTHONDONTWRITEBYTECODE$")
 _FOR_OWN_PYTHON = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
+
+
+@dataclass(frozen=True)
+class LocalMachine:
+    jobs: int | None = None
+
+    @cached_property
+    def gpus(self) -> list[dict[str, str]]:
+        return visible_gpus()
+
+    @property
+    def doctor_record(self) -> DoctorRecord:
+        return DoctorRecord(f"host@{socket.gethostname()}")
+
+    def speed(self, planned: PlannedRun) -> Speed:
+        return self.doctor_record.speed(planned)
+
+    def has_gpu(self, stage: str, planned: PlannedRun) -> bool:
+        return planned.execution.device != "cpu" and bool(self.gpus)
+
+    def executor(self, output: Output, runs: Callable[[], Sequence[PlannedRun]]) -> Executor:
+        """`runs` gives the runs that the next tasks are for."""
+
+        def log_of(key: TaskKey) -> Path:
+            if key.stage == "train":
+                return output.run_with_id(key.name).log
+            return output.path / "logs" / f"{key.stage}-{key.name}.txt"
+
+        def is_taken(key: TaskKey) -> bool:
+            """Whether another command is training this run, here or on SLURM. We take over if that one stops."""
+            if key.stage != "train" or (run := output.run_with_id(key.name)).finished:
+                return False
+            job = output.submissions.recent().get(key)
+            return run.is_held() or (job is not None and job.live)
+
+        return LocalExecutor(lambda: self._slots(runs()), log_of, is_taken, say)
+
+    def training_request(self, planned: PlannedRun) -> Resources | None:
+        """What a site would bill for the run."""
+        return None
+
+    def _slots(self, planned_runs: Sequence[PlannedRun]) -> list[Slot]:
+        cpus = usable_cpus()
+        if any(self.has_gpu("train", planned) for planned in planned_runs):
+            count = self.jobs or len(self.gpus)
+            sharing = {RUNS_PER_GPU: str(math.ceil(count / len(self.gpus)))}
+            gpus = (self.gpus[index % len(self.gpus)] for index in range(count))
+            return [Slot(max(1, cpus // count), gpu | sharing) for gpu in gpus]
+        threads = max(planned.execution.threads or 1 for planned in planned_runs)
+        count = min(len(planned_runs), self.jobs or max(1, cpus // threads))
+        return [Slot(max(1, cpus // count))] * count
+
+    def require_gpu_if_asked(self, planned_runs: Sequence[PlannedRun]) -> None:
+        if any(planned.execution.device == "cuda" for planned in planned_runs) and not self.gpus:
+            raise InputError(
+                "exec.device is cuda, but torch finds no GPU here: use --cluster, or another device"
+            )
+
+    def refuse_impossible(self, suite: Suite, output: Output, planned_runs: Sequence[PlannedRun]) -> None:
+        on_cpu = [planned for planned in planned_runs if not self.has_gpu("train", planned)]
+        self._refuse_gpu_work(suite, [planned for planned in on_cpu if planned.execution.device != "cpu"])
+        if in_bf16 := [planned for planned in on_cpu if planned.spec.train.precision == "bf16"]:
+            from harness.training.ranks import open_device, require_precision
+
+            for planned in in_bf16:
+                require_precision(planned.spec, open_device("cpu"))
+
+    def _refuse_gpu_work(self, suite: Suite, for_gpu: Sequence[PlannedRun]) -> None:
+        """Refuses runs that want a GPU, and that would take this machine's CPU too long."""
+        self.require_gpu_if_asked(for_gpu)
+        flops = sum(planned.flops_per_step * planned.spec.train.steps for planned in for_gpu)
+        seconds = flops / ASSUMED_CORE_FLOPS / usable_cpus()
+        if seconds > LONGEST_CPU_SECONDS:
+            gpu_hours = hours(sum(map(Speed().gpu_hours, for_gpu)))
+            raise InputError(
+                f"{len(for_gpu)} runs of {suite.name} would cost about {gpu_hours} GPU-hours on "
+                f"{Speed().basis}, or {duration(seconds)} on this machine, which has no GPU. "
+                "Submit them with --cluster PROFILE, or run the grid in miniature with `yuriibench reproduce "
+                "laptop`. To train here all the same, add --set exec.device=cpu."
+            )
+
+    def runs_at_once(self, runs: int) -> int:
+        return min(runs, self.jobs or min(8, usable_cpus()))
 
 
 def _from_environment(profile: Profile) -> Profile:
@@ -51,13 +137,6 @@ def _from_environment(profile: Profile) -> Profile:
     if not cluster and any(override.names_a_cluster for override in profile.override):
         cluster = commands.own_cluster()  # Otherwise a job would follow its dependencies to their cluster.
     return profile.model_copy(update={"inherited": inherited, "cluster": cluster})
-
-
-def labels_for(stage: str, planned: PlannedRun) -> dict[str, str]:
-    """The labels of the stage's job for this run. One job tokenises a whole data set, and one reports all runs."""
-    if stage == "prepare":
-        return {"dataset": planned.spec.dataset}
-    return {} if stage == "report" else planned.labels()
 
 
 @dataclass(frozen=True)
@@ -105,6 +184,17 @@ class ClusterProfile:
 
     def resources(self, stage: str, labels: Mapping[str, str] | None = None) -> Resources:
         labels = {**(labels or {}), "stage": stage}
+        key = stage, *(override.applies_to(labels) for override in self.profile.override)
+        if key not in self._resources:
+            self._resources[key] = self._stage_resources(stage, labels)
+        return self._resources[key]
+
+    @cached_property
+    def _resources(self) -> dict[object, Resources]:
+        """A suite may have thousands of runs, and they match the overrides in only a few ways."""
+        return {}
+
+    def _stage_resources(self, stage: str, labels: Mapping[str, str]) -> Resources:
         needs = {
             "train": {},
             "evaluate": {**_ONE_RANK, "gpus": min(1, self.profile.gpus)},
@@ -119,9 +209,7 @@ class ClusterProfile:
             return resources
         if stage == "evaluate" and resources.gpus > 1:  # Each evaluation takes one of the job's GPUs.
             resources = resources.model_copy(update={"gpus": 1, "node_gpus": resources.job_gpus})
-        if (
-            stage == "evaluate"
-        ):  # These would count the GPUs of a training run. Without them, srun takes the job's.
+        if stage == "evaluate":  # These count a training run's GPUs. Without them, srun takes the job's.
             resources = resources.without_srun_options(lambda name: name in {*GPU_COUNTS, "gres"})
         if resources.total_ranks > 1:
             raise InputError(
@@ -129,8 +217,18 @@ class ClusterProfile:
             )
         return resources if resources.gpus else resources.without_gpu_options()
 
-    def executor(self, output: Output, planned_runs: Sequence[PlannedRun], code: Path) -> Executor:
-        return SlurmExecutor(output.submissions, self.resources, code, say)
+    def requests(self, stage: str, planned_runs: Iterable[PlannedRun]) -> list[tuple[Resources, int]]:
+        """What the stage's tasks ask for, each with their number. One task tokenises a data set, and one reports."""
+        labels = [planned.labels() for planned in planned_runs]
+        if stage in ("prepare", "report"):
+            datasets = dict.fromkeys(each["dataset"] for each in labels)
+            labels = [{"dataset": name} for name in datasets] if stage == "prepare" else [{}]
+        asked = [self.resources(stage, each) for each in labels]
+        counts = Counter(resources.model_dump_json() for resources in asked)
+        return [(Resources.model_validate_json(text), count) for text, count in counts.items()]
+
+    def has_gpu(self, stage: str, planned: PlannedRun) -> bool:
+        return planned.execution.device != "cpu" and self.resources(stage, planned.labels()).gpus > 0
 
     def training_request(self, planned: PlannedRun) -> Resources | None:
         return self.resources("train", planned.labels())
@@ -151,21 +249,10 @@ class ClusterProfile:
     def runs_at_once(self, runs: int) -> int:
         return min(runs, (self.profile.max_jobs or runs) * self.profile.tasks_per_job)
 
-    def get_data(self, inputs: Inputs, planned_runs: Sequence[PlannedRun]) -> list[Corpus]:
-        """Only downloads. Tokenising is too heavy for a login node."""
-        return inputs.fetch(planned_runs)
-
-    def after_ctrl_c(self, output: Output) -> str:
-        return (
-            f"Detached: the queued jobs go on. See `yuriibench status {output.shown}`, or stop them with "
-            "`cancel`. The same command attaches to them again."
-        )
-
     def refuse_impossible(self, suite: Suite, output: Output, planned_runs: Sequence[PlannedRun]) -> None:
         self.check(planned_runs)
         for stage in (stage for stage in STAGES if suite.downstream.datasets or stage != "evaluate"):
-            requests = (self.resources(stage, labels_for(stage, planned)) for planned in planned_runs)
-            for resources in {request.model_dump_json(): request for request in requests}.values():
+            for resources, _ in self.requests(stage, planned_runs):
                 self._dry_run(output, stage, resources)
 
     def check(self, planned_runs: Sequence[PlannedRun]) -> None:
@@ -187,12 +274,17 @@ class ClusterProfile:
 
     def _dry_run(self, output: Output, stage: str, resources: Resources) -> None:
         """Asks SLURM whether such a job could ever run. Nothing is queued."""
-        script = output.submissions.script(stage, OWN_CODE, OWN_CODE, resources)
+        from slurm.script import Sbatch
+
+        script = Sbatch(output.submissions, stage, resources).script()
         try:
-            commands.dry_run(script.text(), resources.cluster)
+            commands.dry_run(script, resources.cluster)
         except commands.SlurmError as error:
             local = ' Start it with `slurm/local-slurm.sh up` and `eval "$(slurm/local-slurm.sh env)"`.'
             remedy = local if self.name == "local-slurm" else f" Compare {self.origin} with `sinfo`."
             raise InputError(
                 f"SLURM cannot run a {stage} job of {resources.describe()}: {error}.{remedy}"
             ) from None
+
+
+Machines = LocalMachine | ClusterProfile
