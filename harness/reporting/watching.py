@@ -60,11 +60,11 @@ class LossMonitor:
         validations = {
             arm_of(planned): _validation(planned) for planned in self.planned_runs if not planned.tuning
         }
-        arms = Arms(
-            validations, self.output.listing().report_settings().updated(ReportSettings(self.baseline))
-        )
-        groups = arms.compared(validations)
-        self._baselines = {arm: name.counterparts(arm, keys) for _, keys, name in groups for arm in keys}
+        report = self.output.listing().report_settings().updated(ReportSettings(self.baseline))
+        self._baselines: dict[ArmKey, list[ArmKey]] = {}
+        for _, arms, name in Arms(validations, report).compared(validations):
+            named = list(filter(name.matches, arms))
+            self._baselines |= {arm: name.counterparts(arm, named) for arm in arms}
 
     def losses(self, status: Status) -> Losses:
         """A damaged log gives a warning, so that one file cannot hide the other runs."""
