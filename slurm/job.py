@@ -5,7 +5,6 @@ A job imports this module before its signal handlers are in place, so it uses on
 
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from slurm.secrets import RedactingStream, redacted
+from slurm.secrets import redact_output, redacted
 
 LOOPBACK = "127.0.0.1"
 # No task inherits these. They often name the scratch folder of a job that has ended, which torch then fails to make.
@@ -41,11 +40,10 @@ class Job:
     notes: Path | None = None
     signals: set[int] = field(default_factory=set)
 
-    def own_the_process(self) -> None:
-        """Keeps secrets out of the log. A signal only sets a flag, since only the task knows when it can save."""
+    def catch_signals(self) -> None:
+        """The handler only sets a flag, because only the task knows when it is safe to save."""
         for number in (signal.SIGTERM, signal.SIGUSR2):
             signal.signal(number, lambda received, _: self.signals.add(received))
-        sys.stdout, sys.stderr = RedactingStream(1), RedactingStream(2)
 
     @property
     def stop_requested(self) -> bool:
@@ -113,7 +111,8 @@ def run_rank(call: Callable[[Job], object]) -> None:
     )
     if int(env["SLURM_JOB_NUM_NODES"]) > 1:
         job.host = env.get("JOB_HOST") or env["SLURMD_NODENAME"]
-    job.own_the_process()  # submitit's handlers ignore SIGTERM, and would requeue in the middle of a step.
+    job.catch_signals()  # submitit's handlers ignore SIGTERM, and would requeue in the middle of a step.
+    redact_output()
     job.note("started")
     ending, cause = job.perform(call)
     if ending == "interrupted":

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from slurm.executor import Executor, Outcome, Plan, Task, TaskKey, ignore
 from slurm.job import COMPILER_CACHES, Job
+from slurm.secrets import redact_output
 
 POLL_SECONDS = 0.25
 TAKEN_RETRY_SECONDS = 2
@@ -207,7 +208,8 @@ def _work(cpus: int) -> None:
     """A worker process. It runs the tasks that arrive on standard input, and dies with its parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     job = Job(cpus=cpus)
-    job.own_the_process()
+    job.catch_signals()
+    redact_output()
     replies = os.fdopen(os.dup(1), "w", buffering=1, errors="replace")
     inbox: queue.SimpleQueue[tuple[bytes, str]] = queue.SimpleQueue()
 

@@ -13,6 +13,7 @@ import io
 import os
 import re
 import shlex
+import sys
 
 PREFIX = "JOB_HIDDEN_"
 EXPORTS = "# The script that sbatch gets exports the hidden values here."
@@ -57,6 +58,10 @@ class RedactingStream(io.TextIOWrapper):
     def write(self, text: str) -> int:
         super().write(redacted(text))
         return len(text)
+
+
+def redact_output() -> None:
+    sys.stdout, sys.stderr = RedactingStream(1), RedactingStream(2)
 
 
 def is_harmless(name: str, value: str) -> bool:

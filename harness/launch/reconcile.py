@@ -243,6 +243,6 @@ def _reopen(output: Output, file: Path) -> "tuple[SlurmExecutor, Plan] | None":
 if __name__ == "__main__":
     from slurm.cluster import after_job
 
-    sys.stdout, sys.stderr = secrets.RedactingStream(1), secrets.RedactingStream(2)
+    secrets.redact_output()
     folder = Output(Path(sys.argv[1]))
     after_job(folder.submissions, partial(_reopen, folder))
