@@ -243,7 +243,8 @@ def _totals(output: Output, found: Sequence[Status]) -> Iterator[str]:
         f"{counts}. GPU-hours: {hours(output.gpu_hours())} spent, {hours(lost)} of them lost, "
         f"about {hours(left)} left."
     )
-    if ranks := sum(one.attempts[-1].ranks for one in found if one.state == "running" and one.attempts):
+    ranks = sum(one.attempts[-1].ranks for one in found if one.state == "running" and one.attempts)
+    if ranks and pace:  # The assumed speed is an H100's, which says nothing about these devices.
         yield f"With the {ranks} device(s) now at work, that is about {duration(3600 * left / ranks)}."
 
 
@@ -270,7 +271,8 @@ def _hours_left(status: Status, hours_per_flop: float | None) -> float:
 
 def _remarks(monitor: LossMonitor, rows: Sequence[_Row], jobs: Jobs) -> Iterator[str]:
     if any(row.losses.gap for row in rows):
-        yield f"A gap is the validation loss minus that of {monitor.baseline} at the same step, in nats per token."
+        baseline = monitor.baseline or "the baseline"
+        yield f"A gap is the validation loss minus that of {baseline} at the same step, in nats per token."
     references = {row.losses.deviation.reference.name for row in rows if row.losses.deviation}
     if references:
         source = f"the earlier curve in {monitor.against.shown}" if monitor.against else references.pop()

@@ -218,3 +218,4 @@ def test_a_waiting_reproduce_shows_losses_and_warnings(is_terminal, tmp_path, mo
     shown = " ".join(capsys.readouterr().err.split())
     assert "running 1000/30000 0.0010 4.0000 −0.938" in shown
     assert "0.300 nats above" in shown
+    assert "minus that of the baseline" in shown
