@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from baselines.loss import compiled_cross_entropy, summed_cross_entropy
+from baselines.kernels import compiled_cross_entropy, summed_cross_entropy
 from baselines.oracles import MLP, Attention
 from baselines.positions import sinusoids
 from baselines.registry import Scheme

@@ -20,7 +20,7 @@ from harness.plugins import code_digest, own_modules, plugin_digest
 from harness.spec import RunSpec
 
 if TYPE_CHECKING:
-    from baselines.metrics import Metric
+    from baselines.plugin import Metric
     from baselines.registry import Registry, Scheme
 
 _PAPER_PARTS = ("gd", "polyak", "nesterov", "euler", "lie-trotter")
@@ -106,7 +106,7 @@ class RuleRegistry:
         return Registry()
 
     def _load(self, plugin: Path) -> None:
-        from baselines.metrics import add_metrics
+        from baselines.plugin import add_metrics
 
         if not plugin.is_file():
             raise InputError(f"plugin {plugin} does not exist")
@@ -153,7 +153,7 @@ class RuleRegistry:
         self.rules[rule] = replace(self.rules[rule], code=code)
 
     def _describe_new_rules(self) -> None:
-        from baselines.vetting import footprint
+        from baselines.plugin import footprint
 
         pairable = {None, *self._plugin_of, *(self.registry.parts[name] for name in _PAPER_PARTS)}
         for name, (core, splitting) in self.registry.rules().items():
@@ -185,7 +185,7 @@ class RuleRegistry:
 
     def vet(self, spec: RunSpec) -> None:
         """Tries the plugins' rule and metrics on a tiny model, and refuses one that is broken or not causal."""
-        from baselines.vetting import vet, vet_metric
+        from baselines.plugin import vet, vet_metric
 
         if spec.rule_code:
             with _plugin_errors(self._plugins_of(spec.rule)[0].path, f"rule {spec.rule}: "):

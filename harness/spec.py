@@ -192,13 +192,6 @@ class RunSpec(Settings):
     def tokens(self) -> int:
         return self.train.steps * self.tokens_per_step
 
-    def differences(self, other: "RunSpec") -> dict[str, tuple[Any, Any]]:
-        """Maps each key whose values differ to this spec's value and the other's."""
-        mine, theirs = self.settings(), other.settings()
-        return {
-            key: (mine.get(key), theirs.get(key)) for key in mine | theirs if mine.get(key) != theirs.get(key)
-        }
-
 
 SECTIONS: Mapping[str, type[Settings]] = {
     "data": DataSettings,

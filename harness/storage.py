@@ -39,27 +39,6 @@ def naming(path: Path) -> Iterator[None]:
         raise
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, where the caller writes a file or a folder. Once complete, it becomes `path`."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # The name is cut, so that the draft's keeps within the limit on a file name's length.
-    draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
-    try:
-        with naming(path):
-            yield draft
-            if draft.is_file():
-                with draft.open("rb") as file:
-                    os.fsync(file.fileno())
-        confirm()
-        draft.replace(path)
-    finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        else:
-            draft.unlink(missing_ok=True)
-
-
 def draft_of(path: Path) -> Path:
     """A new name to write under. It is cut to keep within the limit on a file name's length."""
     return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from paper_tables.arms import ReportSettings as ReportSettings
     from paper_tables.arms import UserClaim as UserClaim
-    from paper_tables.errors import TableError as TableError
     from paper_tables.judging import DEFAULT_TOLERANCE as DEFAULT_TOLERANCE
     from paper_tables.judging import compare as compare
     from paper_tables.judging import judge as judge
@@ -24,10 +23,10 @@ if TYPE_CHECKING:
     from paper_tables.report.summary import summary as summary
     from paper_tables.results import Results as Results
     from paper_tables.table import Table as Table
+    from paper_tables.table import TableError as TableError
 
 _PUBLIC = {
     "arms": ("ReportSettings", "UserClaim"),
-    "errors": ("TableError",),
     "judging": ("DEFAULT_TOLERANCE", "compare", "judge"),
     "judging.checks": ("Check", "exit_code"),
     "paper": ("Paper",),
@@ -35,7 +34,7 @@ _PUBLIC = {
     "report": ("write_report",),
     "report.summary": ("Summary", "summary"),
     "results": ("Results",),
-    "table": ("Table",),
+    "table": ("Table", "TableError"),
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = list(_MODULE_OF)

@@ -12,9 +12,8 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, StringConstraints
 
-from paper_tables.errors import TableError
 from paper_tables.names import BASELINE, DATASETS, RULES, SIZES, rank
-from paper_tables.table import grouped, join_distinct, label
+from paper_tables.table import TableError, grouped, join_distinct, label
 
 
 class Label(NamedTuple):

@@ -4,8 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from paper_tables.errors import TableError
-from paper_tables.table import label
+from paper_tables.table import TableError, label
 
 Cells = Mapping[str, Any]  # A row of the results table, without its empty cells.
 

@@ -12,8 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from paper_tables.arms import ArmKey, Arms, Labels, ReportSettings, RunKey, UserClaim
 from paper_tables.differences import record_in
-from paper_tables.errors import TableError
 from paper_tables.names import BASELINE, LOSSES
+from paper_tables.table import TableError
 
 REQUIRED = ("dataset", "size", "rule")
 DEFAULTS: dict[str, Any] = {

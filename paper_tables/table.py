@@ -97,3 +97,7 @@ def join_distinct(names: Iterable[str], separator: str = ", ") -> str:
 def listed(words: Iterable[str]) -> str:
     *rest, last = dict.fromkeys(words)
     return f"{', '.join(rest)} and {last}" if rest else last
+
+
+class TableError(ValueError):
+    """A table cannot be used. The message says where the problem is, what it is and how to fix it."""

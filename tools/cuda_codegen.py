@@ -32,7 +32,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from baselines.loss import CHUNK_ROWS, chunk_loss_and_gradients
+from baselines.kernels import CHUNK_ROWS, chunk_loss_and_gradients
 from baselines.model import Block
 from baselines.registry import scheme
 from baselines.rule_info import PAPER_RULES

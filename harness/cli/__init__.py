@@ -8,7 +8,7 @@ import typer
 
 from harness.errors import InputError
 from harness.terminal import say
-from paper_tables.errors import TableError
+from paper_tables.table import TableError
 from slurm.commands import SlurmError
 
 # The exit codes, apart from 0.

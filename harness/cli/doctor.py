@@ -18,7 +18,7 @@ from harness.cli import FAILED, options
 from harness.cost import Speed
 from harness.data.corpus import EMBEDDED, Corpus
 from harness.data.preparation import prepare
-from harness.doctor.checks import CHECKS, Finding, Rehearsal, python_version, rehearse
+from harness.doctor import CHECKS, Finding, Rehearsal, python_version, rehearse
 from harness.errors import InputError
 from harness.hardware import identify, mfu
 from harness.launch.machines import ClusterProfile, LocalMachine, Machines

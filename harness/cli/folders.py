@@ -127,7 +127,7 @@ def _token_files(grid: Grid, output: Output, planned: PlannedRun, digest: str | 
         files = TokenFiles(inputs.of(planned).folder)
     if digest not in (None, files.digest):
         raise InputError(
-            f"{planned.title} trained on other tokens than {files.manifest['origin']} gives: {remedy}"
+            f"{planned.title} trained on other tokens than {files.manifest.origin} gives: {remedy}"
         )
     files.verify()
     return files

@@ -13,7 +13,8 @@ from typer import Argument, Option
 
 from harness import storage
 from harness.cli.options import Data, Json, Plugins, RunPath
-from harness.data.files import SEPARATOR, uncompressed_name
+from harness.data import SEPARATOR
+from harness.data.documents import uncompressed_name
 from harness.data.sources import HubPath, Source
 from harness.data.tokenizers import Tokens, fetch_gpt2, load_tokenizer, with_separators
 from harness.data.tokens import required_tokens
@@ -162,7 +163,7 @@ def _score_folder(
     if stores:
         output.require_no_older_jobs()
         output.refuse_links_out("runs", "report", "report.lock", "report.lock.posix")
-    planned_runs = once_each(planned for planned in output.planned_runs() if not planned.tuning)
+    planned_runs = once_each(planned for planned in output.planned_runs() if not planned.is_trial)
     runs, rows, skipped, failed = [], [], {}, {}
     for number, planned in enumerate(planned_runs, 1):
         run, title, fields = output.run(planned), planned.title, {"id": planned.id, **planned.axes()}

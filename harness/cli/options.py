@@ -51,9 +51,6 @@ Baseline = Annotated[
     str | None,
     Option(metavar="ARM", help="Measure gaps from this rule, control, RULE:CONTROL or AXIS=VALUE."),
 ]
-WhichWeights = Annotated[
-    str, Option(metavar="best|final|latest", help="Which weights. `latest` also reads an unfinished run.")
-]
 
 
 def grid_of(suite: str, only: OnlyOption, settings: Set, seeds: Seeds, data: Data, plugins: Plugins) -> Grid:

@@ -131,7 +131,7 @@ def _priced(
             unchecked += source_digest() not in run.known_code()
         elif planned.row_key in earlier:
             priced.why_new = why_another_id(earlier[planned.row_key], planned)
-        is_scored = planned.spec.dataset in downstream.datasets and not planned.tuning
+        is_scored = planned.spec.dataset in downstream.datasets and not planned.is_trial
         if is_scored and unscored_tasks(run, downstream) and (is_scorable(run) or not run.finished):
             priced.evaluation_hours = priced.speed.evaluation_gpu_hours(planned, downstream.limit)
         yield priced
@@ -308,8 +308,8 @@ def _describe(corpus: Corpus) -> None:
     print(escape_controls(f"{corpus.name}: {counts}, digest {files.digest}, in {corpus.folder}"))
     if files.overlap:
         print(f"{corpus.name}: {files.overlap}")
-    names, documents = files.manifest.get("files", {}), files.documents()
-    if "validation" not in files.manifest["rows"]:
+    names, documents = dict(files.manifest.files), files.documents()
+    if "validation" not in files.manifest.rows:
         names["validation"] = (
             f"{100 * corpus.data_settings.validation_share:g}% held out of the training files"
         )

@@ -1,7 +1,6 @@
 """`reproduce`: prepares the data, trains the runs that are not finished, evaluates, reports and checks."""
 
 import math
-import re
 import shlex
 import signal
 import sys
@@ -35,13 +34,8 @@ from harness.suites.grid import Grid
 from harness.suites.planned import once_each
 from harness.terminal import hours, notice, print_lines, say
 from harness.training.same_code import needs_replay
-from paper_tables.report import MANIFEST, damaged_files
+from paper_tables.report import MANIFEST, damaged_files, foreign_files
 from slurm.executor import Outcome, TaskKey
-
-# The names that a report may write.
-_REPORT_FILE = re.compile(
-    r"(results|verdicts|curves)\.csv|methods\.(txt|tex)|report\.(md|html)|(tables|figures)/[a-z0-9-]+\.(tex|png|pdf)"
-)
 
 
 def reproduce(
@@ -121,7 +115,7 @@ def _accept(
     if isinstance(machines, LocalMachine):
         ahead = first
     elif expansion.awaited:  # A sweep may choose the data's settings.
-        ahead += [planned for planned in asked if planned.tuning]
+        ahead += [planned for planned in asked if planned.is_trial]
     # Finished runs need no data, but a file that the user names must be the one that they trained on.
     reading = [*ahead, *(planned for planned in asked if planned.spec.dataset in grid.data.corpora)]
     corpora = get_data(reading)
@@ -148,23 +142,19 @@ def _accept(
         last_look=max(output.listing().looks.values(), default=0),
     ).named()
     stored.apply()
-    notice(output.add(asked, suite.downstream.datasets, request.command))
+    notice(output.add(asked, suite.downstream.datasets, request.command, stored.others))
     expand = partial(grid.expand, output.final_loss) if expansion.awaited else lambda: expansion
     return Reconciler(request, stored, expand, get_data)
 
 
 def _require_room_for_report(output: Output) -> None:
-    """The report's list of its own files tells them from the user's."""
-    folder = output.report
-    if (output.path / "runs").exists() and damaged_files(folder) == [MANIFEST]:
-        return  # Without that list, our own report is repaired.
-    ours = {name for file in folder.glob(MANIFEST) for name in file.read_text(errors="replace").split()}
-    for name in (file.relative_to(folder).as_posix() for file in folder.rglob("*")):
-        if name not in ours and _REPORT_FILE.fullmatch(name):
-            remedy = "move it away, or use another --out"
-            raise InputError(
-                f"{folder / name} is not a file of our report, which could overwrite it: {remedy}"
-            )
+    # Without its list of files, the report of an output folder is repaired.
+    is_damaged = (output.path / "runs").exists() and damaged_files(output.report) == [MANIFEST]
+    if not is_damaged and (theirs := foreign_files(output.report)):
+        raise InputError(
+            f"{output.report / theirs[0]} is not a file of our report, which could overwrite it: move it away, or "
+            "use another --out"
+        )
 
 
 def _queue(reconciler: Reconciler) -> int:

@@ -14,7 +14,7 @@ from typer import Option
 from harness.cli.options import Baseline, Folder, Json
 from harness.cost import Speed
 from harness.errors import InputError
-from harness.reporting.watching import Losses, LossMonitor, arm_of
+from harness.reporting.watching import Losses, LossMonitor
 from harness.runs.output import Output
 from harness.runs.status import FINISHED, Status, StatusCache, statuses
 from harness.suites.planned import PlannedRun
@@ -167,8 +167,8 @@ class LiveDisplay:
 
 def _awaits_a_sweep(found: Sequence[Status]) -> bool:
     """The runs that use a sweep's best values are listed only after it has ended."""
-    swept = {arm_of(one.planned) for one in found if one.planned.tuning and one.state == "done"}
-    return bool(swept - {arm_of(one.planned) for one in found if not one.planned.tuning})
+    swept = {one.planned.row_key.arm for one in found if one.planned.is_trial and one.state == "done"}
+    return bool(swept - {one.planned.row_key.arm for one in found if not one.planned.is_trial})
 
 
 def _as_json(row: _Row, hours_left: float) -> dict[str, Any]:

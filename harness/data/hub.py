@@ -3,7 +3,6 @@
 import fnmatch
 import itertools
 import logging
-import os
 import re
 import ssl
 from collections import Counter
@@ -178,15 +177,6 @@ def missing_shards(files: Iterable[Path]) -> int:
     numbered = ((file, re.match(r"(.*?)-\d+-of-(\d+)", file.name)) for file in files)
     series = Counter((file.parent, match[1], int(match[2])) for file, match in numbered if match)
     return sum(max(0, total - present) for (_, _, total), present in series.items())
-
-
-def other_copies(name: str) -> list[Path]:
-    """The folders that `load_dataset` made of any revision of a data set with this name."""
-    from huggingface_hub import constants
-
-    cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(constants.HF_HOME, "datasets")).expanduser()
-    folders = (file.parent for file in cache.glob("*/*/*/*/dataset_info.json"))
-    return [f for f in folders if f.parts[-4].rpartition("___")[2].replace("_", "").lower() == name]
 
 
 def _names(dataset: HubDataset) -> Mapping[str, Sequence[str]] | None:

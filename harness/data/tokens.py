@@ -82,12 +82,6 @@ class Manifest(BaseModel):
     def write(self, folder: Path) -> None:
         write_json(folder / "manifest.json", self.model_dump(exclude_unset=True))
 
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
-
-    def get(self, name: str, _: object = None) -> Any:
-        return getattr(self, name)
-
 
 class TokenFiles:
     def __init__(self, folder: Path) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from baselines.model import GPT
 from baselines.positions import WAVELENGTH_BASE
-from harness.data.files import SEPARATOR
+from harness.data import SEPARATOR
 from harness.data.tokenizers import fetch_gpt2
 from harness.errors import InputError
 from harness.runs.folder import RunFolder

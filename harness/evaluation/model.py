@@ -14,9 +14,8 @@ from baselines.kernels import matmul
 from baselines.model import generator
 from harness.data.tokenizers import Tokenizer, load_tokenizer
 from harness.errors import InputError
-from harness.evaluation.references import fetch_reference
 from harness.runs.folder import RunFolder
-from harness.suites.downstream import REFERENCES
+from harness.suites.downstream import REFERENCES, fetch_reference
 from harness.training.ranks import open_device
 from harness.training.weights import load_with_step
 

@@ -12,7 +12,6 @@ from harness.data import hub
 from harness.data.tokenizers import fetch_gpt2
 from harness.data.tokens import TokenFiles, cached_tokens
 from harness.errors import InputError, unknown
-from harness.evaluation.references import fetch_reference, find_reference
 from harness.evaluation.scoring import Measure, RunningMean, reference_measure, task_measure
 from harness.evaluation.tasks import FewShotTask, TaskFiles
 from harness.runs import scores, snapshot
@@ -20,7 +19,7 @@ from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.runs.records import Record
 from harness.storage import digest_of
-from harness.suites.downstream import BENCHMARKS, REFERENCES, Downstream
+from harness.suites.downstream import BENCHMARKS, REFERENCES, Downstream, fetch_reference, find_reference
 from harness.suites.planned import PlannedRun, once_each
 from harness.suites.selection import DataPaths
 from slurm.job import Job
@@ -83,10 +82,10 @@ class EvalPlan:
         plan.output = output  # This may be a view of the folder, while the data is fetched.
         # A sweep's own runs are never scored, but an unfinished one stands in for the runs that will follow it.
         to_score = [
-            replace(planned, tuning=False)
+            replace(planned, is_trial=False)
             for planned in planned_runs
             if planned.spec.dataset in downstream.datasets
-            and not (planned.tuning and output.run(planned).finished)
+            and not (planned.is_trial and output.run(planned).finished)
         ]
         if to_score:
             plan._fetch_tasks(data.tasks, once_each(to_score))
@@ -165,7 +164,7 @@ class EvalPlan:
         Unfinished runs are included, because a cluster queues their evaluation before they have trained.
         """
         datasets, found = self.downstream.datasets, []
-        to_score = once_each(run for run in planned_runs if run.spec.dataset in datasets and not run.tuning)
+        to_score = once_each(run for run in planned_runs if run.spec.dataset in datasets and not run.is_trial)
         for planned in to_score:
             run = self.output.run(planned)
             if _can_still_be_scored(run) and (missing := self._missing_scores(run)):

@@ -6,14 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.data import hub
 from harness.data.corpus import DATASETS, READER_VERSION, Corpus
 from harness.data.documents import format_of
 from harness.data.sources import HubPath, Source, absolute, parse_source
 from harness.data.tokens import TokenFiles, cached_copies
 from harness.errors import InputError
 from harness.hardware import usable_cpus
-from harness.reporting.protocol import departures
+from harness.reporting.watching import departures
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.spec import DataSettings, RunSpec
@@ -36,11 +35,11 @@ class TokenCounts(NamedTuple):
 
 def made_by_older_reader(files: TokenFiles, source: Source) -> bool:
     """Whether another version of the readers made these files of this source, which has not changed since."""
-    if files.manifest.get("reader") == READER_VERSION:
+    if files.manifest.reader == READER_VERSION:
         return False
     if isinstance(source, HubPath):
-        return bool(files.manifest["origin"] == str(source.pinned()))
-    if files.manifest["origin"] != str(absolute(source)):
+        return files.manifest.origin == str(source.pinned())
+    if files.manifest.origin != str(absolute(source)):
         return False
     began = min(path.stat().st_mtime_ns for path in files.folder.iterdir())
     # A folder's time shows that a file was removed from it.
@@ -88,7 +87,7 @@ class Inputs:
                         f"these runs keep the token files that an earlier release made of {source}. To read it "
                         "anew and check it for duplicates, use another --out"
                     )
-                return Corpus(name, data_settings, files.folder, files.manifest["origin"])
+                return Corpus(name, data_settings, files.folder, files.manifest.origin)
         return None
 
     @contextmanager
@@ -121,7 +120,7 @@ class Inputs:
         if not isinstance(source := self.data.corpora.get(corpus.name), HubPath):
             return
         for files in self._began_on(corpus.name, corpus.data_settings):
-            began = parse_source(files.manifest["origin"])
+            began = parse_source(files.manifest.origin)
             if isinstance(began, HubPath) and replace(began, revision=source.revision) == source:
                 if began == source.pinned():
                     return
@@ -133,12 +132,6 @@ class Inputs:
     def _tell_about_files(self, corpus: Corpus) -> None:
         for text in corpus.files.notices(self.shown_files) if corpus.files else ():
             self._tell(f"{corpus.name}: {text}")
-        if corpus.from_hub and (download := corpus.download()) and download.missing:
-            for copy in hub.other_copies(corpus.name):
-                self._tell(
-                    f"{copy} is not all of the revision that we download. To train on it instead, pass --data "
-                    f"{corpus.name}={copy}"
-                )
 
     def distinct(self, planned_runs: Iterable[PlannedRun]) -> list[Corpus]:
         return list({corpus.folder: corpus for corpus in map(self.of, planned_runs)}.values())
@@ -221,7 +214,7 @@ class Inputs:
             if corpus.ready:
                 files = TokenFiles(corpus.folder)
                 files.require_length(max(spec.model.context for spec in own))
-                shortfall = files.manifest["shortfall"]
+                shortfall = files.manifest.shortfall
                 with self._naming_the_way_on(corpus):
                     files.require_separate_splits()
                     output.require_same_tokens(own[0], files, started)

@@ -175,11 +175,16 @@ class Reconciler:
         self.to_train = once_each(live + affordable(live + todo, self.output, self.machines, budget))
         self.left_for_later = len(unfinished) - len(self.to_train) + len(new) + len(expansion.awaited)
         # A stage is listed all at once, since the statistics count each listing as another look at the results.
-        if not new or self.request.runs or was_cancelled or any(planned.tuning for planned in self.to_train):
+        if (
+            not new
+            or self.request.runs
+            or was_cancelled
+            or any(planned.is_trial for planned in self.to_train)
+        ):
             return False
         self.stored.check(new, self._tokens(new))
         self.stored.apply()
-        notice(self.output.add(new))
+        notice(self.output.add(new, reused=self.stored.others))
         return True
 
     def _tokens(self, planned_runs: Sequence[PlannedRun]) -> dict[str, Path]:

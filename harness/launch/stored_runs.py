@@ -1,10 +1,9 @@
 """Reuses the finished runs of other folders, and refuses or sets aside the runs that other code trained."""
 
 import itertools
-import os
-import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from harness.data.tokens import TokenFiles
@@ -14,7 +13,7 @@ from harness.runs.integrity import checked_log
 from harness.runs.output import REPLACED, Output, require_one_text
 from harness.runs.records import Probe
 from harness.runs.status import LIVE, statuses
-from harness.storage import Damaged, replacing
+from harness.storage import Damaged, copy_file
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import notice, warn
 from harness.training import same_code
@@ -53,14 +52,13 @@ def _is_worth_copying(file: Path) -> bool:
 
 
 def _copy(source: Path, target: Path) -> None:
-    with replacing(target) as draft:
-        if source.suffix == ".safetensors":
-            try:
-                os.link(source, draft)  # weights are large, and are never written in place
-                return
-            except OSError:
-                pass
-        shutil.copyfile(source, draft)
+    """Weights are large, and are never written in place, so they are linked where the file system allows it."""
+    if source.suffix == ".safetensors":
+        with suppress(OSError):
+            target.parent.mkdir(exist_ok=True)
+            target.hardlink_to(source)
+            return
+    copy_file(source, target)
 
 
 def adopt(source: RunFolder, target: RunFolder) -> bool:
@@ -100,9 +98,8 @@ class StoredRuns:
         self, output: Output, others: Sequence[Output], plugins: Sequence[Path], retrain: bool
     ) -> None:
         self.output, self.others, self.plugins, self.retrain = output, others, plugins, retrain
-        self._answers: dict[
-            Path, Probe | same_code.Objection | None
-        ] = {}  # None for a run that needs no check.
+        # The answer is None for a run that needs no check.
+        self._answers: dict[Path, Probe | same_code.Objection | None] = {}
         self._outdated: list[PlannedRun] = []  # `apply` moves these away.
         self._in_training: set[str] = set()
         self.awaited: set[str] = set()  # The ids of the runs that `reuse` last found elsewhere.

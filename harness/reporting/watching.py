@@ -4,16 +4,71 @@ This module loads neither torch nor pandas, because `status` must answer at once
 """
 
 from dataclasses import dataclass
+from functools import cache
 
-from harness.reporting.protocol import departures
+from baselines.rule_info import is_learned
 from harness.runs.metrics import GrowingLog, LatestLosses
 from harness.runs.output import Output
 from harness.runs.status import Status
+from harness.spec import RunSpec
 from harness.storage import Damaged
+from harness.suites.file import load_suite
+from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun
+from harness.suites.selection import Selection
 from paper_tables.arms import ArmKey, Arms, ReportSettings, RunKey
-from paper_tables.paper import SAME_SEED_TOLERANCE, TOLERANCE, Curve, Deviation, Reference, cited_reference
-from paper_tables.table import grouped
+from paper_tables.differences import differences
+from paper_tables.paper import (
+    SAME_SEED_TOLERANCE,
+    TOLERANCE,
+    Curve,
+    Deviation,
+    Reference,
+    cited_reference,
+    is_assumed,
+)
+from paper_tables.table import grouped, label
+
+# A difference in these is no departure: they are axes, or have no effect under the paper's optimiser and schedule.
+_IGNORED = ("seed", "rule", "rule_code", "optim.sgd_lr", "optim.sgd_momentum", "schedule.decay")
+
+
+@dataclass(frozen=True)
+class Departures:
+    deviations: list[str]
+    changed_assumptions: list[str]
+
+
+@cache
+def _paper_specs() -> dict[tuple[str, str, str], RunSpec]:
+    """The paper's specs by data set, size and teleport. We take Nesterov's, which have every rule's settings."""
+    grid = Grid(load_suite("paper"), Selection(only={"rule": ["nesterov-lie-trotter"]}))
+    specs = (planned.spec for planned in grid.expand().planned_runs)
+    return {(spec.dataset, spec.size, spec.teleport): spec for spec in specs}
+
+
+def _is_assumed(spec: RunSpec, key: str, value: object) -> bool:
+    if key in ("rule.beta", "rule.mu"):
+        return isinstance(value, float) and is_learned(value)
+    if key == "rule.norm":
+        return value != "none"
+    if key == "data.validation_share":  # The paper gives the share for OpenWebText only.
+        return spec.dataset == "tinystories" and spec.data.validation == "held-out"
+    return is_assumed(key, spec.dataset, spec.size)
+
+
+def departures(spec: RunSpec, complete_data: bool = True) -> Departures:
+    paper = _paper_specs().get((spec.dataset, spec.size, spec.teleport))
+    if paper is None:
+        return Departures([f"the paper has no {spec.dataset} {spec.size}"], [])
+    found = Departures([] if complete_data else ["not the full data set"], [])
+    for key, (ours, theirs) in differences(spec.settings(), paper.settings()).items():
+        only_one_rule_has_it = key.startswith("rule.") and None in (ours, theirs)
+        if key in _IGNORED or only_one_rule_has_it:
+            continue
+        changes = found.changed_assumptions if _is_assumed(spec, key, ours) else found.deviations
+        changes.append(f"{key}={label(ours)}")
+    return found
 
 
 @dataclass(frozen=True)
@@ -34,7 +89,7 @@ class Losses:
 
 
 def cited_reference_for(planned: PlannedRun) -> Reference | None:
-    reference = None if planned.tuning else cited_reference(planned.row_key.arm)
+    reference = None if planned.is_trial else cited_reference(planned.row_key.arm)
     return reference if reference and not departures(planned.spec).deviations else None
 
 
@@ -48,7 +103,7 @@ class LossMonitor:
         self._listed_at: int | None = None
         self.notice_new_runs()
         if baseline is not None:
-            Arms(map(arm_of, self.planned_runs), ReportSettings()).require(baseline)
+            Arms((planned.row_key.arm for planned in self.planned_runs), ReportSettings()).require(baseline)
 
     def notice_new_runs(self) -> None:
         """Reads the folder's list of runs again if it has changed, as it does when a sweep ends."""
@@ -58,7 +113,7 @@ class LossMonitor:
         self._listed_at, self.planned_runs = listed_at, self.output.planned_runs()
         self._by_key = {planned.row_key: planned for planned in self.planned_runs}
         validations = {
-            arm_of(planned): _validation(planned) for planned in self.planned_runs if not planned.tuning
+            planned.row_key.arm: _validation(planned) for planned in self.planned_runs if not planned.is_trial
         }
         report = self.output.listing().report_settings().updated(ReportSettings(self.baseline))
         self._baselines: dict[ArmKey, list[ArmKey]] = {}
@@ -102,7 +157,7 @@ class LossMonitor:
         """The run of its arm's baseline that has its seed and its validation tokens."""
         runs = (
             self._by_key.get(RunKey(arm, planned.spec.seed))
-            for arm in self._baselines.get(arm_of(planned), ())
+            for arm in self._baselines.get(planned.row_key.arm, ())
         )
         return next((run for run in runs if run and _validation(run) == _validation(planned)), None)
 
@@ -138,10 +193,6 @@ class LossMonitor:
             if max(curve, default=-1) >= reference.first_step:
                 return reference
         return None
-
-
-def arm_of(planned: PlannedRun) -> ArmKey:
-    return planned.row_key.arm
 
 
 def _validation(planned: PlannedRun) -> str:

@@ -65,8 +65,8 @@ def _with_seeds(runs: list[PlannedRun], seeds: int) -> list[PlannedRun]:
     def at_seed(planned: PlannedRun, seed: int) -> PlannedRun:
         return replace(planned, spec=RunSpec.model_validate(planned.spec.model_dump() | {"seed": seed}))
 
-    sweeps = [planned for planned in runs if planned.tuning]
-    arms = {planned.row_key.arm: planned for planned in runs if not planned.tuning}
+    sweeps = [planned for planned in runs if planned.is_trial]
+    arms = {planned.row_key.arm: planned for planned in runs if not planned.is_trial}
     check_run_count(len(sweeps) + seeds * len(arms), f"--seeds {seeds}")
     listed = {planned.row_key: planned for planned in runs}
     seeded = (at_seed(arm, seed) for seed in range(seeds) for arm in arms.values())

@@ -28,6 +28,8 @@ def upgraded(path: Path, content: dict[str, Any], version: int) -> dict[str, Any
         return content
     if path.name == "result.json" and "train_data" not in content:
         return content | {"has_checksums": False}  # The digests of the splits came with the checksums.
+    if path.parent.name in ("scores", "references") and path.suffix == ".json":
+        return {"checksum": None} | content
     if path.name in ("suite.json", "suite.backup.json"):
         return content | {"looks": _looks(content, path.parent)}
     return content

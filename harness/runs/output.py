@@ -14,9 +14,10 @@ from harness.runs.history import Command, Listing
 from harness.runs.records import Record
 from harness.spec import RunSpec
 from harness.storage import Damaged, digest_of, parsing
-from harness.suites.file import Suite, label
+from harness.suites.file import Suite
 from harness.suites.planned import PlannedRun
 from harness.terminal import warn
+from paper_tables.differences import differences, in_words
 from slurm.commands import SlurmError
 from slurm.locks import locked
 from slurm.states import SubmissionLog
@@ -195,7 +196,7 @@ class Output:
             same_recipe = (other.dataset, other.data) == (spec.dataset, spec.data)
             if same_recipe and run.data_digest() not in (None, files.digest):
                 raise InputError(
-                    f"{run.path} began on other tokens than those of {files.manifest['origin']}: pass the "
+                    f"{run.path} began on other tokens than those of {files.manifest.origin}: pass the "
                     "--data that it began with, or use another --out"
                 )
 
@@ -246,6 +247,7 @@ class Output:
         planned_runs: Sequence[PlannedRun],
         scored_datasets: Iterable[str] = (),
         command: Command | None = None,
+        reused: Iterable["Output"] = (),
     ) -> list[str]:
         """Adds the runs to the list. Each replaces any older run with its axes, which the returned notices tell."""
         with locked(self._lock):
@@ -257,9 +259,11 @@ class Output:
             if command and command.folder_repeated and command.folder_repeated != self.path:
                 source = Output(command.folder_repeated)
                 looks, added = source.listing().looks | looks, [*source._commands_to_copy(), command]
-            looks = (
-                dict.fromkeys((run.id for run in planned_runs), max(looks.values(), default=0) + 1) | looks
-            )
+            ids = [planned.id for planned in planned_runs]
+            for other in reused:  # Whoever reuses runs has seen them, so further seeds make a later look.
+                theirs = other.listing().looks
+                looks = {run_id: theirs[run_id] for run_id in ids if run_id in theirs} | looks
+            looks = dict.fromkeys(ids, max(looks.values(), default=0) + 1) | looks
             for planned in planned_runs:
                 self.run(planned).create(planned.spec)
                 listed[planned.row_key] = planned
@@ -310,8 +314,7 @@ def require_one_text(runs: Iterable[RunFolder], remedy: str) -> None:
 
 
 def why_another_id(old: PlannedRun, new: PlannedRun) -> str:
-    changes = old.spec.differences(new.spec)
-    return ", ".join(f"{key} {label(before)} → {label(after)}" for key, (before, after) in changes.items())
+    return ", ".join(in_words(differences(old.spec.settings(), new.spec.settings())))
 
 
 def replacements(listed: Iterable[PlannedRun], planned_runs: Iterable[PlannedRun]) -> list[str]:

@@ -22,7 +22,7 @@ _ACCURACY_COLUMNS = ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items"
 
 class Score(Record):
     digest: str  # Of the items or tokens that were scored.
-    checksum: str | None = None
+    checksum: str | None = ""  # It is None for a score that was stored without one.
 
     def is_current(self, digest: str) -> bool:
         """Whether it makes a score on the inputs with this digest unnecessary."""
@@ -109,16 +109,12 @@ def stored_files(owner: RunFolder | Output) -> list[Path]:
     return sorted({file.parent.with_suffix("") / file.name for file in found})
 
 
-def _is_of_format_1(score: Score, file: Path) -> bool:
-    return score.checksum is None and not receipt(file).exists()
-
-
 def checked_score(file: Path) -> Score | None:
     """Returns None if the score was never stored, and raises Damaged if it is lost or has changed."""
     was_stored = receipt(file).exists() or file.exists()
     with suppress(Damaged):
         score = next(kind for pattern, kind in _FILES.items() if file.match(pattern)).read(file)
-        if score and (score.checksum == score.checksum_at(file) or _is_of_format_1(score, file)):
+        if score and score.checksum in (None, score.checksum_at(file)):
             return score
     if not was_stored:
         return None
@@ -180,7 +176,7 @@ def awaiting_scores(output: Output) -> set[str]:
     return {
         planned.id
         for planned in output.planned_runs()
-        if (planned.spec.dataset in datasets and not planned.tuning and unscored_tasks(output.run(planned)))
+        if (planned.spec.dataset in datasets and not planned.is_trial and unscored_tasks(output.run(planned)))
         or score_problems(output.run(planned))
     }
 
@@ -208,7 +204,7 @@ def reference_groups(planned_runs: Iterable[PlannedRun]) -> list[list[PlannedRun
     """
     groups = defaultdict(list)
     for planned in planned_runs:
-        if planned.spec.data.tokenizer == "gpt2" and not planned.tuning:
+        if planned.spec.data.tokenizer == "gpt2" and not planned.is_trial:
             groups[planned.spec.dataset, planned.spec.data].append(planned)
     return [
         group
@@ -233,17 +229,3 @@ def reference_rows(output: Output) -> list[dict[str, Any]]:
     files = (reference_file(output, model, group[0].spec) for group in groups for model in REFERENCES)
     columns = {"dataset", "model", "digest", "val_loss"}
     return [score.model_dump(include=columns, by_alias=True) for score in map(read_score, files) if score]
-
-
-def current_score(file: Path, key: str, digest: str) -> bool:
-    return (score := read_score(file)) is not None and score.is_current(digest)
-
-
-def write_score(file: Path, fields: dict[str, Any]) -> None:
-    ReferenceLoss(**fields).write(file)
-
-
-def store_accuracy(
-    run: RunFolder, task: str, shots: int, limit: int | None, digest: str, fields: dict[str, Any]
-) -> None:
-    Accuracy(task=task, shots=shots, limit=limit, exam=digest, **fields).write(score_file(run, task, shots))

@@ -17,7 +17,6 @@ from harness.suites.downstream import Downstream
 from harness.terminal import notice
 from paper_tables.arms import ReportSettings, UserClaim
 from paper_tables.paper import PROTOCOL
-from paper_tables.table import label as label
 
 BUILT_IN = Path(__file__).parent
 MAX_SUITE_BYTES = 1_000_000

@@ -23,8 +23,7 @@ from harness.suites.selection import (
     selected_axes,
 )
 from paper_tables.arms import ArmKey, Arms, Labels, ReportSettings
-from paper_tables.errors import TableError
-from paper_tables.table import label
+from paper_tables.table import TableError, label
 
 MAIN_PAIR = ("gd-lie-trotter", "nesterov-lie-trotter")
 # Sweeps use a seed of their own, so that no reported run was used to choose the best value.
@@ -111,7 +110,7 @@ class Grid:
             candidates, at_tuning_seed = list(_combinations(sweep.values)), point | {"seed": TUNING_SEED}
             if (arm := repr((at_tuning_seed, control, sweep))) not in swept:
                 trials = [self._planned_run(at_tuning_seed, control, values) for values in candidates]
-                trials = [replace(trial, tuning=True) for trial in trials]
+                trials = [replace(trial, is_trial=True) for trial in trials]
                 planned_runs += trials
                 swept[arm] = [loss for loss in map(loss_of, trials) if loss is not None]
             losses = swept[arm]
@@ -240,7 +239,7 @@ def _priority(planned: PlannedRun) -> tuple[Any, ...]:
     spec, is_tuned = planned.spec, bool(planned.swept_values)
     is_aside = spec.teleport == "on", bool(planned.control), spec.rule not in MAIN_PAIR
     return (
-        not planned.tuning,  # A sweep's own runs go first, because other runs wait for them.
+        not planned.is_trial,  # A sweep's own runs go first, because other runs wait for them.
         # Tuned arms are compared by wall time, and a machine's speed drifts, so those of one variant stay adjacent.
         (False,) * len(is_aside) if is_tuned else is_aside,
         spec.seed,

@@ -23,7 +23,7 @@ class PlannedRun:
     variant: Labels = NO_LABELS
     control: Labels = NO_LABELS
     swept_values: Labels = NO_LABELS
-    tuning: bool = False  # It marks a sweep's own runs, not those that use its best values.
+    is_trial: bool = False  # It marks a sweep's own runs, not those that use its best values.
 
     @property
     def id(self) -> str:
@@ -34,11 +34,11 @@ class PlannedRun:
         """An output folder lists one run for each key."""
         spec = self.spec
         arm = ArmKey(spec.dataset, spec.size, self.variant, spec.rule, spec.teleport, self.control)
-        return RunKey(arm, spec.seed, self.swept_values if self.tuning else None)
+        return RunKey(arm, spec.seed, self.swept_values if self.is_trial else None)
 
     def axes(self) -> dict[str, Any]:
         """Its key and its swept values, as the JSON and the stored files have them."""
-        labels = str(self.variant), str(self.control), str(self.swept_values), self.tuning
+        labels = str(self.variant), str(self.control), str(self.swept_values), self.is_trial
         return {axis: getattr(self.spec, axis) for axis in AXES} | dict(zip(LABELS, labels, strict=True))
 
     def stored(self) -> dict[str, Any]:

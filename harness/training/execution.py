@@ -17,13 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baselines.loss import CHUNK_ROWS
+from baselines.kernels import CHUNK_ROWS
 from baselines.model import GPT
 from harness.errors import InputError
 from harness.runs.records import Attempt
 from harness.spec import ExecSettings, RunSpec
-from harness.suites.file import label
 from harness.training.ranks import GpuMemory, Ranks, autocast, hardware, require_precision
+from paper_tables.differences import differences
+from paper_tables.table import label
 from slurm.job import NodeFault
 
 CPU_ACTIVATION_BYTES = 1e9
@@ -177,7 +178,7 @@ class Execution:
     @property
     def inductor_options(self) -> dict[str, bool]:
         return {
-            # These kernels have silently corrupted other models' gradients, and baselines/norms.py needs none.
+            # These kernels have silently corrupted other models' gradients, and baselines/kernels.py needs none.
             "triton.mix_order_reduction": False,
             # Autotuning picks kernels by timing them, so a resumed run could get others, with other last bits.
             "deterministic": self.deterministic,
@@ -235,7 +236,7 @@ def changes(previous: Attempt, now: Attempt) -> list[str]:
         for attempt in (previous, now)
     )
     return [
-        f"{key} changed from {label(before.get(key))} to {label(value)} at step {now.from_step}"
-        for key, value in after.items()
-        if before.get(key) != value
+        f"{key} changed from {label(old)} to {label(new)} at step {now.from_step}"
+        for key, (old, new) in differences(before, after).items()
+        if key in after
     ]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from baselines.energies import log_interaction_energy, potential_energy
-from baselines.metrics import Metric, measure
 from baselines.model import GPT
+from baselines.plugin import Metric, measure
 from harness.data.tokens import SPLITS, TokenFiles, validation_starts, windows
 from harness.errors import InputError
 from harness.runs.attempt_log import AttemptLog

@@ -18,6 +18,7 @@ from harness.training.ranks import hardware, joined, versions
 from harness.training.recorder import TrainingState
 from harness.training.trainer import Trainer
 from harness.training.weights import build_model
+from paper_tables.differences import differences
 from slurm.job import Job
 
 # How far a loss may be from the logged one where it cannot repeat bit for bit. Both bands are assumptions. The one
@@ -74,7 +75,7 @@ def _differences(attempts: list[Attempt], now: Attempt) -> list[str]:
     if not attempts:
         return ["what is known of its hardware"]
     ours = _conditions(now)
-    differs_in = [name for name in ours if any(_conditions(old)[name] != ours[name] for old in attempts)]
+    differs_in = list(dict.fromkeys(key for old in attempts for key in differences(_conditions(old), ours)))
     is_repeatable = now.execution["deterministic"] or now.execution["device"] == "cpu"
     return differs_in + ([] if is_repeatable else ["the order of its sums, as exec.deterministic is off"])
 

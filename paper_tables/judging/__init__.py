@@ -15,7 +15,6 @@ import pandas as pd
 
 from paper_tables.arms import RunKey
 from paper_tables.differences import causes
-from paper_tables.errors import TableError
 from paper_tables.judging.checks import (
     DIVERGED,
     Check,
@@ -34,7 +33,7 @@ from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study
 from paper_tables.names import ACCURACIES, BASELINE, BEST, FINAL, LOSSES, OTHER_PROTOCOL, TRAIN
 from paper_tables.paper import Band, Curve, Number, Paper, cited_reference, published
 from paper_tables.results import Results, Run, parse_runs
-from paper_tables.table import grouped
+from paper_tables.table import TableError, grouped
 
 # On one machine with the same options, a run repeats bit for bit. So the default only needs to allow for a
 # table that was rounded to four decimals. It is a hundredth of the tolerance for a match with the paper.

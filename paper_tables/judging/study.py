@@ -16,11 +16,10 @@ import pandas as pd
 
 from paper_tables.arms import NO_LABELS, ArmKey, ArmName, Arms, GroupKey, Labels
 from paper_tables.differences import differences, json_cell
-from paper_tables.errors import TableError
 from paper_tables.names import ACCURACIES, BEST, FINAL, LOSSES, OTHER_PROTOCOL, Score, rule_title, score_in
 from paper_tables.paper import protocol
 from paper_tables.results import OWN_SETTINGS, UNFINISHED, Results, Run, parse_runs, thinned
-from paper_tables.table import grouped, join_distinct
+from paper_tables.table import TableError, grouped, join_distinct
 
 # Paired runs must have equal digests in these columns. The values say what each digest covers.
 PAIRED = {"batch_digest": "batches", "validation_digest": "validation tokens"}

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from paper_tables.errors import TableError
 from paper_tables.names import ACCURACIES, BEST, FINAL, LOSSES, RULES, SIZES
 from paper_tables.paper import Number, NumberKey, Paper, protocol, published
 from paper_tables.reading.columns import (
@@ -34,7 +33,7 @@ from paper_tables.reading.columns import (
 )
 from paper_tables.reading.csv_file import UNDECODED, Cells, CsvFile
 from paper_tables.results import DEFAULTS, REQUIRED, UNFINISHED, Results, Run, parse_runs
-from paper_tables.table import join_distinct
+from paper_tables.table import TableError, join_distinct
 
 Values = dict[str, Any]  # The values of a row or a run, without the empty ones.
 # A curve is whole within this share of its length, because many loops stop one interval before the last validation.

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import webencodings
 
-from paper_tables.errors import TableError
 from paper_tables.names import LOSSES
 from paper_tables.reading.columns import column_name, normalise, parser_of, setting_in
 from paper_tables.results import REQUIRED
-from paper_tables.table import join_distinct
+from paper_tables.table import TableError, join_distinct
 
 # If a header has several of these, the first is its delimiter. Commas and spaces also occur inside names.
 DELIMITERS = "\t;|, "

@@ -10,7 +10,6 @@ from pathlib import Path
 import pandas as pd
 from boltons.fileutils import atomic_save
 
-from paper_tables.errors import TableError
 from paper_tables.judging.checks import CHECK_COLUMNS, Check
 from paper_tables.judging.study import Study
 from paper_tables.names import LOSSES
@@ -19,18 +18,21 @@ from paper_tables.reading.columns import COUNTS
 from paper_tables.report.formats import csv_text, latex_table, latex_text
 from paper_tables.report.page import Progress, build_page, methods
 from paper_tables.results import CURVE_COLUMNS, DEFAULTS, Results
-from paper_tables.table import join_distinct
+from paper_tables.table import TableError, join_distinct
 
 # Lists the files that we wrote, in the format of `sha256sum`. No other file is ever replaced or removed, as the
 # folder may hold the user's own paper.
 MANIFEST = ".generated"
 PAGE = "report.html"
-# Earlier releases listed the names without checksums. A name can never lead out of the folder.
+# A line without a checksum stands for any content. A name can never lead out of the folder.
 _LINE = re.compile(r"(?:(?P<checksum>[0-9a-f]{64})  )?(?P<name>(?:tables/|figures/)?[a-z0-9-]+\.[a-z]+)")
+_OUR_NAMES = re.compile(
+    r"(results|verdicts|curves)\.csv|methods\.(txt|tex)|report\.(md|html)|(tables|figures)/[a-z0-9-]+\.(tex|png|pdf)"
+)
 
 AXES = ["id", "dataset", "size", "rule", "teleport", "seed"]
 LEADING_COLUMNS = [*AXES, "status", "protocol", "steps", *LOSSES, "batch_digest"]
-# These come last in curves.csv, so that the columns of earlier releases keep their places.
+# These come last in curves.csv, so that scripts find the other columns in their places.
 CURVE_STATE = ["status", "protocol", "steps"]
 
 
@@ -82,7 +84,6 @@ def _results(study: Study) -> pd.DataFrame:
 
 def _with_integers(table: pd.DataFrame, counts: Sequence[str] = COUNTS) -> pd.DataFrame:
     """Counts get a nullable type, because one empty cell would otherwise turn 10000 into 10000.0."""
-
     return table.astype({name: "Int64" for name in counts if name in table})
 
 
@@ -151,6 +152,15 @@ def damaged_files(folder: Path) -> list[str]:
         for name, checksums in listed.items()
         if not (folder / name).is_file() or _checksum((folder / name).read_bytes()) != checksums[-1]
     ]
+
+
+def foreign_files(folder: Path) -> list[str]:
+    """The files in `folder` that have a name which a report may write, although no report wrote them."""
+    listed, names = (
+        _listed(folder),
+        (file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*"))),
+    )
+    return [name for name in names if name not in listed and _OUR_NAMES.fullmatch(name)]
 
 
 def _listed(folder: Path) -> dict[str, list[str]]:

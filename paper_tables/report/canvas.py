@@ -28,10 +28,10 @@ from matplotlib.transforms import ScaledTranslation, blended_transform_factory
 from numpy.typing import NDArray
 
 from paper_tables.arms import NO_LABELS, Labels
-from paper_tables.errors import TableError
 from paper_tables.judging.study import Arm
 from paper_tables.names import OTHER_PROTOCOL, TEMPLATES, split_rule
 from paper_tables.report.tables import UNIT
+from paper_tables.table import TableError
 
 Style = dict[str, Any]  # Keyword arguments of matplotlib's `plot`.
 

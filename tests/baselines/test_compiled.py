@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from baselines import loss
+from baselines import kernels
 from tests.baselines.models import gradients, small_model
 
 
@@ -16,9 +16,9 @@ def test_chunked_cross_entropy_is_the_plain_one(rows, vocabulary, scale):
     states = (scale * torch.randn(rows, 8, generator=random, dtype=torch.float64)).requires_grad_()
     head = torch.randn(vocabulary, 8, generator=random, dtype=torch.float64).requires_grad_()
     targets = torch.randint(vocabulary, (rows,), generator=random)
-    cross_entropy = loss.compiled_cross_entropy(disable=True)
+    cross_entropy = kernels.compiled_cross_entropy(disable=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loss, "CHUNK_ROWS", 7)
+        patch.setattr(kernels, "CHUNK_ROWS", 7)
         chunked = cross_entropy(states, head, targets)
         with torch.no_grad():
             assert cross_entropy(states, head, targets) == chunked
@@ -29,10 +29,10 @@ def test_chunked_cross_entropy_is_the_plain_one(rows, vocabulary, scale):
 
 
 def test_chunked_cross_entropy_never_holds_all_the_logits(monkeypatch):
-    monkeypatch.setattr(loss, "CHUNK_ROWS", 16)
+    monkeypatch.setattr(kernels, "CHUNK_ROWS", 16)
     states, head = torch.randn(256, 4, requires_grad=True), torch.randn(512, 4, requires_grad=True)
     with torch.profiler.profile(profile_memory=True) as profile:
-        loss.compiled_cross_entropy(disable=True)(states, head, torch.arange(256)).backward()
+        kernels.compiled_cross_entropy(disable=True)(states, head, torch.arange(256)).backward()
     assert max(event.self_cpu_memory_usage for event in profile.events()) == 4 * 16 * 512
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from baselines import kernels, loss, muon
+from baselines import kernels, muon
 from baselines.rule_info import BUILT_IN_RULES
 from tests.baselines.models import gradients, small_model
 
@@ -28,7 +28,7 @@ def test_float32_gradients_are_the_plain_ones(rule, onednn, monkeypatch):
 
 
 @given(
-    rows=st.integers(1, 2 * loss.TILE_ROWS + 9),
+    rows=st.integers(1, 2 * kernels.TILE_ROWS + 9),
     vocabulary=st.integers(1, 5000),
     scale=st.sampled_from([0.1, 1.0, 30.0]),
     as_on_amd=st.booleans(),
@@ -36,8 +36,8 @@ def test_float32_gradients_are_the_plain_ones(rule, onednn, monkeypatch):
 def test_tiled_cross_entropy_is_the_plain_one(rows, vocabulary, scale, as_on_amd):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "ONEDNN", as_on_amd and BACKENDS[-1])
-        patch.setattr(loss, "_EXP", torch.Tensor.exp2_ if as_on_amd else torch.Tensor.exp_)
-        patch.setattr(loss, "_LOG_BASE", math.log(2) if as_on_amd else 1.0)
+        patch.setattr(kernels, "_EXP", torch.Tensor.exp2_ if as_on_amd else torch.Tensor.exp_)
+        patch.setattr(kernels, "_LOG_BASE", math.log(2) if as_on_amd else 1.0)
         check_tiled_cross_entropy(rows, vocabulary, scale)
 
 
@@ -46,7 +46,7 @@ def test_tiled_cross_entropy_survives_logits_that_exp_cannot_hold(offset):
     head = torch.stack([torch.linspace(-1, 1, 3000), torch.ones(3000)], 1)
     states, targets = torch.tensor([[1.0, offset], [2.0, 0.0]]), torch.tensor([5, 2000])
     plain = F.cross_entropy(states.double() @ head.double().T, targets, reduction="sum")
-    assert loss.summed_cross_entropy(states, head, targets).item() == pytest.approx(plain.item(), abs=1e-4)
+    assert kernels.summed_cross_entropy(states, head, targets).item() == pytest.approx(plain.item(), abs=1e-4)
 
 
 def check_tiled_cross_entropy(rows, vocabulary, scale):
@@ -55,14 +55,14 @@ def check_tiled_cross_entropy(rows, vocabulary, scale):
     head = torch.randn(vocabulary, 8, generator=random).requires_grad_()
     targets = torch.randint(vocabulary, (rows,), generator=random)
     plain = F.cross_entropy(states.double() @ head.double().T, targets, reduction="sum")
-    tiled = loss.summed_cross_entropy(states, head, targets)
+    tiled = kernels.summed_cross_entropy(states, head, targets)
     assert tiled.item() == pytest.approx(plain.item(), rel=1e-5, abs=1e-3)
     for ours, theirs in zip(
         *(torch.autograd.grad(0.5 * x, [states, head]) for x in (tiled, plain)), strict=True
     ):
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3 * scale)
     with torch.no_grad():
-        assert loss.summed_cross_entropy(states, head, targets) == tiled
+        assert kernels.summed_cross_entropy(states, head, targets) == tiled
 
 
 @pytest.mark.parametrize("time", [65, 128, 200, 256])

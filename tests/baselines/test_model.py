@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from baselines.model import GPT
+from baselines.plugin import footprint
 from baselines.positions import Rotary, sinusoids
 from baselines.registry import Registry, scheme
 from baselines.rule_info import BUILT_IN_RULES, Footprint, non_positional_parameters
 from baselines.settings import ModelSettings
-from baselines.vetting import footprint
 from tests.baselines.models import POSITIONS, VOCABULARY, batch, small_model
 
 SMALL = ModelSettings(layers=3, heads=2, width=64, context=8)

@@ -11,8 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from harness.doctor import checks, gradients
+from harness import doctor
 from harness.rules import RuleRegistry
+from harness.training import gradients
 from harness.training.ranks import Ranks
 from harness.training.trainer import Trainer
 from harness.training.weights import read_tensors, write_tensors
@@ -113,19 +114,19 @@ def test_a_wrong_reduction_over_ranks_is_caught(tmp_path, monkeypatch):
 
 def test_a_resumed_run_that_differs_is_measured(trained, tmp_path):
     runs = [trained(tmp_path / name) for name in ("undisturbed", "paused")]
-    rehearsal = checks.Rehearsal(*[None] * 8, *(run.path for run in runs))
-    assert checks.same_bits(Job(), rehearsal).status == "ok"
+    rehearsal = doctor.Rehearsal(*[None] * 8, *(run.path for run in runs))
+    assert doctor.same_bits(Job(), rehearsal).status == "ok"
 
     weights, metadata = read_tensors(runs[1].weights("final"))
     write_tensors(
         runs[1].weights("final"), weights | {"norm.weight": weights["norm.weight"] + 0.25}, metadata
     )
-    finding = checks.same_bits(Job(), rehearsal)
+    finding = doctor.same_bits(Job(), rehearsal)
     assert (finding.status, finding.numbers["weight_difference"]) == ("warning", pytest.approx(0.25))
 
     other_seed = trained(tmp_path / "other", seed=1)
     with pytest.raises(ArithmeticError, match="losses differ by up to"):
-        checks.same_bits(Job(), replace(rehearsal, paused=other_seed.path))
+        doctor.same_bits(Job(), replace(rehearsal, paused=other_seed.path))
 
 
 @pytest.fixture
@@ -135,11 +136,11 @@ def disk_check(trained, tmp_path, monkeypatch):
         pytest.skip("needs O_DIRECT")
     run, cache = trained(tmp_path / "out"), tmp_path / "cache"
     cache.mkdir()
-    rehearsal = checks.Rehearsal(tmp_path, cache, "", (), tmp_path, {"device": "cpu"}, 0, [], run.path, None)
+    rehearsal = doctor.Rehearsal(tmp_path, cache, "", (), tmp_path, {"device": "cpu"}, 0, [], run.path, None)
 
     def check(step_seconds):
-        monkeypatch.setattr(checks, "_step_seconds", lambda run: step_seconds)
-        return checks.disk(Job(), rehearsal)
+        monkeypatch.setattr(doctor, "_step_seconds", lambda run: step_seconds)
+        return doctor.disk(Job(), rehearsal)
 
     return check
 
@@ -160,14 +161,14 @@ def test_the_disk_is_read_past_the_page_cache_at_the_largest_token_file(disk_che
     finding = disk_check(step_seconds=1000)
     read_bytes = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before)
     assert (finding.status, finding.numbers["file"]) == ("ok", str(largest))
-    assert read_bytes > 0.9 * checks.DISK_READS * 4096
+    assert read_bytes > 0.9 * doctor.DISK_READS * 4096
 
 
 @pytest.mark.parametrize(("step_seconds", "status"), [(0.011, "ok"), (0.009, "warning")])
 def test_a_disk_that_would_starve_the_gpus_is_named(step_seconds, status, disk_check, tmp_path, monkeypatch):
     # The clock says that the disk gives 800 reads a second, which is a batch in 0.01 s.
-    clock = SimpleNamespace(perf_counter=iter([0, checks.DISK_READS / 800]).__next__)
-    monkeypatch.setattr(checks, "time", clock)
+    clock = SimpleNamespace(perf_counter=iter([0, doctor.DISK_READS / 800]).__next__)
+    monkeypatch.setattr(doctor, "time", clock)
     finding = disk_check(step_seconds)
     assert (finding.status, finding.numbers["reads_per_second"]) == (status, pytest.approx(800))
     assert ("starve the GPUs: steps would take 1.1 times" in finding.summary) == (status == "warning")
@@ -202,7 +203,7 @@ def test_gpu_check_runs_doctor_where_only_the_offline_machines_packages_are(tmp_
 
     result = json.loads(report.read_text())["parts"]["small"]["result"]
     found = {check["name"]: check for check in result["checks"]}
-    assert list(found) == [check.name for check in checks.CHECKS]
+    assert list(found) == [check.name for check in doctor.CHECKS]
     # Whether the disk keeps up depends on what else this machine is doing.
     assert found.pop("disk")["numbers"]["reads_per_second"] > 0
     assert {check["status"] for check in found.values()} == {"ok"}

@@ -199,7 +199,7 @@ def test_a_file_in_the_users_hugging_face_cache_is_not_downloaded_again(server):
 
 
 @pytest.mark.usefixtures("use_endpoint")
-def test_a_copy_that_datasets_built_is_found_and_needs_no_network(server):
+def test_a_copy_that_datasets_built_needs_no_network(server):
     server.refusal = 500
     built = server.env["HF_HOME"] / "datasets/roneneldan___tiny_stories/default/0.0.0" / STORIES.revision
     names = (
@@ -207,7 +207,6 @@ def test_a_copy_that_datasets_built_is_found_and_needs_no_network(server):
         for name in ("train-00000-of-00002", "train-00001-of-00002", "validation")
     )
     write(built, dict(zip(names, map(arrow, SHARDS.values()), strict=True)) | {"dataset_info.json": "{}"})
-    assert hub.other_copies("tinystories") == [built]
     files = prepare(Corpus.locate("tinystories", BYTES, built).fetched())
     assert (files.count("train"), files.count("validation")) == (754, 251)
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from baselines.metrics import measure
+from baselines.plugin import measure
 from baselines.teleport import Teleporter
 from harness.errors import InputError
 from harness.rules import RuleRegistry, code_digest

@@ -96,7 +96,7 @@ def unpacked(author, tmp_path):
 
 
 def tuned_run(output):
-    [planned] = (one for one in output.planned_runs() if one.swept_values and not one.tuning)
+    [planned] = (one for one in output.planned_runs() if one.swept_values and not one.is_trial)
     return output.run(planned)
 
 

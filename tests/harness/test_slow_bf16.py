@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from harness.doctor.gradients import _Float32Matmuls
 from harness.runs.output import Output
+from harness.training.gradients import _Float32Matmuls
 from tests.tiny import ROOT, tiny_options, tiny_run
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it imitates an x86 processor")

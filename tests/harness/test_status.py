@@ -189,7 +189,7 @@ def test_watch_waits_for_the_runs_that_follow_a_sweep_and_ends_quietly_at_ctrl_c
     tmp_path, monkeypatch, no_rest
 ):
     output = Output(tmp_path)
-    sweep = replace(tiny_run(), tuning=True, swept_values=Labels.of({"optim.muon_lr": 0.02}))
+    sweep = replace(tiny_run(), is_trial=True, swept_values=Labels.of({"optim.muon_lr": 0.02}))
     output.add([sweep])
     store_result(output.run(sweep), DONE)
 

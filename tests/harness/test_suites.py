@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from harness.errors import InputError
-from harness.reporting.protocol import departures
+from harness.reporting.watching import departures
 from harness.spec import RunSpec
 from harness.suites.file import built_in_suites, load_suite
 from harness.suites.grid import TUNING_SEED, Grid
@@ -74,7 +74,7 @@ def test_the_widened_baseline_has_about_nesterovs_parameters(name):
     ("name", "widened", "layers"), [("controls", (80, 4), 7), ("controls-small", (896, 14), 17)]
 )
 def test_the_controls_tune_nesterov_and_three_baselines_equally(name, widened, layers):
-    trials = [planned for planned in planned_runs(name) if planned.tuning]
+    trials = [planned for planned in planned_runs(name) if planned.is_trial]
     budgets = Counter((planned.spec.rule, str(planned.control)) for planned in trials)
     assert (len(budgets), len(set(budgets.values()))) == (4, 1)
     assert ("nesterov-lie-trotter", "tuned") in budgets
@@ -165,12 +165,12 @@ def test_a_tuned_arm_waits_for_its_sweep_and_then_takes_the_best_on_other_seeds(
         Selection.parse(["variant=sgd-rotary", "teleport=off", "control=none"], seeds=3),
     )
     first = grid.expand()
-    assert [(planned.spec.seed, planned.tuning) for planned in first.planned_runs] == [
+    assert [(planned.spec.seed, planned.is_trial) for planned in first.planned_runs] == [
         (TUNING_SEED, True)
     ] * 3
     assert len(first.awaited) == 3
     second = grid.expand(lambda planned: {0.1: 4.0, 0.2: 3.0, 0.4: math.inf}[planned.spec.optim.sgd_lr])
-    assert [(c.spec.seed, c.spec.optim.sgd_lr) for c in second.planned_runs if not c.tuning] == [
+    assert [(c.spec.seed, c.spec.optim.sgd_lr) for c in second.planned_runs if not c.is_trial] == [
         (0, 0.2),
         (1, 0.2),
         (2, 0.2),
@@ -197,7 +197,7 @@ def test_twins_whose_times_are_compared_are_trained_side_by_side():
     final = [
         planned
         for planned in Grid(load_suite("teleport")).expand(lambda planned: 1.0).planned_runs
-        if planned.swept_values and not planned.tuning and not planned.control
+        if planned.swept_values and not planned.is_trial and not planned.control
     ]
     assert [(str(planned.variant), planned.spec.teleport, planned.spec.seed) for planned in final[:4]] == [
         (variant, teleport, 0) for variant in ("adamw", "muon") for teleport in ("off", "on")

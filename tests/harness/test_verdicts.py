@@ -184,6 +184,13 @@ def test_more_seeds_are_held_to_a_stricter_level_also_in_a_folder_that_kept_no_l
     assert claims() == found
 
 
+def test_more_seeds_beside_reused_runs_are_a_later_look_too(train, tmp_path):
+    train(FAST + FAST_WINS, "--only", f"rule={GD}")
+    (tmp_path / "out").rename(tmp_path / "first")
+    train(FAST + FAST_WINS, "--only", f"rule={GD}", "--seeds", 4, "--reuse", "first")
+    assert claims()["fast wins"]["tolerance"] == pytest.approx(margin(tail=0.005))
+
+
 def test_a_report_replaces_an_edited_file_only_in_its_own_folder(train, tmp_path):
     train("", "--only", "seed=0", "--only", f"rule={GD}")
     yuriibench("report", "out")

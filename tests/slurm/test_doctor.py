@@ -1,6 +1,6 @@
 import pytest
 
-from harness.doctor.checks import CHECKS
+from harness.doctor import CHECKS
 
 pytestmark = pytest.mark.slurm
 

@@ -125,7 +125,7 @@ def test_other_data_sets_and_diverged_runs_need_nothing(run, offline):
 
 
 def test_a_sweep_is_not_scored_but_the_runs_after_it_are(run, data):
-    sweep, after = replace(tiny_run(seed=1), tuning=True), tiny_run(seed=2)
+    sweep, after = replace(tiny_run(seed=1), is_trial=True), tiny_run(seed=2)
     plan = EvalPlan.fetch(SOTU, DataPaths.parse(data), Output(run.path.parent.parent), [sweep])
     assert [evaluation.name for evaluation in plan.evaluations([sweep, after], {})] == [after.id]
 

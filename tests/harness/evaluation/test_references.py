@@ -7,12 +7,12 @@ from safetensors.torch import load_file, save_file
 
 from harness.data.tokens import SPLITS, Manifest, SplitFile, TokenFiles, validation_blocks
 from harness.errors import InputError
-from harness.evaluation import references
 from harness.evaluation.model import open_reference
 from harness.evaluation.plan import EvalPlan
 from harness.runs.output import Output
 from harness.runs.records import Attempt
 from harness.runs.scores import reference_rows
+from harness.suites import downstream
 from harness.suites.downstream import REFERENCES, Downstream, Reference
 from harness.suites.selection import DataPaths
 from tests.harness.evaluation.samples import CPU, run_job
@@ -97,7 +97,7 @@ def test_runs_on_another_vocabulary_need_no_reference(tmp_path, data, offline):
 
 
 def test_without_transformers_the_plan_says_how_to_get_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(references, "find_spec", lambda _: None)
+    monkeypatch.setattr(downstream, "find_spec", lambda _: None)
     plan = EvalPlan.fetch(WANTED, DataPaths(), Output(tmp_path / "out"), [tiny_run(**GPT2_TOKENS)])
     assert plan.references == {}
     assert "pip install" in plan.notices[-1]
@@ -105,8 +105,8 @@ def test_without_transformers_the_plan_says_how_to_get_it(tmp_path, monkeypatch)
 
 def test_a_local_folder_counts_only_for_the_model_of_its_shape(tmp_path):
     local = (tmp_path / "cache/hub/gpt2").rename(tmp_path / "mine")
-    assert references.find_reference("gpt2", local) == local
-    assert references.find_reference("gpt2-medium", local) is None
+    assert downstream.find_reference("gpt2", local) == local
+    assert downstream.find_reference("gpt2-medium", local) is None
 
 
 def test_damaged_weights_are_refused(tmp_path):

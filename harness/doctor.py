@@ -189,7 +189,7 @@ def compilation(job: Job, rehearsal: Rehearsal) -> Finding:
 
 
 def gradients(job: Job, rehearsal: Rehearsal) -> Finding:
-    from harness.doctor.gradients import compare_with_float32
+    from harness.training.gradients import compare_with_float32
     from harness.training.ranks import joined
 
     registry, asked = RuleRegistry(plugins_in(own_snapshot())), ExecSettings(**rehearsal.options)
