@@ -21,7 +21,7 @@ from harness.storage import digest_of
 AXES = ("dataset", "size", "rule", "teleport", "seed")
 
 # List each new setting here, with the default that gives the behaviour from before it existed. At that value it
-# stays out of ids and stored specs, so stored runs keep their ids, and a paused run's old code can read the folder.
+# stays out of ids and stored specs, so stored runs keep their ids.
 ADDED_SETTINGS: dict[str, object] = {
     "data.validation": "split",
     "data.text_column": "text",
