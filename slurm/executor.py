@@ -35,9 +35,8 @@ class Task:
     call: Callable[[Job], object]
     code: Path  # This folder comes first on the task's import path.
     labels: Mapping[str, str] = field(default_factory=dict)  # A profile's overrides select tasks by these.
-    needs: tuple[
-        TaskKey, ...
-    ] = ()  # These must finish first. If one of them does not, this task never starts.
+    # These must finish first. If one of them does not, this task never starts.
+    needs: tuple[TaskKey, ...] = ()
     after: tuple[TaskKey, ...] = ()  # These must end first, in any way.
     # How long it takes, in any unit. Tasks of like length share a whole-node job, so that few GPUs idle.
     length: float = 0

@@ -1,4 +1,4 @@
-"""Times `status`, `check` and `report` on a large made-up output folder, beside the first release's code.
+"""Times `status`, `check` and `report` on a large made-up output folder, beside commit 40c7f3f's code.
 
     python -m tools.measure_scale [--seeds N]
 
@@ -85,7 +85,7 @@ def made_up_folder(path: Path, seeds: int, logs: dict[str, Path]) -> Output:
 
 
 def cost(code: Path, command: str, output: Output) -> Cost:
-    """The first release has no `python -m harness`."""
+    """Commit 40c7f3f has no `python -m harness`."""
     words = [sys.executable, "-P", "-c", "from harness.cli import main; main()", command, str(output.path)]
     process = subprocess.Popen(words, env=os.environ | {"PYTHONPATH": str(code)}, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)

@@ -162,7 +162,7 @@ def _score_folder(
     """One run that cannot be scored does not stop the others, but the command then ends with its error."""
     if stores:
         output.require_no_older_jobs()
-        output.refuse_links_out("runs", "report", "report.lock", "report.lock.posix")
+        output.refuse_links_out("runs", "report", "report.lock")
     planned_runs = once_each(planned for planned in output.planned_runs() if not planned.is_trial)
     runs, rows, skipped, failed = [], [], {}, {}
     for number, planned in enumerate(planned_runs, 1):

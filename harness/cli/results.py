@@ -137,7 +137,7 @@ def report(
     folder = out or outputs[0].shown / name
     if out is None:
         outputs[0].require_no_older_jobs()
-        outputs[0].refuse_links_out(name, "report.lock", "report.lock.posix")
+        outputs[0].refuse_links_out(name, "report.lock")
     owner = Output(folder.resolve().parent)
     is_owned = owner.exists() and owner.report == folder.resolve()
     if is_owned and not (is_whole and owner.path == outputs[0].path):

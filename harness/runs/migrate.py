@@ -55,6 +55,11 @@ def is_older(list_file: Path) -> bool:
     return False
 
 
+def idle_gpu_hours(out: Path) -> float:
+    """Commit f1085fa kept the idle GPU-seconds of whole-node jobs in each submission's folder."""
+    return sum(float(file.read_text() or 0) for file in out.glob("slurm/*-train-*/idle-*")) / 3600
+
+
 @cache
 def released_probes() -> list[tuple[dict[str, object], list[float | None]]]:
     """What the releases compute. Each probe comes with the settings of the runs that it speaks for."""

@@ -128,12 +128,8 @@ class Output:
 
     def gpu_hours(self) -> float:
         runs = [*self.all_runs(), *map(RunFolder, self.path.glob(f"{REPLACED}/*/"))]
-        idle = self.submissions.idle_gpu_hours("train") + self._idle_hours_of_releases()
+        idle = self.submissions.idle_gpu_hours("train") + migrate.idle_gpu_hours(self.path)
         return sum(run.gpu_hours() for run in runs) + idle
-
-    def _idle_hours_of_releases(self) -> float:
-        """Commit f1085fa kept the idle GPU-seconds of whole-node jobs in each submission's folder."""
-        return sum(float(file.read_text() or 0) for file in self.path.glob("slurm/*-train-*/idle-*")) / 3600
 
     def gpu_hours_left(self, budget: float | None) -> float:
         """A budget covers all training in this folder, that of earlier commands included."""
@@ -161,7 +157,7 @@ class Output:
         summary = self._summary()
         hours, training = summary.settled_hours, list(map(self.run_with_id, summary.training))
         if hours is None:
-            hours = self._idle_hours_of_releases()
+            hours = migrate.idle_gpu_hours(self.path)
             hours += sum(RunFolder(path).gpu_hours() for path in self.path.glob(f"{REPLACED}/*/"))
             training = self.all_runs()
         elif run.path.name not in summary.training:
