@@ -1,5 +1,6 @@
 """Runs earlier releases, from the code snapshots in their stored output folders."""
 
+import json
 import os
 import subprocess
 import sys
@@ -27,6 +28,13 @@ def unpack(archive, folder):
     with tarfile.open(archive) as opened:
         opened.extractall(folder, filter="data")
     return folder / "out"
+
+
+def remove_hosts(out):
+    for file in out.glob("runs/*/attempts.json"):
+        stored = json.loads(file.read_text())
+        stored["attempts"] = [attempt | {"host": "node"} for attempt in stored["attempts"]]
+        file.write_text(json.dumps(stored, indent=1))
 
 
 @dataclass

@@ -52,9 +52,8 @@ class SplitFile(BaseModel):
     tokens: int
     sha256: str
     modified: int
-    changed: int | None = (
-        None  # A program can set the modification time back after an edit, but not this one.
-    )
+    # A program can set the modification time back after an edit, but not this one.
+    changed: int | None = None
 
     @classmethod
     def of(cls, path: Path) -> Self:

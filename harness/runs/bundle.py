@@ -140,9 +140,8 @@ def _anonymous_command(command: Command, output: Output, anonymous: Anonymiser) 
     try:
         stored = command.read_sources(output.path)
     except Damaged as error:
-        if (
-            command not in output.listing().latest_commands()
-        ):  # Nothing can copy an earlier version of a file again.
+        # Nothing can copy an earlier version of a file again.
+        if command not in output.listing().latest_commands():
             warn(f"{error}, so the bundle lacks the files of that earlier command")
             command = command.model_copy(
                 update={"files": [], "plugins": [], "modules": [], "sources": sources_digest({})}

@@ -121,9 +121,8 @@ class Output:
         """The specs of the listed runs, and then those of every run folder."""
         yield from (planned.spec for planned in self.planned_runs())
         for run in self.all_runs():
-            with suppress(
-                Damaged
-            ):  # A listed run's spec was given above, and is written again from the list.
+            # A listed run's spec was given above, and is written again from the list.
+            with suppress(Damaged):
                 yield run.spec
 
     def gpu_hours(self) -> float:

@@ -106,9 +106,8 @@ class TrainingState:
 
     step: int = 0
     batch_digest: str = ""
-    seconds: float = (
-        0.0  # Optimiser steps and the wait for their data count, but not validation or compilation.
-    )
+    # Optimiser steps and the wait for their data count, but not validation or compilation.
+    seconds: float = 0.0
     best_val_loss: float = math.inf
     best_step: int = 0
     metrics_bytes: int = 0

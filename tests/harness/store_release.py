@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from harness.plugins import PACKAGES
-from tests.releases import PAUSE, RELEASE_COMMAND, SAMPLES, sample_options
+from tests.releases import PAUSE, RELEASE_COMMAND, SAMPLES, remove_hosts, sample_options
 from tests.tiny import ROOT
 
 
@@ -46,10 +46,7 @@ def remove_this_machine(out):
         log.write_text("")
     for record in out.glob("slurm/*/tasks.json"):
         record.write_text(json.dumps(json.loads(record.read_text()) | {"ledger": "/lab/out/slurm"}, indent=1))
-    for file in out.glob("runs/*/attempts.json"):
-        stored = json.loads(file.read_text())
-        stored["attempts"] = [attempt | {"host": "node"} for attempt in stored["attempts"]]
-        file.write_text(json.dumps(stored, indent=1))
+    remove_hosts(out)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ Run this once for each release. The study has a plugin, a control, a sweep, scor
 release's own verdicts.
 """
 
-import json
 import os
 import shutil
 import subprocess
@@ -15,7 +14,7 @@ from pathlib import Path
 
 from harness.plugins import PACKAGES
 from tests.harness.evaluation.samples import task_folders
-from tests.releases import RELEASE_COMMAND, SAMPLES
+from tests.releases import RELEASE_COMMAND, SAMPLES, remove_hosts
 from tests.tiny import ROOT
 
 PLUGIN = """\
@@ -95,10 +94,7 @@ def remove_this_machine(out, scratch):
             file.unlink()
     for file in out.glob("suite*.json"):
         file.write_text(file.read_text().replace(str(scratch), "/lab"))
-    for file in out.glob("runs/*/attempts.json"):
-        stored = json.loads(file.read_text())
-        stored["attempts"] = [attempt | {"host": "node"} for attempt in stored["attempts"]]
-        file.write_text(json.dumps(stored, indent=1))
+    remove_hosts(out)
 
 
 if __name__ == "__main__":

@@ -11,13 +11,15 @@ from harness.evaluation.scoring import run_blocks
 from harness.runs.output import Output
 from harness.spec import ADDED_SETTINGS, DataSettings, RunSpec
 from harness.training.weights import load_model
-from tests.harness.store_sample import PAUSED_STEP, SAMPLES
+from tests.releases import SAMPLES
 from tests.tiny import result_of, tiny_run
 
+PAUSED_STEP = 5
 
-@pytest.fixture(params=[1])
-def sample(request, tmp_path):
-    return shutil.copytree(SAMPLES / f"format-{request.param}", tmp_path / "sample")
+
+@pytest.fixture
+def sample(tmp_path):
+    return shutil.copytree(SAMPLES / "format-1", tmp_path / "sample")
 
 
 def test_the_runs_keep_their_ids_and_the_paused_one_goes_on(sample, cli):
