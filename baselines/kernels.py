@@ -6,12 +6,13 @@ Everywhere else the plain formula runs, and on a GPU the compiler fuses it.
 import math
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 def cpu_name() -> str:
@@ -31,6 +32,7 @@ def is_eager_cpu_float32(x: Tensor) -> bool:
         and x.is_cpu
         and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
+        and not is_in_torch_dispatch_mode()  # torch's FLOP counter knows only the plain formulas.
     )
 
 
@@ -127,6 +129,48 @@ def blend(a: Tensor, u: Tensor, b: Tensor, v: Tensor) -> Tensor:
     return _Blend.run(a, u, b, v) if is_eager_cpu_float32(u) else a * u + b * v
 
 
+def weighted_sum(weights: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    """Σᵢ weights[i]·tensors[i], where a weight is one number or one for each token. No stacked copy is kept."""
+    first, *others = weights.unsqueeze(-1).unbind()
+    total = first * tensors[0]
+    for weight, tensor in zip(others, tensors[1:], strict=True):
+        total = torch.addcmul(total, weight, tensor)
+    return total
+
+
+def mix(weights: Tensor, streams: Tensor) -> Tensor:
+    """weights @ streams, for a few streams (batch, time, n, width). They stay in float32 under autocast."""
+    if torch.compiler.is_compiling():  # Written out, it fuses with its neighbours.
+        return (weights.unsqueeze(-1) * streams.unsqueeze(-3)).sum(-2)
+    weights = weights.expand(*streams.shape[:-2], -1, -1)
+    if is_eager_cpu_float32(streams):
+        return _Mix.run(weights, streams)
+    with torch.autocast(streams.device.type, enabled=False):
+        return weights @ streams
+
+
+def _summed_rows(weights: Tensor, streams: Tensor) -> Tensor:
+    (weight, stream), *others = zip(weights.split(1, -1), streams.split(1, -2), strict=True)
+    total = weight * stream
+    for weight, stream in others:
+        total.addcmul_(weight, stream)
+    return total
+
+
+class _Mix(Kernel):
+    """A CPU's batched matmul is slow when it sums over only a few rows, so those sums are written out."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, streams: Tensor) -> Tensor:
+        ctx.save_for_backward(weights, streams)
+        return _summed_rows(weights, streams)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        weights, streams = ctx.saved_tensors
+        return grad @ streams.mT, _summed_rows(weights.mT, grad)
+
+
 BAND_ROWS = 64
 # The bands keep their weights for the backward pass, in memory that grows with the square of the context.
 LONGEST_BANDED = 256
@@ -198,6 +242,36 @@ class LayerNorm(nn.LayerNorm):
         if _is_compiled_for_bf16(x) and x.ndim == 3:
             return _Scale.run(F.layer_norm(x, self.normalized_shape, eps=self.eps), self.weight)
         return super().forward(x)
+
+
+class RMSNorm(nn.RMSNorm):
+    """`nn.RMSNorm` with LayerNorm's ε. It computes in its weight's precision, and returns its input's."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if is_eager_cpu_float32(x):
+            return _RMSNorm.run(x, self.weight, self.eps)
+        return super().forward(x.to(self.weight.dtype)).to(x.dtype)
+
+
+class _RMSNorm(Kernel):
+    """torch has no fused RMSNorm for a CPU, and autograd would take twice as many passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        inverse = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_() / len(weight) + eps).rsqrt_()
+        ctx.save_for_backward(y := x * inverse, weight, inverse)
+        return y * weight
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        y, weight, inverse = ctx.saved_tensors
+        terms = grad * y
+        along_y = (terms @ weight).unsqueeze(-1)
+        grad_x = (grad * weight).addcmul_(y, along_y, value=-1 / len(weight)).mul_(inverse)
+        return grad_x, terms.sum(list(range(y.ndim - 1))), None
 
 
 class _Scale(Kernel):

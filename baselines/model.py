@@ -2,18 +2,20 @@
 
 import hashlib
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from baselines.kernels import compiled_cross_entropy, summed_cross_entropy
-from baselines.oracles import MLP, Attention
+from baselines.kernels import Linear, compiled_cross_entropy, summed_cross_entropy
+from baselines.oracles import MLP, Attention, norm_of
 from baselines.positions import sinusoids
 from baselines.registry import Scheme
-from baselines.rules import Scalar, Streams, layer_norm
+from baselines.rules import Scalar, Streams
 from baselines.settings import ModelSettings
 
 
@@ -29,8 +31,8 @@ class Block(nn.Module):
     def __init__(self, settings: ModelSettings, scheme: Scheme, causal: bool = True, layer: int = 0) -> None:
         super().__init__()
         self.attention = Attention(settings, causal)
-        self.mlp = MLP(settings.width, activation=settings.activation)
-        self.rule = scheme.build(settings.width, layer, settings.layers)
+        self.mlp = MLP(settings)
+        self.rule = scheme.build(settings, layer)
 
     def forward(self, *streams: Tensor) -> Streams:
         return tuple(self.rule(self.attention, self.mlp, *streams))
@@ -72,7 +74,7 @@ class GPT(nn.Module):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.set_state(generator(seed, "rule").get_state())
             self.blocks = nn.ModuleList(Block(settings, scheme, layer=i) for i in range(settings.layers))
-        self.norm = layer_norm(settings.width)
+        self.norm = norm_of(settings)
         self.untied_head = None if settings.tied_head else nn.Embedding(vocabulary, settings.width)
         self._cross_entropy: Callable[[Tensor, Tensor, Tensor], Tensor] = summed_cross_entropy
         self._initialise(seed)
@@ -80,11 +82,13 @@ class GPT(nn.Module):
     @torch.no_grad()
     def _initialise(self, seed: int) -> None:
         """Each matrix is seeded by its own name, so all rules start with the same values in shared weights."""
+        # A rule initialises its own weights, except those of the layers that it takes from us.
+        ours = {part.weight for part in self.modules() if isinstance(part, Linear)}
         for name, weight in self.named_parameters():
-            if weight.ndim == 2 and ".rule." not in name:
+            if weight in ours or (weight.ndim == 2 and ".rule." not in name):
                 std = self.settings.init_std
                 if name.endswith(".out.weight") and self.settings.scaled_projections:
-                    std /= math.sqrt(2 * self.settings.layers)
+                    std /= math.sqrt(2 * self.settings.layers * self.settings.loops)
                 weight.normal_(0, std, generator=generator(seed, "init", name))
         for part in self.modules():
             if isinstance(part, Attention):
@@ -101,30 +105,34 @@ class GPT(nn.Module):
         for name, start in self.starts.items():
             if start == "table":
                 streams.append(self.stream_tables[name](tokens))
-            elif start == "shared":
-                streams.append(embedded)
+            elif start in ("shared", "copy"):
+                streams.append(embedded if start == "shared" else x)
             else:
                 streams.append(torch.ones_like(x) if start == "one" else torch.zeros_like(x))
         return tuple(streams)
 
+    def stack(self) -> list[Block]:
+        """The blocks in the order in which they are applied."""
+        return self.settings.loops * [block for block in self.blocks if isinstance(block, Block)]
+
     def streams(self, tokens: Tensor) -> Iterator[Streams]:
         """Yields the streams before the first block and after each one, for tokens (batch, time)."""
         streams = self._initial_streams(tokens)
-        yield streams
-        for block in self.blocks:
-            streams = block(*streams)
+        for index, block in enumerate(self.stack()):
+            if index % self.settings.layers == 0:  # The streams that a rule adds last for one loop.
+                streams = streams[: 1 + len(self.starts)]
             yield streams
+            streams = block(*streams)
+        yield streams
 
     def trajectory(self, tokens: Tensor) -> Iterator[Tensor]:
         """Yields x alone at the same points."""
         return (x for x, *_ in self.streams(tokens))
 
     def states(self, tokens: Tensor) -> Tensor:
-        """The input of the head, which is x alone, after the final LayerNorm."""
-        streams = self._initial_streams(tokens)
-        for block in self.blocks:
-            streams = block(*streams)
-        normed: Tensor = self.norm(streams[0])
+        """The input of the head, which is what the last rule reads out, after the final norm."""
+        [streams] = deque(self.streams(tokens), maxlen=1)
+        normed: Tensor = self.norm(self.stack()[-1].rule.read_out(*streams))
         return normed
 
     def logits(self, tokens: Tensor) -> Tensor:
@@ -134,6 +142,16 @@ class GPT(nn.Module):
         """The loss in nats, summed over all targets, so that batches of any size add up."""
         return self._cross_entropy(self.states(tokens).flatten(0, 1), self.head, targets.flatten())
 
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode for a while, since a rule may read `self.training`."""
+        was_training = self.training
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train(was_training)
+
     def compile_parts(self, **options: Any) -> None:
         """Compiles the loss and each block in place: the blocks share one graph, and no weight is renamed."""
         self._cross_entropy = compiled_cross_entropy(dynamic=False, **options)
@@ -141,12 +159,13 @@ class GPT(nn.Module):
             block.compile(dynamic=False, **options)
 
     def scalars(self) -> list[dict[str, float]]:
-        """The rule's scalars in each layer, by names such as `attention.mu`."""
+        """The rule's scalars in each layer, by names such as `attention.mu`. Several in one tensor are numbered."""
         return [
             {
-                name.removeprefix("rule."): part().item()
+                name.removeprefix("rule.") + (f".{i}" if part().numel() > 1 else ""): value
                 for name, part in block.named_modules()
                 if isinstance(part, Scalar)
+                for i, value in enumerate(part().flatten().tolist())
             }
             for block in self.blocks
         ]

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from baselines.kernels import is_eager_cpu_float32
+
 WAVELENGTH_BASE = 10_000.0
 
 
@@ -29,5 +31,8 @@ class Rotary(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:  # (batch, heads, time, head width)
         cos, sin = self.cos[: x.shape[-2]], self.sin[: x.shape[-2]]
+        if is_eager_cpu_float32(x):  # One complex product takes the place of seven passes.
+            pairs = torch.view_as_complex(x.contiguous().unflatten(-1, (-1, 2)))
+            return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(-2)
         a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
         return torch.stack((a * cos - b * sin, a * sin + b * cos), -1).flatten(-2).to(x.dtype)

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from baselines.settings import Fraction, ModelSettings, Settings
 
-# A stream starts from embeddings of its own (`table`), from those that x starts from (`shared`), or at a constant.
-Start = Literal["table", "shared", "zero", "one"]
+# A stream starts from embeddings of its own (`table`), from those that x starts from (`shared`), as x itself
+# (`copy`, which differs only in having sinusoidal positions too), or at a constant.
+Start = Literal["table", "shared", "copy", "zero", "one"]
 # One velocity LayerNorm for each step, one shared within a block, or none.
 Norm = Literal["step", "block", "none"]
 
@@ -42,14 +43,28 @@ class HamiltonianSettings(MomentumSettings):
     norm: Norm = "none"
 
 
+class SkipSettings(Settings):
+    x0: Literal["shared", "table"] = "shared"
+
+
+class ValueSettings(Settings):
+    learned: bool = True
+
+
+class HyperSettings(Settings):
+    streams: Annotated[int, Field(ge=1, le=64)] = 4
+    dynamic: bool = True
+
+
 @dataclass(frozen=True)
 class Footprint:
     """What a rule adds to the plain GPT, and how often a block calls each oracle, on average over the blocks."""
 
     tables: int = 0  # the streams that have embeddings of their own
-    block_parameters: int = 0
+    block_parameters: float = 0  # less those of any oracle that it leaves unused
     attention_calls: float = 1
     mlp_calls: float = 1
+    block_flops: float = 0  # of its own matmuls, for one token, forwards and backwards
 
 
 @dataclass(frozen=True)
@@ -57,6 +72,8 @@ class RuleInfo:
     settings: type[Settings]
     footprint: Callable[[Any, ModelSettings], Footprint]  # of its settings and the model's
     code: str = ""  # the digest of the plugin that defines it
+    # Values that pass between layers keep the loss only under a teleport that moves them all alike.
+    shares_values: bool = False
 
 
 def is_learned(fraction: float) -> bool:
@@ -81,15 +98,45 @@ def _momentum(
     return Footprint(int(settings.v0 == "table"), parameters, attention_calls, mlp_calls)
 
 
+def _verlet(settings: MomentumSettings, model: ModelSettings, *, attention_calls: int) -> Footprint:
+    # The model's last kick changes only v, which the head does not read, so it has no backward pass.
+    spared = 2 * oracle_flops(model, attention_calls - 1, 1) / 3 / (model.loops * model.layers)
+    return replace(_momentum(settings, model, attention_calls=attention_calls, mlp_calls=2), block_flops=-spared)
+
+
 def _hamiltonian(settings: HamiltonianSettings, model: ModelSettings) -> Footprint:
     momentum = _momentum(settings, model)
     return replace(momentum, block_parameters=momentum.block_parameters + 1)  # δ
 
 
+def _embedding_skip(settings: SkipSettings, model: ModelSettings) -> Footprint:
+    return Footprint(int(settings.x0 == "table"), block_parameters=2)
+
+
+def _value_residual(settings: ValueSettings, model: ModelSettings) -> Footprint:
+    return Footprint(block_parameters=2 * settings.learned * (model.layers - 1) / model.layers)
+
+
+def _hyper_connections(settings: HyperSettings, model: ModelSettings) -> Footprint:
+    n, width = settings.streams, model.width
+    parameters = n * (n + 2) + settings.dynamic * (width * (n + 3) + 2)
+    products = n * (n + 1) * width + settings.dynamic * n * width * (n + 2)
+    return Footprint(block_parameters=2 * parameters, block_flops=2 * 6 * products)
+
+
 def _built_in() -> dict[str, RuleInfo]:
     rules = {
-        "verlet": RuleInfo(MomentumSettings, partial(_momentum, attention_calls=2, mlp_calls=2)),
-        "verlet-strang": RuleInfo(MomentumSettings, partial(_momentum, mlp_calls=2)),
+        "embedding-skip": RuleInfo(SkipSettings, _embedding_skip),
+        "value-residual": RuleInfo(ValueSettings, _value_residual, shares_values=True),
+        "hyper-connections": RuleInfo(HyperSettings, _hyper_connections),
+        "denseformer": RuleInfo(
+            Settings, lambda _, model: Footprint(block_parameters=(model.layers + 3) / 2)
+        ),
+        "attention-residuals": RuleInfo(
+            Settings, lambda _, model: Footprint(block_parameters=2 * model.width)
+        ),
+        "verlet": RuleInfo(MomentumSettings, partial(_verlet, attention_calls=2)),
+        "verlet-strang": RuleInfo(MomentumSettings, partial(_verlet, attention_calls=1)),
         "symplectic-euler": RuleInfo(HamiltonianSettings, _hamiltonian),
         "imex-1": RuleInfo(MomentumSettings, _momentum),
         "imex-2": RuleInfo(MomentumSettings, partial(_momentum, attention_calls=2)),
@@ -105,15 +152,24 @@ def _built_in() -> dict[str, RuleInfo]:
 BUILT_IN_RULES: Mapping[str, RuleInfo] = _built_in()
 
 
+def _mlp_weights(model: ModelSettings) -> int:
+    return (3 if model.activation == "swiglu" else 2) * model.width * model.hidden_width
+
+
 def non_positional_parameters(model: ModelSettings, vocabulary: int, rule: Footprint) -> int:
     """The count that the paper states: everything but the position embeddings."""
     embeddings = 1 + (not model.tied_head) + rule.tables
-    block = 12 * model.width**2 + 2 * model.width + rule.block_parameters
-    return embeddings * vocabulary * model.width + model.layers * block + model.width
+    norms = 2 * model.width + 2 * model.qk_norm * model.width // model.heads
+    block = 4 * model.width**2 + _mlp_weights(model) + norms + rule.block_parameters
+    return embeddings * vocabulary * model.width + round(model.layers * block) + model.width
+
+
+def oracle_flops(model: ModelSettings, attention_calls: float, mlp_calls: float) -> float:
+    attention = 4 * model.width**2 + 2 * model.context * model.width
+    return 6 * (attention_calls * attention + mlp_calls * _mlp_weights(model))
 
 
 def flops_per_token(model: ModelSettings, vocabulary: int, rule: Footprint) -> int:
     """The matmul FLOPs of one forward and backward pass, counted as in PaLM's definition of MFU."""
-    attention = 4 * model.width**2 + 2 * model.context * model.width
-    block = rule.attention_calls * attention + rule.mlp_calls * 8 * model.width**2
-    return 6 * (round(model.layers * block) + vocabulary * model.width)
+    block = oracle_flops(model, rule.attention_calls, rule.mlp_calls) + rule.block_flops
+    return round(model.loops * model.layers * block) + 6 * vocabulary * model.width

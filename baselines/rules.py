@@ -1,11 +1,13 @@
 """The update rules: their interface, the paper's three optimiser templates and two splittings, and the appendix.
 
 A block carries x and any further streams, each (batch, time, width). An oracle maps one such tensor to
-another. A rule maps the two oracles and the streams to new streams.
+another. A rule maps the two oracles and the streams to new streams. It may return more than it was given, which is
+how later layers get to see earlier ones.
 """
 
 import math
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -15,20 +17,39 @@ from torch.nn import functional as F
 
 from baselines.kernels import LayerNorm, add_scaled, blend
 from baselines.rule_info import HamiltonianSettings, LookaheadSettings, MomentumSettings, Start, is_learned
-from baselines.settings import Settings
+from baselines.settings import ModelSettings, Settings
 
 Oracle = Callable[[Tensor], Tensor]
 Streams = tuple[Tensor, ...]
 
 
-class Stateful(nn.Module):
+# Where in the model the rule that is being built will be. Its parts take these values as attributes.
+PLACE: ContextVar[Mapping[str, object]] = ContextVar("PLACE")
+
+
+class Part(nn.Module):
+    """The base of templates, splittings and whole rules."""
+
+    layer: int  # The block's index, from 0.
+    layers: int
+    model_settings: ModelSettings
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name, value in PLACE.get({}).items():
+            if not hasattr(self, name):  # A plugin may use the name for something of its own.
+                setattr(self, name, value)
+
+    def read_out(self, *streams: Tensor) -> Tensor:
+        """What the final norm and the head get. Only the last block is asked."""
+        return streams[0]
+
+
+class Stateful(Part):
     """The base of templates and whole rules. Each declares its settings, and its streams other than x."""
 
     Settings: ClassVar[type[Settings]] = Settings
     streams: ClassVar[Mapping[str, Start]] = {}
-    # The block's index, from 0, and the number of blocks. Both are set after `__init__`.
-    layer: int
-    layers: int
 
     def __init__(self, width: int, settings: Any) -> None:
         super().__init__()
@@ -52,14 +73,15 @@ class Rule(Stateful):
     """A whole block: `forward(attention, mlp, x, *streams)` returns the new streams."""
 
 
-class Splitting(nn.Module):
+class Splitting(Part):
     """A block made of a template's steps, called like a `Rule`. Each `new_step()` has its own scalars."""
-
-    layer: int
-    layers: int
 
     def __init__(self, new_step: Callable[[], Template]) -> None:
         super().__init__()
+
+    def read_out(self, *streams: Tensor) -> Tensor:
+        steps = [part for part in self.modules() if isinstance(part, Template)]
+        return steps[-1].read_out(*streams) if steps else streams[0]
 
 
 class Scalar(nn.Module):
@@ -89,6 +111,18 @@ class Softplus(Scalar):
 
     def forward(self) -> Tensor:
         return F.softplus(self.raw)
+
+
+class Unbounded(Scalar):
+    """A scalar of any sign."""
+
+    def __init__(self, initial: float = 0.0, learned: bool = True) -> None:
+        super().__init__()
+        raw = torch.tensor(float(initial))
+        self.raw = nn.Parameter(raw) if learned else nn.Buffer(raw, persistent=False)
+
+    def forward(self) -> Tensor:
+        return self.raw
 
 
 def layer_norm(width: int) -> nn.LayerNorm:

@@ -18,10 +18,11 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Positions = Literal["learned", "sinusoidal", "rotary"]
 Group = Literal["general", "rotary"]
-Activation = Literal["gelu", "relu"]
+Activation = Literal["gelu", "relu", "relu2", "swiglu"]
 Selector = Literal["best-of-n", "majority", "diagonal-optimum", "full-optimum", "random", "orthogonal"]
 Pairs = Literal["qk", "vo", "mlp", "qk+vo", "qk+mlp", "vo+mlp", "qk+vo+mlp"]
 
+BUILT_IN_OPTIMISERS = ("muon", "adamw", "sgd")
 # The defaults that the selector `majority` brings. They are the public code's on its text task.
 MAJORITY_DEFAULTS = {
     "pairs": "qk",
@@ -56,6 +57,10 @@ class ModelSettings(Settings):
     context: PositiveInt = 1024
     positions: Positions = "learned"
     activation: Activation = "gelu"
+    norm: Literal["layer", "rms"] = "layer"
+    qk_norm: bool = False
+    # The stack of blocks is applied this many times, with the same weights.
+    loops: PositiveInt = 1
     tied_head: bool = True
     init_std: PositiveFloat = 0.02
     # Start the output projections smaller by 1/√(2L), as GPT-2 does.
@@ -71,10 +76,15 @@ class ModelSettings(Settings):
             raise ValueError(f"rotary positions need an even head width, not {self.width // self.heads}")
         return self
 
+    @property
+    def hidden_width(self) -> int:
+        """SwiGLU has a third matrix, so as in Llama it is two thirds as wide, and has about as many parameters."""
+        return 8 * max(1, round(self.width / 3)) if self.activation == "swiglu" else 4 * self.width
+
 
 class OptimSettings(Settings):
-    # `muon` is Muon on the blocks' matrices with AdamW on the rest; the others train everything alone.
-    name: Literal["muon", "adamw", "sgd"] = "muon"
+    # `muon` is Muon on the blocks' matrices with AdamW on the rest; `adamw` and `sgd` train everything alone.
+    name: str = "muon"
     muon_lr: PositiveFloat = 0.02
     muon_momentum: Decay = 0.95
     muon_nesterov: bool = True
@@ -154,15 +164,24 @@ class TeleportSettings(Settings):
         bursts = (range(first, min(first + self.burst, end)) for first, end in zip(firsts, ends, strict=True))
         return frozenset(step for burst in bursts for step in burst)
 
-    def moved_pairs(self, activation: Activation) -> list[str]:
-        """The pairs of matrices that move, in a model whose MLP has this activation."""
+    def moved_pairs(self, activation: Activation = "relu", qk_norm: bool = False) -> list[str]:
+        """The pairs of matrices that move. It refuses those that such a model has no symmetry for."""
         pairs = self.pairs.split("+")
         if "mlp" in pairs and activation != "relu":
             raise ValueError(
-                "GELU has no scaling symmetry, so a teleport of the MLP would change the loss; "
-                "set model.activation to `relu`, or leave `mlp` out of teleportation.pairs"
+                f"{activation.upper()} lacks ReLU's scaling symmetry, so a teleport of the MLP would change the "
+                "loss; set model.activation to `relu`, or leave `mlp` out of teleportation.pairs"
+            )
+        if "qk" in pairs and qk_norm:
+            raise ValueError(
+                "under model.qk_norm a teleport of the queries and keys would change the loss; "
+                "leave teleport off, or set teleportation.pairs to `vo`"
             )
         return pairs
+
+    @property
+    def shares_layers(self) -> bool:
+        return self.shared in ("layers", "all", "auto")
 
     def group_within(self, symmetry: Group) -> Group:
         """The group to move along in a model whose attention has the given symmetry."""

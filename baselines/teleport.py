@@ -186,7 +186,8 @@ class Teleporter:
             totals = self.total_moves[str(index)] = identity.repeat(2, layer.heads, 1, 1)
             qk = Pair("qk", layer, settings.group_within(layer.symmetry), totals[0])
             vo = Pair("vo", layer, "general", totals[1])
-            self.pairs += [pair for pair in (qk, vo) if pair.name in settings.pairs]
+            moved = settings.moved_pairs(qk_norm=layer.has_qk_norm)
+            self.pairs += [pair for pair in (qk, vo) if pair.name in moved]
         for index, mlp in enumerate(part for part in model.modules() if isinstance(part, MLP)):
             if "mlp" in settings.moved_pairs(mlp.activation):
                 ones = torch.ones(mlp.out.in_features, 1, 1, dtype=torch.float64)
@@ -217,7 +218,7 @@ class Teleporter:
         grams = self._grams()
         sharings = defaultdict(list)
         for pair in grams:
-            sharings[pair.name if self.settings.shared in ("layers", "all", "auto") else pair].append(pair)
+            sharings[pair.name if self.settings.shares_layers else pair].append(pair)
         random = generator(self.seed, "teleport", step)
         return {tuple(pairs): self._choice(pairs, grams, random) for pairs in sharings.values()}
 

@@ -99,7 +99,7 @@ def trainer_for(spec: RunSpec, device: torch.device) -> Trainer:
     return Trainer(model, spec, options, ranks)
 
 
-def _our_step(trainer: Trainer) -> Call:
+def our_step(trainer: Trainer) -> Call:
     batch, steps = random_batch(trainer.spec), count(1)
 
     def step() -> list[float]:
@@ -150,7 +150,7 @@ def _peer_step(name: str, spec: RunSpec, device: torch.device) -> Call:
 def _step_of(name: str, shape: str, device: torch.device) -> Call:
     """A whole optimiser step of a rule or a peer. It ends by reading a number, and so waits for the device."""
     if name in MAIN_PAIR:
-        return _our_step(trainer_for(spec_of(shape, name), device))
+        return our_step(trainer_for(spec_of(shape, name), device))
     return _peer_step(name, spec_of(shape), device)
 
 
@@ -219,7 +219,7 @@ def teleport_share() -> Figures:
     teleporter, spent = trainer.teleporter, []
     assert teleporter is not None
     trainer.teleporter = lambda step: spent.append(seconds(partial(teleporter, step)))  # type: ignore[assignment]
-    total = sum(map(seconds, [_our_step(trainer)] * planned.spec.train.steps))
+    total = sum(map(seconds, [our_step(trainer)] * planned.spec.train.steps))
     return {"seconds": sum(spent), "run_seconds": total, "share": sum(spent) / total}
 
 

@@ -160,7 +160,7 @@ class DoctorRecord:
 def _weights(planned: PlannedRun) -> tuple[int, int]:
     """The number of weights in the blocks' matrices, and the number of all others."""
     model = planned.spec.model
-    matrices = 12 * model.layers * model.width**2
+    matrices = min(planned.parameters, 12 * model.layers * model.width**2)
     positions = (1 + planned.footprint.tables) * model.context * model.width * (model.positions == "learned")
     return matrices, planned.parameters + positions - matrices
 
@@ -174,7 +174,7 @@ def _checkpoint_bytes(planned: PlannedRun) -> int:
     """A run keeps two checkpoints and writes a third. Each has weights, best weights and optimiser state."""
     matrices, rest = _weights(planned)
     state = {"muon": matrices + 2 * rest, "adamw": 2 * (matrices + rest), "sgd": matrices + rest}
-    return 3 * 4 * (2 * (matrices + rest) + state[planned.spec.optim.name])
+    return 3 * 4 * (2 * (matrices + rest) + state.get(planned.spec.optim.name, state["adamw"]))
 
 
 def output_bytes(planned_runs: Sequence[PlannedRun], at_once: int) -> int:

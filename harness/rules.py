@@ -1,4 +1,4 @@
-"""The update rules that a command can use: the built-in ones, and those of plugin files.
+"""The update rules and optimisers that a command can use: the built-in ones, and those of plugin files.
 
 This module imports torch only if there is a plugin.
 """
@@ -8,18 +8,20 @@ import sys
 import traceback
 import types
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baselines.rule_info import BUILT_IN_RULES, Footprint, RuleInfo, flops_per_token
+from baselines.settings import Settings
 from harness.errors import InputError
 from harness.plugins import code_digest, own_modules, plugin_digest
 from harness.spec import RunSpec
 
 if TYPE_CHECKING:
+    from baselines.optimisers import OwnOptimiser
     from baselines.plugin import Metric
     from baselines.registry import Registry, Scheme
 
@@ -46,6 +48,11 @@ class Plugin(NamedTuple):
     source: bytes
     digest: str
     modules: dict[str, bytes]  # The user's own modules that it imports, by their paths.
+
+
+class OptimiserInfo(NamedTuple):
+    settings: type[Settings]
+    plugin: Plugin
 
 
 # What the plugins of the last registry added to `sys.path` and `sys.modules`.
@@ -83,6 +90,7 @@ def _execute(plugin: Path, source: bytes) -> tuple[dict[str, object], dict[str, 
 class RuleRegistry:
     def __init__(self, plugins: Iterable[Path] = ()) -> None:
         self.rules: dict[str, RuleInfo] = dict(BUILT_IN_RULES)
+        self.optimisers: dict[str, OptimiserInfo] = {}  # Only those of plugins.
         self.plugins: list[Plugin] = []
         # The rules that the plugins add to a grid: their parts, paired with the paper's and with each other.
         self.offered: list[str] = []
@@ -92,6 +100,8 @@ class RuleRegistry:
         self._file_of_metric: dict[str, Path] = {}
         # Other digests that stored runs know a plugin by, each with its digest of today.
         self.aliases: dict[str, str] = {}
+        self._footprints: dict[str, Footprint] = {}
+        self._vetted: set[str] = set()
         if paths := list(plugins):
             _forget_earlier_plugins()
         for path in paths:
@@ -122,6 +132,12 @@ class RuleRegistry:
         self.plugins.append(Plugin(plugin, source, plugin_digest(source, modules), modules))
         self._plugin_of |= dict.fromkeys(parts, self.plugins[-1])
         self._file_of_metric |= dict.fromkeys(metrics, plugin)
+        for name, kind in self.registry.optimisers.items():
+            if "lr" not in getattr(settings := getattr(kind, "Settings", Settings), "model_fields", ()):
+                raise InputError(
+                    f"plugin {plugin}: the optimiser {name} needs a class `Settings` with a field `lr`"
+                )
+            self.optimisers[name] = OptimiserInfo(settings, self._plugin_of[kind])
 
     @property
     def modules(self) -> dict[str, bytes]:
@@ -153,7 +169,7 @@ class RuleRegistry:
         self.rules[rule] = replace(self.rules[rule], code=code)
 
     def _describe_new_rules(self) -> None:
-        from baselines.plugin import footprint
+        from baselines.vetting import footprint
 
         pairable = {None, *self._plugin_of, *(self.registry.parts[name] for name in _PAPER_PARTS)}
         for name, (core, splitting) in self.registry.rules().items():
@@ -164,32 +180,98 @@ class RuleRegistry:
                 if {core, splitting} <= pairable:
                     self.offered.append(name)
 
-    def require_rule_of(self, spec: RunSpec) -> None:
-        if not self.has_rule_of(spec):
+    def can_train(self, spec: RunSpec) -> bool:
+        own = self.optimisers.get(spec.optim.name)
+        return self.has_rule_of(spec) and spec.optim_code == (own.plugin.digest if own else "")
+
+    def require_plugins_of(self, spec: RunSpec) -> None:
+        if not self.can_train(spec):
+            what = f"optimiser {spec.optim.name}" if self.has_rule_of(spec) else f"rule {spec.rule}"
             raise InputError(
-                f"the rule {spec.rule} of this run comes from a plugin ({spec.rule_code}), and opening a run "
-                "never executes code by itself: pass that version with --plugin. The output folder keeps a "
-                "copy in sources/"
+                f"the {what} of this run comes from a plugin ({spec.plugin_code}), and opening a run never "
+                "executes code by itself: pass that version with --plugin. The output folder keeps a copy in sources/"
             )
 
+    def optimiser(self, spec: RunSpec) -> "OwnOptimiser | None":
+        from baselines.optimisers import OwnOptimiser
+
+        self.require_plugins_of(spec)
+        if not spec.optim_code:
+            return None
+        arguments = self.optimisers[spec.optim.name].settings(**spec.optim_settings)
+        return OwnOptimiser(self.registry.optimisers[spec.optim.name], dict(arguments))
+
     def scheme(self, spec: RunSpec) -> "Scheme":
-        self.require_rule_of(spec)
+        if not self.has_rule_of(spec):  # A trained model needs no optimiser.
+            self.require_plugins_of(spec)
         return self.registry.scheme(spec.rule, **spec.rule_settings)
+
+    def _rule_errors(self, spec: RunSpec) -> AbstractContextManager[None]:
+        if not spec.rule_code:
+            return nullcontext()
+        return _plugin_errors(self._plugins_of(spec.rule)[0].path, f"rule {spec.rule}: ")
 
     def footprint(self, spec: RunSpec) -> Footprint:
         info = self.rules[spec.rule]
-        return info.footprint(info.settings.model_validate(spec.rule_settings), spec.model)
+        if (key := repr((spec.rule, spec.rule_settings, spec.model))) not in self._footprints:
+            with self._rule_errors(spec):
+                self._footprints[key] = info.footprint(info.settings(**spec.rule_settings), spec.model)
+        return self._footprints[key]
+
+    def tensors(self, spec: RunSpec) -> list[dict[str, Any]]:
+        """How each tensor of the run's model is trained."""
+        import torch
+
+        from baselines.model import GPT
+        from baselines.optimisers import training_of
+
+        with torch.device("meta"):
+            model, own = GPT(spec.model, spec.vocabulary, self.scheme(spec)), self.optimiser(spec)
+        return [
+            {
+                "name": name,
+                "shape": list(weight.shape),
+                **training_of(name, weight, spec.optim, own)._asdict(),
+            }
+            | ({} if weight.requires_grad else {"optimiser": "none", "lr": 0.0, "weight_decay": 0.0})
+            for name, weight in model.named_parameters()
+        ]
+
+    def vet(self, spec: RunSpec) -> None:
+        """Tries the plugins on a model like the run's, and refuses what is broken or would change its loss."""
+        teleport = spec.teleportation if spec.teleport == "on" else None
+        if (
+            teleport
+            and self.rules[spec.rule].shares_values
+            and "vo" in teleport.pairs
+            and not teleport.shares_layers
+        ):
+            raise InputError(
+                f"{spec.rule} passes values between layers, so this teleport would change its loss: leave teleport "
+                "off, set teleportation.pairs to `qk`, or set teleportation.shared to `layers`"
+            )
+        key = repr(
+            (spec.rule, spec.rule_settings, spec.model, spec.train.precision, spec.optim.name, teleport)
+        )
+        if not (spec.plugin_code or self.metrics) or key in self._vetted:
+            return
+        from baselines.vetting import Trial
+
+        with self._rule_errors(spec):
+            trial = Trial(self.scheme(spec), spec.model)
+            if spec.rule_code:
+                trial.vet_rule(bf16=spec.train.precision == "bf16")
+            if spec.rule_code and teleport:
+                trial.vet_teleport(teleport)
+        if own := self.optimiser(spec):
+            with _plugin_errors(
+                self.optimisers[spec.optim.name].plugin.path, f"optimiser {spec.optim.name}: "
+            ):
+                trial.vet_optimiser(spec.optim, own, bool(teleport and teleport.state == "move"))
+        for name, metric in self.metrics.items():
+            with _plugin_errors(self._file_of_metric[name], f"metric {name} on {spec.rule}: "):
+                trial.vet_metric(name, metric)
+        self._vetted.add(key)
 
     def flops_per_token(self, spec: RunSpec) -> int:
         return flops_per_token(spec.model, spec.vocabulary, self.footprint(spec))
-
-    def vet(self, spec: RunSpec) -> None:
-        """Tries the plugins' rule and metrics on a tiny model, and refuses one that is broken or not causal."""
-        from baselines.plugin import vet, vet_metric
-
-        if spec.rule_code:
-            with _plugin_errors(self._plugins_of(spec.rule)[0].path, f"rule {spec.rule}: "):
-                vet(self.scheme(spec), spec.model.layers, bf16=spec.train.precision == "bf16")
-        for name, metric in self.metrics.items():
-            with _plugin_errors(self._file_of_metric[name], f"metric {name} on {spec.rule}: "):
-                vet_metric(self.scheme(spec), name, metric, spec.model.layers)

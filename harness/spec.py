@@ -27,6 +27,11 @@ ADDED_SETTINGS: dict[str, object] = {
     "data.text_column": "text",
     "model.activation": "gelu",
     "model.qk_init_scale": 1.0,
+    "model.norm": "layer",
+    "model.qk_norm": False,
+    "model.loops": 1,
+    "optim_code": "",
+    "optim_settings": {},
     "teleportation.pairs": "qk+vo",
     "teleportation.after": 0.0,
     "teleportation.burst": 1,
@@ -38,6 +43,7 @@ ADDED_SETTINGS: dict[str, object] = {
 }
 # These two stay out of the id in the same way, but every release has stored them.
 _OPTIONAL_IN_ID = {"rule_code": "", "data.documents": None}
+CODE_KEYS = ("rule_code", "optim_code")
 
 
 def _without_added_defaults(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -141,12 +147,15 @@ class RunSpec(Settings):
     teleportation: TeleportSettings = Field(default_factory=TeleportSettings)
     rule_settings: dict[str, Any] = {}
     rule_code: str = ""  # The digest of a plugin's code. It is empty for a built-in rule.
+    # The same two for a plugin's optimiser.
+    optim_settings: dict[str, Any] = {}
+    optim_code: str = ""
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
         if self.teleport == "on":
             self.teleportation.group_within(symmetry_of(self.model.positions))
-            self.teleportation.moved_pairs(self.model.activation)
+            self.teleportation.moved_pairs(self.model.activation, self.model.qk_norm)
         if self.eval.tokens < self.model.context:
             raise ValueError(f"eval.tokens must be at least one context of {self.model.context} tokens")
         return self
@@ -157,7 +166,13 @@ class RunSpec(Settings):
         if self.teleport == "off":
             del stored["teleportation"]
         rule = {f"rule.{key}": value for key, value in stored.pop("rule_settings").items()}
-        return flatten(stored) | rule
+        own = {f"optim.{self.optim.name}_{key}": value for key, value in stored.pop("optim_settings").items()}
+        return flatten(stored) | rule | own
+
+    @property
+    def plugin_code(self) -> str:
+        """The digests of the plugins that it trains with."""
+        return "+".join(filter(None, [self.rule_code, self.optim_code]))
 
     def _hashed(self) -> dict[str, Any]:
         left_out = (_OPTIONAL_IN_ID | ADDED_SETTINGS).items()

@@ -8,12 +8,20 @@ TEMPLATES = ("gd", "polyak", "nesterov")
 SPLITTINGS = ("euler", "lie-trotter", "strang")
 PAPER_RULES = tuple(f"{template}-{splitting}" for splitting in SPLITTINGS[:2] for template in TEMPLATES)
 # The built-in rules that are not a template with a splitting, and their readable names.
+RIVALS = {
+    "embedding-skip": "Embedding skip",
+    "value-residual": "Value residual",
+    "hyper-connections": "Hyper-connections",
+    "denseformer": "DenseFormer",
+    "attention-residuals": "Attention residuals",
+}
 RULE_TITLES = {
     "verlet": "Verlet",
     "verlet-strang": "Verlet+Strang",
     "symplectic-euler": "Symplectic Euler",
     "imex-1": "IMEX, k = 1",
     "imex-2": "IMEX, k = 2",
+    **RIVALS,
 }
 RULES = (*PAPER_RULES, *(f"{template}-strang" for template in TEMPLATES), *RULE_TITLES)
 BASELINE = "gd-lie-trotter"

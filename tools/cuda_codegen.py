@@ -35,6 +35,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from baselines.kernels import CHUNK_ROWS, chunk_loss_and_gradients
 from baselines.model import Block
 from baselines.registry import scheme
+from baselines.rivals import RIVALS
 from baselines.rule_info import PAPER_RULES
 from baselines.settings import ModelSettings
 from harness.spec import padded_vocabulary
@@ -42,6 +43,8 @@ from harness.terminal import print_table
 from harness.training.execution import Execution
 
 MOST_BYTES_PER_TOKEN_AND_LAYER = 150_000
+MODERN = {"norm": "rms", "activation": "swiglu", "qk_norm": True, "positions": "rotary"}
+PARTS = [*PAPER_RULES, *RIVALS, "gd-lie-trotter+modern", "loss"]
 # About what the small Nesterov model is given on 80 GB.
 MICRO_BATCH = 80
 GPU = torch.device("cuda", 0)
@@ -177,12 +180,14 @@ def problems_of_kernel(name: str, source: str) -> Iterator[str]:
             yield f"{name} gave no machine code"
 
 
-def _block(rule: str, micro_batch: int) -> tuple[Generated, int]:
-    model, built = ModelSettings(), scheme(rule)
-    shape = (micro_batch, model.context, model.width)
-    streams = range(1 + len(built.starts))
+def _block(part: str, micro_batch: int) -> tuple[Generated, int]:
+    """The second block, as a rival's first one has nothing to look back at."""
+    rule, _, modern = part.partition("+")
+    model, built = ModelSettings.model_validate(MODERN if modern else {}), scheme(rule)
+    first = Block(model, built)(*torch.zeros(1 + len(built.starts), 1, model.context, model.width))
+    shapes = [(micro_batch, *stream.shape[1:]) for stream in first]
     generated = generate(
-        Block(model, built), lambda: [torch.empty(shape, requires_grad=True) for _ in streams]
+        Block(model, built, layer=1), lambda: [torch.empty(shape, requires_grad=True) for shape in shapes]
     )
     return generated, micro_batch * model.context
 
@@ -198,7 +203,7 @@ def _loss() -> tuple[Generated, int]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=(__doc__ or "").partition("\n")[0])
-    parser.add_argument("parts", nargs="*", default=[*PAPER_RULES, "loss"], metavar="RULE", help="or `loss`")
+    parser.add_argument("parts", nargs="*", default=PARTS, metavar="RULE", help="or RULE+modern, or `loss`")
     parser.add_argument("--micro-batch", type=int, default=MICRO_BATCH, metavar="N")
     parser.add_argument("--save", type=Path, metavar="DIR", help="write the generated code here")
     options = parser.parse_args()

@@ -31,6 +31,7 @@ from harness.storage import FORMAT, readable_size
 from harness.suites.grid import MAIN_PAIR, Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, hours, print_json, say
+from paper_tables.names import RIVALS
 from slurm.executor import Executor, Outcome, Task, TaskKey
 from slurm.locks import locked
 from slurm.profile import Resources, advice
@@ -61,11 +62,11 @@ def _largest(planned_runs: Sequence[PlannedRun]) -> PlannedRun:
 
 
 def _runs_for_gradients(grid: Grid, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
-    """A run at each size for the baseline, for Nesterov, and for each rule that the user has written or named."""
+    """A run at each size for the baseline, Nesterov, the rivals, and each rule that the user has written or named."""
     wanted = {*MAIN_PAIR, _largest(planned_runs).spec.rule, *grid.selection.only.get("rule", ())}
     groups = defaultdict(list)
     for run in planned_runs:
-        if run.spec.rule in wanted or run.spec.rule_code:
+        if run.spec.rule in (*wanted, *RIVALS) or run.spec.rule_code:
             groups[run.spec.size, run.spec.rule].append(run)
     return list(map(_largest, groups.values()))
 

@@ -26,8 +26,10 @@ from harness.runs.snapshot import source_digest
 from harness.runs.status import FINISHED, statuses
 from harness.storage import bytes_under, readable_size
 from harness.suites.downstream import Downstream
+from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, duration, escape_controls, hours, notice, print_json, print_table
+from paper_tables.table import grouped
 from slurm.profile import Resources
 
 
@@ -76,6 +78,7 @@ class PricedRun:
             **planned.axes(),
             "steps": planned.spec.train.steps,
             "tokens": planned.spec.tokens,
+            "flops": planned.flops,
             "epochs": self.data.epochs(planned.spec),
             "epochs_estimated": self.data.is_estimate,
             "non_positional_parameters": planned.parameters,
@@ -237,6 +240,30 @@ def _print_layout(layout: Sequence[dict[str, Any]]) -> None:
         print(f"\nThe sbatch script of {group['jobs']} training job(s):\n\n{group['script']}")
 
 
+def _tensor_lister(grid: Grid) -> Callable[[PlannedRun], list[dict[str, Any]]]:
+    """All seeds of an arm have the same tensors."""
+    known: dict[str, list[dict[str, Any]]] = {}
+
+    def tensors_of(planned: PlannedRun) -> list[dict[str, Any]]:
+        if (arm := planned.spec.arm_digest) not in known:
+            known[arm] = grid.registry.tensors(planned.spec)
+        return known[arm]
+
+    return tensors_of
+
+
+def _print_tensors(
+    runs: Sequence[PlannedRun], tensors_of: Callable[[PlannedRun], list[dict[str, Any]]]
+) -> None:
+    for first, *others in grouped(runs, lambda planned: repr(tensors_of(planned))).values():
+        rows = [
+            [name, " × ".join(map(str, shape)) or "scalar", group, optimiser, f"{lr:.3g}", f"{decay:g}"]
+            for name, shape, group, optimiser, lr, decay in map(dict.values, tensors_of(first))
+        ]
+        title = f"Tensors of {first.title}" + (f", and of {len(others)} more run(s)" if others else "")
+        print_table(["tensor", "shape", "group", "optimiser", "peak lr", "weight decay"], rows, title)
+
+
 def plan(
     suite: options.SuiteName = "quick",
     out: options.Out = None,
@@ -255,6 +282,7 @@ def plan(
     max_gpu_hours: Annotated[
         float | None, Option(min=0, metavar="H", help="Say which runs this budget covers.")
     ] = None,
+    explain: Annotated[bool, Option("--explain", help="List how each tensor is trained.")] = False,
     as_json: options.Json = False,
 ) -> None:
     grid = options.grid_of(suite, only, settings, seeds, data, plugin)
@@ -291,14 +319,20 @@ def plan(
     layout = _layout(profile, output, todo or listed, downstream.datasets) if profile else []
     evaluates = any(planned.spec.dataset in downstream.datasets for planned in listed)
     downloads = still_to_download(downstream, grid.data) if evaluates else []
+    tensors_of = _tensor_lister(grid)
     if as_json:
-        found = {"runs": [run.as_json() for run in runs], "awaiting_sweeps": awaited}
+        described = [
+            run.as_json() | ({"tensors": tensors_of(run.planned)} if explain else {}) for run in runs
+        ]
+        found = {"runs": described, "awaiting_sweeps": awaited}
         print_json({**found, **totals, "storage": disk, "layout": layout})
         return
     _print_cost(runs, awaited, totals, max_gpu_hours)
     _print_storage(disk, downloads)
     if layout:
         _print_layout(layout)
+    if explain:
+        _print_tensors(listed, tensors_of)
 
 
 def _describe(corpus: Corpus) -> None:

@@ -25,6 +25,7 @@ from harness.runs.integrity import checksum
 from harness.spec import RunSpec, token_count
 from harness.storage import DRAFT_SUFFIX, read_json, require_space, write_bytes, write_json
 from harness.training.weights import load_with_step, model_weights, write_tensors
+from paper_tables.table import label
 
 LOADABLE_RULE = "gd-lie-trotter"
 # The name of each layer in our model, then in GPT-2 and in GPT-NeoX.
@@ -45,6 +46,8 @@ _NAMES = {
 def export_run(run: RunFolder, folder: Path, which: str, plugins: Iterable[Path]) -> int | None:
     """Returns the step after which the weights were saved."""
     (model, step), spec = load_with_step(run.path, which, plugins), run.spec
+    if spec.rule == LOADABLE_RULE:
+        _require_representable(run)
     earlier = _earlier_checksums(folder, spec)
     origin: dict[str, Any] = {"id": spec.id, "weights": which, "step": step}
     folder.mkdir(parents=True, exist_ok=True)
@@ -64,6 +67,21 @@ def export_run(run: RunFolder, folder: Path, which: str, plugins: Iterable[Path]
         for name in checksums:
             (draft / name).replace(folder / name)
     return step
+
+
+def _require_representable(run: RunFolder) -> None:
+    model = run.spec.model
+    lacking = {
+        "norm": model.norm != "layer",
+        "activation": model.activation == "swiglu",
+        "qk_norm": model.qk_norm,
+        "loops": model.loops > 1,
+    }
+    if settings := [f"model.{key}={label(getattr(model, key))}" for key in lacking if lacking[key]]:
+        raise InputError(
+            f"GPT-2 and GPT-NeoX cannot represent {' or '.join(settings)}, so this run cannot be exported. Its "
+            f"weights are in {run.checkpoints}, and `harness.training.weights.load_model` opens them"
+        )
 
 
 def _earlier_checksums(folder: Path, spec: RunSpec) -> dict[str, str]:
@@ -137,6 +155,13 @@ def _write_model(model: GPT, spec: RunSpec, folder: Path) -> None:
     require_space(folder, sum(weight.nbytes for weight in weights.values()), "exporting the run")
     write_bytes(folder / "model.safetensors", save(weights, {"format": "pt"}))
     _write_config(folder / "config.json", transformers_config(spec))
+    # The rows that pad the vocabulary are in the softmax, as in training, but no token of the tokenizer has them.
+    end = token_count(spec.data.tokenizer) - 1
+    special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), end)
+    _write_config(
+        folder / "generation_config.json",
+        special | {"suppress_tokens": [*range(end + 1, spec.vocabulary)] or None},
+    )
 
 
 def _write_config(path: Path, config: dict[str, Any]) -> None:

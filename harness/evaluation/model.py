@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +13,11 @@ from torch import Tensor
 
 from baselines.kernels import matmul
 from baselines.model import generator
+from harness.data import SEPARATOR
 from harness.data.tokenizers import Tokenizer, load_tokenizer
 from harness.errors import InputError
 from harness.runs.folder import RunFolder
+from harness.spec import token_count
 from harness.suites.downstream import REFERENCES, fetch_reference
 from harness.training.ranks import open_device
 from harness.training.weights import load_with_step
@@ -49,12 +52,20 @@ class LanguageModel:
         return load_tokenizer(self.tokenizer_name)
 
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text).tolist())
+        """As in GPT-2's own tokenizer, `<|endoftext|>` is that one token."""
+        end = self.tokenizer.end_of_text
+        return [
+            token for part in text.split(SEPARATOR) for token in (end, *self.tokenizer.encode(part).tolist())
+        ][1:]
 
     def request(self, prompt: str, continuation: str) -> Request:
         """As in lm-eval, both are encoded as one text, and the white space between them is scored too."""
-        given = self.encode(prompt.rstrip())
-        targets = self.encode(prompt + continuation)[len(given) :]
+        given, whole = self.encode(prompt.rstrip()), self.encode(prompt + continuation)
+        # If the continuation merges into the prompt's last token, the merged token is the first target.
+        given = [
+            ours for ours, _ in takewhile(lambda both: both[0] == both[1], zip(given, whole, strict=False))
+        ]
+        targets = whole[len(given) :]
         return (given or [self.tokenizer.end_of_text]) + targets, len(targets)
 
     @torch.no_grad()
@@ -91,7 +102,10 @@ class LanguageModel:
         parts, rows = [], LOGIT_ROWS[self.head.device.type]
         for some_states, some_targets in zip(states.split(rows), targets.split(rows), strict=True):
             logs = matmul(some_states, self.head.T).log_softmax(1)
-            parts.append(torch.stack([logs.gather(1, some_targets[:, None])[:, 0], logs.amax(1)]))
+            largest = logs[:, : token_count(self.tokenizer_name)].amax(
+                1
+            )  # Decoding never takes a padding row.
+            parts.append(torch.stack([logs.gather(1, some_targets[:, None])[:, 0], largest]))
         for of_targets, largest in torch.cat(parts, 1).cpu().split([count for _, count in batch], 1):
             yield Likelihood(of_targets.double().sum().item(), torch.equal(of_targets, largest))
 

@@ -110,7 +110,7 @@ class LocalMachine:
     def _refuse_gpu_work(self, suite: Suite, for_gpu: Sequence[PlannedRun]) -> None:
         """Refuses runs that want a GPU, and that would take this machine's CPU too long."""
         self.require_gpu_if_asked(for_gpu)
-        flops = sum(planned.flops_per_step * planned.spec.train.steps for planned in for_gpu)
+        flops = sum(planned.flops for planned in for_gpu)
         seconds = flops / ASSUMED_CORE_FLOPS / usable_cpus()
         if seconds > LONGEST_CPU_SECONDS:
             gpu_hours = hours(sum(map(Speed().gpu_hours, for_gpu)))

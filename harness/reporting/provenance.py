@@ -15,7 +15,7 @@ from harness.runs.history import Command
 from harness.runs.integrity import checked_log
 from harness.runs.metrics import Metrics
 from harness.runs.records import Attempt, TokenDigests, counted_attempts
-from harness.spec import ADDED_SETTINGS, SECTIONS, RunSpec, flatten
+from harness.spec import ADDED_SETTINGS, CODE_KEYS, SECTIONS, RunSpec, flatten
 from harness.storage import Damaged, digest_of
 from harness.suites.file import NO_CONTROL, Suite
 from harness.suites.planned import PlannedRun
@@ -37,7 +37,7 @@ def provenance(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
         {
             "recipe": run.spec.arm_digest,
             "settings": _settings(run.spec),
-            "plugin": run.spec.rule_code,
+            "plugin": run.spec.plugin_code,
             **_attempts(run.attempts()),
             **_data(run.spec, digest, known.get(digest, TokenDigests())),
         }
@@ -47,7 +47,7 @@ def provenance(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
 
 def _settings(spec: RunSpec) -> str:
     """An added setting is left out at its default, so that tables of different releases compare as equal."""
-    left_out = (ADDED_SETTINGS | {"rule_code": spec.rule_code}).items()
+    left_out = (ADDED_SETTINGS | spec.model_dump(include=set(CODE_KEYS))).items()
     return json.dumps(dict(setting for setting in spec.settings().items() if setting not in left_out))
 
 
@@ -192,7 +192,9 @@ class Difference:
 def difference(a: RunFolder, b: RunFolder, tolerance: float = 0.0) -> Difference:
     """Losses that are at most `tolerance` nats apart count as equal."""
     settings = differences(a.spec.settings(), b.spec.settings())
-    settings.pop("rule_code", None)  # `changes` names the plugin.
+    settings = {
+        key: both for key, both in settings.items() if key not in CODE_KEYS
+    }  # `changes` names the plugin.
     changed = changes(a, b)
     batches = _batches(a, b) if "train_data" in changed or _BATCH_SETTINGS & settings.keys() else Batches()
     logs, problems = [], []

@@ -195,6 +195,7 @@ def _rows(
             "tokens": spec.tokens,
             "oracle_calls": planned.footprint.attention_calls + planned.footprint.mlp_calls,
             "flops_per_step": planned.flops_per_step,
+            "flops": planned.flops,
             "gpu_hours": status.gpu_hours,
             **score_columns(run),
             **_data_used(spec, result, files),

@@ -10,7 +10,7 @@ from baselines.rule_info import is_learned
 from harness.runs.metrics import GrowingLog, LatestLosses
 from harness.runs.output import Output
 from harness.runs.status import Status
-from harness.spec import RunSpec
+from harness.spec import CODE_KEYS, RunSpec
 from harness.storage import Damaged
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
@@ -30,7 +30,7 @@ from paper_tables.paper import (
 from paper_tables.table import grouped, label
 
 # A difference in these is no departure: they are axes, or have no effect under the paper's optimiser and schedule.
-_IGNORED = ("seed", "rule", "rule_code", "optim.sgd_lr", "optim.sgd_momentum", "schedule.decay")
+_IGNORED = ("seed", "rule", *CODE_KEYS, "optim.sgd_lr", "optim.sgd_momentum", "schedule.decay")
 
 
 @dataclass(frozen=True)

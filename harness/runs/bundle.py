@@ -125,7 +125,7 @@ def bundled_files(output: Output) -> Iterator[tuple[str, bytes]]:
         command.folder(Path()) / name: text for command in commands for name, text in command.contents.items()
     }
     yield from ((path.as_posix(), text) for path, text in sources.items())
-    digests = {digest for planned in output.planned_runs() for digest in planned.spec.rule_code.split("+")}
+    digests = {digest for planned in output.planned_runs() for digest in planned.spec.plugin_code.split("+")}
     for name, copy in {
         copy.name: copy for copy in plugin_copies(output.path) if copy.stem in digests
     }.items():

@@ -163,3 +163,5 @@ class Probe(Record):
     code: list[str]  # The source digests that are known to compute the same.
     training: dict[str, list[Number]]  # By rule.
     forward: Number
+    # Whether the releases that stored no probe trained or validated this plugin's rule otherwise.
+    unlike_releases: bool = False

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from baselines.rule_info import non_positional_parameters
-from baselines.settings import ModelSettings
+from baselines.rule_info import Footprint, non_positional_parameters
+from baselines.settings import BUILT_IN_OPTIMISERS, ModelSettings
 from harness.errors import InputError, unknown, validated
 from harness.rules import RuleRegistry
 from harness.spec import AXES, ExecSettings, RunSpec
@@ -55,7 +55,6 @@ class Grid:
         self.suite, self.selection = suite, selection or Selection()
         self.data = DataPaths.parse({**suite.data, **self.selection.data})
         self.registry = RuleRegistry([*suite.plugins, *self.selection.plugins])
-        self._vetted: set[str] = set()
         self._where = f"the settings of {suite.name}"
         self._select()
 
@@ -98,7 +97,7 @@ class Grid:
     def require_rules(self, planned_runs: Iterable[PlannedRun]) -> None:
         """Refuses runs whose plugin is not loaded, as happens when the suite is an output folder."""
         for planned in planned_runs:
-            self.registry.require_rule_of(planned.spec)
+            self.registry.require_plugins_of(planned.spec)
 
     def expand(self, loss_of: LossOf = lambda _: None) -> Expansion:
         planned_runs, awaited, abandoned = [], [], []
@@ -149,6 +148,9 @@ class Grid:
                 )
             settings[match.key] = self._matched_value(point, settings, match)
         spec, execution = self._validate(point, settings)
+        # A plugin is tried on the run's own model, so one that is too large must be refused before that.
+        check_parameters(non_positional_parameters(spec.model, spec.vocabulary, Footprint()), self._where)
+        self.registry.vet(spec)
         arm, footprint = self._key(point, control), self.registry.footprint(spec)
         planned = PlannedRun(spec, footprint, execution, arm.variant, arm.control, Labels.of(swept))
         check_parameters(planned.parameters, self._where)
@@ -225,13 +227,22 @@ class Grid:
         execution = validated(ExecSettings, sections.pop("exec", {}), where, prefix="exec.")
         axes = {axis: point[axis] for axis in AXES}
         rule = {"rule_settings": rule_settings.model_dump(mode="json"), "rule_code": info.code}
-        spec = validated(RunSpec, axes | sections | rule, where)
+        optimiser = self._own_optimiser(sections.get("optim", {}))
+        spec = validated(RunSpec, axes | sections | rule | optimiser, where)
         check_settings(spec, where)
-        key = repr((spec.rule, spec.rule_settings, spec.train.precision, spec.model.layers))
-        if (spec.rule_code or self.registry.metrics) and key not in self._vetted:
-            self.registry.vet(spec)
-            self._vetted.add(key)
         return spec, execution
+
+    def _own_optimiser(self, optim: dict[str, Any]) -> dict[str, Any]:
+        """Takes the settings of plugins' optimisers, such as `lion_lr`, out of `optim`. The run keeps its own."""
+        found, chosen = {}, optim.get("name", BUILT_IN_OPTIMISERS[0])
+        if chosen not in (known := [*BUILT_IN_OPTIMISERS, *self.registry.optimisers]):
+            raise unknown("optim.name", label(chosen), known, self._where, "A plugin can add another.")
+        for name, (kind, plugin) in self.registry.optimisers.items():
+            given = {key: optim.pop(f"{name}_{key}") for key in kind.model_fields if f"{name}_{key}" in optim}
+            if name == chosen:
+                settings = validated(kind, given, self._where, prefix=f"optim.{name}_")
+                found = {"optim_settings": settings.model_dump(mode="json"), "optim_code": plugin.digest}
+        return found
 
 
 def _priority(planned: PlannedRun) -> tuple[Any, ...]:

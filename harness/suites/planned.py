@@ -84,6 +84,11 @@ class PlannedRun:
         spec = self.spec
         return spec.tokens_per_step * flops_per_token(spec.model, spec.vocabulary, self.footprint)
 
+    @property
+    def flops(self) -> int:
+        """Of its whole training, as if it were trained alone."""
+        return self.flops_per_step * self.spec.train.steps
+
 
 def once_each(planned_runs: Iterable[PlannedRun]) -> list[PlannedRun]:
     """Two arms can be the same run, for example if a tuned learning rate turns out to be the default."""

@@ -154,6 +154,7 @@ MAX_RUNS = 10_000
 MAX_PARAMETERS = 100_000_000_000
 MAX_SETTINGS = {
     "model.layers": 1_000,
+    "model.loops": 1_000,
     "model.width": 65_536,
     "model.context": 1_048_576,
     "train.steps": 10_000_000,
@@ -216,6 +217,11 @@ def selected_axes(
     if suite.controls:
         known["control"] = ["none", *(control.name for control in suite.controls)]
     keys = [*SETTING_KEYS, *_rule_keys(registry, registry.rules)]
+    keys += [
+        f"optim.{name}_{key}"
+        for name, own in registry.optimisers.items()
+        for key in own.settings.model_fields
+    ]
     _check_axes(suite, axes, known, keys)
     _check_clauses(suite, known, keys)
     _check_sizes(suite, axes)

@@ -58,7 +58,7 @@ def attempt(
         return job.stop_requested or (attempt_log is not None and attempt_log.budget_is_spent())
 
     with options.private_compiler_cache(), ExitStack() as stack:
-        trainer = Trainer(model, spec, options, ranks)
+        trainer = Trainer(model, spec, options, ranks, registry.optimiser(spec))
         state, best_weights = _restore(trainer, checkpoint)
         recorder = None
         if attempt_log:
@@ -90,7 +90,7 @@ def _take_or_check_probe(run: RunFolder, registry: RuleRegistry, is_resuming: bo
     if stored is None:
         probe.take_probe(run.spec, registry).write(run.probe_file)
         return
-    may_differ = run.spec.rule_code or source_digest() not in stored.code
+    may_differ = run.spec.plugin_code or source_digest() not in stored.code
     if may_differ and not probe.same_training(probe.take_probe(run.spec, registry), stored):
         raise InputError(
             "the run began with other code, and this job's code gives other losses: undo the change, or repeat "

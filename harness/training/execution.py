@@ -92,7 +92,7 @@ def cpu_bytes_needed(spec: RunSpec, parameters: int, micro_batch_size: int | Non
     """An estimate for one rank on a CPU, on the high side, that needs no model."""
     model = spec.model
     sequence = model.context * (
-        BYTES_PER_ACTIVATION * model.layers * model.width + BYTES_PER_LOGIT * spec.vocabulary
+        BYTES_PER_ACTIVATION * model.loops * model.layers * model.width + BYTES_PER_LOGIT * spec.vocabulary
     )
     fitted = max(sequence, min(CPU_ACTIVATION_BYTES, spec.train.batch_size * sequence))
     activations = micro_batch_size * sequence if micro_batch_size else fitted
@@ -122,7 +122,7 @@ def fitting_micro_batch(model: GPT, spec: RunSpec, device: torch.device, ranks: 
     if share == 1:
         return 1
     one, two = (_saved_bytes(model, spec, device, sequences) for sequences in (1, 2))
-    sequence_bytes, widest_row = two - one, 4 * spec.model.width
+    sequence_bytes, widest_row = two - one, model.stack()[0].mlp.hidden.out_features
     if not compiled and (device.type, spec.train.precision) != ("cpu", "float32"):
         # This is the one case in which the loss holds all its logits.
         sequence_bytes += BYTES_PER_LOGIT * context * spec.vocabulary

@@ -148,7 +148,7 @@ def compare_with_float32(
         raise ArithmeticError(f"even eager bf16 gives gradients that are {bf16_error:.0%} off float32's")
 
     with options.private_compiler_cache():
-        trainer = Trainer(model, spec, options, ranks)
+        trainer = Trainer(model, spec, options, ranks, registry.optimiser(spec))
         [loss] = ranks.sum(trainer.backward(trainer.stage(batch), batch[:, 1:].size))
     errors = _distances(_gradients(model), exact)
 

@@ -12,14 +12,16 @@ import math
 import pickle
 import sys
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from baselines.rule_info import BUILT_IN_RULES
+from baselines.optimisers import choices_for, group_by_shape
+from baselines.settings import ModelSettings
+from baselines.vetting import Trial
 from harness.data.tokenizers import Tokens
 from harness.data.tokens import TokenFiles, cached_tokens
 from harness.errors import InputError
@@ -36,14 +38,13 @@ from harness.training.execution import Execution
 from harness.training.ranks import Ranks
 from harness.training.recorder import TrainingState
 from harness.training.replay import replay
-from harness.training.same_code import Objection, Question, needs_replay
+from harness.training.same_code import CORRECTED, Objection, Question, needs_replay
 from harness.training.trainer import Trainer
-from harness.training.weights import build_model, forward_probe
+from harness.training.weights import build_model, forward_probe, narrow_model
 
 BASELINE = "gd-lie-trotter"
 # docs/formats.md has the drift between processors that this allows for.
 TOLERANCE = 2e-5
-_NARROW = {"heads": 2, "width": 16, "context": 12}
 # Higher learning rates make training chaotic, so that two processors would disagree.
 _HIGHEST_RATES = {"muon_lr": 0.05, "adamw_lr": 0.01, "sgd_lr": 1.0}
 _FIXED: dict[str, Any] = {
@@ -52,36 +53,42 @@ _FIXED: dict[str, Any] = {
     "seed": 0,
     "data": {"tokenizer": "bytes"},
     "train": {"steps": 10, "batch_size": 4, "precision": "float32"},
-    "eval": {"every": 10, "tokens": 48},
 }
 
 
-def narrow(spec: RunSpec) -> RunSpec:
-    """It keeps the depth, because a rule may behave differently in each layer."""
-    values = spec.model_dump() | _FIXED
-    values["model"] |= _NARROW
+def narrow(spec: RunSpec, model: ModelSettings) -> RunSpec:
+    values: dict[str, Any] = spec.model_dump() | _FIXED | {"model": model, "eval": {"every": 10, "tokens": 4 * model.context}}
+    if spec.optim_code:
+        values["optim_settings"]["lr"] = min(spec.optim_settings["lr"], _HIGHEST_RATES["adamw_lr"])
     values["optim"] |= {key: min(values["optim"][key], most) for key, most in _HIGHEST_RATES.items()}
     return RunSpec.model_validate(values)
 
 
-def with_baseline_rule(spec: RunSpec) -> RunSpec:
-    settings = BUILT_IN_RULES[BASELINE].settings().model_dump(mode="json")
-    return spec.model_copy(update={"rule": BASELINE, "rule_settings": settings, "rule_code": ""})
+def without_plugins(spec: RunSpec) -> RunSpec:
+    if spec.rule_code:
+        spec = spec.model_copy(update={"rule": BASELINE, "rule_settings": {}, "rule_code": ""})
+    if spec.optim_code:
+        adamw = spec.optim.model_copy(update={"name": "adamw"})
+        spec = spec.model_copy(update={"optim": adamw, "optim_settings": {}, "optim_code": ""})
+    return spec
 
 
-def _tokens(split: str) -> Tokens:
+def _tokens(context: int, split: str) -> Tokens:
     """Few distinct tokens give the model something to learn, and the steps reach a second epoch."""
-    return np.frombuffer(hashlib.shake_128(split.encode()).digest(400), np.uint8).astype(np.uint16) % 32
+    digest = hashlib.shake_128(split.encode()).digest(400 * context // 12)
+    return np.frombuffer(digest, np.uint8).astype(np.uint16) % 32
 
 
 def trained_numbers(spec: RunSpec, registry: RuleRegistry) -> list[float | None]:
     """Each step's losses and gradient norm, and then the weights' norm, which shows a change of weight decay."""
-    spec, threads = narrow(spec), torch.get_num_threads()
+    spec, threads = narrow(spec, narrow_model(spec, registry)), torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         model = build_model(spec, registry)
-        trainer = Trainer(model, spec, Execution(micro_batch_size=3), Ranks())
-        lines = [line for line, _ in loop.steps(trainer, _tokens, TrainingState())]
+        trainer = Trainer(model, spec, Execution(micro_batch_size=3), Ranks(), registry.optimiser(spec))
+        lines = [
+            line for line, _ in loop.steps(trainer, partial(_tokens, spec.model.context), TrainingState())
+        ]
     finally:
         torch.set_num_threads(threads)
     numbers = [
@@ -100,13 +107,28 @@ def agree(ours: Sequence[float | None], theirs: Sequence[float | None]) -> bool:
 
 def take_probe(spec: RunSpec, registry: RuleRegistry) -> Probe:
     """A plugin's run also gets the baseline's numbers, so that the harness can be checked without that plugin."""
-    specs = [with_baseline_rule(spec)] if spec.rule_code else []
-    forward = None
-    if registry.has_rule_of(spec):
-        specs.append(spec)
+    training, forward, is_unlike = {}, None, False
+    if spec.plugin_code:
+        training[without_plugins(spec).rule] = trained_numbers(without_plugins(spec), registry)
+    if registry.can_train(spec):
+        training[f"{spec.rule} {spec.optim.name}" if spec.optim_code else spec.rule] = trained_numbers(
+            spec, registry
+        )
         forward = forward_probe(spec, registry)
-    training = {each.rule: trained_numbers(each, registry) for each in specs}
-    return Probe(code=[source_digest()], training=training, forward=finite(forward))
+        is_unlike = bool(spec.rule_code) and _unlike_releases(spec, registry)
+    return Probe(
+        code=[source_digest()], training=training, forward=finite(forward), unlike_releases=is_unlike
+    )
+
+
+@torch.no_grad()
+def _unlike_releases(spec: RunSpec, registry: RuleRegistry) -> bool:
+    """The releases without probes chose each weight's group by its shape, and validated in training mode."""
+    trial = Trial(registry.scheme(spec), spec.model)
+    model = trial.model(moved=True)
+    groups = ((choices_for(w).get("group"), group_by_shape(name, w)) for name, w in model.named_parameters())
+    is_regrouped = any(chosen not in (None, by_shape) for chosen, by_shape in groups)
+    return is_regrouped or bool(trial.loss(model.train()) != trial.loss(model.eval()))
 
 
 def same_training(ours: Probe, theirs: Probe) -> bool:
@@ -118,6 +140,11 @@ REPLAYED_STEPS = 20
 # About half a minute on one core.
 REPLAY_FLOPS_ON_A_CPU = 2e12
 _OTHER_LOSSES = Objection("gives other losses")
+_CORRECTED = Objection(CORRECTED)
+
+
+def _probe_key(spec: RunSpec) -> str:
+    return narrow(spec, spec.model).id
 
 
 class _Examination:
@@ -126,7 +153,7 @@ class _Examination:
         self._probes: dict[str, Probe] = {}
         self._replays: dict[tuple[str, ...], Objection | None] = {}
         specs = [*question.to_train, *(spec for _, spec in question.runs)]
-        plain = [with_baseline_rule(spec) if spec.rule_code else spec for spec in specs]
+        plain = list(map(without_plugins, specs))
         self.registry = self.built_in
         before = list(map(self.probe_of, plain))
         if question.plugins:
@@ -140,12 +167,12 @@ class _Examination:
 
     def probe_of(self, spec: RunSpec) -> Probe:
         """All the seeds of an arm have one probe."""
-        if (key := narrow(spec).id) not in self._probes:
-            self._probes[key] = take_probe(spec, self.registry if spec.rule_code else self.built_in)
+        if (key := _probe_key(spec)) not in self._probes:
+            self._probes[key] = take_probe(spec, self.registry if spec.plugin_code else self.built_in)
         return self._probes[key]
 
     def _require_unchanged(self, before: Iterable[tuple[RunSpec, Probe]], plugins: Iterable[Path]) -> None:
-        for spec, earlier in {narrow(spec).id: (spec, one) for spec, one in before}.values():
+        for spec, earlier in {_probe_key(spec): (spec, one) for spec, one in before}.values():
             if not same_training(earlier, take_probe(spec, self.built_in)):
                 raise InputError(
                     f"loading {' and '.join(map(str, plugins))} changes how {spec.rule} trains, so its runs would "
@@ -156,6 +183,8 @@ class _Examination:
     def answer(self, run: RunFolder) -> Probe | Objection:
         """Gives the run's probe, with the installed code added to it, or the reason why that code may not be."""
         now, stored = self.probe_of(run.spec), run.probe()
+        if stored is None and now.unlike_releases and set(run.known_code()) <= RELEASED_CODE:
+            return _CORRECTED
         if stored is None:
             return self._without_probe(run) or now.model_copy(
                 update={"code": list(dict.fromkeys([*run.known_code(), *now.code]))}
@@ -164,9 +193,8 @@ class _Examination:
             return _OTHER_LOSSES
         # The stored numbers stay, so that many small changes cannot add up unseen.
         code = list(dict.fromkeys([*stored.code, *now.code]))
-        return Probe(
-            code=code, training=now.training | stored.training, forward=stored.forward or now.forward
-        )
+        numbers = {"training": now.training | stored.training, "forward": stored.forward or now.forward}
+        return stored.model_copy(update={"code": code, **numbers})
 
     def _without_probe(self, run: RunFolder) -> Objection | None:
         """The run's own log is the best evidence. A release's recorded probes serve where a replay is too slow."""
@@ -189,8 +217,8 @@ class _Examination:
         return None if all(map(_repeats_released_probe, applying)) else _OTHER_LOSSES
 
     def _replayed(self, run: RunFolder) -> Objection | None:
-        spec, registry = run.spec, self.registry if run.spec.rule_code else self.built_in
-        if not registry.has_rule_of(spec):
+        spec, registry = run.spec, self.registry if run.spec.plugin_code else self.built_in
+        if not registry.can_train(spec):
             return Objection("cannot be checked without their plugin (pass --plugin)", is_proven=False)
         folder = self.tokens.get(spec.id)
         is_ready = folder is not None and (folder / "manifest.json").exists()

@@ -52,7 +52,7 @@ def replay(run: RunFolder, files: TokenFiles, registry: RuleRegistry, steps: int
         differs_in = _differences(attempts, now)
         found = Replay(steps, BANDS[spec.train.precision] if differs_in else 0.0, differs_in)
         with options.private_compiler_cache():
-            trainer = Trainer(model, spec, options, ranks)
+            trainer = Trainer(model, spec, options, ranks, registry.optimiser(spec))
             replayed = islice(loop.steps(trainer, files.tokens, TrainingState()), len(logged))
             for theirs, (ours, _) in zip(logged, replayed, strict=False):
                 found.problem = _compare(found, theirs, finite(ours))

@@ -23,6 +23,9 @@ from harness.terminal import warn
 from slurm.local import python_environment
 
 _RUNS_NAMED = 5
+CORRECTED = (
+    "trains their rule's coefficients as scalars, or validates it in evaluation mode, which they did not"
+)
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,11 @@ def require_one_code(runs: Sequence[RunFolder]) -> None:
     if not known or set.intersection(*known):
         return
     objections = objections_in(examine(runs, (), (), {}))
+    # No plugin is loaded here, but a newer run of the same rule knows whether its training was corrected.
+    corrected = {run.spec.rule for run in runs if (probe := run.probe()) and probe.unlike_releases}
+    objections |= {
+        run.path: Objection(CORRECTED) for run in runs if run.spec.rule in corrected and not run.probe()
+    }
     if proven := {path: objection for path, objection in objections.items() if objection.is_proven}:
         raise InputError(
             f"these runs come from several versions of the code, so they cannot be judged together. "

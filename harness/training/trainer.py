@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from baselines.model import GPT
-from baselines.optimisers import Optimisers, rate_factor
+from baselines.optimisers import Optimisers, OwnOptimiser, rate_factor
 from baselines.teleport import Event, Teleporter
 from harness.data.tokenizers import Tokens
 from harness.spec import RunSpec
@@ -26,10 +26,12 @@ def in_section(name: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Trainer:
-    def __init__(self, model: GPT, spec: RunSpec, execution: Execution, ranks: Ranks) -> None:
+    def __init__(
+        self, model: GPT, spec: RunSpec, execution: Execution, ranks: Ranks, own: OwnOptimiser | None = None
+    ) -> None:
         self.model, self.spec, self.execution, self.ranks = model, spec, execution, ranks
         muon_dtype = torch.float32 if spec.train.precision == "float32" else None
-        self.optimisers = Optimisers(model, spec.optim, muon_dtype)
+        self.optimisers = Optimisers(model, spec.optim, muon_dtype, own)
         self.teleporter = None
         if spec.teleport == "on":
             state_of = self.optimisers.state_of
@@ -90,8 +92,9 @@ class Trainer:
         share = self.stage_share(blocks).to(self.ranks.device, non_blocking=True)
         total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
         size = self.execution.micro_batch_size
-        for first in range(0, len(share), size):
-            total += self._loss(self.model, share[first : first + size])
+        with self.model.evaluating():
+            for first in range(0, len(share), size):
+                total += self._loss(self.model, share[first : first + size])
         loss, tokens = self.ranks.sum(total, blocks[:, 1:].size)
         return loss / tokens
 

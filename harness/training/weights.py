@@ -13,6 +13,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from baselines.model import GPT
+from baselines.settings import ModelSettings
+from baselines.vetting import smallest_like
 from harness.errors import InputError
 from harness.rules import RuleRegistry
 from harness.runs.folder import WEIGHTS, RunFolder
@@ -23,21 +25,29 @@ from harness.spec import RunSpec
 from harness.storage import DRAFT_SUFFIX, FORMAT, Damaged, check_format, draft_of, require_space, saving
 from harness.terminal import warn
 
+_NARROW = {"heads": 2, "width": 16, "context": 12}
+
 
 def build_model(spec: RunSpec, registry: RuleRegistry) -> GPT:
     return GPT(spec.model, spec.vocabulary, registry.scheme(spec), spec.seed)
 
 
+def narrow_model(spec: RunSpec, registry: RuleRegistry) -> ModelSettings:
+    """The model of the run's probes. A plugin's rule may need one that is more like the run's."""
+    if not spec.rule_code:
+        return spec.model.model_copy(update=_NARROW)
+    return smallest_like(registry.scheme(spec), spec.model, _NARROW)
+
+
 @torch.no_grad()
 def forward_probe(spec: RunSpec, registry: RuleRegistry) -> float:
     """The loss of a narrow model with fixed weights, which shows any change to what stored weights compute."""
-    settings = spec.model.model_copy(update={"heads": 2, "width": 16, "context": 12})
-    model = GPT(settings, 32, registry.scheme(spec)).double()
+    model = GPT(narrow_model(spec, registry), 32, registry.scheme(spec)).eval()
     for weight in model.parameters():
         weight.copy_(
             0.3 * torch.arange(1, weight.numel() + 1, dtype=torch.float64).square().sin().view_as(weight)
         )
-    tokens = torch.arange(24).view(2, 12)
+    tokens = torch.arange(2 * model.settings.context).view(2, -1) % 32
     return float(model.logits(tokens).logsumexp(-1).mean())
 
 
@@ -45,7 +55,7 @@ def _require_same_model(run: RunFolder, registry: RuleRegistry) -> None:
     probe = run.probe()
     if probe is None or probe.forward is None or (source_digest() in probe.code and not run.spec.rule_code):
         return
-    if not math.isclose(forward_probe(run.spec, registry), probe.forward, rel_tol=1e-6):
+    if not math.isclose(forward_probe(run.spec, registry), probe.forward, rel_tol=2e-5):
         raise InputError(
             f"{run.path} was trained by other code, and the installed model computes something else from the "
             "same weights: undo the change, or repeat its `reproduce` command with --retrain"

@@ -23,8 +23,9 @@ ROUNDING = 1e-12
 
 # A difference in these can change a loss slightly and a timing a lot. It is flagged, but fails no check.
 CONFOUNDERS = ("code", "hardware")
-SIZE_COLUMNS = {"parameters": "parameters", "flops_per_step": "FLOPs"}
 SIZE_TOLERANCE = 0.05
+# An arm is flagged if it takes this many times as long as the other, which matmul FLOPs alone do not show.
+MUCH_SLOWER = 1.3
 
 CLOCKS = ("step", "seconds")
 # Two short runs of the same work can differ in time by tens of percent, because of whatever else the machine does.
@@ -179,17 +180,37 @@ def _differences(arm: Arm, other: Arm) -> dict[str, str]:
     if not arm.paired_runs(other):
         plain.append("no seed in common")
     found = {flag: flag for flag in plain}
-    for column, what in SIZE_COLUMNS.items():
-        ours, theirs = arm.mean(column), other.mean(column)
+    sizes = {
+        "parameters": (arm.mean("parameters"), other.mean("parameters")),
+        "FLOPs": (arm.flops, other.flops),
+    }
+    for what, (ours, theirs) in sizes.items():
         # The larger is measured against the smaller, so that the order of the two arms does not matter.
         if ours and theirs and max(ours, theirs) / min(ours, theirs) - 1 > SIZE_TOLERANCE + ROUNDING:
             found[f"unequal {what}"] = f"{what} {ours / theirs - 1:+.1%}".replace("-", "−")
+    if ratio := _time_ratio(arm, other):
+        found["unequal time"] = f"time {ratio:.1f}×"
     trials = _trials(arm), _trials(other)
     if None not in trials and trials[0] != trials[1]:
         found["unequal tuning"] = f"unequal tuning ({trials[0]} against {trials[1]} runs)"
     elif bool(arm.first.swept_values) != bool(other.first.swept_values):
         found["unequal tuning"] = "unequal tuning (only one was tuned)"
     return found
+
+
+def _time_ratio(arm: Arm, other: Arm) -> float | None:
+    """The ratio of their training times, if one arm is much slower by more than the machine's noise explains."""
+    pairs = [(run.number("seconds"), partner.number("seconds")) for run, partner in arm.paired_runs(other)]
+    timed = [(ours, theirs) for ours, theirs in pairs if ours and theirs]
+    if (
+        not timed
+        or not arm.first.text("hardware")
+        or any(arm.differs(other, key) for key in ("hardware", "execution"))
+    ):
+        return None
+    logs = Estimate([math.log(ours / theirs) for ours, theirs in timed])
+    is_sure = logs.excludes_zero if logs.seeds > 1 else max(timed[0]) >= MIN_TIMED_SECONDS
+    return math.exp(logs.mean) if is_sure and abs(logs.mean) > math.log(MUCH_SLOWER) else None
 
 
 def _trials(arm: Arm) -> int | None:

@@ -110,6 +110,12 @@ class Arm:
         values = self.values(column)
         return fmean(values.values()) if values else None
 
+    @property
+    def flops(self) -> float | None:
+        """Those of one whole run."""
+        per_step = self.mean("flops_per_step")
+        return self.mean("flops") or (per_step and per_step * (self.mean("steps") or 1))
+
     def minus(self, other: "Arm", column: str) -> dict[int, float]:
         """Paired differences, on the seeds that both arms finished."""
         gaps = {}
@@ -343,10 +349,12 @@ def _undeclared(run: Run, other: Run) -> list[str]:
     """The settings in which two runs of different arms differ, although no suite says that they should."""
 
     def has(each: Run, key: str) -> bool:
-        """A table leaves out the newer settings at their defaults, but a rule's own are absent if it has none."""
+        """A table leaves out the newer settings at their defaults, but a rule or an optimiser may lack one."""
         if key.startswith("teleportation."):
             return each.arm.teleport == "on"
-        return key in each.settings if key.startswith("rule.") else bool(each.settings)
+        optimisers = {one.settings.get("optim.name") for one in (run, other)}
+        is_own = key.startswith("rule.") or (key.startswith("optim.") and len(optimisers) > 1)
+        return key in each.settings if is_own else bool(each.settings)
 
     keys = [key for key in differences(run.settings, other.settings) if has(run, key) and has(other, key)]
     if run.declared is not None and other.declared is not None:

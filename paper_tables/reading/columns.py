@@ -161,7 +161,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(TEXTS, str),
     **dict.fromkeys(COUNTS, _count),
     **dict.fromkeys((*LOSSES, *LOGGED), _loss),
-    **dict.fromkeys(("oracle_calls", "flops_per_step", "seconds", "gpu_hours", "epochs"), number),
+    **dict.fromkeys(("oracle_calls", "flops_per_step", "flops", "seconds", "gpu_hours", "epochs"), number),
     **dict.fromkeys(("tuning", *(f"{task}_complete" for task in TASKS)), _flag),
     **{benchmark.column(score): _accuracy for benchmark in BENCHMARKS for score in SCORES},
     "teleport": lambda cell: "on" if _flag(cell) else "off",

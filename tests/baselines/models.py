@@ -10,10 +10,12 @@ VOCABULARY = 23
 POSITIONS = ("learned", "sinusoidal", "rotary")
 
 
-def small_model(rule="nesterov-lie-trotter", positions="learned", seed=0, activation="gelu", **rule_settings):
-    settings = ModelSettings(
-        layers=2, heads=2, width=8, context=7, positions=positions, activation=activation
-    )
+MODERN = {"norm": "rms", "activation": "swiglu", "qk_norm": True, "positions": "rotary"}
+
+
+def small_model(rule="nesterov-lie-trotter", positions="learned", seed=0, activation="gelu", block=(), **rule_settings):
+    shape = {"layers": 2, "heads": 2, "width": 8, "context": 7}
+    settings = ModelSettings(**shape | {"positions": positions, "activation": activation} | dict(block))
     model = GPT(settings, VOCABULARY, scheme(rule, **rule_settings), seed).double()
     random = torch.Generator().manual_seed(seed)
     with torch.no_grad():

@@ -40,7 +40,7 @@ def test_order_of_the_splitting(splitting, expected):
 
 def oscillate(rule, h, steps):
     """x″ = −x from rest at 1. The stream v holds h·x′."""
-    block = scheme(rule, beta=1, gamma=h * h, norm="none").build(1).double()
+    block = scheme(rule, beta=1, gamma=h * h, norm="none").build(ModelSettings(heads=1, width=1)).double()
     x, v = torch.ones(1, dtype=torch.float64), torch.zeros(1, dtype=torch.float64)
     with torch.no_grad():
         for _ in range(steps):
@@ -82,7 +82,7 @@ def test_verlet_strang_costs_half_as_much_again_as_the_baseline_in_its_blocks():
 def test_imex_with_the_velocity_norm_normalises_the_velocity_that_it_has_without(rule):
     x, v = torch.randn(2, 3, 8, generator=torch.Generator().manual_seed(0))
     normed, plain = (
-        scheme(rule, norm=norm).build(8)(torch.sin, torch.cos, x, v) for norm in ("step", "none")
+        scheme(rule, norm=norm).build(ModelSettings(heads=1, width=8))(torch.sin, torch.cos, x, v) for norm in ("step", "none")
     )
     torch.testing.assert_close(normed[1], torch.nn.functional.layer_norm(plain[1], [8]))
     torch.testing.assert_close(normed[0], x + normed[1])
@@ -93,7 +93,7 @@ def test_imex_iterations_converge_to_the_implicit_step():
     implicit = (0.5 * velocity + START @ M + stiffness * START) / (1 - stiffness)
     errors = []
     for rule in ("imex-1", "imex-2"):
-        block = scheme(rule, gamma=1, norm="none").build(2).double()
+        block = scheme(rule, gamma=1, norm="none").build(ModelSettings(heads=1, width=2)).double()
         x, v = block(lambda y: stiffness * y, lambda y: y @ M, START, velocity)
         torch.testing.assert_close(x, START + v)
         errors.append((v - implicit).norm().item())
@@ -120,9 +120,9 @@ def test_bare_attention_is_the_preconditioned_gradient_of_the_interaction_energy
     )
 
 
-@pytest.mark.parametrize("activation", ["gelu", "relu"])
+@pytest.mark.parametrize("activation", ["gelu", "relu", "relu2"])
 def test_a_bare_square_mlp_is_the_gradient_of_the_potential_energy(activation, states):
-    mlp = MLP(4, expansion=1, activation=activation).double()
+    mlp = MLP(ModelSettings(heads=1, width=4, activation=activation), hidden=4).double()
     mlp.norm = torch.nn.Identity()
     mlp.hidden.weight.data = mlp.out.weight.data = torch.eye(4, dtype=torch.float64)
     [gradient] = torch.autograd.grad(potential_energy(states, activation).sum(), states)

@@ -4,15 +4,16 @@ import pytest
 import torch
 
 from baselines.model import GPT
-from baselines.plugin import footprint
 from baselines.positions import Rotary, sinusoids
 from baselines.registry import Registry, scheme
-from baselines.rule_info import BUILT_IN_RULES, Footprint, non_positional_parameters
+from baselines.rule_info import BUILT_IN_RULES, Footprint, flops_per_token, non_positional_parameters
 from baselines.settings import ModelSettings
-from tests.baselines.models import POSITIONS, VOCABULARY, batch, small_model
+from baselines.vetting import flop_counter, footprint
+from tests.baselines.models import MODERN, POSITIONS, VOCABULARY, batch, small_model
 
 SMALL = ModelSettings(layers=3, heads=2, width=64, context=8)
 VARIATIONS = [{}, {"v0": "zero"}, {"v0": "shared"}, {"norm": "block"}, {"norm": "none"}, {"beta": 0}]
+VARIATIONS += [{"x0": "table"}, {"learned": False}, {"streams": 2}, {"dynamic": False}]
 
 
 def test_qk_init_scale_changes_the_queries_and_keys_alone():
@@ -27,16 +28,19 @@ def test_qk_init_scale_changes_the_queries_and_keys_alone():
 
 
 @pytest.mark.parametrize("rule", BUILT_IN_RULES)
-@pytest.mark.parametrize("tied_head", [True, False])
-def test_closed_form_count_is_the_models(rule, tied_head):
-    settings, info = SMALL.model_copy(update={"tied_head": tied_head}), BUILT_IN_RULES[rule]
-    for variation in VARIATIONS if info.settings.model_fields else [{}]:
+@pytest.mark.parametrize("block", [{}, MODERN | {"tied_head": False, "loops": 2}])
+def test_closed_form_counts_are_the_models(rule, block):
+    settings, info = SMALL.model_copy(update=block), BUILT_IN_RULES[rule]
+    for variation in (each for each in VARIATIONS if each.keys() <= info.settings.model_fields.keys()):
         built = scheme(rule, **variation)
-        claimed = info.footprint(built.settings, settings)
-        weights = GPT(settings, VOCABULARY, built).named_parameters()
-        counted = sum(weight.numel() for name, weight in weights if "positions" not in name)
+        claimed, model = info.footprint(built.settings, settings), GPT(settings, VOCABULARY, built)
+        counted = sum(weight.numel() for name, weight in model.named_parameters() if "positions" not in name)
         assert non_positional_parameters(settings, VOCABULARY, claimed) == counted
         assert claimed == footprint(*Registry().rules()[rule], built.settings, settings)
+        tokens = torch.arange(settings.context)[None]
+        with flop_counter() as counter:
+            model(tokens, tokens).backward()
+        assert counter.get_total_flops() == settings.context * flops_per_token(settings, VOCABULARY, claimed)
 
 
 @pytest.mark.parametrize(

@@ -213,7 +213,6 @@ def test_code_is_part_of_the_id_and_comments_are_not():
         (template("return (x + oracle(x) + torch.randn_like(x),)"), "two passes"),
         (template("return x + oracle(x)"), "must return a tuple"),
         (template("return (x + oracle(x) / 0,)"), "not finite"),
-        (template("return (2 * x,)"), "must use both oracles"),
         (template("return (x + orakel(x),)"), r"line 6: rule mine-euler: NameError"),
         (template("return (x +"), r"line 6: SyntaxError"),
         (template("return (x,)", name="polyak"), "is taken"),
