@@ -151,7 +151,7 @@ def mix(weights: Tensor, streams: Tensor) -> Tensor:
 
 def _summed_rows(weights: Tensor, streams: Tensor) -> Tensor:
     (weight, stream), *others = zip(weights.split(1, -1), streams.split(1, -2), strict=True)
-    total = weight * stream
+    total: Tensor = weight * stream
     for weight, stream in others:
         total.addcmul_(weight, stream)
     return total
@@ -262,7 +262,8 @@ class _RMSNorm(Kernel):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         inverse = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_() / len(weight) + eps).rsqrt_()
-        ctx.save_for_backward(y := x * inverse, weight, inverse)
+        y: Tensor = x * inverse
+        ctx.save_for_backward(y, weight, inverse)
         return y * weight
 
     @staticmethod

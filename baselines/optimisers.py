@@ -19,13 +19,13 @@ _CHOICES = "training_choices"
 
 def rate_factor(schedule: ScheduleSettings, step: int, steps: int) -> float:
     """The learning rate on a step as a share of its peak. Steps count from 1."""
-    warmup = schedule.warmup_steps(steps)
+    warmup = schedule.warmup_length(steps)
     if step <= warmup:
         return step / warmup
     if schedule.shape == "cosine":
         height = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
     else:
-        height = min(1.0, (steps - step) / min(schedule.decay * steps, steps - warmup))
+        height = min(1.0, (steps - step) / schedule.decay_length(steps))
     return schedule.floor + (1 - schedule.floor) * height
 
 

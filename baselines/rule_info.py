@@ -101,7 +101,9 @@ def _momentum(
 def _verlet(settings: MomentumSettings, model: ModelSettings, *, attention_calls: int) -> Footprint:
     # The model's last kick changes only v, which the head does not read, so it has no backward pass.
     spared = 2 * oracle_flops(model, attention_calls - 1, 1) / 3 / (model.loops * model.layers)
-    return replace(_momentum(settings, model, attention_calls=attention_calls, mlp_calls=2), block_flops=-spared)
+    return replace(
+        _momentum(settings, model, attention_calls=attention_calls, mlp_calls=2), block_flops=-spared
+    )
 
 
 def _hamiltonian(settings: HamiltonianSettings, model: ModelSettings) -> Footprint:

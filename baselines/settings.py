@@ -7,6 +7,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
@@ -104,12 +105,17 @@ class OptimSettings(Settings):
 class ScheduleSettings(Settings):
     shape: Literal["cosine", "wsd"] = "cosine"
     warmup: Fraction = 0.1
+    # This takes the place of the share `warmup`, so that runs of any length start alike.
+    warmup_steps: NonNegativeInt | None = None
     # The share of all steps over which `wsd` falls linearly to the floor.
     decay: Annotated[float, Field(gt=0, le=1)] = 0.2
     floor: Fraction = 0.1
 
-    def warmup_steps(self, steps: int) -> int:
-        return round(self.warmup * steps)
+    def warmup_length(self, steps: int) -> int:
+        return round(self.warmup * steps) if self.warmup_steps is None else self.warmup_steps
+
+    def decay_length(self, steps: int) -> float:
+        return min(self.decay * steps, steps - self.warmup_length(steps))
 
 
 class TeleportSettings(Settings):

@@ -79,7 +79,7 @@ def footprint(
         with _LargeMatmulsSkipped(), flop_counter() as counter:  # type: ignore[no-untyped-call]
             streams = block(*inputs)
             used = [block.rule.read_out(*streams)] if index == depth - 1 else streams
-            torch.stack([stream.sum() for stream in used]).sum().backward()  # type: ignore[no-untyped-call]
+            torch.stack([stream.sum() for stream in used]).sum().backward()
         flops += counter.get_total_flops()
         # A rule may leave an oracle unused, in some layers or in all.
         parameters += sum(w.numel() for w in block.rule.parameters())
@@ -138,7 +138,7 @@ class Trial:
                 "it learns a tensor that would be neither trained nor saved: make that an nn.Parameter of the "
                 "rule, and keep a list of modules in an nn.ModuleList"
             )
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
         if not all(tensor.isfinite().all() for tensor in (loss, *gradients)):
             raise BrokenRule(

@@ -166,20 +166,21 @@ def _weights(planned: PlannedRun) -> tuple[int, int]:
 
 
 def _kept_bytes(planned: PlannedRun) -> int:
-    """A finished run keeps its best and final weights, and its metrics."""
-    return 2 * 4 * sum(_weights(planned)) + 120 * planned.spec.train.steps
+    """A finished run keeps its best and final weights, its metrics, and its trunk if it has one."""
+    trunk = _checkpoint_bytes(planned) if planned.spec.trunk_steps else 0
+    return 2 * 4 * sum(_weights(planned)) + 120 * planned.spec.train.steps + trunk
 
 
 def _checkpoint_bytes(planned: PlannedRun) -> int:
-    """A run keeps two checkpoints and writes a third. Each has weights, best weights and optimiser state."""
+    """A checkpoint has weights, best weights and optimiser state."""
     matrices, rest = _weights(planned)
     state = {"muon": matrices + 2 * rest, "adamw": 2 * (matrices + rest), "sgd": matrices + rest}
-    return 3 * 4 * (2 * (matrices + rest) + state.get(planned.spec.optim.name, state["adamw"]))
+    return 4 * (2 * (matrices + rest) + state.get(planned.spec.optim.name, state["adamw"]))
 
 
 def output_bytes(planned_runs: Sequence[PlannedRun], at_once: int) -> int:
-    """The most that training these runs takes in the output folder."""
-    return sum(map(_kept_bytes, planned_runs)) + sum(
+    """The most that training these runs takes in the output folder. A run keeps two checkpoints and writes a third."""
+    return sum(map(_kept_bytes, planned_runs)) + 3 * sum(
         sorted(map(_checkpoint_bytes, planned_runs), reverse=True)[:at_once]
     )
 

@@ -17,6 +17,7 @@ from baselines.settings import (
     symmetry_of,
 )
 from harness.storage import digest_of
+from paper_tables.names import LENGTH_KEYS
 
 AXES = ("dataset", "size", "rule", "teleport", "seed")
 
@@ -30,6 +31,8 @@ ADDED_SETTINGS: dict[str, object] = {
     "model.norm": "layer",
     "model.qk_norm": False,
     "model.loops": 1,
+    "schedule.warmup_steps": None,
+    "train.tokens_per_parameter": None,
     "optim_code": "",
     "optim_settings": {},
     "teleportation.pairs": "qk+vo",
@@ -111,6 +114,8 @@ class DataSettings(Settings):
 
 class TrainSettings(Settings):
     steps: PositiveInt = 10_000
+    # A suite turns this into `steps`, by the number of parameters that the baseline has at the run's size.
+    tokens_per_parameter: PositiveFloat | None = None
     batch_size: PositiveInt = 480
     precision: Literal["bf16", "float32"] = "bf16"
 
@@ -194,6 +199,21 @@ class RunSpec(Settings):
     def arm_digest(self) -> str:
         """A digest that is the same for runs that differ only in their seed."""
         return digest_of(self._hashed() | {"seed": None}, 10)
+
+    @cached_property
+    def trunk_digest(self) -> str:
+        """A digest that is the same for runs that differ only in their length."""
+        return digest_of(self._hashed() | dict.fromkeys(LENGTH_KEYS), 10)
+
+    @cached_property
+    def trunk_steps(self) -> int:
+        """How many of its first steps any longer run would take alike. It is 0 unless the warm-up is fixed."""
+        schedule, steps = self.schedule, self.train.steps
+        if schedule.shape != "wsd" or schedule.warmup_steps is None:
+            return 0
+        # Teleports are placed by the run's length.
+        teleports = self.teleportation.steps(steps) if self.teleport == "on" else ()
+        return min(steps - max(1, math.ceil(schedule.decay_length(steps))), min(teleports, default=steps) - 1)
 
     @property
     def vocabulary(self) -> int:

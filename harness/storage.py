@@ -64,6 +64,15 @@ def copy_file(source: Path, target: Path) -> None:
         shutil.copyfileobj(original, copy)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """Weights are large, and are never written in place, so they are linked where the file system allows it."""
+    try:
+        target.parent.mkdir(exist_ok=True)
+        target.hardlink_to(source)
+    except OSError:
+        copy_file(source, target)
+
+
 def json_bytes(content: Mapping[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False).encode() + b"\n"
 

@@ -28,6 +28,9 @@ BASELINE = "gd-lie-trotter"
 OTHER_PROTOCOL = "not the paper's protocol"
 DATASETS = {"tinystories": "TinyStories", "openwebtext": "OpenWebText"}
 SIZES = ("small", "medium")
+# An axis of one of these settings changes how large a model is, or how long it trains, and not what it is.
+SIZE_KEYS = ("model.width", "model.layers", "model.heads")
+LENGTH_KEYS = ("train.steps", "train.tokens_per_parameter")
 
 BEST, FINAL, TRAIN = LOSSES = ("best_val_loss", "final_val_loss", "final_train_loss")
 LOSS_TITLES = {BEST: "Best validation loss", FINAL: "Final validation loss", TRAIN: "Final train loss"}

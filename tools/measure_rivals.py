@@ -20,7 +20,10 @@ ARMS = [
     *((rule, "") for rule in (BASELINE, NESTEROV, *RIVALS)),
     ("embedding-skip", "rule.x0=table"),
     ("hyper-connections", "rule.dynamic=false"),
-    *((BASELINE, setting) for setting in (*MODERN.split(), "model.activation=relu2", MODERN, "model.loops=2")),
+    *(
+        (BASELINE, setting)
+        for setting in (*MODERN.split(), "model.activation=relu2", MODERN, "model.loops=2")
+    ),
 ]
 
 
@@ -32,7 +35,9 @@ def _planned(rule: str, settings: list[str]) -> PlannedRun:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").partition("\n")[0])
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="changes laptop's medium")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="changes laptop's medium"
+    )
     parser.add_argument("--rounds", type=int, default=30)
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -43,7 +48,9 @@ def main() -> None:
         [name, f"{run.flops / runs[BASELINE].flops:.2f}", f"{rounds.ratio(name, BASELINE):.2f}"]
         for name, run in runs.items()
     ]
-    print_table(["arm", "FLOPs", "time"], rows, f"The baseline's step takes {1e3 * rounds.medians[BASELINE]:.0f} ms")
+    print_table(
+        ["arm", "FLOPs", "time"], rows, f"The baseline's step takes {1e3 * rounds.medians[BASELINE]:.0f} ms"
+    )
 
 
 if __name__ == "__main__":

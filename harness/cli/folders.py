@@ -227,7 +227,9 @@ def _why(run: RunFolder) -> str:
 
 
 # The names of the weights and checkpoints that training writes, and of their drafts. Any other file is the user's.
-_OURS = re.compile(r"(best|final|step-\d{9}-[0-9a-f]{16})\.safetensors|\.(best|final|step-).*\.draft")
+_OURS = re.compile(
+    r"(best|final|(trunk-\w{10}-)?step-\d{9}-[0-9a-f]{16})\.safetensors|\.(best|final|step-|trunk-).*\.draft"
+)
 
 
 def _removable(output: Output, keeping_best: Container[str]) -> Iterator[tuple[RunFolder, list[Path]]]:
@@ -296,6 +298,12 @@ def clean(
         f"\nThis frees {readable_size(_freed_bytes(every_file))}. Losses, scores and reports stay; "
         "`eval`, `sample` and `export` need the weights (see --keep-best)."
     )
+    if kept := [
+        run.spec.trunk_steps for run, files in found.items() if any("trunk" in f.name for f in files)
+    ]:
+        print(
+            f"{len(kept)} of these files are trunks. Without one, a longer run trains up to {max(kept):,} steps again."
+        )
     if dry_run:
         return
     if not yes:

@@ -20,6 +20,7 @@ from harness.launch.inputs import Inputs, TokenCounts
 from harness.launch.machines import STAGES, ClusterProfile, LocalMachine, Machines
 from harness.launch.reconcile import on_end
 from harness.launch.stored_runs import reusable
+from harness.runs import trunks
 from harness.runs.output import Output, why_another_id
 from harness.runs.scores import is_scorable, unscored_tasks
 from harness.runs.snapshot import source_digest
@@ -58,6 +59,7 @@ class PricedRun:
     resources: Resources | None  # None without a cluster.
     action: Literal["new", "resume", "done", "reuse"] = "new"
     why_new: str = ""
+    from_step: int = 0  # A new run may start from a shorter one's trunk.
     hours_left: float = 0.0
     evaluation_hours: float = 0.0
     within_budget: bool | None = None  # None without a budget.
@@ -90,6 +92,7 @@ class PricedRun:
             "requeues": self.requeues,
             "speed": self.speed.basis,
             "action": self.action,
+            "from_step": self.from_step,
             "why_new": self.why_new,
         } | ({} if self.within_budget is None else {"within_budget": self.within_budget})
 
@@ -105,7 +108,9 @@ class PricedRun:
             "GPU-hours left": hours(self.hours_left),
             "wall clock": duration(3600 * self.wall_clock_hours),
             **({"requeues": self.requeues} if self.resources else {}),
-            "": self.action + (", over budget" if self.within_budget is False else ""),
+            "": self.action
+            + f", from step {self.from_step:,}" * bool(self.from_step)
+            + (", over budget" if self.within_budget is False else ""),
         }
 
 
@@ -120,7 +125,11 @@ def _priced(
 ) -> Iterator[PricedRun]:
     elsewhere, unchecked = reusable(output, planned_runs, others), 0
     earlier = {planned.row_key: planned for folder in [*others, output] for planned in folder.planned_runs()}
-    for status in statuses(output, planned_runs, {}):
+    found = statuses(output, planned_runs, {})
+    starts = trunks.starts(
+        output, (s for s in found if s.state not in FINISHED and s.planned.id not in elsewhere)
+    )
+    for status in found:
         planned, run = status.planned, elsewhere.get(status.planned.id, output.run(status.planned))
         priced = PricedRun(
             planned, speed_of(planned), inputs.token_counts(planned), machines.training_request(planned)
@@ -129,7 +138,8 @@ def _priced(
             priced.action = "done" if status.state in FINISHED else "reuse"
         else:
             priced.action = "resume" if status.step else "new"
-            priced.hours_left = priced.speed.gpu_hours(planned, status.step)
+            priced.from_step = starts[planned.id].step
+            priced.hours_left = priced.speed.gpu_hours(planned, priced.from_step)
         if priced.action != "new":
             unchecked += source_digest() not in run.known_code()
         elif planned.row_key in earlier:

@@ -18,6 +18,7 @@ from harness.errors import InputError
 from harness.evaluation.plan import EvalPlan
 from harness.launch.machines import ClusterProfile, Machines
 from harness.launch.stored_runs import StoredRuns
+from harness.runs import trunks
 from harness.runs.history import Command
 from harness.runs.migrate import keep_stored_ids
 from harness.runs.output import Output
@@ -87,9 +88,8 @@ def affordable(
     """The runs to train now. Under a budget these are the first few, so that some runs get to finish."""
     if budget is None:
         return list(todo)
-    hours = (
-        machines.speed(run.planned).gpu_hours(run.planned, run.step) for run in statuses(output, todo, {})
-    )
+    starts = trunks.starts(output, statuses(output, todo, {}))
+    hours = (machines.speed(planned).gpu_hours(planned, starts[planned.id].step) for planned in todo)
     costs = list(map(Cost, hours, map(machines.training_request, todo)))
     return list(todo[: runs_within(output.gpu_hours_left(budget), costs)])
 
@@ -140,7 +140,9 @@ class Reconciler:
                 + (f", {self._reused} reused" if self._reused else "")
             )
         self._announced = ids
-        training = list(map(self._train_task, self.to_train))
+        in_order = (planned for planned in self.planned_runs if planned.id in ids)
+        starts = trunks.starts(self.output, found := statuses(self.output, in_order, {}))
+        training = [self._train_task(status.planned, starts[status.planned.id]) for status in found]
         tokenising = self._prepare_tasks({key for task in training for key in task.needs})
         tasks = [*tokenising, *training, *self._evaluation_tasks(tokenising, outcome_of)]
         self._wants_report |= bool(tasks or self._reused)
@@ -192,7 +194,7 @@ class Reconciler:
         known = ((run.id, self.corpora.get((run.spec.dataset, run.spec.data))) for run in planned_runs)
         return {id: corpus.folder for id, corpus in known if corpus}
 
-    def _train_task(self, planned: PlannedRun) -> Task:
+    def _train_task(self, planned: PlannedRun, start: trunks.Start) -> Task:
         if (data := (planned.spec.dataset, planned.spec.data)) not in self.corpora:
             if self.get_data is None:
                 raise InputError(f"the data of {planned.title} has not been downloaded: repeat the command")
@@ -203,10 +205,10 @@ class Reconciler:
             jobs.train, folder=str(run.path), tokens=str(corpus.folder), options=options, budget=budget
         )
         needs = () if corpus.ready else (TaskKey("prepare", corpus.folder.name),)
-        steps = planned.spec.train.steps - sum(last.saved_step for last in run.attempts()[-1:])
-        return Task(
-            train_key(planned), call, self.code, planned.labels(), needs, (), planned.flops_per_step * steps
-        )
+        # If the shorter run fails, this one trains the trunk itself.
+        after = (train_key(start.after),) if start.after else ()
+        length = planned.flops_per_step * (planned.spec.train.steps - start.step)
+        return Task(train_key(planned), call, self.code, planned.labels(), needs, after, length)
 
     def _prepare_tasks(self, needed: set[TaskKey]) -> list[Task]:
         """Token files also vouch for a reused run, and for finished runs whose text the user names."""

@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from harness.data.tokens import TokenFiles
@@ -13,7 +12,7 @@ from harness.runs.integrity import checked_log
 from harness.runs.output import REPLACED, Output, require_one_text
 from harness.runs.records import Probe
 from harness.runs.status import LIVE, statuses
-from harness.storage import Damaged, copy_file
+from harness.storage import Damaged, copy_file, link_or_copy
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import notice, warn
 from harness.training import same_code
@@ -51,16 +50,6 @@ def _is_worth_copying(file: Path) -> bool:
     return not (is_draft_or_checkpoint or is_the_targets_own or "wandb" in file.parts)
 
 
-def _copy(source: Path, target: Path) -> None:
-    """Weights are large, and are never written in place, so they are linked where the file system allows it."""
-    if source.suffix == ".safetensors":
-        with suppress(OSError):
-            target.parent.mkdir(exist_ok=True)
-            target.hardlink_to(source)
-            return
-    copy_file(source, target)
-
-
 def adopt(source: RunFolder, target: RunFolder) -> bool:
     """Copies a finished run in. Returns False if the target is being trained right now."""
     try:
@@ -69,7 +58,8 @@ def adopt(source: RunFolder, target: RunFolder) -> bool:
             for file in source.path.rglob("*"):
                 relative = file.relative_to(source.path)
                 if file.is_file() and _is_worth_copying(relative):
-                    _copy(file, target.path / relative)
+                    copy = link_or_copy if file.suffix == ".safetensors" else copy_file
+                    copy(file, target.path / relative)
             # The result is written last, because it marks the run as finished.
             if result := source.result():
                 result.model_copy(update={"gpu_hours_before_reuse": spent}).write(target.result_file)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -17,7 +17,7 @@ from harness.runs.metrics import Metrics
 from harness.runs.records import Attempt, TokenDigests, counted_attempts
 from harness.spec import ADDED_SETTINGS, CODE_KEYS, SECTIONS, RunSpec, flatten
 from harness.storage import Damaged, digest_of
-from harness.suites.file import NO_CONTROL, Suite
+from harness.suites.file import NO_CONTROL, Suite, overridden
 from harness.suites.planned import PlannedRun
 from harness.suites.selection import choices_of, matches
 from paper_tables.differences import causes, differences
@@ -27,6 +27,8 @@ from paper_tables.table import label
 # The defaults of a rule's own settings are left out, as a plugin would have to be loaded to know them.
 _SECTION_DEFAULTS = flatten({name: kind().model_dump(mode="json") for name, kind in SECTIONS.items()})
 _DEFAULTS = {key: value for key, value in _SECTION_DEFAULTS.items() if not key.startswith(OWN_SETTINGS)}
+# With the training data, these settings decide the batches.
+_BATCH_SETTINGS = ("seed", "model.context", "train.batch_size")
 
 
 def provenance(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
@@ -72,6 +74,8 @@ def _data(spec: RunSpec, digest: str, splits: TokenDigests) -> dict[str, str]:
         "train_data": splits.train_data,
         "validation_data": splits.validation_data,
         "validation_digest": digest_of(validation, 16) if digest else "",
+        # Two runs that agree in this have the same batch at every step that both take.
+        "batch_order": digest and digest_of([digest, *map(spec.settings().get, _BATCH_SETTINGS)], 16),
     }
 
 
@@ -83,7 +87,7 @@ def _attempts(attempts: list[Attempt]) -> dict[str, Any]:
         "execution": _distinct(_joined(attempt.execution) for attempt in counted),
         "execution_changes": _distinct(notice for attempt in attempts for notice in attempt.notices),
         "versions": _distinct(_joined(attempt.versions) for attempt in counted),
-        "attempts": len(attempts),
+        "attempts": sum(not attempt.trunk_of for attempt in attempts),
     }
 
 
@@ -128,12 +132,17 @@ def _asked(
     variants = (each for each in suite.declared.get("variant", ()) if label(each) in words["variant"])
     point = actual | {"variant": next(variants, None)}
     control = next((c for c in suite.controls if c.name in words["control"] and c.matches(point)), NO_CONTROL)
-    for_all = tuple(layer for layer in suite.layers if layer.when.keys() <= {"dataset", "size"})
-    shared = replace(suite, axes={}, layers=for_all).settings_of(point, NO_CONTROL, options)
+    shared = suite.for_all_arms({}).settings_of(point, NO_CONTROL, options)
     # An axis, a sweep and match_parameters may choose any value.
     sweep = suite.sweep_of(point, control.name)
     free = (*suite.axes, *(sweep.values if sweep else ()), *([control.match.key] if control.match else ()))
     own = suite.settings_of(point, control, options) | {key: actual.get(key) for key in free if "." in key}
+    if control.match_compute:
+        own = overridden(own, {"train.steps": actual["train.steps"]})
+    elif (
+        "train.tokens_per_parameter" in own
+    ):  # The steps follow from the budget, which is what a suite declares.
+        own["train.steps"] = actual["train.steps"]
     return _DEFAULTS | shared, _DEFAULTS | own
 
 
@@ -150,8 +159,6 @@ def _likeness(planned: PlannedRun, command: Command, suite: Suite) -> tuple[bool
 
 
 KINDS = ("train_data", "validation_data", "code", "plugin", "hardware", "execution")
-# With the training data, these settings decide the batches.
-_BATCH_SETTINGS = {"seed", "model.context", "train.batch_size"}
 
 
 @dataclass(frozen=True)
@@ -196,7 +203,7 @@ def difference(a: RunFolder, b: RunFolder, tolerance: float = 0.0) -> Difference
         key: both for key, both in settings.items() if key not in CODE_KEYS
     }  # `changes` names the plugin.
     changed = changes(a, b)
-    batches = _batches(a, b) if "train_data" in changed or _BATCH_SETTINGS & settings.keys() else Batches()
+    batches = _batches(a, b) if "train_data" in changed or settings.keys() & _BATCH_SETTINGS else Batches()
     logs, problems = [], []
     for run in (a, b):
         try:

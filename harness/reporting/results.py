@@ -183,7 +183,7 @@ def _rows(
             "protocol": "modified" if changed.deviations else "paper",
             "steps": spec.train.steps,
             **{key: getattr(result, key) if state == "done" else None for key in _MEASURED},
-            "warmup_steps": spec.schedule.warmup_steps(spec.train.steps),
+            "warmup_steps": spec.schedule.warmup_length(spec.train.steps),
             "deviations": ", ".join(changed.deviations),
             "changed_assumptions": ", ".join(changed.changed_assumptions),
             **origin,
@@ -200,6 +200,7 @@ def _rows(
             **score_columns(run),
             **_data_used(spec, result, files),
             "declared": declared(planned, suites[output.path]),
+            "search": planned.search,
             "look": looks[output.path].get(planned.id, 1),
             "metrics_warning": log.problem,
         }

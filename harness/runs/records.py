@@ -80,6 +80,7 @@ class Attempt:
     versions: dict[str, str] = field(default_factory=dict)
     execution: dict[str, Any] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    trunk_of: str = ""  # The id of the run that made this attempt, if this one only started from its trunk.
 
     @property
     def source(self) -> str:

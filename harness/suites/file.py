@@ -3,10 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import reduce
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from baselines.settings import ModelSettings, Settings
 from harness.data.sources import Source, parse_source
@@ -16,6 +17,7 @@ from harness.storage import read_toml
 from harness.suites.downstream import Downstream
 from harness.terminal import notice
 from paper_tables.arms import ReportSettings, UserClaim
+from paper_tables.names import LENGTH_KEYS
 from paper_tables.paper import PROTOCOL
 
 BUILT_IN = Path(__file__).parent
@@ -23,8 +25,14 @@ MAX_SUITE_BYTES = 1_000_000
 Option = TypeVar("Option", UserClaim, ReportSettings)
 
 
-class Match(Settings):
-    of: str  # A rule, a control's name, or RULE:CONTROL.
+class _Of(Settings):
+    of: Annotated[str, Field(min_length=1)]  # A rule, a control's name, or RULE:CONTROL.
+
+
+Matching = TypeVar("Matching", bound=_Of)
+
+
+class Match(_Of):
     by: Literal["width", "layers"] = "width"
 
     @property
@@ -52,6 +60,8 @@ class Clause:
     values: Mapping[str, Any]
     name: str = ""
     match: Match | None = None  # A control's `match_parameters`.
+    match_compute: str = ""  # The arm whose FLOPs a control gets.
+    search: str = "grid"  # A sweep's.
 
     def matches(self, point: Mapping[str, Any], control: str | None = None) -> bool:
         """`point` has a run's value of each axis."""
@@ -60,6 +70,18 @@ class Clause:
 
 
 NO_CONTROL = Clause({}, {}, "none")
+
+
+# Each pair gives one thing in two ways, and a run goes by the second if it has that.
+_TWO_WAYS = {"train.steps": "train.tokens_per_parameter", "schedule.warmup": "schedule.warmup_steps"}
+
+
+def overridden(settings: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
+    for plain, other in _TWO_WAYS.items():
+        if plain in newer and other in newer:
+            raise InputError(f"{plain} and {other} are set in one place, and they mean the same: keep one")
+    replaced = [other for plain, other in _TWO_WAYS.items() if plain in newer]
+    return {key: value for key, value in settings.items() if key not in replaced} | dict(newer)
 
 
 class _SuiteFile(Settings):
@@ -106,13 +128,16 @@ class Suite:
         self, point: Mapping[str, Any], control: Clause, options: Mapping[str, Any]
     ) -> dict[str, Any]:
         """An arm's settings, with those of --set as `options`. Each source overrides those before it."""
-        found: dict[str, Any] = {}
-        for layer in self.layers:
-            found |= layer.values if layer.matches(point, control.name) else {}
+        layers = (layer.values for layer in self.layers if layer.matches(point, control.name))
         axes = {axis: point.get(axis) for axis in self.axes if "." in axis}
-        found |= {**axes, **options, **control.values}
+        found = reduce(overridden, (*layers, axes, options, control.values), dict[str, Any]())
         # TOML has no null, so "all" is how a suite removes an inherited limit.
         return found | {"data.documents": None} if found.get("data.documents") == "all" else found
+
+    def for_all_arms(self, axes: Mapping[str, list[Any]]) -> "Suite":
+        """The suite with only these axes, and only the settings that all arms of a data set and size share."""
+        layers = tuple(layer for layer in self.layers if layer.when.keys() <= {"dataset", "size", *axes})
+        return replace(self, axes=axes, layers=layers)
 
     def sweep_of(self, point: Mapping[str, Any], control: str) -> Clause | None:
         """The last [[tune]] that matches an arm is the one that applies."""
@@ -179,30 +204,42 @@ def _with_ancestors(path: Path, children: tuple[Path, ...] = ()) -> dict[Path, _
 
 
 def _sweeps(tables: list[dict[str, Any]], where: str) -> list[Clause]:
-    clauses = (_clause(table, where) for table in tables)
-    sweeps = [replace(clause, values=_lists(clause.values, where)) for clause in clauses]
+    sweeps = []
+    for table in map(dict, tables):
+        if (search := table.pop("search", "grid")) not in ("grid", "coordinate"):
+            raise unknown("search", str(search), ("grid", "coordinate"), where)
+        clause = _clause(table, where)
+        sweeps.append(replace(clause, values=_lists(clause.values, where), search=search))
     if len({repr(sweep.when) for sweep in sweeps}) < len(sweeps):
         advice = "To sweep several settings, put them in one [[tune]]"
         notice([f"{where}: of several sweeps for the same arms, only the last applies. {advice}"])
     return sweeps
 
 
+def _match(kind: type[Matching], table: Mapping[str, Any], name: str, where: str) -> Matching | None:
+    if name not in table:
+        return None
+    if not isinstance(table[name], Mapping):
+        raise InputError(f'{where}: {name} must be a table, such as {{ of = "RULE" }}')
+    return validated(
+        kind, table[name], where, [f"{name}.{key}" for key in kind.model_fields], prefix=f"{name}."
+    )
+
+
 def _control(table: Mapping[str, Any], where: str) -> Clause:
-    control = _clause({key: value for key, value in table.items() if key != "match_parameters"}, where)
+    matching = ("match_parameters", "match_compute")
+    control = _clause({key: value for key, value in table.items() if key not in matching}, where)
     if not control.name:
         raise InputError(f"{where}: each control needs a name")
-    if "match_parameters" not in table:
-        return control
     where = f"{where} {control.name}"
-    if not isinstance(table["match_parameters"], Mapping):
-        raise InputError(
-            f'{where}: match_parameters must be a table, such as {{ of = "RULE", by = "width" }}'
-        )
-    keys = [f"match_parameters.{key}" for key in Match.model_fields]
-    match = validated(Match, table["match_parameters"], where, keys, prefix="match_parameters.")
-    if match.key in control.values:
+    match, compute = _match(Match, table, matching[0], where), _match(_Of, table, matching[1], where)
+    if match and match.key in control.values:
         raise InputError(f"{where}: match_parameters chooses {match.key}, so the control cannot also set it")
-    return replace(control, match=match)
+    if compute and (lengths := [key for key in LENGTH_KEYS if key in control.values]):
+        raise InputError(
+            f"{where}: match_compute chooses the steps, so the control cannot also set {lengths[0]}"
+        )
+    return replace(control, match=match, match_compute=compute.of if compute else "")
 
 
 def _option(kind: type[Option], table: Mapping[str, Any], where: str, prefix: str = "") -> Option:

@@ -1,8 +1,8 @@
 """Expands a suite and a selection into runs, in the order in which they should be trained."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,26 +11,29 @@ from baselines.rule_info import Footprint, non_positional_parameters
 from baselines.settings import BUILT_IN_OPTIMISERS, ModelSettings
 from harness.errors import InputError, unknown, validated
 from harness.rules import RuleRegistry
-from harness.spec import AXES, ExecSettings, RunSpec
-from harness.suites.file import NO_CONTROL, Clause, Match, Suite
+from harness.spec import AXES, DataSettings, ExecSettings, RunSpec
+from harness.suites.file import NO_CONTROL, Clause, Match, Suite, overridden
 from harness.suites.planned import PlannedRun
 from harness.suites.selection import (
     DataPaths,
     Selection,
+    check_comparable,
     check_parameters,
     check_run_count,
     check_settings,
     selected_axes,
 )
+from harness.suites.tuning import CoordinateSearch, Point, Tuning, combinations, grid_search
 from paper_tables.arms import ArmKey, Arms, Labels, ReportSettings
-from paper_tables.table import TableError, label
+from paper_tables.names import LENGTH_KEYS, SIZE_KEYS
+from paper_tables.table import TableError, grouped, label
 
 MAIN_PAIR = ("gd-lie-trotter", "nesterov-lie-trotter")
 # Sweeps use a seed of their own, so that no reported run was used to choose the best value.
 TUNING_SEED = 1000
+_SAME_VALIDATION = ("data.tokenizer", "model.context", "eval.tokens")
+_SAME_BATCHES = (*_SAME_VALIDATION, "train.batch_size", *(f"data.{key}" for key in DataSettings.model_fields))
 
-# One value of each axis.
-Point = dict[str, Any]
 # Gives a run's final validation loss, which is infinite if it diverged and None while it is unfinished.
 LossOf = Callable[[PlannedRun], float | None]
 
@@ -42,10 +45,6 @@ class Expansion:
     awaited: list[PlannedRun] = field(default_factory=list)
     # These runs cannot be trained, because every run of their sweep diverged.
     abandoned: list[PlannedRun] = field(default_factory=list)
-
-
-def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[Point]:
-    return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
 
 
 class Grid:
@@ -66,7 +65,7 @@ class Grid:
         for point, control in self._selected_arms():
             count += 1
             if (sweep := suite.sweep_of(point, control.name)) and point["seed"] == self.axes["seed"][0]:
-                count += math.prod(map(len, sweep.values.values()))
+                count += (math.prod if sweep.search == "grid" else sum)(map(len, sweep.values.values()))
             check_run_count(count, f"the suite {suite.name}")
         names = [(f"[[claim]] {c.name!r}", arm) for c in suite.claims for arm in (c.better, c.than)]
         shown = *filter(None, [report.baseline]), *report.names, *report.colours, *report.order
@@ -100,38 +99,89 @@ class Grid:
             self.registry.require_plugins_of(planned.spec)
 
     def expand(self, loss_of: LossOf = lambda _: None) -> Expansion:
-        planned_runs, awaited, abandoned = [], [], []
-        swept: dict[str, list[float]] = {}  # All seeds of an arm share one sweep.
+        planned_runs, awaited, abandoned = [], [], list[PlannedRun]()
+        tunings: dict[str, Tuning] = {}  # All seeds of an arm share one.
+        listed = set()
         for point, control in self._selected_arms():
             if not (sweep := self.suite.sweep_of(point, control.name)):
                 planned_runs.append(self._planned_run(point, control))
                 continue
-            candidates, at_tuning_seed = list(_combinations(sweep.values)), point | {"seed": TUNING_SEED}
-            if (arm := repr((at_tuning_seed, control, sweep))) not in swept:
-                trials = [self._planned_run(at_tuning_seed, control, values) for values in candidates]
-                trials = [replace(trial, is_trial=True) for trial in trials]
-                planned_runs += trials
-                swept[arm] = [loss for loss in map(loss_of, trials) if loss is not None]
-            losses = swept[arm]
-            if len(losses) < len(candidates):
-                awaited.append(self._planned_run(point, control, candidates[0]))
-            elif math.isfinite(min(losses)):
-                best = candidates[losses.index(min(losses))]
-                planned_runs.append(self._planned_run(point, control, best))
-            else:
-                abandoned.append(self._planned_run(point, control))
+            arm = point | {"seed": TUNING_SEED}
+            tuning = self._tuning(arm, control, sweep, loss_of, tunings)
+            if repr((arm, control, sweep)) not in listed:
+                listed.add(repr((arm, control, sweep)))
+                planned_runs += [self._trial(arm, control, values) for values in tuning.trials]
+                awaited += [self._trial(arm, control, values) for values in tuning.expected]
+            search = f"coordinate: {', '.join(sorted(sweep.values))}" if sweep.search == "coordinate" else ""
+            tuned = replace(self._planned_run(point, control, tuning.best), search=search)
+            (abandoned if tuning.best is None else planned_runs if tuning.has_ended else awaited).append(
+                tuned
+            )
         if not planned_runs:
             raise InputError(f"the suite {self.suite.name} has no run with these axes: loosen --only")
+        self._require_comparable([run for run in (*planned_runs, *awaited) if not run.is_trial])
         # A run that lacks the setting of a `rule.*` or `teleportation.*` axis was added once for each value.
         distinct = {planned.row_key: planned for planned in planned_runs}.values()
-        return Expansion(sorted(distinct, key=_priority), awaited, abandoned)
+        return Expansion(sorted(distinct, key=_priority), sorted(awaited, key=_priority), abandoned)
+
+    def _require_comparable(self, runs: list[PlannedRun]) -> None:
+        by_arm = {run.row_key.arm: run for run in runs}
+        for same in grouped(by_arm, ArmKey.group).values():
+            check_comparable(map(by_arm.__getitem__, same), _SAME_BATCHES, f"the suite {self.suite.name}")
+        arms = Arms(by_arm, ReportSettings())
+        for claim in self.suite.claims:
+            for same in arms.claimed(claim).values():
+                check_comparable(map(by_arm.__getitem__, same), _SAME_VALIDATION, f"the claim {claim.name!r}")
+
+    def _trial(self, point: Point, control: Clause, values: Point) -> PlannedRun:
+        return replace(self._planned_run(point, control, values), is_trial=True)
+
+    def _tuning(
+        self, point: Point, control: Clause, sweep: Clause, loss_of: LossOf, known: dict[str, Tuning]
+    ) -> Tuning:
+        def loss_at(values: Point) -> float | None:
+            return loss_of(self._trial(point, control, values))
+
+        def is_valid(values: Point) -> bool:
+            with suppress(InputError):
+                return bool(self._trial(point, control, values))
+            return False
+
+        if (key := repr((point, control, sweep))) in known:
+            return known[key]
+        if sweep.search == "grid":
+            return known.setdefault(key, grid_search(sweep.values, loss_at))
+        start, waits = None, False
+        if smaller := self._next_smaller(point, control):
+            before = self._tuning(smaller[0], control, smaller[1], loss_of, known)
+            start = before.best if before.has_ended else None
+            # If --only leaves the smaller arm out, its result is used only if the folder has it already.
+            is_selected = all(smaller[0][axis] in self.axes[axis] for axis in self.axes if axis != "seed")
+            waits = is_selected and not before.has_ended
+        search = CoordinateSearch(sweep.values, start, is_valid)
+        return known.setdefault(key, search.estimate([], search.start) if waits else search(loss_at))
+
+    def _next_smaller(self, point: Point, control: Clause) -> tuple[Point, Clause] | None:
+        """The same arm at the next smaller size, or else at the next shorter length, with its sweep."""
+        own = self._planned_run(point, control).flops
+        for axis in ("size", *SIZE_KEYS[:2], *LENGTH_KEYS):
+            found = {}
+            for other in (point | {axis: value} for value in self.suite.axes.get(axis, ())):
+                if self._has_arm(other, control) and (sweep := self.suite.sweep_of(other, control.name)):
+                    found[self._planned_run(other, control).flops] = other, sweep
+            if smaller := [flops for flops in found if flops < own]:
+                return found[max(smaller)]
+        return None
+
+    def _has_arm(self, point: Point, control: Clause) -> bool:
+        excluded = (clause.matches(point, control.name) for clause in self.suite.excluded)
+        return control.matches(point) and not any(excluded)
 
     def _arms(self, axes: Mapping[str, list[Any]]) -> Iterator[tuple[Point, Clause]]:
-        for point in _combinations(axes):
-            for control in (NO_CONTROL, *self.suite.controls):
-                excluded = (clause.matches(point, control.name) for clause in self.suite.excluded)
-                if control.matches(point) and not any(excluded):
-                    yield point, control
+        arms = (
+            (point, control) for point in combinations(axes) for control in (NO_CONTROL, *self.suite.controls)
+        )
+        return (arm for arm in arms if self._has_arm(*arm))
 
     def _selected_arms(self) -> Iterator[tuple[Point, Clause]]:
         for point, control in self._arms(self.axes):
@@ -140,14 +190,19 @@ class Grid:
 
     def _planned_run(self, point: Point, control: Clause, swept: Point | None = None) -> PlannedRun:
         swept = swept or {}
-        settings = self.suite.settings_of(point, control, self.selection.settings) | swept
+        settings = overridden(self.suite.settings_of(point, control, self.selection.settings), swept)
         if (match := control.match) and not self._is_overridden(point, control, match.key):
             if match.key in swept:
                 raise InputError(
                     f"{control.name} has match_parameters, so [[tune]] cannot sweep its {match.key}"
                 )
             settings[match.key] = self._matched_value(point, settings, match)
+        if control.match_compute:
+            settings = overridden(settings, {"train.steps": self._matched_steps(point, control, settings)})
+        elif "train.tokens_per_parameter" in settings:
+            settings["train.steps"] = self._budgeted_steps(point, settings)
         spec, execution = self._validate(point, settings)
+        check_settings(spec, self._where)
         # A plugin is tried on the run's own model, so one that is too large must be refused before that.
         check_parameters(non_positional_parameters(spec.model, spec.vocabulary, Footprint()), self._where)
         self.registry.vet(spec)
@@ -155,6 +210,19 @@ class Grid:
         planned = PlannedRun(spec, footprint, execution, arm.variant, arm.control, Labels.of(swept))
         check_parameters(planned.parameters, self._where)
         return planned
+
+    def _budgeted_steps(self, point: Point, settings: Mapping[str, Any]) -> int:
+        """The baseline's size counts, with none of an arm's own settings, so that all arms see the same tokens."""
+        axes = {axis: values for axis, values in self.suite.axes.items() if axis in SIZE_KEYS}
+        shared = self.suite.for_all_arms(axes).settings_of(point, NO_CONTROL, self.selection.settings)
+        baseline, spec = (self._validate(point, each)[0] for each in (shared, settings))
+        parameters = non_positional_parameters(baseline.model, baseline.vocabulary, Footprint())
+        return max(1, round((spec.train.tokens_per_parameter or 0) * parameters / spec.tokens_per_step))
+
+    def _matched_steps(self, point: Point, control: Clause, settings: Mapping[str, Any]) -> int:
+        target = self._planned_run(*self._matched_arm(point, control.match_compute, "match_compute")).flops
+        spec, _ = self._validate(point, settings)
+        return max(1, round(target / (spec.tokens_per_step * self.registry.flops_per_token(spec))))
 
     def _is_overridden(self, point: Point, control: Clause, key: str) -> bool:
         """An [[override]] that names a control can set its size by hand, although it has `match_parameters`."""
@@ -165,7 +233,7 @@ class Grid:
 
     def _matched_value(self, point: Point, settings: Mapping[str, Any], match: Match) -> int:
         """The width or the number of layers that brings these settings closest to the size of `match.of`."""
-        target = self._planned_run(*self._matched_arm(point, match)).parameters
+        target = self._planned_run(*self._matched_arm(point, match.of, "match_parameters")).parameters
         # The inherited width need not suit a control's own number of heads, and is about to be replaced.
         heads = settings.get("model.heads", ModelSettings().heads)
         placeholder = {"model.width": 2 * heads} if match.by == "width" and isinstance(heads, int) else {}
@@ -178,22 +246,22 @@ class Grid:
 
         return match.nearest(spec.model, parameters_at, target)
 
-    def _matched_arm(self, point: Point, match: Match) -> tuple[Point, Clause]:
-        """The arm that `match.of` names, with this point's other axes. --only need not have selected it."""
+    def _matched_arm(self, point: Point, name: str, where: str) -> tuple[Point, Clause]:
+        """The arm of this name, with this point's other axes. --only need not have selected it."""
         arms = {rule: (point | {"rule": rule}, NO_CONTROL) for rule in self.registry.rules}
         for control in self.suite.controls:
             rules = [
                 rule
                 for rule in control.when.get("rule", self.suite.declared.get("rule", self.axes["rule"]))
-                if not control.match and control.matches(point | {"rule": rule})
+                if not (control.match or control.match_compute) and control.matches(point | {"rule": rule})
             ]
             arms |= {f"{rule}:{control.name}": (point | {"rule": rule}, control) for rule in rules}
             if len(set(rules)) == 1:
                 arms.setdefault(control.name, (point | {"rule": rules[0]}, control))
-        if match.of not in arms:
-            hint = "It takes a rule, or a control that has no match_parameters of its own."
-            raise unknown("arm", match.of, arms, "match_parameters", hint)
-        return arms[match.of]
+        if name not in arms:
+            hint = "It takes a rule, or a control that has no match_parameters or match_compute of its own."
+            raise unknown("arm", name, arms, where, hint)
+        return arms[name]
 
     def _key(self, point: Point, control: Clause) -> ArmKey:
         """Sorts the extra axes into the variant and the control.
@@ -229,7 +297,6 @@ class Grid:
         rule = {"rule_settings": rule_settings.model_dump(mode="json"), "rule_code": info.code}
         optimiser = self._own_optimiser(sections.get("optim", {}))
         spec = validated(RunSpec, axes | sections | rule | optimiser, where)
-        check_settings(spec, where)
         return spec, execution
 
     def _own_optimiser(self, optim: dict[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class PlannedRun:
     control: Labels = NO_LABELS
     swept_values: Labels = NO_LABELS
     is_trial: bool = False  # It marks a sweep's own runs, not those that use its best values.
+    search: str = ""  # Arms with the same words here were tuned by the same coordinate search.
 
     @property
     def id(self) -> str:
@@ -46,6 +47,7 @@ class PlannedRun:
         return {
             "id": self.id,
             **self.axes(),
+            **({"search": self.search} if self.search else {}),
             "footprint": asdict(self.footprint),
             "spec": self.spec.stored(),
             # Whoever retrains the run from this list must not log to its author's project.
@@ -57,7 +59,8 @@ class PlannedRun:
         spec = validated(RunSpec, entry["spec"], where)
         execution = validated(ExecSettings, entry.get("execution", {}), where)
         variant, control, swept = (Labels.parse(entry[name]) for name in LABELS[:3])
-        return cls(spec, Footprint(**entry["footprint"]), execution, variant, control, swept, entry["tuning"])
+        footprint, search = Footprint(**entry["footprint"]), entry.get("search", "")
+        return cls(spec, footprint, execution, variant, control, swept, entry["tuning"], search)
 
     def labels(self) -> dict[str, str]:
         """The axes as --only and a profile's overrides spell them."""

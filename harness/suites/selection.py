@@ -178,6 +178,23 @@ def check_settings(spec: RunSpec, where: str) -> None:
     for key, limit in MAX_SETTINGS.items():
         if (value := attrgetter(key)(spec)) > limit:
             raise InputError(f"{where}: {key} = {value:,} is above the limit of {limit:,}")
+    if (warmup := spec.schedule.warmup_steps or 0) >= spec.train.steps:
+        raise InputError(
+            f"{where}: a run of {spec.train.steps:,} steps would end within its {warmup:,} of warm-up"
+        )
+
+
+def check_comparable(runs: Iterable[PlannedRun], keys: Sequence[str], subject: str) -> None:
+    """Runs are compared on the same batches and validation tokens, so they must agree in the settings of those."""
+    first, *others = runs
+    for other in others:
+        for key in keys:
+            ours, theirs = (attrgetter(key)(run.spec) for run in (first, other))
+            if ours != theirs and key not in first.swept_values.axes | other.swept_values.axes:
+                raise InputError(
+                    f"{subject} compares {other.title} with {first.title}, but their {key} is {label(theirs)} and "
+                    f"{label(ours)}, so they would not see the same tokens. Give both one value, or make it an axis"
+                )
 
 
 def check_parameters(count: int, where: str) -> None:

@@ -11,11 +11,14 @@ from harness.data.tokens import TokenFiles
 from harness.errors import InputError
 from harness.hardware import mfu
 from harness.rules import RuleRegistry
+from harness.runs import trunks
 from harness.runs.attempt_log import BUDGET_CAUSE, AttemptLog
 from harness.runs.folder import RunFolder
+from harness.runs.integrity import checked_log, checkpoint_is_whole
 from harness.runs.output import Output
 from harness.runs.snapshot import source_digest
 from harness.spec import ExecSettings
+from harness.storage import Damaged, link_or_copy, write_bytes
 from harness.training import execution, loop, probe, weights
 from harness.training.execution import Execution
 from harness.training.ranks import Ranks, hardware, versions
@@ -45,8 +48,10 @@ def attempt(
         return
     chosen = None
     if attempt_log:
-        chosen = _choose_options_and_checkpoint(attempt_log, files, asked, model, ranks, job.cpus)
-        _take_or_check_probe(run, registry, is_resuming=chosen[1] is not None)
+        checkpoint = weights.newest_valid(run, attempt_log.attempt.saved_step, attempt_log.notice)
+        _take_or_check_probe(run, registry, is_resuming=checkpoint is not None)
+        checkpoint = checkpoint or _branch_off(attempt_log)
+        chosen = _choose_options(attempt_log, checkpoint, asked, model, ranks, job.cpus), checkpoint
     options, checkpoint = ranks.broadcast(chosen) or (Execution(), None)
     options.apply()
     flops = registry.flops_per_token(spec)
@@ -107,11 +112,38 @@ def _require_own_tokens(attempt_log: AttemptLog, files: TokenFiles) -> None:
         attempt_log.write()
 
 
-def _choose_options_and_checkpoint(
-    attempt_log: AttemptLog, files: TokenFiles, asked: ExecSettings, model: GPT, ranks: Ranks, cpus: int
-) -> tuple[Execution, Path | None]:
+def _branch_off(attempt_log: AttemptLog) -> Path | None:
+    """Makes the run a copy of the longest trunk that it would have trained alike, and returns its checkpoint."""
+    run, ours = attempt_log.run, attempt_log.run.probe()
+    # An earlier attempt may have been killed half-way through this.
+    attempt_log.earlier = [old for old in attempt_log.earlier if not old.trunk_of]
+    for trunk in trunks.stored_for(Output(run.path.parent.parent), run.spec):
+        theirs = trunk.run.probe()
+        is_same_code = ours and theirs and probe.same_training(ours, theirs)
+        if not is_same_code or trunk.run.data_digest() != attempt_log.attempt.data_digest:
+            continue
+        try:
+            if not checkpoint_is_whole(trunk.file):
+                raise Damaged(f"{trunk.file} is damaged")
+            log = checked_log(trunk.run).content[: read_tensors(trunk.file, "none/")[1]["metrics_bytes"]]
+            if log.count(b"\n") != trunk.step + 1 or not log.endswith(b"\n"):
+                raise Damaged(f"{trunk.run.metrics} does not go with {trunk.file.name}")
+        except (Damaged, FileNotFoundError) as error:
+            attempt_log.notice(f"the trunk's steps are trained again, as {error}")
+            continue
+        write_bytes(run.metrics, log)
+        attempt_log.earlier += trunk.attempts()
+        attempt_log.write()
+        link_or_copy(trunk.file, run.checkpoints / trunk.checkpoint_name)
+        print(f"starting at step {trunk.step}, from the trunk of {trunk.run.path.name}")
+        return run.checkpoints / trunk.checkpoint_name
+    return None
+
+
+def _choose_options(
+    attempt_log: AttemptLog, checkpoint: Path | None, asked: ExecSettings, model: GPT, ranks: Ranks, cpus: int
+) -> Execution:
     run, now = attempt_log.run, attempt_log.attempt
-    checkpoint = weights.newest_valid(run, now.saved_step, attempt_log.notice)
     now.from_step = now.step = now.saved_step = weights.step_of(checkpoint) if checkpoint else 0
     previous = next((earlier for earlier in reversed(attempt_log.earlier) if earlier.execution), None)
     options = execution.choose(asked, previous, model, run.spec, ranks, cpus)
@@ -123,4 +155,4 @@ def _choose_options_and_checkpoint(
     elif previous:
         print("warning: the last attempt ended before its first checkpoint, so this one starts at step 0")
     attempt_log.write()
-    return options, checkpoint
+    return options

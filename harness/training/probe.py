@@ -57,7 +57,11 @@ _FIXED: dict[str, Any] = {
 
 
 def narrow(spec: RunSpec, model: ModelSettings) -> RunSpec:
-    values: dict[str, Any] = spec.model_dump() | _FIXED | {"model": model, "eval": {"every": 10, "tokens": 4 * model.context}}
+    values: dict[str, Any] = (
+        spec.model_dump() | _FIXED | {"model": model, "eval": {"every": 10, "tokens": 4 * model.context}}
+    )
+    if spec.schedule.warmup_steps:  # The probe must reach the decay too.
+        values["schedule"]["warmup_steps"] = 2
     if spec.optim_code:
         values["optim_settings"]["lr"] = min(spec.optim_settings["lr"], _HIGHEST_RATES["adamw_lr"])
     values["optim"] |= {key: min(values["optim"][key], most) for key, most in _HIGHEST_RATES.items()}

@@ -14,6 +14,7 @@ from baselines.model import GPT
 from baselines.plugin import Metric, measure
 from harness.data.tokens import SPLITS, TokenFiles, validation_starts, windows
 from harness.errors import InputError
+from harness.runs import trunks
 from harness.runs.attempt_log import AttemptLog
 from harness.runs.folder import RunFolder
 from harness.runs.integrity import checked_weights, checksums, write_checksums
@@ -164,13 +165,17 @@ class Recorder:
 
     @property
     def save_is_due(self) -> bool:
-        return time.monotonic() - self.last_save >= self.interval
+        return (
+            time.monotonic() - self.last_save >= self.interval or self.state.step == self.run.spec.trunk_steps
+        )
 
     def save(self) -> None:
         self.attempt_log.require_folder()
         self.state.metrics_bytes = self.metrics.sync()
         tensors = self.trainer.state_dict() | in_section("best", self.best)
-        weights.save(self.run, self.state.step, tensors, asdict(self.state))
+        checkpoint = weights.save(self.run, self.state.step, tensors, asdict(self.state))
+        if self.state.step == self.run.spec.trunk_steps:
+            trunks.keep(self.run, checkpoint)
         self.attempt_log.saved(self.state.step)
         self.last_save = time.monotonic()
 

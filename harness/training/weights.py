@@ -162,12 +162,13 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.split("-")[1])
 
 
-def save(run: RunFolder, step: int, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+def save(run: RunFolder, step: int, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> Path:
     unnamed = run.checkpoints / f".unnamed{DRAFT_SUFFIX}"
     write_tensors(unnamed, tensors, metadata)
-    unnamed.replace(run.checkpoints / f"step-{step:09}-{checksum(unnamed)}.safetensors")
+    saved = unnamed.replace(run.checkpoints / f"step-{step:09}-{checksum(unnamed)}.safetensors")
     for old in run.newest_checkpoints()[KEPT:]:
         old.unlink()
+    return saved
 
 
 def newest_valid(run: RunFolder, expected_step: int, warn: Callable[[str], None]) -> Path | None:

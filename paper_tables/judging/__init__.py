@@ -29,7 +29,7 @@ from paper_tables.judging.checks import (
 )
 from paper_tables.judging.claims import paper_claim_checks, user_claim_checks
 from paper_tables.judging.comparisons import CONFOUNDERS, ROUNDING, Estimate, binomial_error, why_undeclared
-from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study
+from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study, comparable_texts
 from paper_tables.names import ACCURACIES, BASELINE, BEST, FINAL, LOSSES, OTHER_PROTOCOL, TRAIN
 from paper_tables.paper import Band, Curve, Number, Paper, cited_reference, published
 from paper_tables.results import Results, Run, parse_runs
@@ -142,12 +142,14 @@ def _pairing_checks(group: ComparisonGroup) -> Iterator[Check]:
 
 def _odd_ones_out(runs: list[Run], digest: str) -> str:
     """If an arm was run in several versions, it is enough that one of them pairs with the other arms."""
-    runs = [run for run in runs if run.text(digest)]
-    by_arm = [{run.text(digest) for run in same} for same in grouped(runs, lambda run: run.arm).values()]
-    if not any(one.isdisjoint(other) for one, other in combinations(by_arm, 2)):
-        return ""
-    majority = mode(run.text(digest) for run in runs)
-    return ", ".join(run.arm.label() for run in runs if run.text(digest) != majority)
+    runs, odd = [run for run in runs if run.text(digest)], []
+    for some in (runs, *grouped(runs, lambda run: run.number("steps")).values()):
+        texts = list(zip((run.arm for run in some), comparable_texts(some, digest), strict=True))
+        by_arm = [{text for _, text in same} for same in grouped(texts, lambda pair: pair[0]).values()]
+        if any(one.isdisjoint(other) for one, other in combinations(by_arm, 2)):
+            majority = mode(text for _, text in texts)
+            odd += [arm.label() for arm, text in texts if text != majority]
+    return ", ".join(dict.fromkeys(odd))
 
 
 def vary_in(runs: list[Run], column: str) -> bool:

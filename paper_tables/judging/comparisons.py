@@ -188,10 +188,14 @@ def _differences(arm: Arm, other: Arm) -> dict[str, str]:
         # The larger is measured against the smaller, so that the order of the two arms does not matter.
         if ours and theirs and max(ours, theirs) / min(ours, theirs) - 1 > SIZE_TOLERANCE + ROUNDING:
             found[f"unequal {what}"] = f"{what} {ours / theirs - 1:+.1%}".replace("-", "−")
+    if arm.flops and other.flops and "unequal FLOPs" not in found:  # As for a control with match_compute.
+        found.pop("other number of steps", None)
     if ratio := _time_ratio(arm, other):
         found["unequal time"] = f"time {ratio:.1f}×"
     trials = _trials(arm), _trials(other)
-    if None not in trials and trials[0] != trials[1]:
+    searches = {each.first.text("search") for each in (arm, other)}
+    searched_alike = len(searches) == 1 and "" not in searches  # Both stopped where no neighbour was better.
+    if None not in trials and trials[0] != trials[1] and not searched_alike:
         found["unequal tuning"] = f"unequal tuning ({trials[0]} against {trials[1]} runs)"
     elif bool(arm.first.swept_values) != bool(other.first.swept_values):
         found["unequal tuning"] = "unequal tuning (only one was tuned)"

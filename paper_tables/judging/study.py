@@ -139,7 +139,7 @@ class Arm:
 
     def differs(self, other: "Arm", column: str) -> bool:
         """Whether some pair of runs is known to differ in, say, its batches or its hardware."""
-        pairs = ((run.text(column), partner.text(column)) for run, partner in self.paired_runs(other))
+        pairs = (comparable_texts(pair, column) for pair in self.paired_runs(other))
         return any(ours and theirs and ours != theirs for ours, theirs in pairs)
 
     def pairs_with(self, other: "Arm", metric: str | None = None) -> bool:
@@ -343,6 +343,14 @@ class Study:
             if (row["dataset"], row["model"], {row["data_digest"]}) == (arm.key.dataset, model, digests):
                 return float(row["val_loss"])
         return None
+
+
+def comparable_texts(runs: Sequence[Run], column: str) -> list[str]:
+    """Runs of different lengths pair if one's batches begin the other's, which `batch_order` shows."""
+    lengths, orders = {run.number("steps") for run in runs}, [run.text("batch_order") for run in runs]
+    if column == "batch_digest" and len(lengths) > 1 and all(orders):
+        return orders
+    return [run.text(column) for run in runs]
 
 
 def _undeclared(run: Run, other: Run) -> list[str]:

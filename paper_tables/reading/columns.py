@@ -147,7 +147,7 @@ TEXTS = (
     *("deviations", "changed_assumptions", "hardware", "execution", "execution_changes", "versions"),
     *("validation_digest", "tokenizer", "positions", "optimiser"),
     *("declared", "claims", "validation_steps", "shared_best"),
-    *("settings", "plugin", "train_data", "validation_data", "metrics_warning"),
+    *("settings", "plugin", "train_data", "validation_data", "metrics_warning", "search", "batch_order"),
 )
 COUNTS = (
     *("seed", "look", "attempts", "steps", "step", "best_step", "warmup_steps", "tokens"),

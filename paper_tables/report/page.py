@@ -234,6 +234,9 @@ def _search(arm: Arm) -> str:
     tried = {name: arm.sweep.tried(name) for name in arm.first.swept_values}
     grids = (f"{name} over {{{', '.join(values)}}}" for name, values in tried.items())
     budget = f"{plural(len(arm.sweep.runs), 'run')} for each arm on a separate seed"
+    if arm.first.text("search"):
+        budget = "a coordinate search for each arm on a separate seed, until no neighbouring value was better"
+        return f"{' and '.join(tried)} by final validation loss, with {budget}"
     # A sweep that was extended later need not fill its grid.
     if len(arm.sweep.runs) < (combinations := math.prod(map(len, tried.values()))):
         budget += f" (of {combinations} possible combinations)"

@@ -13,7 +13,9 @@ POSITIONS = ("learned", "sinusoidal", "rotary")
 MODERN = {"norm": "rms", "activation": "swiglu", "qk_norm": True, "positions": "rotary"}
 
 
-def small_model(rule="nesterov-lie-trotter", positions="learned", seed=0, activation="gelu", block=(), **rule_settings):
+def small_model(
+    rule="nesterov-lie-trotter", positions="learned", seed=0, activation="gelu", block=(), **rule_settings
+):
     shape = {"layers": 2, "heads": 2, "width": 8, "context": 7}
     settings = ModelSettings(**shape | {"positions": positions, "activation": activation} | dict(block))
     model = GPT(settings, VOCABULARY, scheme(rule, **rule_settings), seed).double()

@@ -82,7 +82,8 @@ def test_verlet_strang_costs_half_as_much_again_as_the_baseline_in_its_blocks():
 def test_imex_with_the_velocity_norm_normalises_the_velocity_that_it_has_without(rule):
     x, v = torch.randn(2, 3, 8, generator=torch.Generator().manual_seed(0))
     normed, plain = (
-        scheme(rule, norm=norm).build(ModelSettings(heads=1, width=8))(torch.sin, torch.cos, x, v) for norm in ("step", "none")
+        scheme(rule, norm=norm).build(ModelSettings(heads=1, width=8))(torch.sin, torch.cos, x, v)
+        for norm in ("step", "none")
     )
     torch.testing.assert_close(normed[1], torch.nn.functional.layer_norm(plain[1], [8]))
     torch.testing.assert_close(normed[0], x + normed[1])

@@ -109,8 +109,12 @@ def test_attention_residuals():
 )
 def test_a_rival_starts_equal_to_the_baseline(rule, settings, positions):
     shape = ModelSettings(layers=3, heads=2, width=8, context=7, positions=positions)
-    models = [GPT(shape, VOCABULARY, each).double() for each in (scheme(rule, **settings), scheme("gd-lie-trotter"))]
-    if rule == "attention-residuals":  # It starts at the mean of what the baseline sums, which only ε can tell.
+    models = [
+        GPT(shape, VOCABULARY, each).double() for each in (scheme(rule, **settings), scheme("gd-lie-trotter"))
+    ]
+    if (
+        rule == "attention-residuals"
+    ):  # It starts at the mean of what the baseline sums, which only ε can tell.
         for norm in (part for model in models for part in model.modules() if hasattr(part, "eps")):
             norm.eps = 0
     torch.testing.assert_close(*(model.logits(TOKENS) for model in models), rtol=0, atol=1e-12)
@@ -123,7 +127,10 @@ def test_the_modern_block():
         attention, mlp = block.attention, block.mlp
         torch.testing.assert_close(attention.norm(x), rms(x) * attention.norm.weight)
         q, k, v = heads_of(attention, x)
-        q, k = attention.rotate(rms(q) * attention.q_norm.weight), attention.rotate(rms(k) * attention.k_norm.weight)
+        q, k = (
+            attention.rotate(rms(q) * attention.q_norm.weight),
+            attention.rotate(rms(k) * attention.k_norm.weight),
+        )
         x = x + attended(attention, q, k, v)
         gate, value = ((rms(x) * mlp.norm.weight) @ mlp.hidden.weight.T).chunk(2, -1)
         x = x + (gate * gate.sigmoid() * value) @ mlp.out.weight.T
@@ -160,7 +167,9 @@ def loss_moves_by(model, **settings):
     return abs(model(*batch()) - before).item()
 
 
-@pytest.mark.parametrize("block", [{"loops": 2, "norm": "rms", "activation": "relu2"}, {"positions": "rotary"}])
+@pytest.mark.parametrize(
+    "block", [{"loops": 2, "norm": "rms", "activation": "relu2"}, {"positions": "rotary"}]
+)
 @pytest.mark.parametrize("rule", RIVALS)
 def test_a_teleport_keeps_the_loss(rule, block):
     settings = {"shared": "layers"} if rule == "value-residual" else {}

@@ -50,7 +50,7 @@ def test_plan_lists_the_papers_runs_with_their_counts(cli, tmp_path):
 
 def test_the_protocol_is_the_papers():
     specs = [planned.spec for planned in planned_runs("published", "rule=gd-euler")]
-    assert [(s.schedule.warmup_steps(s.train.steps), s.optim.muon_lr, s.optim.adamw_lr) for s in specs] == [
+    assert [(s.schedule.warmup_length(s.train.steps), s.optim.muon_lr, s.optim.adamw_lr) for s in specs] == [
         (1000, 0.02, 6e-4),
         (3000, 0.004, 6e-4),
         (3000, 0.006, 6e-4),
@@ -280,6 +280,6 @@ def test_the_readers_protocol_is_the_one_that_the_paper_suite_trains():
     for planned in planned_runs("paper"):
         spec = planned.spec
         trained = spec.settings() | {"tokens": spec.tokens}
-        trained["warmup_steps"] = spec.schedule.warmup_steps(spec.train.steps)
+        trained["warmup_steps"] = spec.schedule.warmup_length(spec.train.steps)
         assert {"train.steps", "optim.muon_lr"} <= (stated := protocol(spec.dataset, spec.size)).keys()
         assert stated.items() <= trained.items()
