@@ -15,6 +15,7 @@ from baselines.model import GPT, Block
 from baselines.optimisers import train_as
 from baselines.oracles import MLP, Attention
 from baselines.registry import optimiser, register
+from baselines.rule_info import Start
 from baselines.rules import (
     Oracle,
     Rule,
@@ -41,6 +42,7 @@ __all__ = [
     "Sigmoid",
     "Softplus",
     "Splitting",
+    "Start",
     "Streams",
     "Template",
     "Unbounded",

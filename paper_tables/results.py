@@ -110,6 +110,12 @@ class Run:
         return record_in(self.cells, "declared")
 
     @property
+    def flops(self) -> float | None:
+        """Those of its whole training."""
+        per_step, steps = self.number("flops_per_step"), self.number("steps")
+        return self.number("flops") or (per_step * steps if per_step and steps else None)
+
+    @property
     def id(self) -> str:
         return self.text("id")
 

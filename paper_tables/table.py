@@ -78,6 +78,12 @@ def format_number(
     return text if margin is None else f"{text} ± {margin * scale:.{digits}f}"
 
 
+def format_ratio(ratio: float, interval: tuple[float | None, float | None] | None, digits: int) -> str:
+    return f"{ratio:.{digits}f}×" + (
+        f" [{interval[0]:.{digits}f}, {interval[1]:.{digits}f}]" if interval else ""
+    )
+
+
 def significant(value: float, digits: int) -> str:
     """The number with that many significant digits, and never with an exponent."""
     return f"{Decimal(f'{value:.{digits}g}'):,f}"

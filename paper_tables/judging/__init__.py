@@ -29,6 +29,7 @@ from paper_tables.judging.checks import (
 )
 from paper_tables.judging.claims import paper_claim_checks, user_claim_checks
 from paper_tables.judging.comparisons import CONFOUNDERS, ROUNDING, Estimate, binomial_error, why_undeclared
+from paper_tables.judging.speedups import multiplier_checks
 from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study, comparable_texts
 from paper_tables.names import ACCURACIES, BASELINE, BEST, FINAL, LOSSES, OTHER_PROTOCOL, TRAIN
 from paper_tables.paper import Band, Curve, Number, Paper, cited_reference, published
@@ -51,6 +52,7 @@ def judge(results: Results, paper: Paper | None = None) -> list[Check]:
         *(check for group in study.groups for check in _gap_checks(group, paper)),
         *paper_claim_checks(study, paper),
         *(check for group in study.groups for check in _level_checks(group, paper)),
+        *multiplier_checks(study, paper.noise.seed),
         *_runs_without_a_result(study),
         *(check for group in study.groups for check in _pairing_checks(group)),
     ]

@@ -23,6 +23,7 @@ CHECK_COLUMNS = [
     *("kind", "verdict", "claim", *ArmKey._fields, "version", "swept", "seed", "metric"),
     *("expected", "measured", "tolerance", "margin", "seeds", "mark", "comparable", "note"),
     *("name", "flags", "seeds_needed", "step", "changed"),
+    *("flops", "low", "high", "time_measured", "time_low", "time_high"),
 ]
 AnyCheck = TypeVar("AnyCheck", bound="Check")
 
@@ -140,6 +141,27 @@ class GapCheck(NumberCheck):
     @property
     def flags(self) -> str:
         return flags(self.arm, self.baseline)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultiplierCheck(NumberCheck):
+    """The baseline needs `measured` times the arm's FLOPs for the arm's loss. It has an interval, and fails nothing."""
+
+    kind = "multiplier"
+    curve: tuple[Arm, ...] = field(compare=False, repr=False)  # The baseline at each size and length.
+    flops: float
+    low: float | None = None
+    high: float | None = None
+    # The same in training time, where that is more than noise.
+    time_measured: float | None = None
+    time_low: float | None = None
+    time_high: float | None = None
+
+
+class MultiplierBound(MultiplierCheck):
+    """The arm's loss lies beyond those that the baseline reached, so only `low` or `high` is known."""
+
+    kind = "multiplier-bound"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,17 +1,14 @@
-"""Compares two arms on the same seeds: their gap with its interval, what may make it unfair, and the speed-up."""
+"""Compares two arms on the same seeds: their gap with its interval, and what may make it unfair."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import NormalDist, fmean
 
-import numpy as np
-import pandas as pd
-
-from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study, shared_steps, validate_alike
-from paper_tables.table import format_number, grouped
+from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, validate_alike
+from paper_tables.table import format_number
 
 CONFIDENCE = 0.95
 POWER = 0.8  # How likely the number of seeds that we advise is to decide a comparison.
@@ -27,7 +24,6 @@ SIZE_TOLERANCE = 0.05
 # An arm is flagged if it takes this many times as long as the other, which matmul FLOPs alone do not show.
 MUCH_SLOWER = 1.3
 
-CLOCKS = ("step", "seconds")
 # Two short runs of the same work can differ in time by tens of percent, because of whatever else the machine does.
 MIN_TIMED_SECONDS = 60
 
@@ -70,6 +66,12 @@ class Estimate:
     @property
     def interval(self) -> tuple[float, float] | None:
         return None if self.margin is None else (self.mean - self.margin, self.mean + self.margin)
+
+    @property
+    def as_ratio(self) -> tuple[float, tuple[float, float] | None]:
+        """For samples that are logarithms: their geometric mean, with its interval."""
+        low, high = (math.exp(min(end, 100)) for end in self.interval or (0, 0))
+        return math.exp(self.mean), self.interval and (low, high)
 
     @property
     def excludes_zero(self) -> bool:
@@ -182,7 +184,9 @@ def _differences(arm: Arm, other: Arm) -> dict[str, str]:
     found = {flag: flag for flag in plain}
     sizes = {
         "parameters": (arm.mean("parameters"), other.mean("parameters")),
-        "FLOPs": (arm.flops, other.flops),
+        "FLOPs": (arm.flops, other.flops)
+        if arm.flops
+        else (arm.mean("flops_per_step"), other.mean("flops_per_step")),
     }
     for what, (ours, theirs) in sizes.items():
         # The larger is measured against the smaller, so that the order of the two arms does not matter.
@@ -222,92 +226,3 @@ def _trials(arm: Arm) -> int | None:
     if arm.sweep:
         return len(arm.sweep.runs)
     return None if arm.first.swept_values else 0
-
-
-@dataclass(frozen=True)
-class Speedup:
-    """How much sooner an arm with teleportation reaches the final loss of the same arm without it."""
-
-    on: Arm
-    off: Arm
-    seeds: int
-    reached: int | None  # On how many seeds `on` reached the final loss of `off`, if they may be compared.
-    logs: dict[str, Estimate]  # Of the speed-up's log, by clock. One is absent if some seed cannot be timed.
-    untimed: str = ""  # Why there is no speed-up in seconds, although there is one in steps.
-
-    def ratio(self, clock: str) -> tuple[float, tuple[float, float] | None]:
-        """The geometric mean over seeds, with its interval. Above 1, teleportation is faster."""
-        log = self.logs[clock]
-        return math.exp(log.mean), log.interval and (math.exp(log.interval[0]), math.exp(log.interval[1]))
-
-
-def speedups(study: Study) -> Iterator[Speedup]:
-    for group in study.groups:
-        teleported = grouped((key for key in group.versions if key.teleport == "on"), lambda key: key.rule)
-        for on in group.arms:
-            # A control that never teleports shows how much of a speed-up can be had without teleporting.
-            is_timed = on.key.teleport == "on" or on.key._replace(teleport="on") not in group.versions
-            off = is_timed and on.key.rule in teleported and group.without_teleport(on, lambda arm: arm.done)
-            if off and (found := _speedup(study, on, off)).seeds:
-                yield found
-
-
-def _speedup(study: Study, on: Arm, off: Arm) -> Speedup:
-    curves = ([study.curves.get(run.id) for run in pair] for pair in on.paired_runs(off))
-    pairs = [pair for ours, theirs in curves if (pair := _on_shared_steps(ours, theirs))]
-    if on.undeclared(off):
-        return Speedup(on, off, len(pairs), None, {})
-    by_clock = {clock: [_log_ratio(*pair, clock) for pair in pairs] for clock in CLOCKS}
-    # A diverged seed cannot be timed, and leaving it out would bias the mean.
-    is_fair = pairs and not (on.diverged or off.diverged)
-    logs = {
-        clock: Estimate(each) for clock, each in by_clock.items() if is_fair and all(map(math.isfinite, each))
-    }
-    if untimed := _why_untimed(on, off, pairs) if "seconds" in logs else "":
-        del logs["seconds"]
-    return Speedup(on, off, len(pairs) + on.diverged, sum(_reaches(*pair) for pair in pairs), logs, untimed)
-
-
-def _on_shared_steps(
-    on: pd.DataFrame | None, off: pd.DataFrame | None
-) -> tuple[pd.DataFrame, pd.DataFrame] | None:
-    if on is None or off is None:
-        return None
-    ours, theirs = (list(curve["val_loss"].dropna().index) for curve in (on, off))
-    if not (ours and theirs):
-        return None
-    return on.loc[shared_steps(ours, theirs)], off.loc[shared_steps(theirs, ours)]
-
-
-def _why_untimed(on: Arm, off: Arm, pairs: list[tuple[pd.DataFrame, pd.DataFrame]]) -> str:
-    if min(curve["seconds"].max() for pair in pairs for curve in pair) < MIN_TIMED_SECONDS:
-        return f"runs of under {MIN_TIMED_SECONDS} seconds are too short to time"
-    if on.differs(off, "hardware"):
-        return "the runs used different hardware"
-    # Without an interval, a change in the machine's speed cannot be told from a speed-up.
-    return "one seed cannot tell a speed-up from timing noise" if len(pairs) == 1 else ""
-
-
-def _reaches(on: pd.DataFrame, off: pd.DataFrame) -> bool:
-    return bool(on["val_loss"].min() <= off["val_loss"].iloc[-1])
-
-
-def _log_ratio(on: pd.DataFrame, off: pd.DataFrame, clock: str) -> float:
-    """The log of the speed-up on one seed. The target is the final loss of the run without teleportation.
-
-    Both runs are timed to when they first reach the target, so that late overfitting is not taken for a gain.
-    If the teleported run never reaches it, its own final loss is the target: dropping the seed would keep only wins.
-    """
-    target = float((off if _reaches(on, off) else on)["val_loss"].iloc[-1])
-    on_time, off_time = _time_to(on, target, clock), _time_to(off, target, clock)
-    return math.log(off_time / on_time) if on_time > 0 and off_time > 0 else math.nan
-
-
-def _time_to(curve: pd.DataFrame, target: float, clock: str) -> float:
-    """When the loss first reaches the target, interpolated between two validations."""
-    losses, times = curve["val_loss"].to_numpy(), np.asarray(curve.index if clock == "step" else curve[clock])
-    after = int(np.argmax(losses <= target))
-    if after == 0:
-        return float(times[0])
-    share = (losses[after - 1] - target) / (losses[after - 1] - losses[after])
-    return float(times[after - 1] + share * (times[after] - times[after - 1]))

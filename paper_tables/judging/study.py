@@ -110,11 +110,11 @@ class Arm:
         values = self.values(column)
         return fmean(values.values()) if values else None
 
-    @property
+    @cached_property
     def flops(self) -> float | None:
         """Those of one whole run."""
-        per_step = self.mean("flops_per_step")
-        return self.mean("flops") or (per_step and per_step * (self.mean("steps") or 1))
+        known = [run.flops for run in self.done.values() if run.flops]
+        return fmean(known) if known else None
 
     def minus(self, other: "Arm", column: str) -> dict[int, float]:
         """Paired differences, on the seeds that both arms finished."""

@@ -1,15 +1,29 @@
 """Draws a report's figures. Those that span comparison groups are here, and the rest are in group_figures.py."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from paper_tables.judging.checks import Check, GapCheck, compared
-from paper_tables.judging.comparisons import Speedup, flags, paired_gaps
-from paper_tables.judging.study import ComparisonGroup, Study
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from paper_tables.judging.checks import Check, GapCheck, MultiplierCheck, compared
+from paper_tables.judging.comparisons import flags, paired_gaps
+from paper_tables.judging.speedups import Speedup, frontier, length_of, series_of
+from paper_tables.judging.study import Arm, ComparisonGroup, Study
 from paper_tables.names import LOSS_TITLES
-from paper_tables.report.canvas import Canvas, Point, RenderedFigure, Styles, in_our_style, interval_plot
+from paper_tables.report.canvas import (
+    GUIDE,
+    NO_MARKERS,
+    ONLY_MARKERS,
+    Canvas,
+    Point,
+    RenderedFigure,
+    Styles,
+    in_our_style,
+    interval_plot,
+)
+from paper_tables.report.formats import file_stem
 from paper_tables.report.group_figures import GroupFigures, flag_sentence
 from paper_tables.report.tables import UNIT, interval_sentence
-from paper_tables.table import format_number, join_distinct
+from paper_tables.table import format_number, grouped, join_distinct
 
 MOST_FINAL_GAPS = 16  # With more rows than this, the first figure leaves teleportation to its own section.
 
@@ -60,12 +74,90 @@ class Figures:
         figures = []
         for clock, unit in {"step": "steps", "seconds": "time"}.items():
             timed = (each for each in found if clock in each.logs)
-            points = [Point(one.on, *one.ratio(clock), flags(one.on, one.off, titled=True)) for one in timed]
+            points = [
+                Point(one.on, *one.logs[clock].as_ratio, flags(one.on, one.off, titled=True)) for one in timed
+            ]
             if points:
                 canvas = self._plot(points, f"Speed-up over the rule alone, in {unit}", centre=1, row=0.14)
                 caption = f"Speed-up over the rule alone, in {unit}. Right of the line is faster."
                 figures.append(canvas.render(f"speedup-{unit}", caption + _explanation(points)))
         return figures
+
+    @in_our_style
+    def scaling(self, checks: Sequence[MultiplierCheck]) -> list[RenderedFigure]:
+        """Two figures for each curve of the baseline: loss against compute, and the multiplier against size."""
+        figures = []
+        for curve, same in (ladders := grouped(checks, lambda check: check.curve)).items():
+            group = series_of(curve[0])[0].group()
+            title = "" if self.study.results.report.titles is False else group.label
+            for name, draw in {
+                "scaling-loss": self._loss_by_compute,
+                "scaling-multiplier": self._multipliers,
+            }.items():
+                canvas, caption = draw(sorted(same, key=lambda check: check.flops), title)
+                apart = (*group, curve[0].label) if len(ladders) > 1 else ()
+                figures.append(canvas.render(file_stem(name, *apart), caption, dpi=400))
+        return figures
+
+    def _ladder_canvas(self, title: str, x_label: str, y_label: str, arms: Iterable[Arm]) -> Canvas:
+        legend = [(same[0].title, self.styles.of(same[0])) for same in grouped(arms, series_of).values()]
+        canvas = Canvas(title, x_label, [y_label], legend, height=1.7)
+        canvas.panels[0].set_xscale("log")
+        axis = canvas.panels[0].xaxis
+        axis.set_major_locator(LogLocator(subs=(1, 3)))
+        axis.set_major_formatter(
+            FuncFormatter(lambda value, _: f"{value:.0e}".replace("e+0", "e").replace("+", ""))
+        )
+        axis.set_minor_formatter(NullFormatter())
+        return canvas
+
+    def _loss_by_compute(self, checks: Sequence[MultiplierCheck], title: str) -> tuple[Canvas, str]:
+        arms, loss = [*checks[0].curve, *(check.arm for check in checks)], checks[0].metric or ""
+        canvas = self._ladder_canvas(title, "Training compute (FLOPs)", f"{LOSS_TITLES[loss]} {UNIT}", arms)
+        for same in grouped(arms, series_of).values():
+            best = frontier(same, loss, lambda arm: arm.flops)
+            for drawn, look in ((best, NO_MARKERS), (same, ONLY_MARKERS)):
+                points = [arm.flops or 0 for arm in drawn], [arm.mean(loss) or 0 for arm in drawn]
+                canvas.panels[0].plot(*points, **self.styles.of(same[0]) | look)
+        return canvas, (
+            f"{LOSS_TITLES[loss]} against training compute. Each point is one size and length, as a mean over "
+            "seeds. A line joins an arm's points that no cheaper one beats."
+        )
+
+    def _multipliers(self, checks: Sequence[MultiplierCheck], title: str) -> tuple[Canvas, str]:
+        # All arms of a size stand at the baseline's parameters, so that extra ones do not look like a larger size.
+        sizes = {arm.key[:3]: arm.mean("parameters") for arm in checks[0].curve}
+        has_sizes = all(sizes.get(check.arm.key[:3]) for check in checks) and len(set(sizes.values())) > 1
+        x_label = "Size (parameters of the baseline)" if has_sizes else "Training compute (FLOPs)"
+        canvas = self._ladder_canvas(title, x_label, "Compute multiplier", (check.arm for check in checks))
+        (panel,), series = canvas.panels, grouped(checks, lambda check: series_of(check.arm))
+        for index, same in enumerate(series.values()):
+            aside, style = 1.03 ** (index - (len(series) - 1) / 2), self.styles.of(same[0].arm)
+            places = {
+                check: aside * ((has_sizes and sizes[check.arm.key[:3]]) or check.flops) for check in same
+            }
+            for line in grouped((check for check in same if check.measured), length_of).values():
+                panel.plot(
+                    [places[check] for check in line], [check.measured or 0 for check in line], **style
+                )
+            for check, x in places.items():
+                if check.measured:
+                    panel.plot((x, x), (check.low or 0, check.high or 0), color=style["color"], linewidth=0.7)
+                else:
+                    arrow = r"$\uparrow$" if check.low else r"$\downarrow$"
+                    panel.plot(
+                        x, check.low or check.high or 0, marker=arrow, markersize=6, color=style["color"]
+                    )
+        panel.axhline(1, **GUIDE)
+        panel.set_yscale("log")
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
+        panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
+        panel.yaxis.set_minor_formatter(NullFormatter())
+        caption = "How many times the FLOPs the baseline needs for an arm's loss. Above 1 is a gain."
+        caption += " A bar is a 95% interval."
+        if not all(check.measured for check in checks):
+            caption += " An arrow is only a bound, as that loss lies beyond those that the baseline reached."
+        return canvas, caption
 
     def _plot(self, points: Sequence[Point], x_label: str, centre: float, row: float) -> Canvas:
         """Puts the points in the user's order, under a heading for each group."""

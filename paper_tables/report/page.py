@@ -10,13 +10,22 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import TYPE_CHECKING
 
-from paper_tables.judging.checks import Check, ClaimCheck, NumberCheck, compared, of_type, paper_claims
-from paper_tables.judging.comparisons import speedups
+from paper_tables.judging.checks import (
+    Check,
+    ClaimCheck,
+    MultiplierCheck,
+    NumberCheck,
+    compared,
+    of_type,
+    paper_claims,
+)
+from paper_tables.judging.speedups import speedups
 from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study
 from paper_tables.paper import Paper
 from paper_tables.report import tables
 from paper_tables.report.formats import Best, markdown_text, numeric_columns
 from paper_tables.report.notes import is_about_the_paper, notes
+from paper_tables.report.scaling import ladder, multiplier_table
 from paper_tables.report.summary import claim_table, gap_table, headline, opening, user_claim_table
 from paper_tables.results import Run
 from paper_tables.table import Table, grouped, join_distinct, listed, plural, significant
@@ -68,7 +77,7 @@ class Page:
     opening: Sequence[str]  # A few sentences that say what was run and what came out.
     headline: str
     failed: bool
-    figure: "RenderedFigure | None"  # The large figure beside those sentences.
+    leading: Sequence["RenderedFigure"]  # The large figures that go with those sentences.
     notes: Sequence[str]
     sections: Sequence[Section]
 
@@ -78,8 +87,7 @@ class Page:
 
     @property
     def figures(self) -> list["RenderedFigure"]:
-        rest = (figure for section in self.sections for figure in section.figures)
-        return list(filter(None, (self.figure, *rest)))
+        return [*self.leading, *(figure for section in self.sections for figure in section.figures)]
 
     def render(self, template: str) -> str:
         import jinja2  # `check` does not need it.
@@ -108,6 +116,7 @@ def build_page(study: Study, checks: Sequence[Check], paper: Paper, progress: Pr
             tables=[*tables.loss_tables(group, study.scores), tables.accuracy_table(group, study.scores)],
             figures=draw.of_group(group),
             folded=[tables.cost_table(group)],
+            is_folded=bool(ladder(checks)),
         )
         for group in progress(study.compared)
     ]
@@ -124,8 +133,14 @@ def build_page(study: Study, checks: Sequence[Check], paper: Paper, progress: Pr
     sections = [
         Section("Your claims", tables=[user_claim_table(checks, titled=True)]),
         *([against_paper, *groups] if reproduces else [*groups, against_paper]),
+        Section("Scaling", tables=[multiplier_table(of_type(MultiplierCheck, checks), titled=True)]),
         Section("Teleportation", tables=[tables.speedup_table(teleport)], figures=draw.speedups(teleport)),
-        Section("Tuning", tables=[tables.sweep_table(study)], figures=draw.of_sweeps()),
+        Section(
+            "Tuning",
+            tables=[tables.sweep_table(study)],
+            figures=draw.of_sweeps(),
+            is_folded=bool(ladder(checks)),
+        ),
         Section("Methods", text=[methods(study, checks, paper)]),
         Section("Provenance", tables=list(tables.provenance_tables(study)), is_folded=True),
         Section("What was assumed", tables=list(tables.assumption_tables(paper)), is_folded=True),
@@ -139,7 +154,8 @@ def build_page(study: Study, checks: Sequence[Check], paper: Paper, progress: Pr
         headline=headline(study, checks),
         failed=any(check.fails() for check in checks),
         # Until a rule and its baseline have finished, the first curves are the best answer that there is.
-        figure=draw.final_gaps(checks) or next(figures, None),
+        leading=draw.scaling(ladder(checks))
+        or list(filter(None, [draw.final_gaps(checks) or next(figures, None)])),
         notes=notes(study, checks, paper),
         sections=[section for section in sections if section.text or section.tables],
     )

@@ -34,6 +34,7 @@ from paper_tables.judging.study import Arm, ComparisonGroup, Study
 from paper_tables.names import BASELINE, BEST, FINAL, LOSS_TITLES, METRIC_TITLES, OTHER_PROTOCOL, rule_title
 from paper_tables.paper import Paper, published
 from paper_tables.report.notes import is_about_the_paper, notes
+from paper_tables.report.scaling import ladder, multiplier_table, scaling_sentences
 from paper_tables.results import UNFINISHED, Results
 from paper_tables.table import BLANK, Table, format_number, grouped, join_distinct, plural
 
@@ -59,6 +60,7 @@ def summary(
     study, paper = Study(results), paper or published()
     tables = [
         user_claim_table(checks),
+        multiplier_table(ladder(checks)),
         *(_measured_tables(study, checks) if not are_all(RegressionCheck, checks) else ()),
         gap_table(checks),
         claim_table(checks if is_about_the_paper(study, checks) else (), paper),
@@ -88,7 +90,9 @@ def opening(study: Study, checks: Sequence[Check], titled: bool = False) -> list
     if tuning := sum(run.is_trial and run.status not in UNFINISHED for run in study.runs):
         what += f", after {plural(tuning, 'run')} of tuning"
     outcomes = [sentence for group in groups if (sentence := _lowest(group, len(groups) > 1, titled))]
-    if len(outcomes) > GROUPS_IN_OPENING:
+    if scaling := list(scaling_sentences(checks, titled)):
+        outcomes = scaling
+    elif len(outcomes) > GROUPS_IN_OPENING:
         outcomes = [f"The tables give the gaps in all {len(groups)} settings."]
     return [f"{plural(len(study.finished), 'run')} finished: {what}.", *outcomes]
 

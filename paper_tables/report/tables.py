@@ -7,7 +7,8 @@ from operator import methodcaller
 
 from paper_tables.arms import NO_LABELS
 from paper_tables.judging.checks import Check, LevelCheck, of_type, paper_claims
-from paper_tables.judging.comparisons import Speedup, flags, gap_between, paired_gaps
+from paper_tables.judging.comparisons import flags, gap_between, paired_gaps
+from paper_tables.judging.speedups import Speedup
 from paper_tables.judging.study import Arm, ComparisonGroup, Study, Sweep
 from paper_tables.names import (
     ACCURACIES,
@@ -25,7 +26,16 @@ from paper_tables.names import (
 from paper_tables.paper import NumberKey, Paper
 from paper_tables.report.formats import file_stem, with_best
 from paper_tables.report.summary import SIGN, comparison_row, gap_cell
-from paper_tables.table import BLANK, Table, format_number, grouped, join_distinct, plural, significant
+from paper_tables.table import (
+    BLANK,
+    Table,
+    format_number,
+    format_ratio,
+    grouped,
+    join_distinct,
+    plural,
+    significant,
+)
 
 UNIT = "(nats per token)"
 BOLD = " Bold is the best mean, which may not be significantly better."
@@ -185,10 +195,7 @@ def _duration(seconds: float | None) -> str:
 
 def speedup_table(found: Sequence[Speedup]) -> Table:
     def ratio(each: Speedup, clock: str) -> str:
-        if clock not in each.logs:
-            return BLANK
-        mean, interval = each.ratio(clock)
-        return f"{mean:.3f}×" + (" [{:.3f}, {:.3f}]".format(*interval) if interval else "")
+        return format_ratio(*each.logs[clock].as_ratio, 3) if clock in each.logs else BLANK
 
     rows = [
         {

@@ -11,7 +11,7 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.text import Text
 
 from paper_tables import ReportSettings, TableError, judge
-from paper_tables.judging.comparisons import speedups
+from paper_tables.judging.speedups import speedups
 from paper_tables.judging.study import Study
 from paper_tables.report.canvas import Canvas
 from paper_tables.report.figures import Figures

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from paper_tables import Table, judge, load_paper
-from paper_tables.judging.comparisons import speedups
+from paper_tables.judging.speedups import speedups
 from paper_tables.judging.study import Study
 from paper_tables.report import tables
 from paper_tables.report.formats import Best, latex_table

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from paper_tables.judging.comparisons import speedups
+from paper_tables.judging.speedups import speedups
 from paper_tables.judging.study import Study
 from paper_tables.results import thinned
 from tests.paper_tables.synthetic import curve, results, run
@@ -38,13 +38,13 @@ def test_an_undeclared_setting_leaves_no_speedup():
 
 def test_speedup_is_interpolated_and_time_includes_the_overhead():
     found = speedup(falling(1), [falling(1.3)] * 2, overhead=1.1)
-    assert (found.ratio("step")[0], found.ratio("seconds")[0]) == pytest.approx((1.3, 1.3 / 1.1))
+    assert (found.logs["step"].as_ratio[0], found.ratio("seconds")[0]) == pytest.approx((1.3, 1.3 / 1.1))
 
 
 def test_a_seed_that_never_reaches_the_target_counts_against_teleportation():
     found = speedup(falling(1), [falling(1.25), falling(0.8)])
-    low, high = found.ratio("step")[1]
-    assert (found.reached, found.seeds, found.ratio("step")[0]) == (1, 2, pytest.approx(1))
+    low, high = found.logs["step"].as_ratio[1]
+    assert (found.reached, found.seeds, found.logs["step"].as_ratio[0]) == (1, 2, pytest.approx(1))
     assert low < 1 < high
 
 
@@ -68,13 +68,15 @@ def test_a_control_that_never_teleports_is_timed_against_the_same_run():
         curve(row, STEPS, falling(pace)) for row, pace in zip(rows, paces.values(), strict=True)
     )
     found = speedups(Study(results(*rows, curves=curves)))
-    ratios = {(each.on.key.teleport, str(each.on.key.control)): each.ratio("step")[0] for each in found}
+    ratios = {
+        (each.on.key.teleport, str(each.on.key.control)): each.logs["step"].as_ratio[0] for each in found
+    }
     assert ratios == pytest.approx({("on", ""): 1.25, ("off", "larger-qk"): 2, ("on", "wider"): 1.5})
 
 
 def test_equal_runs_that_overfit_show_no_speedup():
     overfits = 1 + abs(STEPS - 70) / 100
-    assert speedup(overfits, [overfits]).ratio("step")[0] == 1
+    assert speedup(overfits, [overfits]).logs["step"].as_ratio[0] == 1
 
 
 def test_a_diverged_seed_leaves_no_speedup_to_report():

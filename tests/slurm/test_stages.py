@@ -3,10 +3,11 @@
 import pandas as pd
 import pytest
 
+from harness.runs.output import Output
 from harness.storage import write_json
 from tests.slurm.conftest import slurm
-from tests.tiny import tiny_options, tiny_run, train_in_process
-from tests.waiting import PACED_PLUGIN
+from tests.tiny import TINY, as_options, tiny_options, tiny_run, train_in_process
+from tests.waiting import PACED_PLUGIN, wait_until
 
 pytestmark = pytest.mark.slurm
 
@@ -80,3 +81,48 @@ def test_an_ending_job_does_not_revive_a_run_that_another_command_queued(trial, 
 
     spent = trial.cli("reproduce", *options, "--seeds", "2", *one_run_at_a_time, "--max-gpu-hours", "0")
     assert "The budget is spent, so 1 run(s) are not queued" in spent.out
+
+
+def test_a_search_over_lengths_that_share_trunks_ends_by_itself_and_equals_a_local_one(trial):
+    suite = trial.folder / "suite.toml"
+    suite.write_text(
+        'extends = "quick"\naxes."train.steps" = [10, 20]\n'
+        '[settings]\nschedule = { shape = "wsd", warmup_steps = 2 }\n'
+        '[[tune]]\nsearch = "coordinate"\noptim.muon_nesterov = [true, false]'
+    )
+    sizes = as_options({key: value for key, value in TINY.items() if key != "train.steps"})
+    command = ["reproduce", suite, "--only", "rule=gd-euler", "--only", "teleport=off", *sizes]
+    trial.cli(*command, "--cluster", trial.profile(), "--out", trial.out, "--no-wait")
+    trial.cli(*command, "--out", trial.folder / "local")
+    trial.drained()
+    trial.cli("check", trial.out, "--against", trial.folder / "local", "--tolerance", "0")
+    longer = [run for run in trial.output.all_runs() if run.spec.train.steps == 20 and run.spec.seed == 1000]
+    assert [run.attempts()[-1].from_step for run in longer] == [8, 8]
+
+
+def test_a_longer_run_waits_for_a_trunk_whose_job_is_requeued(trial):
+    suite, wsd = trial.folder / "suite.toml", 'schedule = { shape = "wsd", warmup_steps = 2 }'
+    suite.write_text(f'extends = "quick"\naxes."train.steps" = [30, 60]\n[settings]\n{wsd}')
+    sizes = as_options({key: value for key, value in TINY.items() if key != "train.steps"})
+    command = [
+        "reproduce",
+        suite,
+        "--plugin",
+        PACED_PLUGIN,
+        "--only",
+        "rule=paced-euler",
+        "--only",
+        "teleport=off",
+    ]
+    trial.cli(*command, *sizes, "--only", "train.steps=60", "--out", trial.folder / "alone")
+    trial.pace.touch()
+    trial.cli(*command, *sizes, "--cluster", trial.profile(), "--out", trial.out, "--no-wait")
+    shorter, longer = sorted(trial.output.all_runs(), key=lambda run: run.spec.train.steps)
+    wait_until(lambda: any(attempt.step for attempt in shorter.attempts()))
+    slurm("scancel", "--batch", "--signal=USR2", shorter.attempts()[-1].job)
+    wait_until(lambda: shorter.attempts()[0].outcome)
+    trial.pace.unlink()
+    trial.drained()
+    assert [attempt.from_step for attempt in longer.attempts() if not attempt.trunk_of] == [24]
+    [alone] = Output(trial.folder / "alone").all_runs()
+    assert longer.weights("final").read_bytes() == alone.weights("final").read_bytes()

@@ -27,7 +27,7 @@ def test_every_rule_exports_its_weights(tmp_path, rule):
     assert (out / "config.json").exists() == (rule == "gd-lie-trotter")
 
 
-@pytest.mark.parametrize(("tied", "activation"), [(True, "gelu"), (False, "relu")])
+@pytest.mark.parametrize(("tied", "activation"), [(True, "gelu"), (False, "relu"), (True, "relu2")])
 @pytest.mark.parametrize("positions", ["learned", "sinusoidal", "rotary"])
 def test_transformers_gives_equal_logits(tmp_path, positions, tied, activation):
     transformers = pytest.importorskip("transformers")
@@ -49,6 +49,27 @@ def test_transformers_gives_equal_tokens(tmp_path, name):
     theirs, ours = transformers.AutoTokenizer.from_pretrained(out), load_tokenizer(name)
     assert theirs.encode(TEXT) == ours.encode(TEXT).tolist()
     assert theirs.eos_token_id == ours.end_of_text
+
+
+@pytest.mark.parametrize(
+    "setting", [{"norm": "rms"}, {"activation": "swiglu"}, {"qk_norm": True}, {"loops": 2}]
+)
+def test_a_block_that_transformers_cannot_represent_is_refused(tmp_path, setting):
+    [(key, value)] = setting.items()
+    with pytest.raises(InputError, match=f"cannot represent model.{key}"):
+        export(untrained_run(tmp_path / "run", **{f"model.{key}": value}), tmp_path / "export")
+    assert not (tmp_path / "export").exists()
+
+
+def test_transformers_never_draws_a_row_that_only_pads_the_vocabulary(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        export(untrained_run(tmp_path / "run"), tmp_path / "out")
+    )
+    torch.manual_seed(0)
+    prompts = torch.ones(50, 1, dtype=torch.long)
+    drawn = model.generate(prompts, do_sample=True, top_k=0, temperature=100.0, max_new_tokens=8)
+    assert 200 < drawn.max() <= 256
 
 
 def test_only_an_export_of_the_same_run_is_overwritten(tmp_path):

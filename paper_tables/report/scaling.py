@@ -1,0 +1,85 @@
+"""What the summary and the report say of compute multipliers: a sentence for each arm, and their table."""
+
+from collections.abc import Iterator, Sequence
+
+from paper_tables.judging.checks import Check, MultiplierCheck, of_type
+from paper_tables.judging.comparisons import flags
+from paper_tables.judging.speedups import series_of, trends
+from paper_tables.table import BLANK, Table, format_number, format_ratio, grouped
+
+# With fewer points on the baseline's curve, as with the paper's two sizes, the results are about each size by itself.
+LADDER_POINTS = 3
+_TRENDS = {
+    "grows": "The gain of {} grows with scale",
+    "holds": "The gain of {} holds with scale",
+    "shrinks": "The gain of {} shrinks with scale",
+    "unknown": "These runs cannot tell how the gain of {} changes with scale",
+}
+
+
+def ladder(checks: Sequence[Check]) -> list[MultiplierCheck]:
+    """The multipliers of a study across scales. It is empty for any other study."""
+    return [check for check in of_type(MultiplierCheck, checks) if len(check.curve) >= LADDER_POINTS]
+
+
+def scale_of(check: MultiplierCheck) -> str:
+    return check.arm.key.group()._replace(dataset="").label
+
+
+def _cell(check: MultiplierCheck) -> str:
+    if check.measured:
+        return format_ratio(check.measured, (check.low, check.high), 2)
+    return f"over {check.low:.2f}×" if check.low else f"under {check.high:.2f}×"
+
+
+def scaling_sentences(checks: Sequence[Check], titled: bool) -> Iterator[str]:
+    found = ladder(checks)
+    by_series = {series_of(trend.first.arm): trend for trend in trends(found)}
+    several = len({series[0].group() for series in map(series_of, (check.arm for check in found))}) > 1
+    for series, same in grouped(found, lambda check: series_of(check.arm)).items():
+        name = same[0].arm.name(titled) + f" on {series[0].group().label}" * several
+        text = _TRENDS[trend.verdict if (trend := by_series.get(series)) else "unknown"].format(name)
+        if trend:
+            ends = (f"{_cell(end)} at {scale_of(end)}" for end in dict.fromkeys((trend.first, trend.last)))
+            text += f": its compute multiplier is {' and '.join(ends)}"
+            text += ", from one seed" * (min(trend.first.seeds, trend.last.seeds) == 1)
+        known = trend.last.flops if trend else 0
+        if beyond := [scale_of(check) for check in same if not check.measured and check.flops > known]:
+            text += (
+                f". At {beyond[-1]} its loss lies beyond the baseline's range, so train the baseline further"
+            )
+        yield f"{text}."
+
+
+def multiplier_table(checks: Sequence[MultiplierCheck], titled: bool = False) -> Table:
+    def flagged(check: MultiplierCheck) -> str:
+        return flags(
+            check.arm, next((each for each in check.curve if each.key[:3] == check.arm.key[:3]), None), titled
+        )
+
+    in_order = grouped(sorted(checks, key=lambda check: check.flops), lambda check: series_of(check.arm))
+    rows = [
+        {
+            "Rule": check.arm.name(titled),
+            "Setting": check.where,
+            "FLOPs": f"{check.flops:.2e}",
+            "Loss": format_number(check.arm.mean(check.metric or "")),
+            "Multiplier": _cell(check),
+            "In time": format_ratio(time, (check.time_low, check.time_high), 2)
+            if (time := check.time_measured)
+            else BLANK,
+            "Flags": flagged(check),
+        }
+        for same in in_order.values()
+        for check in same
+    ]
+    caption = (
+        "The baseline needs this many times the arm's FLOPs to reach the arm's loss, so above 1 is a gain. That is "
+        "read off the baseline's own losses at its sizes and lengths, and never beyond them. The 95% interval "
+        "covers seed noise and the error of interpolating."
+    )
+    if any(check.seeds == 1 for check in checks):
+        caption += (
+            " With one seed, it assumes the seed noise of the paper's scale, and smaller runs have more."
+        )
+    return Table.of("Compute multipliers", rows, caption, "multipliers")

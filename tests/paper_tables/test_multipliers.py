@@ -1,0 +1,129 @@
+"""The compute multiplier, on laws whose truth is known and on a real ladder."""
+
+import itertools
+import math
+import random
+from statistics import median
+
+import pandas as pd
+import pytest
+
+from paper_tables import Results, judge, write_report
+from paper_tables.report.summary import summary
+
+BASELINE = "gd-lie-trotter"
+FLOPS = {"xs": 1e15, "s": 1e16, "m": 1e17, "l": 1e18, "xl": 1e19}
+
+
+def law(flops):
+    return 1.7 + 1070 * flops**-0.154  # Chinchilla's fit along its compute-optimal sizes, roughly.
+
+
+def row(rule, size, flops, loss, seed=0, **more):
+    axes = {"dataset": "web", "size": size, "rule": rule, "seed": seed, "protocol": "modified"}
+    return axes | {"flops": flops, "final_val_loss": loss} | more
+
+
+def ladder(multipliers, seeds=3, noise=0.002, draw=0, **more):
+    rng, rows = random.Random(draw), []
+    for seed in range(seeds):
+        for rule, gains in ((BASELINE, dict.fromkeys(FLOPS, 1)), ("mine", multipliers)):
+            for size, gain in gains.items():
+                cells = {key: value(rule, FLOPS[size], seed) for key, value in more.items()}
+                rows.append(
+                    row(rule, size, FLOPS[size], law(gain * FLOPS[size]) + rng.gauss(0, noise), seed, **cells)
+                )
+    return Results(pd.DataFrame(rows))
+
+
+def multipliers(results, kind="multiplier"):
+    return {
+        check["size"]: check for check in (each.as_dict() for each in judge(results)) if check["kind"] == kind
+    }
+
+
+def test_a_planted_multiplier_is_found_and_none_is_read_beyond_the_baselines_losses():
+    results = ladder({"xs": 0.5, "s": 2, "m": 3, "xl": 2})
+    found = multipliers(results)
+    assert {size: check["measured"] for size, check in found.items()} == pytest.approx(
+        {"s": 2, "m": 3}, rel=0.03
+    )
+    assert (found["s"]["rule"], found["s"]["flops"]) == ("mine", 1e16)
+    bounds = multipliers(results, "multiplier-bound")
+    assert (bounds["xs"]["high"], bounds["xl"]["low"]) == (1, 1)
+    assert "measured" not in bounds["xl"]
+
+
+def test_the_interval_covers_seed_noise_that_dwarfs_the_interpolations_error():
+    found = [multipliers(ladder({"m": 2}, noise=0.2, draw=draw))["m"] for draw in range(60)]
+    assert sum(check["low"] < 2 < check["high"] for check in found) >= 54
+
+
+def test_intervals_cover_planted_multipliers_on_a_real_ladder_with_sizes_left_out(shared):
+    runs = pd.read_csv(shared / "results" / "olmo-ladder.csv").query("rerun == 0")
+    runs["flops"] = 6.0 * runs["parameters"] * runs["tokens"]
+    covered, widths = [], []
+    for _, same in runs.groupby("chinchilla_multiple"):
+        points = list(same[["size", "flops", "final_val_loss"]].itertuples(index=False))
+        for left_out in (each for n in (1, 2, 3) for each in itertools.combinations(points[1:-1], n)):
+            rows = [row(BASELINE, *point) for point in points if point not in left_out]
+            rows += [row("mine", size, flops / 1.5, loss) for size, flops, loss in left_out]
+            for check in multipliers(Results(pd.DataFrame(rows))).values():
+                covered.append(check["low"] < 1.5 < check["high"])
+                widths.append(check["high"] / check["measured"])
+    print(f"{sum(covered)} of {len(covered)} cover, and the median interval is ± {median(widths) - 1:.0%}")
+    assert len(covered) == 60
+    assert sum(covered) >= 0.9 * len(covered)
+    assert median(widths) < 1.4
+
+
+@pytest.mark.parametrize(
+    ("gains", "words"),
+    [
+        ({"xs": 1.5, "m": 2, "l": 4}, "The gain of mine grows with scale"),
+        ({"xs": 4, "m": 2, "l": 1.2}, "The gain of mine shrinks with scale"),
+        ({"xs": 1.1, "m": 1.1, "l": 1.1}, "The gain of mine holds with scale"),
+        ({"xs": 3, "l": 3.3}, "cannot tell"),
+        ({"xs": 3, "xl": 3}, "At xl its loss lies beyond the baseline's range"),
+    ],
+)
+def test_the_summary_says_how_the_gain_changes(gains, words):
+    results = ladder(gains)
+    assert words in summary(results, judge(results)).opening[1]
+
+
+def test_it_is_given_in_time_only_for_long_runs_on_one_kind_of_hardware():
+    def in_time(scale, hardware):
+        def seconds(rule, flops, seed):
+            return scale * flops * (1.25 if rule == "mine" else 1) * (1 + seed / 100)
+
+        found = multipliers(ladder({"m": 2}, seconds=seconds, hardware=hardware))
+        return found["m"].get("time_measured")
+
+    assert in_time(1e-14, lambda *_: "H100") == pytest.approx(2 / 1.25, rel=0.03)
+    assert in_time(1e-16, lambda *_: "H100") is None
+    assert in_time(1e-14, lambda rule, *_: rule) is None
+
+
+def test_lengths_join_the_baselines_curve_and_a_wasteful_point_does_not():
+    rows = [row(BASELINE, "s", n * 1e16, law(n * 1e16), variant=f"train.steps={n}") for n in (1, 4, 16)]
+    rows.append(row(BASELINE, "l", 6e16, law(2e16), variant="train.steps=1"))
+    rows.append(row("mine", "s", 4e16, law(8e16), variant="train.steps=4"))
+    assert multipliers(Results(pd.DataFrame(rows)))["s"]["measured"] == pytest.approx(2, rel=0.02)
+
+
+def test_an_arm_with_a_diverged_seed_has_no_multiplier():
+    runs = ladder({"s": 2, "m": 2}).runs
+    runs.loc[(runs["rule"] == "mine") & (runs["size"] == "m") & (runs["seed"] == 0), "final_val_loss"] = (
+        math.inf
+    )
+    assert list(multipliers(Results(runs))) == ["s"]
+
+
+def test_the_report_opens_with_the_two_figures_and_folds_the_sizes_away(tmp_path):
+    results = ladder({"xs": 4, "m": 2, "xl": 1.2})
+    write_report(results, judge(results), tmp_path)
+    opening, *sections = (tmp_path / "report.md").read_text().split("\n## ")
+    assert opening.index("figures/scaling-loss.png") < opening.index("figures/scaling-multiplier.png")
+    assert sections[0].startswith("Scaling")
+    assert all("<details>" in section for section in sections if section.startswith("web"))
