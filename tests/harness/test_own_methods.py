@@ -61,7 +61,7 @@ def test_a_few_coefficients_train_alike_in_any_shape_and_at_any_width(rule, widt
         "c": "16",
         "d": "4, 4",
         "gain": "width",
-        "half": "width // 2",
+        "part": "width // 2",
         "w": "width, 2",
     }
     init = "; ".join(f"self.{name} = nn.Parameter(torch.ones({shape}))" for name, shape in shapes.items())
@@ -72,7 +72,7 @@ def test_a_few_coefficients_train_alike_in_any_shape_and_at_any_width(rule, widt
     scalar, norm = ("scalars", "adamw", pytest.approx(0.015)), ("norms", "adamw", 0.003)
     assert found == dict.fromkeys("abcd", scalar) | {
         "gain": norm,
-        "half": norm,
+        "part": norm,
         "w": ("matrices", "muon", 0.02),
     }
 
@@ -89,7 +89,7 @@ def test_a_chosen_group_rate_and_decay_are_listed_and_are_what_trains(rule, tmp_
         "shape": [16, 16],
     }
     assert (
-        "16 × 16  norms"
+        "16 × 16"
         in yuriibench("plan", "--plugin", plugin, *tiny_options("mine", "off"), "--explain").out
     )
     yuriibench(

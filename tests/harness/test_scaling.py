@@ -129,12 +129,14 @@ SIZES = '[[override]]\nwhen = { size = "big" }\nmodel.width = 32\n'
 
 def test_a_larger_size_starts_from_the_smaller_ones_best(suite):
     sizes, known = grid(suite(SIZES + SEARCH, ', size = ["big", "tiny"]'), "rule=gd-lie-trotter"), {}
-    while trials := [
-        run for run in sizes.expand(lambda run: known.get(run.id)).planned_runs if run.id not in known
-    ]:
+
+    def loss_of(run):
+        return known.get(run.id)
+
+    while trials := [run for run in sizes.expand(loss_of).planned_runs if run.id not in known]:
         assert len({run.spec.size for run in trials if run.is_trial}) <= 1
-        known |= {run.id: abs(math.log(run.spec.optim.muon_lr / 0.16)) for run in trials}
-    runs = sizes.expand(lambda run: known[run.id]).planned_runs
+        known.update({run.id: abs(math.log(run.spec.optim.muon_lr / 0.16)) for run in trials})
+    runs = sizes.expand(loss_of).planned_runs
     assert sorted(run.spec.optim.muon_lr for run in runs if run.is_trial and run.spec.size == "big") == [
         0.08,
         0.16,

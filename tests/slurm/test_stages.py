@@ -7,7 +7,7 @@ from harness.runs.output import Output
 from harness.storage import write_json
 from tests.slurm.conftest import slurm
 from tests.tiny import TINY, as_options, tiny_options, tiny_run, train_in_process
-from tests.waiting import PACED_PLUGIN, wait_until
+from tests.waiting import PACED_PLUGIN, until
 
 pytestmark = pytest.mark.slurm
 
@@ -118,9 +118,9 @@ def test_a_longer_run_waits_for_a_trunk_whose_job_is_requeued(trial):
     trial.pace.touch()
     trial.cli(*command, *sizes, "--cluster", trial.profile(), "--out", trial.out, "--no-wait")
     shorter, longer = sorted(trial.output.all_runs(), key=lambda run: run.spec.train.steps)
-    wait_until(lambda: any(attempt.step for attempt in shorter.attempts()))
+    until(lambda: any(attempt.step for attempt in shorter.attempts()))
     slurm("scancel", "--batch", "--signal=USR2", shorter.attempts()[-1].job)
-    wait_until(lambda: shorter.attempts()[0].outcome)
+    until(lambda: shorter.attempts()[0].outcome)
     trial.pace.unlink()
     trial.drained()
     assert [attempt.from_step for attempt in longer.attempts() if not attempt.trunk_of] == [24]
