@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -151,6 +151,11 @@ class GPT(nn.Module):
             yield
         finally:
             self.train(was_training)
+
+    def uncompiled(self) -> AbstractContextManager[object]:
+        """Runs the plain code for a while. Asking for that imports torch's compiler, so only a compiled model does."""
+        is_compiled = self._cross_entropy is not summed_cross_entropy
+        return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
 
     def compile_parts(self, **options: Any) -> None:
         """Compiles the loss and each block in place: the blocks share one graph, and no weight is renamed."""

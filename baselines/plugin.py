@@ -111,7 +111,7 @@ def add_metrics(metrics: dict[str, Metric], namespace: Mapping[str, Any]) -> lis
 def measure(model: GPT, metrics: Mapping[str, Metric], tokens: Tensor) -> dict[str, list[float | None]]:
     """Each metric's value in each layer, from a forward pass of its own, which training never sees."""
     values: dict[str, list[float | None]] = {name: [] for name in metrics}
-    with torch.compiler.set_stance("force_eager"), model.evaluating():
+    with model.uncompiled(), model.evaluating():
         # The streams are copied, because a rule may update them in place.
         states = (
             dict(zip(chain(["x"], model.starts, map(str, count())), map(torch.clone, streams), strict=False))

@@ -9,7 +9,6 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from baselines.model import GPT, Block, generator
 from baselines.optimisers import Optimisers, OwnOptimiser, ParameterGroup
@@ -34,30 +33,29 @@ class BrokenRule(Exception):
     pass
 
 
-class _LargeMatmulsSkipped(TorchDispatchMode):
-    """Counting needs only their shapes, and computing them would take most of a minute at the paper's size."""
+class FlopCounter(TorchDispatchMode):
+    """Counts by `FlopCounterMode`'s formulas. Large matmuls are not computed, which at full size takes a minute."""
+
+    total = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its compiler, which takes as long as all the rest of `plan`.
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from torch.utils.flop_counter import flop_registry
+
         if operation is torch.ops.aten.mm.default and args[0].numel() * args[1].shape[1] > 1e8:
-            return args[0].new_zeros(len(args[0]), args[1].shape[1])
-        return operation(*args, **(kwargs or {}))
-
-
-def flop_counter() -> FlopCounterMode:
-    """torch's own, which lacks the CPU's attention kernel. As in PaLM's MFU, a backward pass is two forward ones."""
-
-    def forward(q: torch.Size, k: torch.Size, v: torch.Size, *_: object, **__: object) -> int:
-        return 2 * math.prod(q[:-1]) * k[-2] * (q[-1] + v[-1])
-
-    def backward(_: torch.Size, *shapes: Any, **__: object) -> int:
-        return 2 * forward(*shapes)
-
-    aten = torch.ops.aten
-    formulas = {
-        aten._scaled_dot_product_flash_attention_for_cpu: forward,
-        aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
-    }
-    return FlopCounterMode(display=False, custom_mapping=formulas)
+            result = args[0].new_zeros(len(args[0]), args[1].shape[1])
+        else:
+            result = operation(*args, **(kwargs or {}))
+        # torch has no formula for the CPU's attention. As in PaLM's MFU, a backward pass is two forward ones.
+        if "flash_attention_for_cpu" in (name := operation.name()):
+            passes, (q, k, v, *_) = (2, args[1:]) if name.endswith("backward") else (1, args)
+            self.total += passes * 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+        elif formula := flop_registry.get(operation.overloadpacket):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result
 
 
 @torch.enable_grad()
@@ -76,11 +74,11 @@ def footprint(
         block.zero_grad()
         given = streams if layer else streams[: 1 + len(scheme.starts)]
         inputs = (stream.detach().requires_grad_(stream.is_floating_point()).clone() for stream in given)
-        with _LargeMatmulsSkipped(), flop_counter() as counter:  # type: ignore[no-untyped-call]
+        with FlopCounter() as counter:  # type: ignore[no-untyped-call]
             streams = block(*inputs)
             used = [block.rule.read_out(*streams)] if index == depth - 1 else streams
             torch.stack([stream.sum() for stream in used]).sum().backward()
-        flops += counter.get_total_flops()
+        flops += counter.total
         # A rule may leave an oracle unused, in some layers or in all.
         parameters += sum(w.numel() for w in block.rule.parameters())
         parameters -= sum(w.numel() for w in oracles if w.grad is None)

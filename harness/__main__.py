@@ -1,5 +1,7 @@
 """The entry point. `python -m harness` is the same as `yuriibench`, and needs no installation."""
 
+import atexit
+import gc
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,8 +13,11 @@ def main() -> None:
     """The command line is imported late, so that a Ctrl-C during that import prints no traceback either."""
     try:
         _refuse_shadowed_packages()
+        from slurm.job import collect_garbage_rarely
         from slurm.secrets import RedactingStream
 
+        collect_garbage_rarely()
+        atexit.register(gc.freeze)  # Otherwise Python searches them all again as it exits.
         # The hub's client, for one, logs a mirror's address with its password.
         sys.stderr = RedactingStream(2)
         from harness import cli

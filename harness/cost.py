@@ -23,6 +23,8 @@ from slurm.profile import Resources
 # of none for the other GPUs.
 ASSUMED_MFU = {"A100": 0.45, "H100": 0.4, "H200": 0.4, "GH200": 0.4}
 OTHER_MFU = 0.25
+# A Zen 5 trains `laptop`'s medium model nearly twice as fast as this, and older processors are slower.
+ASSUMED_CORE_FLOPS = 50e9
 # Evaluation runs in float32, and so without tensor cores. This is its assumed share of that lower peak.
 ASSUMED_FLOAT32_MFU = 0.5
 # GPT-2 tokens in one item with one of its four choices. ARC-Easy's were counted. HellaSwag's are assumed to be
@@ -42,6 +44,7 @@ class Speed:
     gpu: Gpu | None = GPUS["h100"]
     measured_flops: float | None = None
     measured_on: str = ""
+    cores: int = 0  # A run on this machine's CPU has this many.
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -66,14 +69,16 @@ class Speed:
 
     @property
     def basis(self) -> str:
+        if self.cores:
+            return f"this machine's CPU, at an assumed {ASSUMED_CORE_FLOPS / 1e9:g} GFLOP/s a core"
         if self.gpu is None or self.measured_flops:
             return f"the speed measured on {self.measured_on}"
         return f"{self.gpu.with_article} at an assumed {_assumed_mfu(self.gpu):.0%} utilisation (MFU)"
 
     @property
     def flops(self) -> float:
-        if self.measured_flops:
-            return self.measured_flops
+        if known := self.measured_flops or self.cores * ASSUMED_CORE_FLOPS:
+            return known
         assert self.gpu is not None
         return _assumed_mfu(self.gpu) * 1e12 * self.gpu.bf16_tflops
 

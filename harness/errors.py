@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel, ValidationError
 
 Model = TypeVar("Model", bound="BaseModel")
+_MOST_CHOICES = 25
 
 
 class InputError(Exception):
@@ -25,6 +26,8 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     in_other_section = [other for other in names if other.endswith("." + name.rpartition(".")[2])]
     if close := in_other_section or close_matches(name, names):
         return f"Did you mean {' or '.join(close)}?"
+    if len(names) > _MOST_CHOICES:
+        return f"The nearest are {', '.join(close_matches(name, names, 0))}."
     return f"Choose from: {', '.join(names)}." if names else "There are none."
 
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, StringConstraints
 
-from paper_tables.names import BASELINE, DATASETS, RULES, SIZES, rank
+from paper_tables.names import BASELINE, DATASETS, RULES, SIZES, naturally, rank
 from paper_tables.table import TableError, grouped, join_distinct, label
 
 
@@ -89,7 +89,13 @@ class ArmKey(NamedTuple):
     def order(self) -> tuple[Any, ...]:
         """Arms are listed by this, which has the paper's names in the paper's order."""
         scale = rank(self.dataset, DATASETS), rank(self.size, SIZES)
-        return *scale, str(self.variant), rank(self.rule, RULES), self.teleport, str(self.control)
+        return (
+            *scale,
+            naturally(str(self.variant)),
+            rank(self.rule, RULES),
+            self.teleport,
+            naturally(str(self.control)),
+        )
 
     def words(self) -> dict[str, list[str]]:
         """The words by which --only can choose the arm, for each axis. The first is the one that fits best."""

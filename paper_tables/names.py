@@ -81,10 +81,16 @@ def split_rule(rule: str) -> tuple[str, str]:
     return rule, ""
 
 
-def rank(name: str, order: Iterable[str]) -> tuple[int, str]:
-    """A sort key that puts known names first, in the paper's order, and the rest alphabetically."""
+def naturally(name: str) -> list[tuple[float, str]]:
+    """A sort key that puts width-9 before width-10, and 5e-05 before 0.001."""
+    parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", name)
+    return [(float(part) if place % 2 else -1, part) for place, part in enumerate(parts)]
+
+
+def rank(name: str, order: Iterable[str]) -> tuple[int, list[tuple[float, str]]]:
+    """A sort key that puts known names first, in the paper's order, and the rest after them."""
     known = list(order)
-    return (known.index(name) if name in known else len(known)), name
+    return (known.index(name) if name in known else len(known)), naturally(name)
 
 
 class Score(NamedTuple):

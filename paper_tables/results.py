@@ -50,6 +50,7 @@ class Results:
     claims: Sequence[UserClaim] = ()
     report: ReportSettings = field(default_factory=ReportSettings)
     command: str = ""  # A shell command that trains more seeds of these runs, once `--seeds N` is added.
+    is_partial: bool = False  # Whether that command would find other runs than these too.
     warnings: Sequence[str] = ()  # What was left out when the results were read.
 
     def with_recorded_claims(self) -> "Results":

@@ -3,6 +3,7 @@
 A job imports this module before its signal handlers are in place, so it uses only the standard library.
 """
 
+import gc
 import os
 import signal
 import traceback
@@ -17,6 +18,11 @@ from slurm.secrets import redact_output, redacted
 LOOPBACK = "127.0.0.1"
 # No task inherits these. They often name the scratch folder of a job that has ended, which torch then fails to make.
 COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+
+
+def collect_garbage_rarely() -> None:
+    """By default, a quarter of the time of importing torch or pandas goes to searching their objects for cycles."""
+    gc.set_threshold(100_000)
 
 
 class Interrupted(Exception):

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from slurm.executor import Executor, Outcome, Plan, Task, TaskKey, ignore
-from slurm.job import COMPILER_CACHES, Job
+from slurm.job import COMPILER_CACHES, Job, collect_garbage_rarely
 from slurm.secrets import redact_output
 
 POLL_SECONDS = 0.25
@@ -207,6 +207,7 @@ class LocalExecutor(InProcessExecutor):
 def _work(cpus: int) -> None:
     """A worker process. It runs the tasks that arrive on standard input, and dies with its parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    collect_garbage_rarely()
     job = Job(cpus=cpus)
     job.catch_signals()
     redact_output()

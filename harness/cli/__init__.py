@@ -61,7 +61,7 @@ COMMANDS = {
     ),
     "bench": (
         "bench.bench",
-        "Time training steps beside `transformers`' GPT-2, and tokenising beside tiktoken.",
+        "Time training steps beside `transformers`' GPT-2, a grid beside a plain script, and tokenising.",
     ),
 }
 

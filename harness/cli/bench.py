@@ -11,7 +11,7 @@ from harness.errors import InputError, unknown
 from harness.storage import FORMAT
 from harness.terminal import print_json, print_table
 
-PARTS = ("steps", "memory", "teleport", "tokens", "startup")
+PARTS = ("steps", "memory", "teleport", "tokens", "startup", "grid")
 
 
 def _rows(name: str, value: Any) -> Iterator[tuple[str, str]]:

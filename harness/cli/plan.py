@@ -30,7 +30,7 @@ from harness.suites.downstream import Downstream
 from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, duration, escape_controls, hours, notice, print_json, print_table
-from paper_tables.table import grouped
+from paper_tables.table import Table, grouped
 from slurm.profile import Resources
 
 
@@ -96,7 +96,7 @@ class PricedRun:
             "why_new": self.why_new,
         } | ({} if self.within_budget is None else {"within_budget": self.within_budget})
 
-    def as_row(self) -> dict[str, object]:
+    def as_row(self) -> dict[str, str]:
         planned, epochs = self.planned, self.data.epochs(self.planned.spec)
         mark = "about " if self.data.is_estimate else ""
         return {
@@ -105,9 +105,9 @@ class PricedRun:
             "steps": f"{planned.spec.train.steps:,}",
             "tokens": count(planned.spec.tokens),
             "epochs": "unknown" if epochs is None else f"{mark}{epochs:,.2f}",
-            "GPU-hours left": hours(self.hours_left),
+            "GPU-hours left": "" if self.speed.cores else hours(self.hours_left),
             "wall clock": duration(3600 * self.wall_clock_hours),
-            **({"requeues": self.requeues} if self.resources else {}),
+            **({"requeues": str(self.requeues)} if self.resources else {}),
             "": self.action
             + f", from step {self.from_step:,}" * bool(self.from_step)
             + (", over budget" if self.within_budget is False else ""),
@@ -207,23 +207,22 @@ def _layout(
 
 
 def _print_cost(
-    runs: Sequence[PricedRun], awaited: int, totals: dict[str, Any], budget: float | None
+    runs: Sequence[PricedRun], awaited: int, totals: dict[str, Any], budget: float | None, at_once: int
 ) -> None:
-    rows = [run.as_row() for run in runs]
-    print_table(list(rows[0]), (list(row.values()) for row in rows))
+    table = Table.of("", [run.as_row() for run in runs])
+    print_table(table.header, table.rows)
     actions = ", ".join(
         f"{number} {action}" for action, number in Counter(run.action for run in runs).items()
     )
     later = f"; {awaited} more follow the sweeps" if awaited else ""
-    print(
-        f"\n{len(runs)} runs ({actions}){later}. "
-        f"About {hours(totals['remaining_gpu_hours'])} GPU-hours to go, on {totals['speed']}."
-    )
-    evaluation = totals["evaluation_gpu_hours"]
-    print(
-        f"Validation takes {hours(totals['validation_gpu_hours'])} of those."
-        + (f" Downstream evaluation takes about {hours(evaluation)} more." if evaluation else "")
-    )
+    left, evaluation = totals["remaining_gpu_hours"], totals["evaluation_gpu_hours"]
+    if all(run.speed.cores for run in runs):
+        cost = f"About {duration(3600 * (left + evaluation) / at_once)} to go, {at_once} at once on {totals['speed']}."
+    else:
+        cost = f"About {hours(left)} GPU-hours to go, on {totals['speed']}.\n"
+        cost += f"Validation takes {hours(totals['validation_gpu_hours'])} of those."
+        cost += f" Downstream evaluation takes about {hours(evaluation)} more." if evaluation else ""
+    print(f"\n{len(runs)} runs ({actions}){later}. {cost}")
     if idle := totals["idle_gpu_hours"]:
         print(f"Whole nodes are billed, so {hours(idle)} of the hours to go are for GPUs that idle.")
     if budget is not None:
@@ -287,7 +286,7 @@ def plan(
     reuse: options.Reuse = None,
     speed: Annotated[Path | None, Option(metavar="FILE", help="Saved output of `bench --json`.")] = None,
     gpu: Annotated[
-        str | None, Option(metavar="NAME", help="Price this GPU.  [default: the profile's gpu_type, or h100]")
+        str | None, Option(metavar="NAME", help="Price this GPU.  [default: the profile's, or this machine]")
     ] = None,
     max_gpu_hours: Annotated[
         float | None, Option(min=0, metavar="H", help="Say which runs this budget covers.")
@@ -337,7 +336,7 @@ def plan(
         found = {"runs": described, "awaiting_sweeps": awaited}
         print_json({**found, **totals, "storage": disk, "layout": layout})
         return
-    _print_cost(runs, awaited, totals, max_gpu_hours)
+    _print_cost(runs, awaited, totals, max_gpu_hours, max(1, machines.runs_at_once(len(todo))))
     _print_storage(disk, downloads)
     if layout:
         _print_layout(layout)

@@ -4,9 +4,10 @@ import math
 import shlex
 import signal
 import sys
-from collections.abc import Mapping
-from functools import partial
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Annotated, Self
 
 import typer
 from typer import Option
@@ -21,7 +22,7 @@ from harness.launch.inputs import Inputs
 from harness.launch.machines import ClusterProfile, LocalMachine, Machines
 from harness.launch.reconcile import Reconciler, Request, affordable
 from harness.launch.stored_runs import StoredRuns
-from harness.reporting.report import refresh_report
+from harness.reporting.report import load_drawing, refresh_report
 from harness.reporting.watching import LossMonitor
 from harness.runs.as_suite import require_safe_to_train, source_folder
 from harness.runs.attempt_log import record_failure
@@ -61,26 +62,64 @@ def reproduce(
     grid = options.grid_of(suite, only, settings, seeds, data, plugin)
     if no_wait and not cluster:
         raise InputError("--no-wait goes with --cluster: local runs end when this command does")
-    machines = ClusterProfile.load(cluster, jobs) if cluster else LocalMachine(jobs)
-    others = [Output.existing(folder) for folder in reuse or ()]
-    output = options.output_of(out, grid, others)
-    stored = StoredRuns(output, others, [plugin.path for plugin in grid.registry.plugins], retrain)
     # A shell script starts its background jobs with SIGINT ignored, so set that handler too.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    inputs, budget = Inputs(grid.data, output), None if max_gpu_hours == math.inf else max_gpu_hours
+    launch = Launch(grid, out, cluster, jobs, reuse or (), max_gpu_hours, retrain)
     try:
-        reconciler = _accept(grid, machines, stored, inputs, budget)
-        if no_wait:
-            raise typer.Exit(_queue(reconciler))
-        raise typer.Exit(_conclude(grid, reconciler, _wait(reconciler, inputs)))
+        raise typer.Exit(_queue(launch.reconciler) if no_wait else launch.wait().conclude())
     except KeyboardInterrupt:
         detached = (
-            f"Detached: the queued jobs go on. See `yuriibench status {output.shown}`, or stop them with "
+            f"Detached: the queued jobs go on. See `yuriibench status {launch.output.shown}`, or stop them with "
             "`cancel`. The same command attaches to them again."
         )
         say("\n" + (detached if cluster else "Stopped. The same command resumes the runs."))
         raise typer.Exit(UNFINISHED) from None
+
+
+class Launch:
+    """One `reproduce`, for the command line, `yuriibench.run` and the pytest fixture alike."""
+
+    def __init__(
+        self,
+        grid: Grid,
+        out: Path | None,
+        cluster: str | None = None,
+        jobs: int | None = None,
+        reuse: Sequence[Path] = (),
+        max_gpu_hours: float | None = None,
+        retrain: bool = False,
+    ) -> None:
+        if (jobs is not None and jobs < 1) or not (max_gpu_hours or 0) >= 0:
+            raise InputError("jobs must be 1 or more, and max_gpu_hours 0 or more")
+        self.grid, self.budget = grid, None if max_gpu_hours == math.inf else max_gpu_hours
+        self.machines = ClusterProfile.load(cluster, jobs) if cluster else LocalMachine(jobs)
+        others = list(map(Output.existing, reuse))
+        self.output = options.output_of(out, grid, others)
+        self.stored = StoredRuns(
+            self.output, others, [plugin.path for plugin in grid.registry.plugins], retrain
+        )
+        self.inputs, self.outcomes = Inputs(grid.data, self.output), dict[TaskKey, Outcome]()
+
+    @cached_property
+    def reconciler(self) -> Reconciler:
+        return _accept(self.grid, self.machines, self.stored, self.inputs, self.budget)
+
+    def wait(self) -> Self:
+        self.outcomes = _wait(self.reconciler, self.inputs)
+        return self
+
+    def conclude(self) -> int:
+        """Writes the report, prints the verdicts, and returns the exit code."""
+        return _conclude(self.grid, self.reconciler, self.outcomes)
+
+    def require_no_failure(self) -> None:
+        if failed := [
+            f"{key}: {one.cause} (log: {one.log})"
+            for key, one in self.outcomes.items()
+            if one.kind == "failed"
+        ]:
+            raise RuntimeError(f"{len(failed)} job(s) failed, such as {failed[0]}")
 
 
 def _accept(
@@ -184,6 +223,7 @@ def _wait(reconciler: Reconciler, inputs: Inputs) -> dict[TaskKey, Outcome]:
         def tick() -> None:
             output.require_in_place()
             display.update()
+            load_drawing()  # This takes a second, which passes unnoticed while the workers start.
 
         outcomes = executor.run(reconciler.tasks, tick)
         output.require_in_place()

@@ -149,7 +149,7 @@ def report(
     results, checks = shown(*judged(found, corrected, for_figures=True), wanted, baseline)
     # Jobs write only a folder's own report, so no other needs a lock.
     with locked(owner.path / "report.lock") if is_owned else nullcontext():
-        write_report_of(found, results, checks, folder, paper=corrected, repair=is_owned)
+        write_report_of(found, results, checks, folder, is_owned, corrected)
     print_summary(summary(results, checks, corrected))
     print(f"\nReport: {folder / 'report.html'}")
 

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 import slurm
 from baselines.rule_info import BUILT_IN_RULES
-from harness.cost import DoctorRecord, Speed
+from harness.cost import ASSUMED_CORE_FLOPS, DoctorRecord, Speed
 from harness.errors import InputError, close_matches, invalid, unknown
 from harness.hardware import RUNS_PER_GPU, identify, usable_cpus, visible_gpus
 from harness.runs.output import Output
@@ -30,7 +30,6 @@ from slurm.executor import Executor, TaskKey
 from slurm.local import LocalExecutor, Slot
 from slurm.profile import GPU_COUNTS, Profile, Resources
 
-ASSUMED_CORE_FLOPS = 50e9
 LONGEST_CPU_SECONDS = 2 * 86400
 BUILT_IN = Path(slurm.__file__).parent / "profiles"
 STAGES = ("prepare", "train", "evaluate", "report")
@@ -55,7 +54,19 @@ class LocalMachine:
         return DoctorRecord(f"host@{socket.gethostname()}")
 
     def speed(self, planned: PlannedRun) -> Speed:
-        return self.doctor_record.speed(planned)
+        """A run that is too long for this CPU is priced on a GPU, since `reproduce` will ask for one."""
+        known = self.doctor_record.speed(planned)
+        fits_cpu = planned.flops < ASSUMED_CORE_FLOPS * LONGEST_CPU_SECONDS and not known.measured_flops
+        if planned.execution.device == "cpu" or (
+            fits_cpu and not (self.has_gpu_driver or planned.execution.device)
+        ):
+            return Speed(None, cores=planned.execution.threads or 1)
+        return known
+
+    @cached_property
+    def has_gpu_driver(self) -> bool:
+        """Unlike `gpus`, this takes no time, as it does not ask torch."""
+        return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
 
     def has_gpu(self, stage: str, planned: PlannedRun) -> bool:
         return planned.execution.device != "cpu" and bool(self.gpus)

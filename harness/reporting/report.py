@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ import pandas as pd
 
 import paper_tables
 from harness import storage
-from harness.reporting.results import FoundRun, collect, more_seeds_command, runs_in
+from harness.reporting.results import LOGGED_COLUMNS, FoundRun, collect, more_seeds_command, runs_in
 from harness.runs.folder import RunFolder
 from harness.runs.output import Output
 from harness.runs.snapshot import source_digest
 from harness.runs.status import FINISHED
-from harness.spec import ADDED_SETTINGS
+from harness.spec import ADDED_SETTINGS, AXES
 from harness.storage import Damaged, digest_of, read_json, write_json
+from harness.suites.planned import LABELS
 from harness.suites.selection import Choices, Only, choices, chosen, matches
 from harness.terminal import progress
 from harness.training.same_code import require_one_code
@@ -26,7 +28,7 @@ from paper_tables.judging import DEFAULT_TOLERANCE, compare, curve_checks, judge
 from paper_tables.judging.checks import Check, RegressionCheck, of_type, own_claims
 from paper_tables.paper import Paper
 from paper_tables.report import PAGE, damaged_files
-from paper_tables.results import Results, Run, parse_runs
+from paper_tables.results import CURVE_COLUMNS, Results, Run, parse_runs
 from slurm.executor import TaskKey
 from slurm.locks import locked
 from slurm.states import Submitted
@@ -130,7 +132,7 @@ def shown(
         # Without the claims, nobody can judge them again on this part of the table.
         part = results.runs[list(wanted)].drop(columns="claims", errors="ignore")
         note = f"{len(part)} of {len(wanted)} runs are shown, but the verdicts rest on all of them."
-        results = replace(results, runs=part, warnings=[*results.warnings, note])
+        results = replace(results, runs=part, warnings=[*results.warnings, note], is_partial=True)
         keys = [run.key for run in parse_runs(part)]
         own = set(own_claims(checks))
         checks = [check for check in checks if check in own or any(map(check.is_about, keys))]
@@ -146,26 +148,65 @@ def refresh_report(output: Output, jobs: Mapping[TaskKey, Submitted] | None = No
     with locked(output.path / "report.lock"):
         found = runs_in(output, jobs)
         results, checks = judged(found, for_figures=True)
-        inputs = _digest(results, checks)
-        if _stamp(folder) != inputs or damaged_files(folder):
-            (folder / _STAMP).unlink(missing_ok=True)  # If we are interrupted, the report is written again.
-            write_report_of(found, results, checks, folder, repair=True)
-            write_json(folder / _STAMP, {"inputs": inputs})
+        if _stamp(folder) != _digest(results, checks) or damaged_files(folder):
+            write_report_of(found, results, checks, folder, is_whole=True)
     return folder / PAGE
 
 
-def write_report_of(
-    found: Sequence[FoundRun], results: Results, checks: Sequence[Check], folder: Path, **options: Any
-) -> None:
+@cache
+def load_drawing() -> None:
     # matplotlib caches fonts in the home folder by default, which may be read-only on a compute node.
     with suppress(OSError):
         (fonts := storage.cache_folder() / "matplotlib").mkdir(parents=True, exist_ok=True)
         if os.access(fonts, os.W_OK):
             os.environ.setdefault("MPLCONFIGDIR", str(fonts))
+    import_module("paper_tables.report.figures")
+
+
+def write_report_of(
+    found: Sequence[FoundRun],
+    results: Results,
+    checks: Sequence[Check],
+    folder: Path,
+    is_whole: bool,
+    paper: Paper | None = None,
+) -> None:
+    """`is_whole` says that this is the output folder's own report, of all its runs."""
+    load_drawing()
+    if is_whole:
+        (folder / _STAMP).unlink(missing_ok=True)  # If we are interrupted, the report is written again.
     # A report gets passed on and its folder moved, so it does not name the folder's path.
-    results = replace(results, command=more_seeds_command(found, Path("OUT")))
+    portable = replace(results, command=more_seeds_command(found, Path("OUT")))
     drawing = partial(progress, what="drawing the figures")
-    paper_tables.write_report(results, checks, folder, progress=drawing, **options)
+    paper_tables.write_report(portable, checks, folder, paper=paper, progress=drawing, repair=is_whole)
+    if is_whole:
+        write_json(folder / _STAMP, {"inputs": _digest(results, checks)})
+
+
+def tidy_results(output: Output) -> Results:
+    """The folder's results, with a column for each setting, and with its run's axes in each row of every table."""
+    found = runs_in(output, jobs={})
+    results, _ = judged(found, for_figures=True)
+    specs = {status.planned.id: status.planned.spec for _, status in found}
+    settings = pd.DataFrame(
+        [{k: v for k, v in specs[id].settings().items() if "." in k} for id in results.runs["id"]]
+    )
+    axes = results.runs[["id", *AXES, *LABELS]]
+
+    def labelled(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
+        return axes.merge(table.reindex(columns=["id", *columns]).astype({"id": axes["id"].dtype}), on="id")
+
+    curves, by_id = labelled(results.curves, "step", *CURVE_COLUMNS), results.runs.groupby("id").first()
+    curves["tokens"] = curves["step"] * curves["id"].map(by_id["tokens"] // by_id["steps"])
+    curves["flops"] = curves["step"] * curves["id"].map(by_id["flops_per_step"].astype(float))
+    return replace(
+        results,
+        runs=results.runs.join(settings),
+        curves=curves,
+        scalars=labelled(results.scalars, "layer", "name", "value"),
+        energies=labelled(results.energies, "depth", "log_interaction", "potential"),
+        logged=labelled(results.logged, *LOGGED_COLUMNS),
+    )
 
 
 def _digest(results: Results, checks: Sequence[Check]) -> str:

@@ -12,7 +12,7 @@ from harness.data.corpus import DATASETS
 from harness.data.sources import HubPath, Source, parse_source
 from harness.errors import InputError, suggestion, unknown
 from harness.rules import RuleRegistry
-from harness.spec import AXES, SETTING_KEYS, RunSpec
+from harness.spec import AXES, SETTING_KEYS, RunSpec, flatten
 from harness.suites.downstream import BENCHMARKS
 from harness.suites.file import Suite
 from harness.suites.planned import PlannedRun
@@ -99,6 +99,31 @@ class Selection:
     ) -> Self:
         values = {key: parse_value(value) for key, value in parse_pairs("--set", "KEY=VALUE", settings)}
         return cls(parse_only(only), values, seeds, parse_data(data), plugins)
+
+    @classmethod
+    def of(
+        cls,
+        only: Mapping[str, Any] | None,
+        settings: Mapping[str, Any] | None,
+        seeds: int | None,
+        data: Mapping[str, Any] | None,
+        plugins: Iterable[Any],
+    ) -> Self:
+        """Takes Python's values, NumPy's and pandas' too, where `parse` takes the command line's words."""
+        if seeds is not None and seeds < 1:
+            raise InputError(f"seeds must be 1 or more, not {seeds}")
+        wanted = {axis: list(map(label, _several(values))) for axis, values in (only or {}).items()}
+        values = {key: v.item() if hasattr(v, "item") else v for key, v in flatten(settings or {}).items()}
+        sources = {name: parse_source(str(source)) for name, source in (data or {}).items()}
+        return cls(wanted, values, seeds and int(seeds), sources, paths_in(plugins))
+
+
+def _several(values: Any) -> Iterable[Any]:
+    return values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+def paths_in(paths: Any) -> list[Path]:
+    return [Path(path).expanduser() for path in _several(paths)]
 
 
 def wanted_values(only: Only, known: Choices) -> dict[str, list[Any]]:

@@ -61,7 +61,7 @@ def done_result(run: RunFolder, files: TokenFiles, final_model: GPT | None) -> R
 @torch.no_grad()
 def _energies(model: GPT, tokens: Tensor) -> list[dict[str, float]]:
     """Both energies before the first block and after each one, averaged over the sequences."""
-    with torch.compiler.set_stance("force_eager"), model.evaluating():
+    with model.uncompiled(), model.evaluating():
         return [
             {
                 "log_interaction": log_interaction_energy(x).mean().item(),

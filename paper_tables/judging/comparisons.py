@@ -8,7 +8,7 @@ from functools import cached_property
 from statistics import NormalDist, fmean
 
 from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, validate_alike
-from paper_tables.table import format_number
+from paper_tables.table import format_number, grouped
 
 CONFIDENCE = 0.95
 POWER = 0.8  # How likely the number of seeds that we advise is to decide a comparison.
@@ -166,9 +166,12 @@ def flags_by_kind(arm: Arm, other: Arm | None, titled: bool = False) -> dict[str
         arms[f"{other.name(titled)}: "] = other
     if diverged := [f"{whose}{each.diverged} diverged" for whose, each in arms.items() if each.diverged]:
         found = {"some seeds diverged": ", ".join(diverged)} | found
-    if at_edge := [whose for whose, each in arms.items() if each.at_edge]:
-        one, both = f"{at_edge[0]}best at the edge of its sweep", "both best at the edge of their sweeps"
-        found["best at the edge of a sweep"] = one if len(at_edge) == 1 else both
+    edges = grouped((whose for whose in arms if arms[whose].at_edge), lambda whose: arms[whose].at_edge)
+    who = {edge: whose[0] if len(whose) == 1 else "both " for edge, whose in edges.items()}
+    if edges:
+        found["best at the edge of a sweep"] = ", ".join(
+            f"{who[e]}best at the edge of the sweep ({e})" for e in edges
+        )
     return found
 
 

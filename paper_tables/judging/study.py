@@ -88,9 +88,9 @@ class Arm:
         return self.first.text("protocol") == "paper" and bool(protocol(self.key.dataset, self.key.size))
 
     @property
-    def at_edge(self) -> bool:
-        """Whether a better value may lie outside its sweep."""
-        return bool(self.sweep and self.sweep.edges(self.first))
+    def at_edge(self) -> str:
+        """Where a better value may lie outside its sweep. It is empty if nowhere."""
+        return " and ".join(self.sweep.edges(self.first) if self.sweep else ())
 
     def why_not_comparable(self, metric: str) -> str:
         """Why this arm's number cannot be compared with the paper's. It is empty if it can."""
@@ -177,7 +177,7 @@ class Sweep(Arm):
         return min((run for run in self.runs if run.done), key=self.loss, default=None)
 
     def edges(self, chosen: Run) -> list[str]:
-        """The settings whose chosen value is the lowest or the highest that was tried.
+        """The chosen values that are the lowest or the highest that was tried, as in `lowest optim.muon_lr`.
 
         Only numbers have an order. Zero is no edge, because a setting such as weight decay cannot go lower.
         """
@@ -186,7 +186,7 @@ class Sweep(Arm):
             tried = sorted({_numbers_first(each)[0] for each in self.tried(setting)} - {math.inf})
             number = _numbers_first(value)[0]
             if len(tried) > 1 and number != 0 and number in (tried[0], tried[-1]):
-                found.append(setting)
+                found.append(f"{'lowest' if number == tried[0] else 'highest'} {setting}")
         return found
 
 

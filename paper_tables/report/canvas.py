@@ -268,7 +268,7 @@ def drawable(lines: Iterable[Line]) -> list[Line]:
 
 
 def draw_curves(panel: Axes, lines: Sequence[Line], styles: Styles) -> None:
-    """Each line has its markers at other steps than the rest, so they show even where the lines coincide."""
+    """Each line marks other measured points than the rest, so that it shows even where the lines coincide."""
     if all(len(line.x) == 1 and not line.unfinished for line in lines):
         draw_points(panel, lines, styles)
         return
@@ -281,8 +281,8 @@ def draw_curves(panel: Axes, lines: Sequence[Line], styles: Styles) -> None:
         shares = (np.arange(count) + (index + 0.5) / len(lines)) / count
         # An unfinished run has its markers as far apart as the others, so that they do not bury a short line.
         marked = x[0] + shares * ((last if line.unfinished else x[-1]) - x[0])
-        marked = marked[marked <= x[-1]]
-        panel.plot(marked, np.interp(marked, x, y), **style | ONLY_MARKERS)
+        measured = np.unique(abs(x[:, None] - marked[marked <= x[-1]]).argmin(0))
+        panel.plot(x[measured], y[measured], **style | ONLY_MARKERS)
 
 
 def draw_points(panel: Axes, lines: Sequence[Line], styles: Styles) -> None:

@@ -67,7 +67,13 @@ def numeric_columns(table: Table) -> list[bool]:
     return [all(is_numeric(row[index]) for row in table.rows) for index in range(len(table.header))]
 
 
+class Code(str):
+    """A line of a Markdown code block, in which nothing is markup."""
+
+
 def markdown_text(text: object) -> str:
+    if isinstance(text, Code):
+        return " ".join(text.splitlines())
     plain = str(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace("\n", " ")
     escaped = re.sub(r"([\\`*_\[\]|$~])", r"\\\1", plain)
     return f"**{escaped}**" if isinstance(text, Best) else escaped

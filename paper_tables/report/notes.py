@@ -158,17 +158,16 @@ def _advice(study: Study, claims: Mapping[str, Sequence[ClaimCheck]]) -> Iterato
             where = f" on {_where(check)}" if len(checks) > 1 else ""
             if others:
                 where += f" ({', '.join(f'{other.seeds_needed} on {_where(other)}' for other in others)})"
-            yield f"{check.seeds_needed} seeds would probably decide {title}{where}. {known[check]}"
+            yield known[check].after(f"{check.seeds_needed} seeds would probably decide {title}{where}.")
         elif noise_unknown := [check for check in undecided if check.seeds == 1 and check.tolerance is None]:
             from_one_seed += noise_unknown
         # Seeds that tie, as in a rounded table, give no spread and so no estimate at all.
         elif any(check.tolerance is not None for check in undecided):
             out_of_reach.append(title)
     if from_one_seed:
-        more = _MoreRuns.of(study, from_one_seed, FIRST_SEEDS)
-        yield (
+        yield _MoreRuns.of(study, from_one_seed, FIRST_SEEDS).after(
             "Outside the paper's protocol, one seed cannot decide a claim, because the seed noise is unknown. "
-            f"{FIRST_SEEDS} seeds would measure it, and decide any clear gap. {more}"
+            f"{FIRST_SEEDS} seeds would measure it, and decide any clear gap."
         )
     if out_of_reach:
         yield f"Even {MOST_SEEDS:,} seeds would probably not decide {join_distinct(out_of_reach)}."
@@ -176,6 +175,18 @@ def _advice(study: Study, claims: Mapping[str, Sequence[ClaimCheck]]) -> Iterato
 
 def _where(check: Check) -> str:
     return check.where if check.group and check.group.dataset else f"both data sets at size {check.where}"
+
+
+class WithCommand(str):
+    """A note that ends in a command, which the report shows as code."""
+
+    text: str
+    command: str
+
+    def __new__(cls, text: str, command: str = "") -> Self:
+        note = super().__new__(cls, f"{text} {command}".rstrip())
+        note.text, note.command = text, command
+        return note
 
 
 class _MoreRuns(NamedTuple):
@@ -190,14 +201,18 @@ class _MoreRuns(NamedTuple):
     def of(cls, study: Study, checks: Sequence[ClaimCheck], seeds: int) -> Self:
         keys = {arm.key for check in checks for part in check.parts if part.is_open for arm in part.arms}
         needed = [arm.key.words() for arm in study.arms if arm.key in keys]
-        # Even an axis with one value is named, as these results may be only a part of the folder. But --only
-        # splits its values at commas, and has no word for the lack of a variant.
+        # --only splits its values at commas, and has no word for the lack of a variant.
         words = {axis: [each[axis][0] if each[axis] else "" for each in needed] for axis in ArmKey._fields}
         only = {
             axis: dict.fromkeys(each)
             for axis, each in words.items()
             if all(each) and "," not in "".join(each)
         }
+        if not study.results.is_partial:  # An axis is named only if that leaves some arm out.
+            every = [arm.key.words() for arm in study.arms]
+            only = {
+                axis: only[axis] for axis in only if not all(only[axis].keys() & each[axis] for each in every)
+            }
         arms = [arm for arm in study.arms if all(only[axis].keys() & arm.key.words()[axis] for axis in only)]
         missing = {arm: len(set(range(seeds)) - {run.key.seed for run in arm.runs}) for arm in arms}
 
@@ -212,11 +227,14 @@ class _MoreRuns(NamedTuple):
         if all("device cpu" in arm.first.text("execution") for arm in arms):
             gpu_hours, seconds = 0, max(seconds, 3600 * gpu_hours)
         options = [word for axis, values in only.items() for word in ("--only", f"{axis}={','.join(values)}")]
-        command = study.results.command and f"{study.results.command} {shlex.join(options)} --seeds {seeds}"
+        command = (
+            study.results.command
+            and f"{study.results.command} {shlex.join([*options, '--seeds', str(seeds)])}"
+        )
         return cls(gpu_hours, seconds, sum(missing.values()), command)
 
-    def __str__(self) -> str:
-        text = f"That takes {plural(self.runs, 'more run')}"
+    def after(self, advice: str) -> str:
+        text = f"{advice} That takes {plural(self.runs, 'more run')}"
         if self.gpu_hours:
             text += f" and about {significant(self.gpu_hours, 2)} GPU-hours"
         elif self.seconds:
@@ -225,4 +243,4 @@ class _MoreRuns(NamedTuple):
             text += f" and about {significant(self.seconds / length, 2)} {unit} of training"
         if "--plugin" in self.command:
             text += ". If the folder is not yours, read its plugins before you run this"
-        return f"{text}: {self.command}" if self.command else f"{text}."
+        return WithCommand(f"{text}:", self.command) if self.command else f"{text}."

@@ -21,9 +21,10 @@ from paper_tables.judging.checks import (
 )
 from paper_tables.judging.speedups import speedups
 from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study
+from paper_tables.names import BASELINE
 from paper_tables.paper import Paper
 from paper_tables.report import tables
-from paper_tables.report.formats import Best, markdown_text, numeric_columns
+from paper_tables.report.formats import Best, Code, markdown_text, numeric_columns
 from paper_tables.report.notes import is_about_the_paper, notes
 from paper_tables.report.scaling import ladder, multiplier_table
 from paper_tables.report.summary import claim_table, gap_table, headline, opening, user_claim_table
@@ -59,6 +60,7 @@ PHRASES = {
     "batch_size": "{} sequences per step",
     "parameters": "{} parameters",
 }
+OPTIMISERS = {"muon": "Muon", "adamw": "AdamW", "sgd": "SGD"}
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ class Page:
             lstrip_blocks=True,
             keep_trailing_newline=True,
         )
+        environment.filters["code"] = Code
         environment.tests["best"] = lambda cell: isinstance(cell, Best)
         return environment.get_template(template).render(page=self, numeric_columns=numeric_columns)
 
@@ -228,7 +231,23 @@ def _phrases(run: Run) -> dict[str, str]:
         phrases["epochs"] = f"{significant(epochs, 3)} epochs"
     if tokens := run.number("validation_tokens"):
         phrases["validation_tokens"] = f"{tokens:,.0f} validation tokens"
-    return phrases
+    return phrases | _rates_and_schedule(run)
+
+
+def _rates_and_schedule(run: Run) -> dict[str, str]:
+    settings = run.settings
+    if "schedule.shape" not in settings:
+        return {}
+    names = [name := settings["optim.name"], *(["adamw"] if name == "muon" else [])]
+    rates = (f"{settings[f'optim.{name}_lr']:g} for {OPTIMISERS.get(name, name)}" for name in names)
+    phrases = {"rates": f"a peak learning rate of {' and '.join(rates)}"}
+    if run.arm.rule not in ("gd-euler", BASELINE):
+        phrases["scalars"] = f"{settings['optim.scalar_lr_factor']:g} times the rate for learned scalars"
+    decay = "a cosine decay"
+    if settings["schedule.shape"] == "wsd":
+        decay = f"a constant rate that decays linearly over the last {settings['schedule.decay']:.0%} of the steps"
+    warmup, floor = plural(round(run.number("warmup_steps") or 0), "warm-up step"), settings["schedule.floor"]
+    return phrases | {"schedule": f"{warmup} before {decay} to {floor:.0%} of the peak"}
 
 
 def _tuned(group: ComparisonGroup) -> Iterator[str]:

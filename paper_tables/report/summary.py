@@ -29,6 +29,7 @@ from paper_tables.judging.checks import (
     own_claims,
     paper_claims,
 )
+from paper_tables.judging.claims import WORST_FIRST
 from paper_tables.judging.comparisons import ROUNDING, flags, gap_between, paired_gaps
 from paper_tables.judging.study import Arm, ComparisonGroup, Study
 from paper_tables.names import BASELINE, BEST, FINAL, LOSS_TITLES, METRIC_TITLES, OTHER_PROTOCOL, rule_title
@@ -39,6 +40,7 @@ from paper_tables.results import UNFINISHED, Results
 from paper_tables.table import BLANK, Table, format_number, grouped, join_distinct, plural
 
 GROUPS_IN_OPENING = 4
+CLAIMS_IN_HEADLINE = 3
 SIGN = "A gap is the first arm's loss minus the second's, in nats per token, so negative favours the first."
 
 
@@ -58,12 +60,14 @@ def summary(
 ) -> Summary:
     """`paper` should be the one that `judge` was given."""
     study, paper = Study(results), paper or published()
+    # Outside the paper's protocol, its claims are worth their lines only once one of them is decided.
+    is_telling = any(check.comparable or check.verdict != "inconclusive" for check in paper_claims(checks))
     tables = [
         user_claim_table(checks),
         multiplier_table(ladder(checks)),
         *(_measured_tables(study, checks) if not are_all(RegressionCheck, checks) else ()),
         gap_table(checks),
-        claim_table(checks if is_about_the_paper(study, checks) else (), paper),
+        claim_table(checks if is_about_the_paper(study, checks) and is_telling else (), paper, is_brief=True),
         _level_table(checks, paper),
         _curve_table(checks),
     ]
@@ -149,8 +153,19 @@ def _on_curves(curves: Sequence[CurveCheck]) -> str:
     return f"{lead} Curves: {_count(check.verdict for check in curves)}." if curves else ""
 
 
+def _worst_first(claims: Sequence[ClaimCheck]) -> list[ClaimCheck]:
+    """A claim's checks stay together, and claims with one verdict stay in the suite's order."""
+    by_name = grouped(claims, lambda check: check.name).values()
+    in_order = sorted(by_name, key=lambda each: WORST_FIRST.index(claim_verdict(each)))
+    return [check for each in in_order for check in each]
+
+
 def _on_user_claims(checks: Sequence[Check]) -> Iterator[str]:
-    for name, each in grouped(own_claims(checks), lambda check: check.name).items():
+    by_name = list(grouped(_worst_first(own_claims(checks)), lambda check: check.name).items())
+    if len(by_name) > CLAIMS_IN_HEADLINE:
+        yield f"Of your {len(by_name)} claims: {_count(claim_verdict(each) for _, each in by_name)}."
+        by_name = [claim for claim in by_name[:CLAIMS_IN_HEADLINE] if claim_verdict(claim[1]) != "holds"]
+    for name, each in by_name:
         verdict = claim_verdict(each)
         text = f'Your claim "{name}" ' + ("holds" if verdict == "holds" else f"is {verdict}")
         flagged = verdict != "inconclusive" and _flags_of(each, titled=False)
@@ -217,7 +232,7 @@ def cautions(checks: Sequence[Check]) -> Iterator[str]:
 
 
 def user_claim_table(checks: Sequence[Check], titled: bool = False) -> Table:
-    claims = own_claims(checks)
+    claims = _worst_first(own_claims(checks))
     several_groups = len({check.group for check in claims} - {None}) > 1
     rows = [
         {
@@ -256,10 +271,11 @@ def _gap_caption(margins: Iterable[float | None]) -> str:
     return caption
 
 
-def claim_table(checks: Sequence[Check], paper: Paper, titled: bool = False) -> Table:
+def claim_table(checks: Sequence[Check], paper: Paper, titled: bool = False, is_brief: bool = False) -> Table:
     by_claim = grouped(paper_claims(checks), lambda check: check.claim)
     title, rows = "The paper's claims", []
-    for claim in paper.claims if by_claim else ():
+    is_brief &= not any(check.comparable for check in paper_claims(checks))
+    for claim in (claim for claim in paper.claims if claim.number in by_claim or (by_claim and not is_brief)):
         counted = decisive(by_claim.get(claim.number, []))
         verdict: str = claim_verdict(counted) if counted else "not tested"
         if counted and not counted[0].comparable:

@@ -234,7 +234,8 @@ def sweep_table(study: Study) -> Table:
     for sweep in (arm for group in study.swept for arm in group.arms if isinstance(arm, Sweep)):
         values = {run.key: " / ".join(run.swept_values.values()) for run in sweep.runs}
         losses = {run.key: format_number(sweep.loss(run)) if run.done else run.status for run in sweep.runs}
-        at_edge = "best at the edge of the sweep" if sweep.best and sweep.edges(sweep.best) else ""
+        edges = " and ".join(sweep.edges(sweep.best) if sweep.best else ())
+        at_edge = edges and f"best at the edge of the sweep ({edges})"
         row = {
             "Setting": sweep.key.group().label,
             "Rule": sweep.title,

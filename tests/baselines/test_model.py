@@ -2,13 +2,15 @@ import math
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from baselines.model import GPT
 from baselines.positions import Rotary, sinusoids
 from baselines.registry import Registry, scheme
 from baselines.rule_info import BUILT_IN_RULES, Footprint, flops_per_token, non_positional_parameters
 from baselines.settings import ModelSettings
-from baselines.vetting import flop_counter, footprint
+from baselines.vetting import footprint
 from tests.baselines.models import MODERN, POSITIONS, VOCABULARY, batch, small_model
 
 SMALL = ModelSettings(layers=3, heads=2, width=64, context=8)
@@ -38,7 +40,7 @@ def test_closed_form_counts_are_the_models(rule, block):
         assert non_positional_parameters(settings, VOCABULARY, claimed) == counted
         assert claimed == footprint(*Registry().rules()[rule], built.settings, settings)
         tokens = torch.arange(settings.context)[None]
-        with flop_counter() as counter:
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             model(tokens, tokens).backward()
         assert counter.get_total_flops() == settings.context * flops_per_token(settings, VOCABULARY, claimed)
 

@@ -6,19 +6,20 @@ from baselines import rules
 from baselines.rule_info import PAPER_RULES
 from baselines.teleport import Teleporter
 from harness.data.tokens import TrainingBatches
-from tests.tiny import log_of
+from tests.in_process import jobs_here
+from tests.tiny import TINY
 
 SETTINGS = {"model.width": 32, "model.context": 32, "train.steps": 30, "eval.every": 10, "eval.tokens": 1024}
 # docs/development.md gives the measured drift that this rests on.
-TOLERANCE = {"atol": 1e-5, "rtol": 0}
+TOLERANCE = 1e-5
 
 
 @pytest.fixture
-def check_cell(trained, tmp_path, num_regression):
+def check_cell(loss_regression):
     def check(rule, teleport):
-        lines = log_of(trained(tmp_path / "out", rule=rule, teleport=teleport, **SETTINGS))
-        curves = {key: [line.get(key, float("nan")) for line in lines] for key in ("train_loss", "val_loss")}
-        num_regression.check(curves, basename=f"{rule}_teleport-{teleport}", default_tolerance=TOLERANCE)
+        chosen = {"only": {"rule": rule, "teleport": teleport}, "settings": TINY | SETTINGS}
+        with jobs_here():  # The faults below are planted in this process.
+            loss_regression.check(**chosen, tolerance=TOLERANCE, basename=f"{rule}_teleport-{teleport}")
 
     return check
 
@@ -55,5 +56,5 @@ def test_the_goldens_catch(fault, rule, check_cell, monkeypatch, request):
     if request.config.getoption("force_regen") or request.config.getoption("regen_all"):
         pytest.skip("a faulty run must never be recorded")
     monkeypatch.setattr(*FAULTS[fault][:3])
-    with pytest.raises(AssertionError, match="not sufficiently close"):
+    with pytest.raises(AssertionError, match="first differs at step"):
         check_cell(rule, "on")

@@ -88,10 +88,7 @@ def test_a_chosen_group_rate_and_decay_are_listed_and_are_what_trains(rule, tmp_
         "name": "blocks.0.rule.w",
         "shape": [16, 16],
     }
-    assert (
-        "16 × 16"
-        in yuriibench("plan", "--plugin", plugin, *tiny_options("mine", "off"), "--explain").out
-    )
+    assert "16 × 16" in yuriibench("plan", "--plugin", plugin, *tiny_options("mine", "off"), "--explain").out
     yuriibench(
         "reproduce", "--plugin", plugin, *tiny_options("mine", "off", **one_step), "--out", tmp_path / "out"
     )
