@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, get_args
 
 import torch
@@ -33,6 +33,17 @@ class BrokenRule(Exception):
     pass
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Threads only slow down a model this small, and badly so on a busy login node."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 class FlopCounter(TorchDispatchMode):
     """Counts by `FlopCounterMode`'s formulas. Large matmuls are not computed, which at full size takes a minute."""
 
@@ -58,6 +69,7 @@ class FlopCounter(TorchDispatchMode):
         return result
 
 
+@one_thread()
 @torch.enable_grad()
 def footprint(
     core: type[Stateful], splitting: type[Splitting] | None, settings: Any, model: ModelSettings

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baselines.rule_info import BUILT_IN_RULES, Footprint, RuleInfo, flops_per_token
-from baselines.settings import Settings
+from baselines.settings import Settings, TeleportSettings
 from harness.errors import InputError
 from harness.plugins import code_digest, own_modules, plugin_digest
 from harness.spec import RunSpec
@@ -255,6 +255,13 @@ class RuleRegistry:
         )
         if not (spec.plugin_code or self.metrics) or key in self._vetted:
             return
+        from baselines.vetting import one_thread
+
+        with one_thread():
+            self._try_plugins(spec, teleport)
+        self._vetted.add(key)
+
+    def _try_plugins(self, spec: RunSpec, teleport: TeleportSettings | None) -> None:
         from baselines.vetting import Trial
 
         with self._rule_errors(spec):
@@ -271,7 +278,6 @@ class RuleRegistry:
         for name, metric in self.metrics.items():
             with _plugin_errors(self._file_of_metric[name], f"metric {name} on {spec.rule}: "):
                 trial.vet_metric(name, metric)
-        self._vetted.add(key)
 
     def flops_per_token(self, spec: RunSpec) -> int:
         return flops_per_token(spec.model, spec.vocabulary, self.footprint(spec))

@@ -208,7 +208,14 @@ class Arms:
         self._rules = {BASELINE, *(arm.rule for arm in self.keys)}
         self._controls = {each for arm in self.keys for each in arm.control}
         self._variants = {each for arm in self.keys for each in arm.variant}
+        self._by_control = grouped(self.keys, lambda arm: frozenset(arm.control))
+        self._places = {arm: place for place, arm in enumerate(self.keys)}
         self.name = cache(self._parse)
+
+    def matching(self, name: ArmName) -> list[ArmKey]:
+        """A suite may have a thousand controls and as many claims, so a control's arms are looked up."""
+        candidates = self.keys if name.control is None else self._by_control.get(frozenset(name.control), [])
+        return list(filter(name.matches, candidates))
 
     def _parse(self, text: str) -> ArmName:
         """A name is RULE, CONTROL or RULE:CONTROL, and only the arms can tell which.
@@ -232,12 +239,12 @@ class Arms:
             return ArmName(None, None, teleport, Labels(variant))
         name = ArmName(rule or None, Labels(control), teleport or "off", Labels(variant))
         # Some controls exist only with teleportation, and their name alone is enough.
-        return name if teleport or any(map(name.matches, self.keys)) else name._replace(teleport="on")
+        return name if teleport or self.matching(name) else name._replace(teleport="on")
 
     def require(self, text: str) -> None:
         """Raises a `TableError` unless the text names one of the arms."""
         name = self.name(text)
-        rules = dict.fromkeys(arm.rule for arm in self.keys if name.matches(arm))
+        rules = dict.fromkeys(arm.rule for arm in self.matching(name))
         if not (text and rules):
             names = (
                 (f"{arm.rule}:{arm.control}" if arm.control else arm.rule, *arm.variant) for arm in self.keys
@@ -273,7 +280,7 @@ class Arms:
     def claimed(self, claim: UserClaim) -> dict[GroupKey, list[ArmKey]]:
         """The groups in which a claim is judged, with only the arms that it names."""
         better, than = self.name(claim.better), self.name(claim.than)
-        named = (arm for arm in self.keys if better.matches(arm) or than.matches(arm))
+        named = sorted({*self.matching(better), *self.matching(than)}, key=self._places.__getitem__)
         return self.groups(better.variant.axes | than.variant.axes, named)
 
     def count_comparisons(self, claim: UserClaim) -> int:
@@ -300,9 +307,7 @@ class Arms:
         for text, value in by_name.items():
             name = self.name(text)
             if name.matches(arm) and set(name.variant) == set(across):
-                fitting = {
-                    (each.rule, each.teleport, each.control) for each in self.keys if name.matches(each)
-                }
+                fitting = {(each.rule, each.teleport, each.control) for each in self.matching(name)}
                 if len(fitting) == 1:
                     return value
         return ""

@@ -3,9 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -23,6 +23,7 @@ from paper_tables.paper import PROTOCOL
 BUILT_IN = Path(__file__).parent
 MAX_SUITE_BYTES = 1_000_000
 Option = TypeVar("Option", UserClaim, ReportSettings)
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class _Of(Settings):
@@ -248,7 +249,7 @@ def _option(kind: type[Option], table: Mapping[str, Any], where: str, prefix: st
     if extra := [prefix + key for key in table if prefix + key not in keys]:
         raise unknown("key", extra[0], keys, where)
     try:
-        return TypeAdapter(kind).validate_python(table)
+        return cast(Option, _adapter(kind).validate_python(table))
     except ValidationError as error:
         raise invalid(error, where, prefix=prefix) from None
 

@@ -21,7 +21,7 @@ import torch
 
 from baselines.optimisers import choices_for, group_by_shape
 from baselines.settings import ModelSettings
-from baselines.vetting import Trial
+from baselines.vetting import Trial, one_thread
 from harness.data.tokenizers import Tokens
 from harness.data.tokens import TokenFiles, cached_tokens
 from harness.errors import InputError
@@ -83,18 +83,13 @@ def _tokens(context: int, split: str) -> Tokens:
     return np.frombuffer(digest, np.uint8).astype(np.uint16) % 32
 
 
+@one_thread()
 def trained_numbers(spec: RunSpec, registry: RuleRegistry) -> list[float | None]:
     """Each step's losses and gradient norm, and then the weights' norm, which shows a change of weight decay."""
-    spec, threads = narrow(spec, narrow_model(spec, registry)), torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        model = build_model(spec, registry)
-        trainer = Trainer(model, spec, Execution(micro_batch_size=3), Ranks(), registry.optimiser(spec))
-        lines = [
-            line for line, _ in loop.steps(trainer, partial(_tokens, spec.model.context), TrainingState())
-        ]
-    finally:
-        torch.set_num_threads(threads)
+    spec = narrow(spec, narrow_model(spec, registry))
+    model = build_model(spec, registry)
+    trainer = Trainer(model, spec, Execution(micro_batch_size=3), Ranks(), registry.optimiser(spec))
+    lines = [line for line, _ in loop.steps(trainer, partial(_tokens, spec.model.context), TrainingState())]
     numbers = [
         line.get(key) for line in lines for key in ("train_loss", "val_loss", "grad_norm") if key in line
     ]
