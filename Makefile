@@ -66,11 +66,11 @@ gpu-check:
 cuda-codegen: $(INSTALLED)
 	$(BIN)/python -m tools.cuda_codegen
 
-# Needs slurm/local-slurm.sh up, its env, and TinyStories or an excerpt of it. docs/gpu.md has its time and memory.
+# Needs slurm/local-slurm.sh up, its env, and TinyStories or an excerpt of it. docs/development.md has its time and memory.
 full-size: $(INSTALLED)
 	$(BIN)/python -m tools.full_size $(TINYSTORIES)
 
-# Needs slurm/local-slurm.sh up, and its env. docs/cluster.md has its time and result.
+# Needs slurm/local-slurm.sh up, and its env.
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.slurm.soak
 

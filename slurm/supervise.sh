@@ -2,7 +2,7 @@
 # Runs a job's tasks with srun, watches them, and decides what becomes of each: it has ended, or it runs again.
 #   supervise.sh NAME=VALUE... -- srun ... FOLDER
 # It runs in the batch script, outside any container, so a task never needs SLURM's commands.
-# It talks to the ranks and to later commands through small files, which docs/formats.md lists.
+# It talks to the ranks and to later commands through small files.
 set -u
 # script.py gives these values. submitit's command ends with its folder, which each attempt replaces by its own.
 declare per_job retries stall_seconds warning_seconds may_requeue task_gpus billed_gpus idle_prefix reconcile
