@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from baselines.settings import PLACE
+
 
 def cpu_name() -> str:
     capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
@@ -81,8 +83,12 @@ class _Linear(Kernel):
 class Linear(nn.Linear):
     """`nn.Linear` without a bias."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, is_output: bool = False) -> None:
         super().__init__(inputs, outputs, bias=False)
+        if place := PLACE.get(
+            None
+        ):  # A rule's layer starts as the model's own do, and the rule may change that.
+            nn.init.normal_(self.weight, std=place.model_settings.initial_std(is_output))
 
     def forward(self, x: Tensor) -> Tensor:
         if ONEDNN and is_eager_cpu_float32(x):
@@ -125,8 +131,9 @@ def add_scaled(x: Tensor, a: Tensor, v: Tensor) -> Tensor:
 
 
 def blend(a: Tensor, u: Tensor, b: Tensor, v: Tensor) -> Tensor:
-    """a·u + b·v for scalars a and b."""
-    return _Blend.run(a, u, b, v) if is_eager_cpu_float32(u) else a * u + b * v
+    """a·u + b·v where a and b are usually scalars."""
+    is_plain = a.ndim == b.ndim == 0 and u.shape == v.shape
+    return _Blend.run(a, u, b, v) if is_plain and is_eager_cpu_float32(u) else a * u + b * v
 
 
 def weighted_sum(weights: Tensor, tensors: Sequence[Tensor]) -> Tensor:
@@ -142,7 +149,7 @@ def mix(weights: Tensor, streams: Tensor) -> Tensor:
     """weights @ streams, for a few streams (batch, time, n, width). They stay in float32 under autocast."""
     if torch.compiler.is_compiling():  # Written out, it fuses with its neighbours.
         return (weights.unsqueeze(-1) * streams.unsqueeze(-3)).sum(-2)
-    weights = weights.expand(*streams.shape[:-2], -1, -1)
+    weights = weights.to(streams.dtype).expand(*streams.shape[:-2], -1, -1)
     if is_eager_cpu_float32(streams):
         return _Mix.run(weights, streams)
     with torch.autocast(streams.device.type, enabled=False):
@@ -178,7 +185,12 @@ LONGEST_BANDED = 256
 
 def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     """softmax(q kᵀ / √head width) v, for tensors (batch, heads, time, head width)."""
-    if causal and is_eager_cpu_float32(q) and BAND_ROWS < q.shape[2] <= LONGEST_BANDED:
+    if (
+        causal
+        and is_eager_cpu_float32(q)
+        and q.shape == k.shape == v.shape
+        and BAND_ROWS < q.shape[2] <= LONGEST_BANDED
+    ):
         return _BandedAttention.run(*(t.flatten(0, 1) for t in (q, k, v))).view(q.shape)
     return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from baselines.kernels import Linear, compiled_cross_entropy, summed_cross_entropy
+from baselines.kernels import compiled_cross_entropy, summed_cross_entropy
 from baselines.oracles import MLP, Attention, norm_of
 from baselines.positions import sinusoids
 from baselines.registry import Scheme
-from baselines.rules import Scalar, Streams
+from baselines.rules import Scalar, Streams, read_out
 from baselines.settings import ModelSettings
 
 
@@ -82,13 +82,9 @@ class GPT(nn.Module):
     @torch.no_grad()
     def _initialise(self, seed: int) -> None:
         """Each matrix is seeded by its own name, so all rules start with the same values in shared weights."""
-        # A rule initialises its own weights, except those of the layers that it takes from us.
-        ours = {part.weight for part in self.modules() if isinstance(part, Linear)}
         for name, weight in self.named_parameters():
-            if weight in ours or (weight.ndim == 2 and ".rule." not in name):
-                std = self.settings.init_std
-                if name.endswith(".out.weight") and self.settings.scaled_projections:
-                    std /= math.sqrt(2 * self.settings.layers * self.settings.loops)
+            if weight.ndim == 2 and ".rule." not in name:
+                std = self.settings.initial_std(name.endswith(".out.weight"))
                 weight.normal_(0, std, generator=generator(seed, "init", name))
         for part in self.modules():
             if isinstance(part, Attention):
@@ -132,7 +128,7 @@ class GPT(nn.Module):
     def states(self, tokens: Tensor) -> Tensor:
         """The input of the head, which is what the last rule reads out, after the final norm."""
         [streams] = deque(self.streams(tokens), maxlen=1)
-        normed: Tensor = self.norm(self.stack()[-1].rule.read_out(*streams))
+        normed: Tensor = self.norm(read_out(self.stack()[-1].rule, streams))
         return normed
 
     def logits(self, tokens: Tensor) -> Tensor:

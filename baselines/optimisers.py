@@ -93,6 +93,8 @@ def training_of(
         "embeddings": settings.embedding_decay,
         "stream_tables": settings.stream_table_decay,
     }
+    if own and group in taken and "weight_decay" in own.arguments:
+        decays = dict.fromkeys(decays, own.arguments["weight_decay"])
     # SGD adds its weight decay to the gradient, and values that are meant for AdamW would swamp that.
     decay = 0.0 if optimiser == "sgd" else decays.get(group, 0.0)
     return Training(group, optimiser, lr, chosen.get("weight_decay", decay))
@@ -150,6 +152,12 @@ class Optimisers:
             part.step()
             part.zero_grad()
         return norm
+
+    def own_numbers(self) -> dict[str, object]:
+        """The numbers that a plugin's optimiser keeps as attributes, which no checkpoint has."""
+        return {
+            key: value for key, value in vars(self._own or self).items() if isinstance(value, int | float)
+        }
 
     def _part_of(self, weight: Tensor) -> torch.optim.Optimizer:
         for part in self.parts:

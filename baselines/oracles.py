@@ -44,7 +44,7 @@ class Attention(nn.Module):
         self.symmetry: Group = symmetry_of(settings.positions)
         self.norm = norm_of(settings)
         self.qkv = Linear(width, 3 * width)
-        self.out = Linear(width, width)
+        self.out = Linear(width, width, is_output=True)
         self.q_norm = RMSNorm(head_width) if settings.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(head_width) if settings.qk_norm else nn.Identity()
         self.rotate = (
@@ -85,7 +85,7 @@ class MLP(nn.Module):
         self.activation, hidden = settings.activation, hidden or settings.hidden_width
         self.norm = norm_of(settings)
         self.hidden = Linear(settings.width, 2 * hidden if self.activation == "swiglu" else hidden)
-        self.out = Linear(hidden, settings.width)
+        self.out = Linear(hidden, settings.width, is_output=True)
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = normed_linear(x, self.norm, self.hidden)

@@ -14,7 +14,6 @@ from baselines.rivals import RIVALS
 from baselines.rule_info import Start
 from baselines.rules import (
     BUILT_IN_PARTS,
-    PLACE,
     REPLACEABLE,
     Part,
     Rule,
@@ -23,7 +22,7 @@ from baselines.rules import (
     Stateful,
     Template,
 )
-from baselines.settings import BUILT_IN_OPTIMISERS, ModelSettings, Settings
+from baselines.settings import BUILT_IN_OPTIMISERS, PLACE, ModelSettings, Place, Settings
 
 Marked = TypeVar("Marked", bound=type)
 _NAME_ATTRIBUTE = "registered_as"
@@ -67,7 +66,7 @@ class Scheme:
         return self.core.starts(self.settings)
 
     def _new(self, model: ModelSettings, layer: int) -> Part:
-        token = PLACE.set({"model_settings": model, "layer": layer, "layers": model.layers})
+        token = PLACE.set(Place(model, layer, model.layers))
         try:
             with torch.device("cpu"):  # There its initial values follow the seed.
                 new: Callable[[], Any] = self.core.for_block(model.width, self.settings)
@@ -118,7 +117,10 @@ class Registry:
         return added
 
     def rules(self) -> dict[str, tuple[type[Stateful], type[Splitting] | None]]:
-        rules: dict[str, tuple[type[Stateful], type[Splitting] | None]] = {}
+        # A template that takes a rival's name gives rules of other names, so the rival stays.
+        rules: dict[str, tuple[type[Stateful], type[Splitting] | None]] = {
+            name: (RIVALS[name], None) for name in RIVALS
+        }
         for name, part in self.parts.items():
             if issubclass(part, Rule):
                 rules[name] = (part, None)

@@ -130,7 +130,9 @@ class AttentionResiduals(Rule):
         for oracle, w in ((attention, self.after_attention), (mlp, self.after_mlp)):
             earlier += _with_key(oracle(x))
             values, keys = earlier[0::2], earlier[1::2]
-            x = weighted_sum(torch.stack([key @ w for key in keys]).softmax(0, w.dtype), values)
+            # Only norms read x, so its scale is free. At w = 0 this one gives the baseline's sum, and not a mean
+            # so small that the norms' ε would matter.
+            x = weighted_sum(len(keys) * torch.stack([key @ w for key in keys]).softmax(0, w.dtype), values)
         return x, *earlier
 
 

@@ -7,9 +7,8 @@ how later layers get to see earlier ones.
 
 import math
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +16,10 @@ from torch.nn import functional as F
 
 from baselines.kernels import LayerNorm, add_scaled, blend
 from baselines.rule_info import HamiltonianSettings, LookaheadSettings, MomentumSettings, Start, is_learned
-from baselines.settings import ModelSettings, Settings
+from baselines.settings import PLACE, ModelSettings, Settings
 
 Oracle = Callable[[Tensor], Tensor]
 Streams = tuple[Tensor, ...]
-
-
-# Where in the model the rule that is being built will be. Its parts take these values as attributes.
-PLACE: ContextVar[Mapping[str, object]] = ContextVar("PLACE")
 
 
 class Part(nn.Module):
@@ -36,13 +31,9 @@ class Part(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        for name, value in PLACE.get({}).items():
+        for name, value in place._asdict().items() if (place := PLACE.get(None)) else ():
             if not hasattr(self, name):  # A plugin may use the name for something of its own.
                 setattr(self, name, value)
-
-    def read_out(self, *streams: Tensor) -> Tensor:
-        """What the final norm and the head get. Only the last block is asked."""
-        return streams[0]
 
 
 class Stateful(Part):
@@ -79,9 +70,16 @@ class Splitting(Part):
     def __init__(self, new_step: Callable[[], Template]) -> None:
         super().__init__()
 
-    def read_out(self, *streams: Tensor) -> Tensor:
-        steps = [part for part in self.modules() if isinstance(part, Template)]
-        return steps[-1].read_out(*streams) if steps else streams[0]
+
+def read_out(rule: nn.Module, streams: Streams) -> Tensor:
+    """What the final norm and the head get: x, unless the rule or its last step has a method `read_out`."""
+    steps = (
+        [part for part in rule.modules() if isinstance(part, Template)] if isinstance(rule, Splitting) else []
+    )
+    for part in (rule, *steps[-1:]):
+        if method := getattr(type(part), "read_out", None):
+            return cast(Tensor, method(part, *streams))
+    return streams[0]
 
 
 class Scalar(nn.Module):

@@ -1,6 +1,8 @@
 """Settings of the model, its optimisers and teleportation. The defaults are the paper's small model."""
 
-from typing import Annotated, Any, Literal, Self
+import math
+from contextvars import ContextVar
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     BaseModel,
@@ -81,6 +83,20 @@ class ModelSettings(Settings):
     def hidden_width(self) -> int:
         """SwiGLU has a third matrix, so as in Llama it is two thirds as wide, and has about as many parameters."""
         return 8 * max(1, round(self.width / 3)) if self.activation == "swiglu" else 4 * self.width
+
+    def initial_std(self, is_output: bool) -> float:
+        is_scaled = is_output and self.scaled_projections
+        return self.init_std / math.sqrt(2 * self.layers * self.loops) if is_scaled else self.init_std
+
+
+class Place(NamedTuple):
+    model_settings: ModelSettings
+    layer: int
+    layers: int
+
+
+# Where in the model the rule that is being built will be.
+PLACE: ContextVar[Place] = ContextVar("PLACE")
 
 
 class OptimSettings(Settings):

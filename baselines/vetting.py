@@ -15,7 +15,7 @@ from baselines.optimisers import Optimisers, OwnOptimiser, ParameterGroup
 from baselines.plugin import Metric, measure
 from baselines.registry import Scheme
 from baselines.rule_info import Footprint, Start, oracle_flops
-from baselines.rules import Splitting, Stateful, Streams
+from baselines.rules import Splitting, Stateful, Streams, read_out
 from baselines.settings import ModelSettings, OptimSettings, TeleportSettings
 from baselines.symmetry import FIRST_MOMENTS, SECOND_MOMENTS
 from baselines.teleport import Teleporter
@@ -88,7 +88,7 @@ def footprint(
         inputs = (stream.detach().requires_grad_(stream.is_floating_point()).clone() for stream in given)
         with FlopCounter() as counter:  # type: ignore[no-untyped-call]
             streams = block(*inputs)
-            used = [block.rule.read_out(*streams)] if index == depth - 1 else streams
+            used = [read_out(block.rule, streams)] if index == depth - 1 else streams
             torch.stack([stream.sum() for stream in used]).sum().backward()
         flops += counter.total
         # A rule may leave an oracle unused, in some layers or in all.
@@ -110,8 +110,12 @@ def smallest_like(scheme: Scheme, model: ModelSettings, *smaller: Mapping[str, i
     for change in (*smaller, narrow | short, short, narrow):
         with suppress(Exception), torch.no_grad():
             candidate = model.model_copy(update=change)
-            GPT(candidate, VOCABULARY, scheme).states(torch.zeros(2, candidate.context, dtype=torch.long))
-            return candidate
+            built = GPT(candidate, VOCABULARY, scheme)
+            built.states(torch.zeros(2, candidate.context, dtype=torch.long))
+            if all(
+                weight.numel() for weight in built.parameters()
+            ):  # A bottleneck may have shrunk to nothing.
+                return candidate
     return model
 
 
@@ -140,6 +144,7 @@ class Trial:
         """Raises if the rule cannot be trained, or if its loss would not mean what the others' does."""
         model = self.model()
         _check_streams(model)
+        model.scalars()  # A run would otherwise find a fault in one only at its end.
         before = _copied_state(model)
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             loss = self.loss(model)
@@ -224,9 +229,10 @@ class Trial:
         stepped(model, ours)
         resumed.load_state_dict(model.state_dict())
         theirs.load_state_dict(ours.state_dict())
+        forgets = ours.own_numbers() != theirs.own_numbers()
         stepped(model, ours)
         stepped(resumed, theirs)
-        if _first_changed(resumed, _copied_state(model)):
+        if forgets or _first_changed(resumed, _copied_state(model)):
             raise BrokenRule(
                 "a run would not resume bit for bit: keep all state in `self.state`, and use no randomness"
             )

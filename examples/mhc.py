@@ -21,7 +21,7 @@ class Mhc(Template):
         super().__init__(width, settings)
         n, self.scale = settings.streams, Unbounded(0.01)
         # The columns are for reading, for writing, and for mixing, which starts near the identity.
-        self.static = nn.Parameter(torch.cat([torch.randn(n, 2), 8 * torch.eye(n)], 1))
+        self.static = train_as(nn.Parameter(torch.cat([torch.randn(n, 2), 8 * torch.eye(n)], 1)), "scalars")
         self.dynamic = train_as(nn.Parameter(torch.zeros(n * width, n * (n + 2))), "norms")
 
     @classmethod

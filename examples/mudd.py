@@ -12,6 +12,7 @@ from baselines.plugin import (
     Streams,
     layer_norm,
     register,
+    train_as,
     weighted_sum,
 )
 
@@ -22,8 +23,8 @@ class Mudd(Rule):
         super().__init__(width, settings)
         seen = self.layer + 1
         # All four mixes start at the latest output, and a small MLP moves them for each token.
-        self.static = nn.Parameter(torch.eye(seen)[-1].repeat(4, 1))
-        last = nn.Linear(4 * seen, 4 * seen, bias=False)
+        self.static = train_as(nn.Parameter(torch.eye(seen)[-1].repeat(4, 1)), "scalars")
+        last = train_as(Linear(4 * seen, 4 * seen), "norms")
         nn.init.zeros_(last.weight)
         self.dynamic = nn.Sequential(layer_norm(width), Linear(width, 4 * seen), nn.GELU(), last)
 

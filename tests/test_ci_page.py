@@ -15,7 +15,8 @@ from harness.plugins import PACKAGES
 from tests.tiny import ROOT
 
 BLOCKS, TUTORIAL = (
-    re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL) for page in ("ci.md", "tutorial.md")
+    re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    for page in ("ci.md", "tutorial.md")
 )
 GIT_SETTINGS = {"user.name": "test", "user.email": "test@example.org", "protocol.file.allow": "always"}
 

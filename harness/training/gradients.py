@@ -107,9 +107,9 @@ def _bf16_errors(errors: dict[str, float], exact: dict[str, Tensor]) -> dict[str
 
 @torch.no_grad()
 def _perturb(model: GPT) -> None:
-    """Norm weights start at 1 and the scalars start equal, which would hide a kernel that drops or swaps them."""
+    """Weights that start at 0, at 1 or equal would hide a kernel that drops or swaps them."""
     for name, weight in model.named_parameters():
-        if weight.ndim < 2:
+        if weight.ndim < 2 or not weight.any():
             weight.add_(torch.randn(weight.shape, generator=generator(0, "doctor", name)), alpha=0.1)
 
 

@@ -98,7 +98,7 @@ def test_attention_residuals():
         for oracle, w in ((block.attention, block.rule.after_attention), (block.mlp, block.rule.after_mlp)):
             outputs.append(oracle(x))
             scores = [(rms(v, 1e-6) * w).sum(-1, keepdim=True).exp() for v in outputs]
-            x = sum(score * v for score, v in zip(scores, outputs, strict=True)) / sum(scores)
+            x = len(outputs) * sum(score * v for score, v in zip(scores, outputs, strict=True)) / sum(scores)
     assert_head_reads(model, x)
 
 
@@ -112,11 +112,6 @@ def test_a_rival_starts_equal_to_the_baseline(rule, settings, positions):
     models = [
         GPT(shape, VOCABULARY, each).double() for each in (scheme(rule, **settings), scheme("gd-lie-trotter"))
     ]
-    if (
-        rule == "attention-residuals"
-    ):  # It starts at the mean of what the baseline sums, which only ε can tell.
-        for norm in (part for model in models for part in model.modules() if hasattr(part, "eps")):
-            norm.eps = 0
     torch.testing.assert_close(*(model.logits(TOKENS) for model in models), rtol=0, atol=1e-12)
 
 

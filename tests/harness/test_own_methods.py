@@ -126,6 +126,12 @@ def test_flops_are_exact_at_the_papers_size_too(rule):
         ("pass", "return (x + attention(x).unflatten(-1, (12, -1)).softmax(-1).flatten(-2) + mlp(x),)"),
         ("assert width == 48; self.a = nn.Parameter(torch.ones(2))", "return (self.a[0] * x + mlp(x),)"),
         ("pass", "return (x + mlp(x.unflatten(1, (-1, 16)).cumsum(2).flatten(1, 2)),)"),
+        (
+            "self.a, self.b = nn.Linear(width, width // 32), nn.Linear(width // 32, width)",
+            "return (self.b(self.a(x)),)",
+        ),
+        ("self.read_out = nn.Linear(width, 2)", "return (x * self.read_out(x)[..., :1],)"),
+        ("self.a = nn.Parameter(torch.ones(1))", "return (blend(self.a, x, self.a, mlp(x)),)"),
         ("pass", "return (x + attention(x.float() @ torch.eye(48)),)"),
     ],
 )
@@ -275,6 +281,11 @@ def test_optimisers_are_compared_across_an_axis(tmp_path):
     ("old", "new", "message"),
     [
         ('alpha=group["lr"])', 'alpha=group["lr"] * torch.rand(()).item())', "would not resume bit for bit"),
+        (
+            "        for group in self",
+            "        self.n = getattr(self, 'n', 0) + 1\n        for group in self",
+            "would not resume",
+        ),
         ("exp_avg", "velocity", "cannot move its state 'velocity'"),
         ("    Settings = LionSettings\n", "", "needs a class `Settings`"),
         ('"lion"', '"adamw"', "is taken"),
@@ -290,3 +301,32 @@ def test_an_optimiser_may_take_only_the_matrices(tmp_path):
     (tmp_path / "lion.py").write_text(LION.read_text() + '    groups = ("matrices",)\n')
     _, tensors = explained(tmp_path / "lion.py", "gd-euler", **{"optim.name": "lion"})
     assert [tensors[name]["optimiser"] for name in ("mlp.out.weight", "mlp.norm.weight")] == ["lion", "adamw"]
+
+
+def test_an_optimisers_own_weight_decay_is_used(tmp_path):
+    source = LION.read_text().replace(
+        "    beta1: float =", "    weight_decay: float = 0.5\n    beta1: float ="
+    )
+    (tmp_path / "lion.py").write_text(source.replace("beta2: float)", "beta2: float, weight_decay: float)"))
+    _, tensors = explained(tmp_path / "lion.py", "gd-euler", **{"optim.name": "lion"})
+    assert [tensors[name]["weight_decay"] for name in ("mlp.out.weight", "mlp.norm.weight")] == [0.5, 0]
+
+
+def test_a_rule_keeps_its_own_initial_values_and_may_mix_by_bf16_weights_and_share_keys(rule):
+    init = "self.own = Linear(width, 1); self.own.weight.data.zero_()"
+    forward = "q, k, v = attention.project(x); x = x + attention.attend(q, k[:, :1], v[:, :1])"
+    plugin = rule(
+        init, forward + "; return (mix(self.own(x).sigmoid()[..., None], x[..., None, :])[..., 0, :],)"
+    )
+    spec = tiny_run("mine", plugins=[plugin], **{"train.precision": "bf16", "model.context": 128}).spec
+    model = build_model(spec, RuleRegistry([plugin]))
+    assert not model.blocks[0].rule.own.weight.any()
+    assert model.states(torch.zeros(1, 128, dtype=torch.long)).isfinite().all()
+
+
+def test_a_plugin_replaces_a_rival_of_its_name_unless_it_is_a_template(rule):
+    plugin = rule()
+    plugin.write_text(plugin.read_text().replace('"mine"', '"denseformer"'))
+    assert tiny_run("denseformer", plugins=[plugin]).parameters == tiny_run().parameters
+    plugin.write_text(plugin.read_text().replace("(Rule)", "(Template)"))
+    assert explained(plugin, "denseformer")[1]["rule.alpha"]["shape"] == [2]
