@@ -154,7 +154,7 @@ class GPT(nn.Module):
         return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
 
     def compile_parts(self, **options: Any) -> None:
-        """Compiles the loss and each block in place: the blocks share one graph, and no weight is renamed."""
+        """Compiles the loss and each block in place: alike blocks share a graph, and no weight is renamed."""
         self._cross_entropy = compiled_cross_entropy(dynamic=False, **options)
         for block in self.blocks:
             block.compile(dynamic=False, **options)

@@ -115,3 +115,8 @@ def test_the_plugin_loads_nothing_heavy_and_needs_pytest_regressions_only_when_i
     done = pytester.runpytest_subprocess("-p", "no:regressions")
     done.assert_outcomes(passed=1, failed=1)
     assert "pip install pytest-regressions" in done.stdout.str()
+
+
+def test_a_folder_in_which_nothing_has_trained_loads(cli, tmp_path):
+    cli("reproduce", "quick", "--max-gpu-hours", 0, "--out", tmp_path, code=3)
+    assert yuriibench.load(tmp_path).curves.empty

@@ -127,7 +127,9 @@ def _priced(
     earlier = {planned.row_key: planned for folder in [*others, output] for planned in folder.planned_runs()}
     found = statuses(output, planned_runs, {})
     starts = trunks.starts(
-        output, (s for s in found if s.state not in FINISHED and s.planned.id not in elsewhere)
+        output,
+        (s for s in found if s.state not in FINISHED and s.planned.id not in elsewhere),
+        elsewhere.values(),
     )
     for status in found:
         planned, run = status.planned, elsewhere.get(status.planned.id, output.run(status.planned))

@@ -102,9 +102,8 @@ class LanguageModel:
         parts, rows = [], LOGIT_ROWS[self.head.device.type]
         for some_states, some_targets in zip(states.split(rows), targets.split(rows), strict=True):
             logs = matmul(some_states, self.head.T).log_softmax(1)
-            largest = logs[:, : token_count(self.tokenizer_name)].amax(
-                1
-            )  # Decoding never takes a padding row.
+            # Decoding never takes a padding row.
+            largest = logs[:, : token_count(self.tokenizer_name)].amax(1)
             parts.append(torch.stack([logs.gather(1, some_targets[:, None])[:, 0], largest]))
         for of_targets, largest in torch.cat(parts, 1).cpu().split([count for _, count in batch], 1):
             yield Likelihood(of_targets.double().sum().item(), torch.equal(of_targets, largest))

@@ -197,8 +197,8 @@ def tidy_results(output: Output) -> Results:
         return axes.merge(table.reindex(columns=["id", *columns]).astype({"id": axes["id"].dtype}), on="id")
 
     curves, by_id = labelled(results.curves, "step", *CURVE_COLUMNS), results.runs.groupby("id").first()
-    curves["tokens"] = curves["step"] * curves["id"].map(by_id["tokens"] // by_id["steps"])
-    curves["flops"] = curves["step"] * curves["id"].map(by_id["flops_per_step"].astype(float))
+    curves["tokens"] = curves["step"] * curves["id"].map(by_id["tokens"] // by_id["steps"]).astype("Int64")
+    curves["flops"] = curves["step"] * curves["id"].map(by_id["flops_per_step"]).astype(float)
     return replace(
         results,
         runs=results.runs.join(settings),

@@ -7,6 +7,7 @@ step, its trunk. A longer run starts as a copy of the shorter one up to there, a
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from harness.runs.status import Status
 from harness.spec import RunSpec
 from harness.storage import link_or_copy
 from harness.suites.planned import PlannedRun
+
+_TRUNKS = f"checkpoints/trunk-*-step-{9 * '[0-9]'}-*.safetensors"
 
 
 def _prefix(spec: RunSpec) -> str:
@@ -66,7 +69,7 @@ def _usable(files: Iterable[Path], spec: RunSpec) -> list[Trunk]:
 
 def _files(output: Output, runs: str = "*") -> Iterator[Path]:
     """Runs that are no longer listed count too, as when --set has made the same arm longer."""
-    return output.path.glob(f"runs/{runs}/checkpoints/trunk-*-step-{9 * '[0-9]'}-*.safetensors")
+    return output.path.glob(f"runs/{runs}/{_TRUNKS}")
 
 
 def stored_for(output: Output, spec: RunSpec) -> list[Trunk]:
@@ -78,7 +81,9 @@ class Start(NamedTuple):
     after: PlannedRun | None = None  # The run that has yet to make the trunk.
 
 
-def starts(output: Output, unfinished: Iterable[Status]) -> dict[str, Start]:
+def starts(
+    output: Output, unfinished: Iterable[Status], reused: Iterable[RunFolder] = ()
+) -> dict[str, Start]:
     """By id, the step from which each run will train, if they are trained in this order."""
     found, stored, earlier = {}, None, defaultdict[str, list[Start]](list)
     for status in unfinished:
@@ -86,7 +91,7 @@ def starts(output: Output, unfinished: Iterable[Status]) -> dict[str, Start]:
         if spec.trunk_steps and not status.step:
             if stored is None:
                 stored = defaultdict(list)
-                for file in _files(output):
+                for file in chain(_files(output), *(run.path.glob(_TRUNKS) for run in reused)):
                     stored[file.name.split("-")[1]].append(file)
             options += [Start(trunk.step) for trunk in _usable(stored[spec.trunk_digest], spec)]
             options += [start for start in earlier[spec.trunk_digest] if start.step <= spec.trunk_steps]

@@ -158,7 +158,14 @@ class Grid:
             # If --only leaves the smaller arm out, its result is used only if the folder has it already.
             is_selected = all(smaller[0][axis] in self.axes[axis] for axis in self.axes if axis != "seed")
             waits = is_selected and not before.has_ended
-        search = CoordinateSearch(sweep.values, start, is_valid)
+        search, alone = (CoordinateSearch(sweep.values, each, is_valid) for each in (start, None))
+        # A listed value that its setting does not allow is refused now, and not when the search gets there.
+        for name, values in sweep.values.items():
+            for value in values:
+                self._trial(point, control, alone.start | {name: value})
+        # It may have ended before the smaller arm was trained, and its seeds must not be replaced for that.
+        if (ended := alone(loss_at)).has_ended:
+            return known.setdefault(key, ended)
         return known.setdefault(key, search.estimate([], search.start) if waits else search(loss_at))
 
     def _next_smaller(self, point: Point, control: Clause) -> tuple[Point, Clause] | None:

@@ -215,7 +215,12 @@ def check_comparable(runs: Iterable[PlannedRun], keys: Sequence[str], subject: s
     for other in others:
         for key in keys:
             ours, theirs = (attrgetter(key)(run.spec) for run in (first, other))
-            if ours != theirs and key not in first.swept_values.axes | other.swept_values.axes:
+            if key in first.swept_values.axes | other.swept_values.axes:
+                raise InputError(
+                    f"{subject} compares {other.title} with {first.title}, but tunes {key}, so they might not see "
+                    "the same tokens. Make it an axis"
+                )
+            if ours != theirs:
                 raise InputError(
                     f"{subject} compares {other.title} with {first.title}, but their {key} is {label(theirs)} and "
                     f"{label(ours)}, so they would not see the same tokens. Give both one value, or make it an axis"

@@ -50,7 +50,7 @@ def attempt(
     if attempt_log:
         checkpoint = weights.newest_valid(run, attempt_log.attempt.saved_step, attempt_log.notice)
         _take_or_check_probe(run, registry, is_resuming=checkpoint is not None)
-        checkpoint = checkpoint or _branch_off(attempt_log)
+        checkpoint = checkpoint or _branch_off(attempt_log, asked, ranks)
         chosen = _choose_options(attempt_log, checkpoint, asked, model, ranks, job.cpus), checkpoint
     options, checkpoint = ranks.broadcast(chosen) or (Execution(), None)
     options.apply()
@@ -112,7 +112,7 @@ def _require_own_tokens(attempt_log: AttemptLog, files: TokenFiles) -> None:
         attempt_log.write()
 
 
-def _branch_off(attempt_log: AttemptLog) -> Path | None:
+def _branch_off(attempt_log: AttemptLog, asked: ExecSettings, ranks: Ranks) -> Path | None:
     """Makes the run a copy of the longest trunk that it would have trained alike, and returns its checkpoint."""
     run, ours = attempt_log.run, attempt_log.run.probe()
     # An earlier attempt may have been killed half-way through this.
@@ -121,6 +121,8 @@ def _branch_off(attempt_log: AttemptLog) -> Path | None:
         theirs = trunk.run.probe()
         is_same_code = ours and theirs and probe.same_training(ours, theirs)
         if not is_same_code or trunk.run.data_digest() != attempt_log.attempt.data_digest:
+            continue
+        if not all(execution.could_repeat(each, asked, ranks) for each in trunk.attempts()):
             continue
         try:
             if not checkpoint_is_whole(trunk.file):

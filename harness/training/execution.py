@@ -208,6 +208,17 @@ class Execution:
             yield
 
 
+def _required(asked: ExecSettings, ranks: Ranks) -> dict[str, Any]:
+    options = asked.model_dump(include=set(asdict(Execution())), exclude_none=True)
+    return options | {"device": ranks.device.type, "ranks": ranks.count}
+
+
+def could_repeat(attempt: Attempt, asked: ExecSettings, ranks: Ranks) -> bool:
+    """Whether this job could have trained the steps of another's attempt, bit for bit."""
+    has_options = _required(asked, ranks).items() <= attempt.execution.items()
+    return has_options and attempt.hardware == hardware(ranks.device)
+
+
 def choose(
     asked: ExecSettings, previous: Attempt | None, model: GPT, spec: RunSpec, ranks: Ranks, cpus: int
 ) -> Execution:
@@ -220,8 +231,7 @@ def choose(
         options |= previous.execution
     elif previous:
         options["deterministic"] = previous.execution["deterministic"]
-    options |= asked.model_dump(include=set(asdict(Execution())), exclude_none=True)
-    options |= {"device": ranks.device.type, "ranks": ranks.count}
+    options |= _required(asked, ranks)
     Execution(**options).apply()
     if "micro_batch_size" not in options:
         fitting = fitting_micro_batch(model, spec, ranks.device, ranks.count, options["compile"])

@@ -5,25 +5,25 @@ baseline's curve of best loss against compute, which has a point for each size a
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from operator import attrgetter, methodcaller
-from statistics import NormalDist, fmean
+from statistics import NormalDist, fmean, stdev
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from paper_tables.arms import NO_LABELS, ArmKey, Labels
+from paper_tables.arms import NO_LABELS, ArmKey, ArmName, Labels
 from paper_tables.judging.checks import MultiplierBound, MultiplierCheck
 from paper_tables.judging.comparisons import CONFIDENCE, MIN_TIMED_SECONDS, Estimate
-from paper_tables.judging.study import Arm, ComparisonGroup, Study, shared_steps
-from paper_tables.names import LENGTH_KEYS, SIZE_KEYS, TRAIN
-from paper_tables.results import Run
+from paper_tables.judging.study import Arm, Study, shared_steps
+from paper_tables.names import BASELINE, LENGTH_KEYS, SIZE_KEYS, TRAIN
 from paper_tables.table import grouped
 
+Cost = Literal["flops", "seconds"]
 CLOCKS = ("step", "seconds")
 # Sizes are no smooth family, as depth and width grow in steps. We assume that midway between two points, the log of
 # the baseline's compute is off by at most this share of their distance. docs/scaling.md has how well that holds.
@@ -45,8 +45,12 @@ def _cost_to_reach(target: float, losses: ArrayLike, costs: ArrayLike) -> float:
 def _why_untimed(arms: Sequence[Arm], shortest: float, seeds: int) -> str:
     if shortest < MIN_TIMED_SECONDS:
         return f"runs of under {MIN_TIMED_SECONDS} seconds are too short to time"
-    if len({run.text("hardware") for arm in arms for run in arm.done.values()} - {""}) > 1:
+    runs = [run for arm in arms for run in arm.done.values()]
+    if len({run.text("hardware") for run in runs} - {""}) > 1:
         return "the runs used different hardware"
+    # Sizes may differ in their micro-batch, but not in how much of the machine they had.
+    if len({tuple(re.findall(r"(?:ranks|threads)\W+\d+", run.text("execution"))) for run in runs} - {()}) > 1:
+        return "the runs used different numbers of GPUs or threads"
     # Without an interval, a change in the machine's speed cannot be told from a speed-up.
     return "one seed cannot tell a speed-up from timing noise" if seeds == 1 else ""
 
@@ -127,6 +131,10 @@ def _unscaled(variant: Labels, also: Labels = NO_LABELS) -> Labels:
     return Labels(each for each in variant if each.axis not in (*SIZE_KEYS, *LENGTH_KEYS, *also.axes))
 
 
+def length_of(arm: Arm) -> Labels:
+    return Labels(each for each in arm.key.variant if each.axis in LENGTH_KEYS)
+
+
 def series_of(arm: Arm) -> tuple[ArmKey, str]:
     """What an arm shares with itself at other sizes and lengths."""
     return arm.key._replace(size="", variant=_unscaled(arm.key.variant)), arm.first.text("validation_digest")
@@ -139,20 +147,23 @@ def multiplier_checks(study: Study, seed_noise: float) -> Iterator[MultiplierChe
         (arm, group) for group in study.compared for arm in group.finished if arm.flops and not arm.diverged
     ]
     by_series = grouped((arm for arm, _ in usable), series_of)
+    named = study.names.name(study.names.report.baseline or BASELINE)
     for arm, group in usable:
-        curve = [other for other in _baseline_series(arm, group, by_series) if other.values(group.loss)]
+        # A size that has one rule at several lengths takes its first length for its baseline. That will not do here.
+        baseline = named if study.names.matching(named) else group.baseline
+        curve = [other for other in _baseline_series(arm, baseline, by_series) if other.values(group.loss)]
         is_judged = group.loss != TRAIN and arm.values(group.loss) and arm not in curve
         if is_judged and not any(arm.undeclared(other) for other in curve if other.key[:3] == arm.key[:3]):
             yield from _multiplier(arm, curve, group.loss, seed_noise)
 
 
 def _baseline_series(
-    arm: Arm, group: ComparisonGroup, by_series: dict[tuple[ArmKey, str], list[Arm]]
+    arm: Arm, baseline: ArmName | None, by_series: dict[tuple[ArmKey, str], list[Arm]]
 ) -> list[Arm]:
     """The baseline at every size and length. It need not have been trained at this arm's."""
-    if group.baseline is None:
+    if baseline is None:
         return []
-    name, (own, digest) = group.baseline._replace(variant=_unscaled(group.baseline.variant)), series_of(arm)
+    name, (own, digest) = baseline._replace(variant=_unscaled(baseline.variant)), series_of(arm)
     alike = (
         key
         for key, theirs in by_series
@@ -162,35 +173,37 @@ def _baseline_series(
     return [other for key in name.counterparts(own, alike)[:1] for other in by_series[key, digest]]
 
 
-def frontier(arms: Sequence[Arm], loss: str, cost: Callable[[Arm], float | None]) -> list[Arm]:
+def _cost(arm: Arm, cost: Cost) -> float:
+    return (arm.flops if cost == "flops" else arm.mean(cost)) or 0
+
+
+def frontier(arms: Sequence[Arm], loss: str, cost: Cost = "flops") -> list[Arm]:
     """The arms that have a lower loss than any cheaper one, the cheapest first."""
     found: list[Arm] = []
-    for arm in sorted(arms, key=lambda arm: (cost(arm), arm.mean(loss))):
+    for arm in sorted(arms, key=lambda arm: (_cost(arm, cost), arm.mean(loss))):
         if not found or (arm.mean(loss) or 0) < (found[-1].mean(loss) or 0):
             found.append(arm)
     return found
 
 
 def _multiplier(arm: Arm, curve: Sequence[Arm], loss: str, seed_noise: float) -> Iterator[MultiplierCheck]:
-    best = frontier(curve, loss, lambda each: each.flops)
+    best = frontier(curve, loss, "flops")
     if len(best) < 2:
         return
     flops, seeds = arm.flops or 0, len(arm.done)
     shared: dict[str, Any] = {"verdict": "no-reference", "group": arm.key.group(), "metric": loss, "arm": arm}
     shared |= {"curve": tuple(curve), "flops": flops}
-    if (in_flops := _log_multiplier(arm, best, loss, attrgetter("flops"), seed_noise)) is None:
+    if (in_flops := _log_multiplier(arm, curve, loss, "flops", seed_noise)) is None:
         is_below = (arm.mean(loss) or 0) < (best[-1].mean(loss) or 0)
         shared |= (
             {"low": (best[-1].flops or 0) / flops} if is_below else {"high": (best[0].flops or 0) / flops}
         )
         yield MultiplierBound(**shared, seeds=seeds, margin=None)
         return
-    fastest = frontier(
-        [each for each in curve if each.mean("seconds")], loss, methodcaller("mean", "seconds")
-    )
-    if in_time := _log_multiplier(arm, fastest, loss, methodcaller("number", "seconds"), seed_noise):
-        used = [arm, *_bracket(arm, fastest, loss)]
-        if not _why_untimed(used, min(each.mean("seconds") or 0 for each in used), in_time.seeds):
+    timed = [each for each in curve if each.mean("seconds")]
+    if arm.mean("seconds") and (in_time := _log_multiplier(arm, timed, loss, "seconds", seed_noise)):
+        used = [arm, *_bracket(arm, frontier(timed, loss, "seconds"), loss)]
+        if not _why_untimed(used, min(_cost(each, "seconds") for each in used), in_time.seeds):
             shared |= _ratio_fields(in_time, "time_")
     yield MultiplierCheck(**shared, **_ratio_fields(in_flops), seeds=in_flops.seeds, margin=None)
 
@@ -210,35 +223,61 @@ def _bracket(arm: Arm, curve: Sequence[Arm], loss: str) -> Sequence[Arm]:
     )
 
 
-def _log_multiplier(
-    arm: Arm, curve: Sequence[Arm], loss: str, cost: Callable[[Run], float | None], seed_noise: float
-) -> Estimate | None:
+def _point(arm: Arm, loss: str, cost: Cost, seed: int | None = None) -> NDArray[np.float64]:
+    """The logs of the loss and the cost, of one seed or of the mean. A power law is a straight line in these."""
+    if seed is None:
+        return np.log([arm.mean(loss) or 0, _cost(arm, cost)])
+    return np.log([arm.values(loss)[seed], arm.done[seed].number(cost) or _cost(arm, cost)])
+
+
+def _read_off(arm: Arm, best: Sequence[Arm], loss: str, cost: Cost) -> tuple[float, float]:
+    """The log of the cost at which the curve has the arm's loss, and by how much interpolating may miss it."""
     from scipy.interpolate import PchipInterpolator  # It is slow to import, and most results have no ladder.
 
-    def point(runs: Iterable[Run]) -> NDArray[np.float64]:
-        """The logs of the mean loss and the mean cost. A power law is a straight line in these."""
-        known = [(run.number(loss), cost(run)) for run in runs if run.number(loss)]
-        return np.asarray(np.log(np.array(known, dtype=float).mean(axis=0)))
+    losses, costs = np.transpose([_point(each, loss, cost) for each in best])
+    ours, before, after = (_point(each, loss, cost) for each in (arm, *_bracket(arm, best, loss)))
+    fall, rise = after - before
+    share, needed = (ours[0] - before[0]) / fall, float(PchipInterpolator(-losses, costs)(-ours[0]))
+    # The curve's bend is known only roughly, so all of it counts as error.
+    bend = needed - _cost_to_reach(ours[0], losses, costs)
+    return needed, math.hypot(bend, ROUGHNESS * rise * 2 * math.sqrt(max(0, share * (1 - share))))
 
-    bracket = _bracket(arm, curve, loss)
-    if not bracket or not all(cost(run) for each in (arm, *curve) for run in each.done.values()):
+
+def _unevenness(best: Sequence[Arm], loss: str, cost: Cost) -> float:
+    """The largest distance of a point from the line between its neighbours. Sizes with several lengths make steps."""
+    return max(
+        abs(_read_off(arm, (before, after), loss, cost)[0] - math.log(_cost(arm, cost)))
+        for before, arm, after in zip(best, best[1:], best[2:], strict=False)
+    )
+
+
+def _log_multiplier(
+    arm: Arm, curve: Sequence[Arm], loss: str, cost: Cost, seed_noise: float
+) -> Estimate | None:
+    best = frontier(curve, loss, cost)
+    if not (bracket := _bracket(arm, best, loss)):
         return None
-    losses, costs = np.transpose([point(each.done.values()) for each in curve])
-    ours, before, after = (point(each.done.values()) for each in (arm, *bracket))
+    needed, error = _read_off(arm, best, loss, cost)
+    # A size that was not trained may reach the loss sooner than one that was trained for too long, or too briefly.
+    lengths = [frontier(same, loss, cost) for same in grouped(curve, length_of).values()]
+    for sizes in (sizes for sizes in lengths if _bracket(arm, sizes, loss)):
+        between, roughly = _read_off(arm, sizes, loss, cost)
+        error = max(error, needed - between + roughly)
+    if len(lengths) > 1 and len(best) > 2 and max(map(len, lengths)) > 1:
+        error = math.hypot(error, _unevenness(best, loss, cost))
+    ours, before, after = (_point(each, loss, cost) for each in (arm, *bracket))
     fall, rise = after - before
     share, slope = (ours[0] - before[0]) / fall, rise / fall
-    needed = float(PchipInterpolator(-losses, costs)(-ours[0]))
-    # The curve's bend is known only roughly, so all of it counts as error.
-    bend = abs(needed - _cost_to_reach(ours[0], losses, costs))
-    error = math.hypot(bend, ROUGHNESS * rise * 2 * math.sqrt(max(0, share * (1 - share))))
     # A seed's own curve need not fall, or reach its loss. So its runs only shift the straight line between the means.
-    shifts = []
-    for seed in set.intersection(*(set(each.values(loss)) for each in (arm, *bracket))):
-        own, first, second = (point([each.done[seed]]) for each in (arm, *bracket))
+    shifts, by_seed = [], [each.values(loss) for each in (arm, *bracket)]
+    for seed in set.intersection(*map(set, by_seed)):
+        own, first, second = (_point(each, loss, cost, seed) for each in (arm, *bracket))
         apart = (1 - share) * first + share * second - own
         shifts.append(apart[1] - slope * apart[0])
     samples = [needed - ours[1] + shift - fmean(shifts) for shift in shifts] or [needed - ours[1]]
-    noise = abs(slope) * math.sqrt(2) * seed_noise / math.exp(ours[0])
+    # Seeds that do not pair still show how noisy a run is.
+    spread = max([seed_noise, *(stdev(each.values()) for each in by_seed if len(each) > 1)])
+    noise = abs(slope) * math.sqrt(2) * spread / math.exp(ours[0])
     return Estimate(samples, noise, sampling=error / NormalDist().inv_cdf((1 + CONFIDENCE) / 2))
 
 
@@ -250,29 +289,34 @@ class Trend:
     last: MultiplierCheck
 
     @property
-    def verdict(self) -> Literal["grows", "holds", "shrinks", "unknown"]:
-        change = math.log((self.last.measured or 1) / (self.first.measured or 1))
-        margin = math.hypot(
-            *(math.log((end.high or 1) / (end.measured or 1)) for end in (self.first, self.last))
-        )
-        if abs(change) > margin:
-            return "grows" if change > 0 else "shrinks"
-        return (
-            "holds"
-            if self.first is not self.last and abs(change) + margin < math.log(HOLDS_WITHIN)
-            else "unknown"
-        )
+    def verdict(self) -> Literal["none", "grows", "holds", "shrinks", "unknown"]:
+        first, last = ends = self.first, self.last
+        if all((end.high or math.inf) < 1 + 1e-9 for end in ends):
+            return "none"
+        if first.measured and last.measured:
+            change = math.log(last.measured / first.measured)
+            margin = math.hypot(*(math.log((end.high or 1) / (end.measured or 1)) for end in ends))
+            if abs(change) > margin:
+                return "grows" if change > 0 else "shrinks"
+            is_gain = all((end.low or 0) > 1 for end in ends) and first is not last
+            return "holds" if is_gain and abs(change) + margin < math.log(HOLDS_WITHIN) else "unknown"
+        if (last.low or 0) > (first.high or math.inf):
+            return "grows"
+        return "shrinks" if (last.high or math.inf) < (first.low or 0) else "unknown"
 
 
-def length_of(check: MultiplierCheck) -> Labels:
-    return Labels(each for each in check.arm.key.variant if each.axis in LENGTH_KEYS)
-
-
-def trends(checks: Iterable[MultiplierCheck]) -> Iterator[Trend]:
-    """One for each arm. Sizes are compared at one length, which is that with the widest span of compute."""
-    measured = sorted((check for check in checks if check.measured), key=lambda check: check.flops)
-    for series in grouped(measured, lambda check: series_of(check.arm)).values():
-        lengths = grouped(series, length_of)
-        widest = max(lengths.values(), key=lambda same: same[-1].flops / same[0].flops)
-        first, *_, last = 2 * (widest if len(widest) > 1 else series)
-        yield Trend(first, last)
+def trend(series: Sequence[MultiplierCheck]) -> Trend:
+    """Compares an arm's sizes at one length: that with the widest span of compute, and then with the most gain."""
+    in_order = sorted(series, key=lambda check: check.flops)
+    widest = max(
+        grouped(in_order, lambda check: length_of(check.arm)).values(),
+        key=lambda same: (
+            round(math.log(same[-1].flops / same[0].flops), 1),
+            sum(each.measured or 0 for each in same),
+        ),
+    )
+    checks = widest if len(widest) > 1 else in_order
+    measured = [check for check in checks if check.measured] or checks
+    # A bound at either end counts only if it decides the matter.
+    outer = Trend(checks[0], checks[-1])
+    return outer if outer.verdict != "unknown" else Trend(measured[0], measured[-1])

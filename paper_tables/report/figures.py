@@ -115,7 +115,7 @@ class Figures:
         arms, loss = [*checks[0].curve, *(check.arm for check in checks)], checks[0].metric or ""
         canvas = self._ladder_canvas(title, "Training compute (FLOPs)", f"{LOSS_TITLES[loss]} {UNIT}", arms)
         for same in grouped(arms, series_of).values():
-            best = frontier(same, loss, lambda arm: arm.flops)
+            best = frontier(same, loss)
             for drawn, look in ((best, NO_MARKERS), (same, ONLY_MARKERS)):
                 points = [arm.flops or 0 for arm in drawn], [arm.mean(loss) or 0 for arm in drawn]
                 canvas.panels[0].plot(*points, **self.styles.of(same[0]) | look)
@@ -136,7 +136,8 @@ class Figures:
             places = {
                 check: aside * ((has_sizes and sizes[check.arm.key[:3]]) or check.flops) for check in same
             }
-            for line in grouped((check for check in same if check.measured), length_of).values():
+            measured = (check for check in same if check.measured)
+            for line in grouped(measured, lambda check: length_of(check.arm)).values():
                 panel.plot(
                     [places[check] for check in line], [check.measured or 0 for check in line], **style
                 )

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from paper_tables.judging.checks import Check, MultiplierCheck, of_type
 from paper_tables.judging.comparisons import flags
-from paper_tables.judging.speedups import series_of, trends
+from paper_tables.judging.speedups import series_of, trend
 from paper_tables.table import BLANK, Table, format_number, format_ratio, grouped
 
 # With fewer points on the baseline's curve, as with the paper's two sizes, the results are about each size by itself.
 LADDER_POINTS = 3
 _TRENDS = {
+    "none": "There is no gain from {} at either end",
     "grows": "The gain of {} grows with scale",
     "holds": "The gain of {} holds with scale",
     "shrinks": "The gain of {} shrinks with scale",
@@ -34,20 +35,16 @@ def _cell(check: MultiplierCheck) -> str:
 
 def scaling_sentences(checks: Sequence[Check], titled: bool) -> Iterator[str]:
     found = ladder(checks)
-    by_series = {series_of(trend.first.arm): trend for trend in trends(found)}
     several = len({series[0].group() for series in map(series_of, (check.arm for check in found))}) > 1
     for series, same in grouped(found, lambda check: series_of(check.arm)).items():
         name = same[0].arm.name(titled) + f" on {series[0].group().label}" * several
-        text = _TRENDS[trend.verdict if (trend := by_series.get(series)) else "unknown"].format(name)
-        if trend:
-            ends = (f"{_cell(end)} at {scale_of(end)}" for end in dict.fromkeys((trend.first, trend.last)))
-            text += f": its compute multiplier is {' and '.join(ends)}"
-            text += ", from one seed" * (min(trend.first.seeds, trend.last.seeds) == 1)
-        known = trend.last.flops if trend else 0
-        if beyond := [scale_of(check) for check in same if not check.measured and check.flops > known]:
-            text += (
-                f". At {beyond[-1]} its loss lies beyond the baseline's range, so train the baseline further"
-            )
+        change = trend(same)
+        ends = [f"{_cell(end)} at {scale_of(end)}" for end in dict.fromkeys((change.first, change.last))]
+        text = f"{_TRENDS[change.verdict].format(name)}: its compute multiplier is {' and '.join(ends)}"
+        text += ", from one seed" * (min(change.first.seeds, change.last.seeds) == 1)
+        top = max(same, key=lambda check: check.flops)
+        if not (top.measured or top.high):
+            text += f". At {scale_of(top)} its loss lies beyond the baseline's range, so train the baseline further"
         yield f"{text}."
 
 

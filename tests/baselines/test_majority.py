@@ -137,7 +137,7 @@ def test_a_relu_mlp_keeps_its_output_and_its_gradient_and_adams_moments_follow(s
 
 def test_a_gelu_mlp_is_never_moved():
     model = small_model()
-    with pytest.raises(ValueError, match="GELU has no scaling symmetry"):
+    with pytest.raises(ValueError, match="GELU lacks ReLU's scaling symmetry"):
         Teleporter(model, lambda _: {}, every_step(pairs="qk+mlp"), STEPS)
     with pytest.raises(ValueError, match="only under ReLU"):
         rescale(model.blocks[0].mlp, torch.ones(32))

@@ -222,7 +222,7 @@ def test_an_export_is_read_unedited_with_the_options_that_its_refusal_names(head
 def test_a_setting_that_tells_runs_apart_is_still_a_setting(tmp_path):
     lines = [f"{HEADER},n_layer", *rows(EARLY, ",12"), *rows({1000: 9.0}, ",2")]
     answer = check(tmp_path, lines, "--column", "variant=n_layer", "--json", code=0)
-    assert verdicts(answer) == ["match", "not-comparable"]
+    assert verdicts(answer) == ["not-comparable", "match"]  # Two layers are listed before twelve.
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from torch._dynamo.testing import CompileCounter
 from baselines.model import GPT
 from baselines.muon import Muon
 from baselines.registry import scheme
+from baselines.rivals import RIVALS
 from baselines.rule_info import BUILT_IN_RULES, PAPER_RULES
 from baselines.settings import ModelSettings
 from harness.training.trainer import Trainer
@@ -31,7 +32,7 @@ def model_of(rule, positions="learned"):
     ("rule", "positions"),
     [*((rule, "learned") for rule in BUILT_IN_RULES), ("nesterov-lie-trotter", "rotary")],
 )
-def test_all_blocks_share_one_unbroken_graph(rule, positions):
+def test_blocks_that_are_alike_share_one_unbroken_graph(rule, positions):
     torch._dynamo.reset()
     model, counter, tokens = model_of(rule, positions), CompileCounter(), torch.arange(18).view(2, 9)
     with torch.autocast("cpu", torch.bfloat16):
@@ -42,7 +43,9 @@ def test_all_blocks_share_one_unbroken_graph(rule, positions):
         with torch.autocast("cpu", torch.bfloat16):
             loss = model(tokens[:, :-1], tokens[:, 1:])
         loss.backward()
-    assert counter.frame_count == 2  # the blocks' and the loss's
+    # One graph is the loss's. A rival's first block gets other streams than the rest, or each block does.
+    graphs = dict.fromkeys(RIVALS, 3) | {"denseformer": 4, "attention-residuals": 4}
+    assert counter.frame_count == graphs.get(rule, 2)
     assert loss.item() == pytest.approx(eager.item(), rel=1e-3)
     assert list(model.state_dict()) == names
 

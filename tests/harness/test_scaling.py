@@ -171,6 +171,28 @@ def test_a_trunk_has_every_step_that_longer_runs_take_at_the_same_rate(steps, wa
     assert rate_factor(spec.schedule, spec.trunk_steps + 1, steps) < 1
 
 
+def test_a_search_that_has_ended_stays_so_when_a_smaller_size_is_trained_later(suite):
+    path, known = suite(SIZES + SEARCH, ', size = ["big", "tiny"]'), {}
+    for size in ("big", "tiny", "big"):
+        sizes, trained = grid(path, "rule=gd-lie-trotter", f"size={size}"), len(known)
+        best = {"big": 0.01, "tiny": 0.16}[size]
+        while runs := [r for r in sizes.expand(lambda r: known.get(r.id)).planned_runs if r.id not in known]:
+            known.update({run.id: abs(math.log(run.spec.optim.muon_lr / best)) for run in runs})
+    assert len(known) == trained
+
+
+@pytest.mark.parametrize(
+    ("tuned", "words"),
+    [
+        ("train.batch_size = [4, 8]", "tunes train.batch_size"),
+        ("schedule.warmup_steps = [1, 2, 3, 4, 6, 16]", "16 of warm-up"),
+    ],
+)
+def test_a_search_that_could_not_end_in_a_comparison_is_refused_before_anything_trains(suite, tuned, words):
+    with pytest.raises(InputError, match=words):
+        grid(suite(f'[[tune]]\nsearch = "coordinate"\n{tuned}')).expand()
+
+
 def by_steps(out):
     return {run.spec.train.steps: run for run in Output(out).all_runs()}
 
@@ -217,6 +239,22 @@ def test_a_later_longer_run_starts_from_a_stored_trunk_even_if_it_is_interrupted
     assert_same(by_steps(out)[30], by_steps(tmp_path / "alone")[30])
     assert "a longer run trains up to 24 steps again" in yuriibench("clean", out, "--yes").out
     assert not list(out.glob("runs/*/checkpoints/*"))
+
+
+def test_a_run_that_asks_for_other_execution_options_does_not_take_the_trunk(suite, tmp_path):
+    command, out = ["reproduce", suite(WSD), *BASELINE], tmp_path / "out"
+    yuriibench(*command, "--out", out)
+    yuriibench(*command, "--set", "train.steps=30", "--set", "exec.micro_batch_size=2", "--out", out)
+    assert starts(out)[30] == 0
+
+
+def test_plan_counts_on_the_trunks_that_reuse_brings_in(suite, tmp_path):
+    options = [suite(WSD, ', "train.steps" = [10, 20]'), *BASELINE]
+    yuriibench("reproduce", *options, "--only", "train.steps=10", "--out", tmp_path / "old")
+    options += ["--reuse", tmp_path / "old", "--out", tmp_path / "new"]
+    assert yuriibench("plan", *options, "--json").json["runs"][1]["from_step"] == 8
+    yuriibench("reproduce", *options)
+    assert starts(tmp_path / "new")[20] == 8
 
 
 @pytest.mark.parametrize("fault", ["trunk", "log", "code"])

@@ -91,7 +91,7 @@ def test_match_parameters_can_name_a_control(arm, grid):
         ('[report]\ncolours.gd-lie-trotter = "#12345"', "is no colour"),
         ('[report]\ncolors.gd-lie-trotter = "red"', "Did you mean report.colours"),
         (MATCH.replace("nesterov", "nestrov"), "Did you mean nesterov-lie-trotter"),
-        (MATCH.replace('"nesterov-lie-trotter"', '"big"'), "no match_parameters of its own"),
+        (MATCH.replace('"nesterov-lie-trotter"', '"big"'), "no match_parameters or match_compute of its own"),
         (MATCH.replace("{ of", '{ by = "depth", of'), "'width' or 'layers'"),
         (CONTROL + 'match_parameters = "nesterov-lie-trotter"', "must be a table"),
         (MATCH + "model.width = 32", "cannot also set it"),

@@ -61,6 +61,7 @@ def test_the_protocol_is_the_papers():
 def test_each_built_in_suite_has_its_size(name):
     expected = {"quick": 12, "laptop": 48, "paper": 48, "published": 18, "appendix": 33, "appendix-small": 33}
     expected |= {"teleport": 220, "teleport-small": 220, "controls": 124, "controls-small": 96}
+    expected |= {"rivals": 160, "ladder": 104, "ladder-small": 104}
     assert len(Grid(load_suite(name)).expand(lambda planned: 1.0).planned_runs) == expected[name]
 
 
@@ -228,7 +229,7 @@ def test_twins_whose_times_are_compared_are_trained_side_by_side():
             ["--only", "rule=gd-euler", "--set", "rule.mu=0.9"],
             "none of the selected rules has the setting rule.mu",
         ),
-        (["--set", "teleportation.pairs=qk+mlp"], "GELU has no scaling symmetry"),
+        (["--set", "teleportation.pairs=qk+mlp"], "GELU lacks ReLU's scaling symmetry"),
         (["--data", "tinystorys=."], "Did you mean tinystories?"),
         (["--data", "sotu=nowhere"], "nowhere, does not exist"),
         (["--cluster", "local-slrum"], "Did you mean local-slurm?"),

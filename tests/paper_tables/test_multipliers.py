@@ -77,6 +77,58 @@ def test_intervals_cover_planted_multipliers_on_a_real_ladder_with_sizes_left_ou
     assert median(widths) < 1.4
 
 
+def test_intervals_cover_them_too_when_the_ladders_lengths_form_one_curve(shared):
+    """A size that was trained for too long then stands in for one that is missing, and flatters the arm."""
+    runs = pd.read_csv(shared / "results" / "olmo-ladder.csv").query("rerun == 0")
+    runs = runs.assign(flops=6.0 * runs["parameters"] * runs["tokens"]).sort_values("flops")
+    runs["variant"] = "train.tokens_per_parameter=" + (20 * runs["chinchilla_multiple"]).astype(str)
+    is_best = runs["final_val_loss"] == runs["final_val_loss"].cummin()
+    covered, widths = [], []
+    for left_out in (each for n in (1, 2, 3) for each in itertools.combinations(["370M", "760M", "1B"], n)):
+        is_mine = runs["size"].isin(left_out)
+        points = runs[~is_mine | is_best][["size", "flops", "final_val_loss", "variant"]]
+        rows = [
+            row(
+                *(("mine", size, flops / 1.5) if size in left_out else (BASELINE, size, flops)),
+                loss,
+                variant=variant,
+            )
+            for size, flops, loss, variant in points.itertuples(index=False)
+        ]
+        for check in (each for each in judge(Results(pd.DataFrame(rows))) if each.kind == "multiplier"):
+            covered.append(check.low < 1.5 < check.high)
+            widths.append(check.high / check.measured)
+    print(f"{sum(covered)} of {len(covered)} cover, and the median interval is ± {median(widths) - 1:.0%}")
+    assert len(covered) == 52
+    assert sum(covered) >= 0.9 * len(covered)
+
+
+def test_seeds_that_do_not_pair_still_show_the_noise():
+    covered = 0
+    for draw in range(40):
+        runs = ladder({"m": 1.1}, noise=0.05, draw=draw).runs
+        runs.loc[runs["rule"] == "mine", "seed"] += 10
+        check = multipliers(Results(runs))["m"]
+        covered += check["low"] < 1.1 < check["high"]
+    assert covered >= 36
+
+
+def test_a_size_that_has_only_the_new_arm_at_several_lengths_gets_multipliers():
+    rows = [
+        row(BASELINE, size, FLOPS[size], law(FLOPS[size]), variant="train.steps=1")
+        for size in ("xs", "s", "l", "xl")
+    ]
+    rows += [row("mine", "m", n * 1e17, law(n * 2e17), variant=f"train.steps={n}") for n in (1, 2)]
+    found = [check.measured for check in judge(Results(pd.DataFrame(rows))) if check.kind == "multiplier"]
+    assert found == pytest.approx([2, 2], rel=0.05)
+
+
+def test_a_seed_without_flops_has_those_of_the_other_seeds():
+    runs = ladder({"m": 2}).runs
+    runs.loc[0, "flops"] = None
+    assert multipliers(Results(runs))["m"]["measured"] == pytest.approx(2, rel=0.03)
+
+
 @pytest.mark.parametrize(
     ("gains", "words"),
     [
@@ -84,6 +136,9 @@ def test_intervals_cover_planted_multipliers_on_a_real_ladder_with_sizes_left_ou
         ({"xs": 4, "m": 2, "l": 1.2}, "The gain of mine shrinks with scale"),
         ({"xs": 1.1, "m": 1.1, "l": 1.1}, "The gain of mine holds with scale"),
         ({"xs": 3, "l": 3.3}, "cannot tell"),
+        ({"s": 0.9, "xl": 0.9}, "There is no gain from mine at either end"),
+        ({"s": 0.3, "xl": 0.8}, "There is no gain from mine at either end"),
+        ({"xs": 1.1, "l": 1.1, "xl": 1e-5}, "The gain of mine shrinks with scale"),
         ({"xs": 3, "xl": 3}, "At xl its loss lies beyond the baseline's range"),
     ],
 )
@@ -93,16 +148,20 @@ def test_the_summary_says_how_the_gain_changes(gains, words):
 
 
 def test_it_is_given_in_time_only_for_long_runs_on_one_kind_of_hardware():
-    def in_time(scale, hardware):
+    def in_time(scale, hardware, **more):
         def seconds(rule, flops, seed):
             return scale * flops * (1.25 if rule == "mine" else 1) * (1 + seed / 100)
 
-        found = multipliers(ladder({"m": 2}, seconds=seconds, hardware=hardware))
+        found = multipliers(ladder({"m": 2}, seconds=seconds, hardware=hardware, **more))
         return found["m"].get("time_measured")
 
     assert in_time(1e-14, lambda *_: "H100") == pytest.approx(2 / 1.25, rel=0.03)
     assert in_time(1e-16, lambda *_: "H100") is None
     assert in_time(1e-14, lambda rule, *_: rule) is None
+    assert (
+        in_time(1e-14, lambda *_: "H100", execution=lambda _, flops, seed: f"ranks {1 + (flops > 1e17)}")
+        is None
+    )
 
 
 def test_lengths_join_the_baselines_curve_and_a_wasteful_point_does_not():

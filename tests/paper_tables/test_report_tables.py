@@ -157,7 +157,11 @@ def test_the_methods_paragraph_names_an_arm_that_was_not_tuned():
 
 @pytest.mark.parametrize(
     ("losses", "best", "flag"),
-    [((3, 2, None), "3", ""), ((3, 2, 1), "10", "best at the edge of the sweep"), ((None,) * 3, "–", "")],
+    [
+        ((3, 2, None), "3", ""),
+        ((3, 2, 1), "10", "best at the edge of the sweep (highest lr)"),
+        ((None,) * 3, "–", ""),
+    ],
 )
 def test_a_sweep_flags_a_best_value_at_its_edge(losses, best, flag):
     rows = [
@@ -167,7 +171,9 @@ def test_a_sweep_flags_a_best_value_at_its_edge(losses, best, flag):
     assert (row.get("Best", "–"), row.get("Flags", "")) == (best, flag)
 
 
-@pytest.mark.parametrize(("best", "flag"), [((3, 3), ""), ((3, 10), "best at the edge of the sweep")])
+@pytest.mark.parametrize(
+    ("best", "flag"), [((3, 3), ""), ((3, 10), "best at the edge of the sweep (highest b)")]
+)
 def test_a_sweep_over_two_settings_has_edges_in_both(best, flag):
     grid = [(a, b) for a in (1, 3, 10) for b in (1, 3, 10)]
     rows = [run(loss=2 if (a, b) == best else 3, tuning=True, tuned=f"a={a}, b={b}") for a, b in grid]

@@ -38,7 +38,9 @@ def test_an_undeclared_setting_leaves_no_speedup():
 
 def test_speedup_is_interpolated_and_time_includes_the_overhead():
     found = speedup(falling(1), [falling(1.3)] * 2, overhead=1.1)
-    assert (found.logs["step"].as_ratio[0], found.ratio("seconds")[0]) == pytest.approx((1.3, 1.3 / 1.1))
+    assert (found.logs["step"].as_ratio[0], found.logs["seconds"].as_ratio[0]) == pytest.approx(
+        (1.3, 1.3 / 1.1)
+    )
 
 
 def test_a_seed_that_never_reaches_the_target_counts_against_teleportation():

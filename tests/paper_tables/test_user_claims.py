@@ -225,7 +225,7 @@ def test_scores_on_other_tokens_are_not_paired():
             {"tuned": "lr=10"},
             {"tuned": "lr=10"},
             sweep("mine", (3, 2, 3)) + sweep(GD, (3, 2)),
-            f"unequal tuning (3 against 2 runs), {GD}: best at the edge of its sweep",
+            f"unequal tuning (3 against 2 runs), {GD}: best at the edge of the sweep (highest lr)",
         ),
     ],
 )
@@ -276,8 +276,7 @@ def test_an_inconclusive_claim_gets_its_seeds_their_cost_and_the_command():
     assert check.as_dict()["seeds_needed"] == 31
     assert overview.notes[-1] == (
         '31 seeds would probably decide "mine wins". That takes 56 more runs and about 140 GPU-hours: '
-        "yuriibench reproduce out --only dataset=sotu --only size=tiny --only rule=gd-lie-trotter,mine "
-        "--only teleport=off --only control=none --seeds 31"
+        "yuriibench reproduce out --only rule=gd-lie-trotter,mine --seeds 31"
     )
 
 
@@ -291,7 +290,7 @@ def test_only_a_gap_that_is_lost_in_its_noise_is_called_undecidable(differences,
 def test_one_seed_on_a_cpu_is_told_to_run_three_and_how_long_that_takes():
     cost = {"gpu_hours": 0.05, "execution": "device cpu, threads 1"}
     _, overview, _ = judged(arm(gaps=[0], **cost) + arm("mine", [-0.1], **cost), MINE_WINS, command="again")
-    assert re.search("4 more runs and about 12 minutes of training: again .* --seeds 3$", overview.notes[-1])
+    assert re.search("4 more runs and about 12 minutes of training: again --seeds 3$", overview.notes[-1])
 
 
 def test_the_papers_claims_get_that_advice_too():
@@ -312,7 +311,7 @@ def test_the_command_is_for_the_cheapest_setting_and_the_others_are_listed():
     advice = overview.notes[-1]
     assert advice.startswith(f'{tiny.seeds_needed} seeds would probably decide "mine wins" on sotu tiny (')
     assert f"({large.seeds_needed} on sotu large)" in advice
-    assert re.search(f"again .* --only size=tiny .* --seeds {tiny.seeds_needed}$", advice)
+    assert re.search(f"again --only size=tiny --seeds {tiny.seeds_needed}$", advice)
 
 
 def test_without_a_difference_a_claim_seldom_holds():

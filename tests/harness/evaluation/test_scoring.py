@@ -53,6 +53,13 @@ def test_greedy_needs_every_target_to_be_the_likeliest():
 def test_white_space_belongs_to_the_continuation_and_nothing_follows_an_end_of_text(model):
     assert model.request("a ", "b") == (list(b"a b"), 2)
     assert model.request("", "b") == ([256, ord("b")], 1)
+    assert model.request("a<|endoftext|>", "b") == ([ord("a"), 256, ord("b")], 1)
+
+
+def test_a_continuation_that_merges_into_the_prompts_last_token_is_scored_whole(model, monkeypatch):
+    pieces = {"the ca": [1, 2], "the cat": [1, 3]}
+    monkeypatch.setattr(type(model), "encode", lambda _, text: pieces[text])
+    assert model.request("the ca", "t") == ([1, 3], 1)
 
 
 def test_normalising_divides_by_characters():
