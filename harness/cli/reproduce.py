@@ -1,4 +1,7 @@
-"""`reproduce`: prepares the data, trains the runs that are not finished, evaluates, reports and checks."""
+"""`reproduce`: prepares the data, trains the runs that are not finished, evaluates, reports and checks.
+
+What reports is imported late, so that pandas and matplotlib load while the workers start.
+"""
 
 import math
 import shlex
@@ -13,7 +16,6 @@ import typer
 from typer import Option
 
 from harness.cli import FAILED, UNFINISHED, options
-from harness.cli.results import show_verdicts
 from harness.cli.status import LiveDisplay, trouble
 from harness.cost import output_bytes
 from harness.errors import InputError
@@ -22,7 +24,6 @@ from harness.launch.inputs import Inputs
 from harness.launch.machines import ClusterProfile, LocalMachine, Machines
 from harness.launch.reconcile import Reconciler, Request, affordable
 from harness.launch.stored_runs import StoredRuns
-from harness.reporting.report import load_drawing, refresh_report
 from harness.reporting.watching import LossMonitor
 from harness.runs.as_suite import require_safe_to_train, source_folder
 from harness.runs.attempt_log import record_failure
@@ -35,7 +36,6 @@ from harness.suites.grid import Grid
 from harness.suites.planned import once_each
 from harness.terminal import hours, notice, print_lines, say
 from harness.training.same_code import needs_replay
-from paper_tables.report import MANIFEST, damaged_files, foreign_files
 from slurm.executor import Outcome, TaskKey
 
 
@@ -144,7 +144,7 @@ def _accept(
     first = affordable(unfinished, view, machines, budget)
     # Jobs have no network and nobody watches them, so a cluster's later runs are checked and downloaded for now.
     ahead = [*(unfinished if first and isinstance(machines, ClusterProfile) else first), *expansion.awaited]
-    if ahead or not output.exists():
+    if (ahead or not output.exists()) and output.report.exists():
         _require_room_for_report(output)
     if ahead:
         machines.refuse_impossible(suite, output, ahead)
@@ -187,6 +187,8 @@ def _accept(
 
 
 def _require_room_for_report(output: Output) -> None:
+    from paper_tables.report import MANIFEST, damaged_files, foreign_files
+
     # Without its list of files, the report of an output folder is repaired.
     is_damaged = (output.path / "runs").exists() and damaged_files(output.report) == [MANIFEST]
     if not is_damaged and (theirs := foreign_files(output.report)):
@@ -221,9 +223,11 @@ def _wait(reconciler: Reconciler, inputs: Inputs) -> dict[TaskKey, Outcome]:
     with LiveDisplay(LossMonitor(output), sys.stderr, lambda: reconciler.planned_runs) as display:
 
         def tick() -> None:
+            from harness.reporting.report import load_drawing
+
             output.require_in_place()
             display.update()
-            load_drawing()  # This takes a second, which passes unnoticed while the workers start.
+            load_drawing()
 
         outcomes = executor.run(reconciler.tasks, tick)
         output.require_in_place()
@@ -244,6 +248,9 @@ def _comparison(grid: Grid, output: Output, source: Output) -> str:
 
 
 def _conclude(grid: Grid, reconciler: Reconciler, outcomes: Mapping[TaskKey, Outcome]) -> int:
+    from harness.cli.results import show_verdicts
+    from harness.reporting.report import refresh_report
+
     output, budget = reconciler.output, reconciler.request.budget
     expansion = grid.expand(output.final_loss)
     found = statuses(output, expansion.planned_runs)

@@ -60,6 +60,15 @@ PHRASES = {
     "batch_size": "{} sequences per step",
     "parameters": "{} parameters",
 }
+# How a block differs from the paper's, by setting and value.
+BLOCK_PHRASES = {
+    ("model.norm", "rms"): "RMSNorm",
+    ("model.activation", "relu"): "ReLU",
+    ("model.activation", "relu2"): "squared ReLU",
+    ("model.activation", "swiglu"): "SwiGLU",
+    ("model.qk_norm", True): "QK-norm",
+    ("model.tied_head", False): "an untied head",
+}
 OPTIMISERS = {"muon": "Muon", "adamw": "AdamW", "sgd": "SGD"}
 
 
@@ -227,6 +236,9 @@ def _phrases(run: Run) -> dict[str, str]:
         if (cell := run.cells.get(column)) is not None:
             phrase = phrase.format(cell if isinstance(cell, str) else f"{cell:,.0f}")
             phrases[column] = re.sub(r"^(1 \w+)s\b", r"\1", phrase)  # "1 layers" becomes "1 layer".
+    phrases |= {key: text for (key, value), text in BLOCK_PHRASES.items() if run.settings.get(key) == value}
+    if (loops := run.settings.get("model.loops", 1)) != 1:
+        phrases["loops"] = f"{loops} passes through the same blocks"
     if epochs := run.number("epochs"):
         phrases["epochs"] = f"{significant(epochs, 3)} epochs"
     if tokens := run.number("validation_tokens"):

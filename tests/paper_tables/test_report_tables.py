@@ -134,6 +134,12 @@ def test_the_methods_paragraph_states_each_arms_size_and_tuning():
         assert sentence in text
 
 
+def test_the_methods_paragraph_says_how_the_block_differs_from_the_papers():
+    settings = '{"model.norm": "rms", "model.activation": "swiglu", "model.qk_norm": true, "model.loops": 2}'
+    text = paragraph(results(run(recipe="a", settings=settings)))
+    assert "RMSNorm, SwiGLU, QK-norm, 2 passes through the same blocks" in text
+
+
 def test_the_methods_paragraph_says_if_a_sweep_did_not_fill_its_grid():
     rows = [run(tuning=True, tuned=f"a={a}, b={b}") for a, b in ((1, 2), (2, 1), (2, 2))]
     text = paragraph(results(*rows, run(tuned="a=1, b=2")))
