@@ -1,4 +1,4 @@
-"""Generates and compiles an H100's kernels for the paper's six rules and the loss, without a GPU.
+"""Generates and compiles an H100's kernels for the rules, a modern block and the loss, without a GPU.
 
     python -m tools.cuda_codegen [--micro-batch N] [--save DIR] [RULE ...]
 
@@ -184,7 +184,8 @@ def _block(part: str, micro_batch: int) -> tuple[Generated, int]:
     """The second block, as a rival's first one has nothing to look back at."""
     rule, _, modern = part.partition("+")
     model, built = ModelSettings.model_validate(MODERN if modern else {}), scheme(rule)
-    first = Block(model, built)(*torch.zeros(1 + len(built.starts), 1, model.context, model.width))
+    with FakeTensorMode():
+        first = Block(model, built)(*torch.zeros(1 + len(built.starts), 1, model.context, model.width))
     shapes = [(micro_batch, *stream.shape[1:]) for stream in first]
     generated = generate(
         Block(model, built, layer=1), lambda: [torch.empty(shape, requires_grad=True) for shape in shapes]
