@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from harness.cli import reproduce
 from harness.runs.output import Output
 from tests.in_process import yuriibench
 
@@ -46,7 +45,9 @@ def no_figures(monkeypatch):
 def train(tmp_path, monkeypatch):
     """Runs a suite in the folder `out`, and leaves the report to the tests that read it."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(reproduce, "refresh_report", lambda output: output.report / "report.html")
+    monkeypatch.setattr(
+        "harness.reporting.report.refresh_report", lambda output: output.report / "report.html"
+    )
 
     def train(more, *options, name="s.toml", out="out", code=0, suite=SUITE):
         (tmp_path / name).write_text(suite + more)
