@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from matplotlib.path import Path
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from paper_tables.judging.checks import Check, GapCheck, MultiplierCheck, compared
@@ -145,9 +146,10 @@ class Figures:
                 if check.measured:
                     panel.plot((x, x), (check.low or 0, check.high or 0), color=style["color"], linewidth=0.7)
                 else:
-                    arrow = r"$\uparrow$" if check.low else r"$\downarrow$"
+                    up = 1 if check.low else -1
+                    arrow = Path([(0, 0), (0, up), (-0.25, 0.6 * up), (0.25, 0.6 * up), (0, up)])
                     panel.plot(
-                        x, check.low or check.high or 0, marker=arrow, markersize=6, color=style["color"]
+                        x, check.low or check.high or 0, marker=arrow, markersize=18, color=style["color"]
                     )
         panel.axhline(1, **GUIDE)
         panel.set_yscale("log")
