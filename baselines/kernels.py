@@ -85,9 +85,8 @@ class Linear(nn.Linear):
 
     def __init__(self, inputs: int, outputs: int, is_output: bool = False) -> None:
         super().__init__(inputs, outputs, bias=False)
-        if place := PLACE.get(
-            None
-        ):  # A rule's layer starts as the model's own do, and the rule may change that.
+        # A rule's layer starts as the model's own do, and the rule may change that.
+        if place := PLACE.get(None):
             nn.init.normal_(self.weight, std=place.model_settings.initial_std(is_output))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -114,9 +114,10 @@ class Grid:
                 awaited += [self._trial(arm, control, values) for values in tuning.expected]
             search = f"coordinate: {', '.join(sorted(sweep.values))}" if sweep.search == "coordinate" else ""
             tuned = replace(self._planned_run(point, control, tuning.best), search=search)
-            (abandoned if tuning.best is None else planned_runs if tuning.has_ended else awaited).append(
-                tuned
-            )
+            if tuning.best is None:
+                abandoned.append(tuned)
+            else:
+                (planned_runs if tuning.has_ended else awaited).append(tuned)
         if not planned_runs:
             raise InputError(f"the suite {self.suite.name} has no run with these axes: loosen --only")
         self._require_comparable([run for run in (*planned_runs, *awaited) if not run.is_trial])
@@ -158,15 +159,18 @@ class Grid:
             # If --only leaves the smaller arm out, its result is used only if the folder has it already.
             is_selected = all(smaller[0][axis] in self.axes[axis] for axis in self.axes if axis != "seed")
             waits = is_selected and not before.has_ended
-        search, alone = (CoordinateSearch(sweep.values, each, is_valid) for each in (start, None))
+        search = CoordinateSearch(sweep.values, None, is_valid)
         # A listed value that its setting does not allow is refused now, and not when the search gets there.
         for name, values in sweep.values.items():
             for value in values:
-                self._trial(point, control, alone.start | {name: value})
+                self._trial(point, control, search.start | {name: value})
         # It may have ended before the smaller arm was trained, and its seeds must not be replaced for that.
-        if (ended := alone(loss_at)).has_ended:
-            return known.setdefault(key, ended)
-        return known.setdefault(key, search.estimate([], search.start) if waits else search(loss_at))
+        tuning = search(loss_at)
+        if not tuning.has_ended and waits:
+            tuning = search.estimate([], search.start)
+        elif not tuning.has_ended and start:
+            tuning = CoordinateSearch(sweep.values, start, is_valid)(loss_at)
+        return known.setdefault(key, tuning)
 
     def _next_smaller(self, point: Point, control: Clause) -> tuple[Point, Clause] | None:
         """The same arm at the next smaller size, or else at the next shorter length, with its sweep."""

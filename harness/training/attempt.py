@@ -122,7 +122,8 @@ def _branch_off(attempt_log: AttemptLog, asked: ExecSettings, ranks: Ranks) -> P
         is_same_code = ours and theirs and probe.same_training(ours, theirs)
         if not is_same_code or trunk.run.data_digest() != attempt_log.attempt.data_digest:
             continue
-        if not all(execution.could_repeat(each, asked, ranks) for each in trunk.attempts()):
+        attempts = trunk.attempts()
+        if not all(execution.could_repeat(each, asked, ranks) for each in attempts):
             continue
         try:
             if not checkpoint_is_whole(trunk.file):
@@ -134,7 +135,7 @@ def _branch_off(attempt_log: AttemptLog, asked: ExecSettings, ranks: Ranks) -> P
             attempt_log.notice(f"the trunk's steps are trained again, as {error}")
             continue
         write_bytes(run.metrics, log)
-        attempt_log.earlier += trunk.attempts()
+        attempt_log.earlier += attempts
         attempt_log.write()
         link_or_copy(trunk.file, run.checkpoints / trunk.checkpoint_name)
         print(f"starting at step {trunk.step}, from the trunk of {trunk.run.path.name}")
