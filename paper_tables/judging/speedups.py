@@ -30,6 +30,8 @@ CLOCKS = ("step", "seconds")
 ROUGHNESS = 0.06
 # A gain holds only if its multiplier has surely changed by less than this factor.
 HOLDS_WITHIN = 1.25
+# The seed noise that is assumed for one seed is that of runs of about this many FLOPs. Smaller ones have more.
+LEAST_FLOPS_FOR_ONE_SEED = 1e18
 
 
 def _cost_to_reach(target: float, losses: ArrayLike, costs: ArrayLike) -> float:
@@ -291,6 +293,8 @@ class Trend:
     @property
     def verdict(self) -> Literal["none", "grows", "holds", "shrinks", "unknown"]:
         first, last = ends = self.first, self.last
+        if any(end.seeds == 1 and end.flops < LEAST_FLOPS_FOR_ONE_SEED for end in ends):
+            return "unknown"
         if all((end.high or math.inf) < 1 + 1e-9 for end in ends):
             return "none"
         if first.measured and last.measured:

@@ -147,6 +147,13 @@ def test_the_summary_says_how_the_gain_changes(gains, words):
     assert words in summary(results, judge(results)).opening[1]
 
 
+def test_one_seed_decides_a_trend_only_at_the_papers_scale():
+    small = ladder({"xs": 4, "m": 2, "l": 1.2}, seeds=1)
+    large = Results(small.runs.assign(flops=1e4 * small.runs["flops"]))
+    assert "cannot tell" in summary(small, judge(small)).opening[1]
+    assert "shrinks with scale" in summary(large, judge(large)).opening[1]
+
+
 def test_it_is_given_in_time_only_for_long_runs_on_one_kind_of_hardware():
     def in_time(scale, hardware, **more):
         def seconds(rule, flops, seed):
