@@ -5,6 +5,7 @@ queued even if sbatch gives no answer. sbatch reads the script from a pipe, so t
 """
 
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -169,14 +170,23 @@ class Sbatch(submitit.SlurmExecutor):
         literal = dict.fromkeys(_THREAD_COUNTS, str(asked.cpus)) | asked.inherited
         # A command inside a sourced file may fail. The failed line is quoted from the copy without secrets.
         stored = shlex.quote(str(self.folder / "submission.sh"))
+        # The profile's Python may exist only after the set-up, so the submitter's masks what that has printed.
+        mask = shlex.join([sys.executable, "-I", str(self.code / "slurm" / "secrets.py")])
         return [
             secrets.EXPORTS,
             "exec {BASH_XTRACEFD}>/dev/null  # `set -x` would copy secrets to the log.",
             "trap : USR2",
-            f'setup_failed() {{ echo "error: the set-up line failed: $(sed -n "$1p" {stored})" >&2; exit 1; }}',
+            f"held=$(mktemp -p {shlex.quote(str(self.folder))})",
+            'exec {job_out}>&1 {job_err}>&2 {setup_out}<"$held" &>"$held"; rm "$held"',
+            "end_setup() { trap - EXIT; exec >&$job_out 2>&$job_err; "
+            f"[[ ! -s /dev/fd/$setup_out ]] || {mask} <&$setup_out >&2 || :; exec {{setup_out}}<&-; }}",
+            "trap end_setup EXIT",
+            "setup_failed() { end_setup; "
+            f'echo "error: the set-up line failed: $(sed -n "$1p" {stored})" >&2; exit 1; }}',
             "trap '((${#BASH_SOURCE[@]} > 1)) || setup_failed $LINENO' ERR",
             f"unset {' '.join(COMPILER_CACHES)}",
             *(f"export {name}={shlex.quote(value)}" for name, value in literal.items()),
             *(f"export {name}={shell_word(value)}" for name, value in asked.environment.items()),
             *asked.setup,
+            "end_setup",
         ]

@@ -77,6 +77,23 @@ def test_only_a_failed_line_ends_the_job(line, quoted, tmp_path):
     assert "FAKE" not in job.stderr
 
 
+@pytest.mark.parametrize("last", ["true", "false", "exit 3"])
+def test_what_the_setup_prints_reaches_the_log_without_its_secrets(last, tmp_path):
+    (tmp_path / "keys").write_text("export HF_TOKEN=FAKE-sourced\necho loaded $HF_TOKEN\n")
+    lines = [
+        "source ./keys",
+        "echo FAKE-typed is refused >&2",
+        "env",
+        "echo $DB from https://me:FAKE@host",
+        last,
+    ]
+    job = after_setup(f"setup = {lines}\nenvironment.DB = 'FAKE-of-the-profile'", tmp_path, "echo started")
+    assert all(line in job.stderr for line in ("loaded ***", "*** is refused", "*** from https://***@host"))
+    assert "FAKE" not in job.stdout + job.stderr
+    assert job.stdout == "started\n" * (last == "true")
+    assert not list(tmp_path.glob("*/tmp.*"))
+
+
 def test_an_ended_jobs_compiler_cache_is_not_inherited(tmp_path):
     job = after_setup("gpus = 1", tmp_path, "env", TORCHINDUCTOR_CACHE_DIR="/proc/job-7")
     assert "OMP_NUM_THREADS" in job.stdout
