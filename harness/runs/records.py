@@ -17,6 +17,8 @@ Outcome = Literal["done", "diverged", "interrupted", "failed"]
 CHECKSUM_LENGTH = 16
 # JSON has no NaN or infinity, so a number that was not finite is stored as null.
 Number = float | None
+# `baselines/kernels.py` has formulas for eager float32 on a CPU, others for compiled code, and plain ones for the rest.
+Formulas = Literal["cpu", "plain", "compiled"]
 
 
 class Record(BaseModel):
@@ -164,5 +166,7 @@ class Probe(Record):
     code: list[str]  # The source digests that are known to compute the same.
     training: dict[str, list[Number]]  # By rule.
     forward: Number
+    # One layer of the run's own size, late in the run, by each kind of formulas that the run has trained with.
+    full_size: dict[Formulas, list[Number]] = {}
     # Whether the releases that stored no probe trained or validated this plugin's rule otherwise.
     unlike_releases: bool = False

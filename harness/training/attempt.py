@@ -16,7 +16,7 @@ from harness.runs.attempt_log import BUDGET_CAUSE, AttemptLog
 from harness.runs.folder import RunFolder
 from harness.runs.integrity import checked_log, checkpoint_is_whole
 from harness.runs.output import Output
-from harness.runs.snapshot import source_digest
+from harness.runs.records import Formulas
 from harness.spec import ExecSettings
 from harness.storage import Damaged, link_or_copy, write_bytes
 from harness.training import execution, loop, probe, weights
@@ -50,8 +50,9 @@ def attempt(
     if attempt_log:
         checkpoint = weights.newest_valid(run, attempt_log.attempt.saved_step, attempt_log.notice)
         _take_or_check_probe(run, registry, is_resuming=checkpoint is not None)
-        checkpoint = checkpoint or _branch_off(attempt_log, asked, ranks)
+        checkpoint = checkpoint or _branch_off(attempt_log, asked, ranks, registry)
         chosen = _choose_options(attempt_log, checkpoint, asked, model, ranks, job.cpus), checkpoint
+        _add_full_size_probe(run, probe.formulas_of(spec, chosen[0]))
     options, checkpoint = ranks.broadcast(chosen) or (Execution(), None)
     options.apply()
     flops = registry.flops_per_token(spec)
@@ -94,13 +95,17 @@ def _take_or_check_probe(run: RunFolder, registry: RuleRegistry, is_resuming: bo
     stored = run.probe() if is_resuming else None
     if stored is None:
         probe.take_probe(run.spec, registry).write(run.probe_file)
-        return
-    may_differ = run.spec.plugin_code or source_digest() not in stored.code
-    if may_differ and not probe.same_training(probe.take_probe(run.spec, registry), stored):
+    elif not probe.repeats(stored, run.spec, registry):
         raise InputError(
             "the run began with other code, and this job's code gives other losses: undo the change, or repeat "
             "the `reproduce` command with --retrain"
         )
+
+
+def _add_full_size_probe(run: RunFolder, formulas: Formulas) -> None:
+    if (stored := run.probe()) and formulas not in stored.full_size:
+        numbers = stored.full_size | {formulas: probe.full_size_numbers(run.spec, formulas)}
+        stored.model_copy(update={"full_size": numbers}).write(run.probe_file)
 
 
 def _require_own_tokens(attempt_log: AttemptLog, files: TokenFiles) -> None:
@@ -112,20 +117,22 @@ def _require_own_tokens(attempt_log: AttemptLog, files: TokenFiles) -> None:
         attempt_log.write()
 
 
-def _branch_off(attempt_log: AttemptLog, asked: ExecSettings, ranks: Ranks) -> Path | None:
+def _branch_off(
+    attempt_log: AttemptLog, asked: ExecSettings, ranks: Ranks, registry: RuleRegistry
+) -> Path | None:
     """Makes the run a copy of the longest trunk that it would have trained alike, and returns its checkpoint."""
-    run, ours = attempt_log.run, attempt_log.run.probe()
+    run = attempt_log.run
     # An earlier attempt may have been killed half-way through this.
     attempt_log.earlier = [old for old in attempt_log.earlier if not old.trunk_of]
     for trunk in trunks.stored_for(Output(run.path.parent.parent), run.spec):
-        theirs = trunk.run.probe()
-        is_same_code = ours and theirs and probe.same_training(ours, theirs)
-        if not is_same_code or trunk.run.data_digest() != attempt_log.attempt.data_digest:
+        if not (theirs := trunk.run.probe()) or trunk.run.data_digest() != attempt_log.attempt.data_digest:
             continue
         attempts = trunk.attempts()
         if not all(execution.could_repeat(each, asked, ranks) for each in attempts):
             continue
         try:
+            if not probe.repeats(theirs, trunk.run.spec, registry):
+                continue
             if not checkpoint_is_whole(trunk.file):
                 raise Damaged(f"{trunk.file} is damaged")
             log = checked_log(trunk.run).content[: read_tensors(trunk.file, "none/")[1]["metrics_bytes"]]

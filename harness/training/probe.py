@@ -1,4 +1,4 @@
-"""A run's probe: a few steps of a narrow model with the run's settings, on fixed tokens.
+"""A run's probe: a few steps on fixed tokens, of a narrow model with the run's settings and of one full-size layer.
 
 Code that gives the same numbers is taken to train the run alike. Stored probes depend on every constant here, so
 none of them may change.
@@ -11,15 +11,18 @@ import hashlib
 import math
 import pickle
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from baselines.optimisers import choices_for, group_by_shape
+from baselines.model import GPT
+from baselines.optimisers import choices_for, group_by_shape, rate_factor
 from baselines.settings import ModelSettings
 from baselines.vetting import Trial, one_thread
 from harness.data.tokenizers import Tokens
@@ -28,9 +31,9 @@ from harness.errors import InputError
 from harness.rules import RuleRegistry
 from harness.runs.folder import RunFolder
 from harness.runs.integrity import checked_log
-from harness.runs.metrics import finite
+from harness.runs.metrics import Line, finite
 from harness.runs.migrate import RELEASED_CODE, recognise_plugins, released_probes
-from harness.runs.records import Probe
+from harness.runs.records import Formulas, Probe
 from harness.runs.snapshot import source_digest
 from harness.spec import RunSpec
 from harness.training import loop
@@ -47,6 +50,8 @@ BASELINE = "gd-lie-trotter"
 TOLERANCE = 2e-5
 # Higher learning rates make training chaotic, so that two processors would disagree.
 _HIGHEST_RATES = {"muon_lr": 0.05, "adamw_lr": 0.01, "sgd_lr": 1.0}
+# At this width and context, the one layer takes a few seconds on one core.
+_LARGEST = 1024
 _FIXED: dict[str, Any] = {
     "dataset": "probe",
     "size": "probe",
@@ -89,12 +94,63 @@ def trained_numbers(spec: RunSpec, registry: RuleRegistry) -> list[float | None]
     spec = narrow(spec, narrow_model(spec, registry))
     model = build_model(spec, registry)
     trainer = Trainer(model, spec, Execution(micro_batch_size=3), Ranks(), registry.optimiser(spec))
-    lines = [line for line, _ in loop.steps(trainer, partial(_tokens, spec.model.context), TrainingState())]
+    return _numbers(model, [line for line, _ in _steps_after(0, trainer)])
+
+
+def _steps_after(step: int, trainer: Trainer) -> Iterator[tuple[Line, bool]]:
+    return loop.steps(trainer, partial(_tokens, trainer.spec.model.context), TrainingState(step))
+
+
+def _numbers(model: GPT, lines: Sequence[Line]) -> list[float | None]:
     numbers = [
         line.get(key) for line in lines for key in ("train_loss", "val_loss", "grad_norm") if key in line
     ]
     weights = torch.cat([weight.detach().flatten() for weight in model.parameters()])
     return list(finite([*numbers, weights.double().norm().item()]))
+
+
+class _WithoutRounding(TorchDispatchMode):
+    """Skips every cast to bf16, whose rounding differs between processors by more than an edit may change."""
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs and kwargs.get("dtype") == torch.bfloat16:
+            kwargs = kwargs | {"dtype": torch.float32}
+        return operation(*args, **(kwargs or {}))
+
+
+def formulas_of(spec: RunSpec, options: Execution) -> Formulas:
+    if options.compile:
+        return "compiled"
+    return "cpu" if (options.device, spec.train.precision) == ("cpu", "float32") else "plain"
+
+
+def one_layer(spec: RunSpec) -> RunSpec:
+    """The run with one layer and one sequence a step. The narrow model covers its plugins and its teleports."""
+    spec = without_plugins(spec)
+    model = spec.model.model_dump() | {"layers": 1, "loops": 1, "context": min(spec.model.context, _LARGEST)}
+    if spec.model.width > _LARGEST:
+        model |= {"width": _LARGEST, "heads": 16}
+    train, validation = spec.train.model_dump() | {"batch_size": 1}, {"every": spec.train.steps}
+    changes = {"teleport": "off", "schedule": spec.schedule, "train": train}
+    changes["eval"] = validation | {"tokens": model["context"]}
+    return RunSpec.model_validate(narrow(spec, ModelSettings(**model)).model_dump() | changes)
+
+
+@one_thread()
+def full_size_numbers(spec: RunSpec, formulas: Formulas) -> list[float | None]:
+    """Shows an edit that acts only at the run's width or context, late in the run, in bf16 or in compiled code."""
+    spec = one_layer(spec)
+    model, steps = build_model(spec, RuleRegistry()), spec.train.steps
+    trainer = Trainer(model, spec, Execution(), Ranks())
+    if formulas == "compiled":  # Compiling would take minutes, so the same Python runs eagerly.
+        from unittest.mock import patch
+
+        model.compile_parts(disable=True)
+        model.forward = patch("torch.compiler.is_compiling", lambda: True)(model.forward)  # type: ignore[method-assign]
+    with nullcontext() if formulas == "cpu" else _WithoutRounding():  # type: ignore[no-untyped-call]
+        lines = [next(_steps_after(step, trainer))[0] for step in (steps // 2, steps - 1)]
+    rates = (rate_factor(spec.schedule, step, steps) for step in range(1, steps + 1, 1 + steps // 10_000))
+    return [*_numbers(model, lines), sum(rates)]
 
 
 def agree(ours: Sequence[float | None], theirs: Sequence[float | None]) -> bool:
@@ -135,6 +191,23 @@ def same_training(ours: Probe, theirs: Probe) -> bool:
     return all(agree(ours.training[rule], theirs.training[rule]) for rule in shared)
 
 
+def repeats(stored: Probe, spec: RunSpec, registry: RuleRegistry) -> bool:
+    """Whether this process's code gives the probe that a run of this spec has stored."""
+    if source_digest() in stored.code and not spec.plugin_code:
+        return True
+    return same_training(take_probe(spec, registry), stored) and _same_at_full_size(stored, spec)
+
+
+def _same_at_full_size(
+    stored: Probe,
+    spec: RunSpec,
+    numbers: Callable[[RunSpec, Formulas], list[float | None]] = full_size_numbers,
+) -> bool:
+    if source_digest() in stored.code:  # No plugin has a part in these numbers.
+        return True
+    return all(agree(numbers(spec, formulas), theirs) for formulas, theirs in stored.full_size.items())
+
+
 REPLAYED_STEPS = 20
 # About half a minute on one core.
 REPLAY_FLOPS_ON_A_CPU = 2e12
@@ -150,6 +223,7 @@ class _Examination:
     def __init__(self, question: Question) -> None:
         self.built_in, self.tokens = RuleRegistry(), question.tokens
         self._probes: dict[str, Probe] = {}
+        self._full_size: dict[tuple[str, Formulas], list[float | None]] = {}
         self._replays: dict[tuple[str, ...], Objection | None] = {}
         specs = [*question.to_train, *(spec for _, spec in question.runs)]
         plain = list(map(without_plugins, specs))
@@ -170,6 +244,11 @@ class _Examination:
             self._probes[key] = take_probe(spec, self.registry if spec.plugin_code else self.built_in)
         return self._probes[key]
 
+    def _full_size_numbers(self, spec: RunSpec, formulas: Formulas) -> list[float | None]:
+        if (key := (one_layer(spec).id, formulas)) not in self._full_size:
+            self._full_size[key] = full_size_numbers(spec, formulas)
+        return self._full_size[key]
+
     def _require_unchanged(self, before: Iterable[tuple[RunSpec, Probe]], plugins: Iterable[Path]) -> None:
         for spec, earlier in {_probe_key(spec): (spec, one) for spec, one in before}.values():
             if not same_training(earlier, take_probe(spec, self.built_in)):
@@ -188,7 +267,7 @@ class _Examination:
             return self._without_probe(run) or now.model_copy(
                 update={"code": list(dict.fromkeys([*run.known_code(), *now.code]))}
             )
-        if not same_training(now, stored):
+        if not (same_training(now, stored) and _same_at_full_size(stored, run.spec, self._full_size_numbers)):
             return _OTHER_LOSSES
         # The stored numbers stay, so that many small changes cannot add up unseen.
         code = list(dict.fromkeys([*stored.code, *now.code]))

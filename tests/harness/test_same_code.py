@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from baselines import kernels
 from harness.plugins import PACKAGES
 from harness.rules import RuleRegistry
 from harness.runs.migrate import released_probes
@@ -19,6 +20,11 @@ SLOWER_POLYAK = """
 _forward = Polyak.forward
 Polyak.forward = lambda self, oracle, x, v: _forward(self, lambda x: 0.5 * oracle(x), x, v)
 """
+SMOOTHED_IN_BF16 = """
+def summed_cross_entropy(states, head, targets):
+    smoothing = 0.1 * torch.is_autocast_enabled("cpu")
+    return F.cross_entropy(F.linear(states, head).float(), targets, reduction="sum", label_smoothing=smoothing)
+"""
 RULE = """from baselines.plugin import Template, register
 {imports}
 @register("mine")
@@ -29,11 +35,11 @@ class Mine(Template):
 """
 
 
-def clone(folder, addition):
-    """The environment of a copy of the packages, with lines added to its rules."""
+def clone(folder, addition, module="rules"):
+    """The environment of a copy of the packages, with lines added to one of the modules of `baselines`."""
     for package in PACKAGES:
         shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
-    with (folder / "baselines" / "rules.py").open("a") as file:
+    with (folder / "baselines" / f"{module}.py").open("a") as file:
         file.write(addition)
     return {"PYTHONPATH": folder}
 
@@ -83,6 +89,42 @@ def test_an_edited_rule_is_refused_until_its_runs_are_retrained(out, edited, cli
     assert json.loads(after[polyak])["final_val_loss"] != json.loads(before[polyak])["final_val_loss"]
     assert (out / "replaced" / f"{polyak}.1" / "result.json").read_bytes() == before[polyak]
     assert Output(out).gpu_hours() > spent + Output(out).run_with_id(polyak).gpu_hours() / 2
+
+
+@pytest.mark.parametrize(
+    ("module", "edit", "settings"),
+    [
+        ("kernels", "attend = lambda q, k, v, c, f=attend: f(q, k, v * (1 + (q.shape[2] > 12)), c)", {}),
+        (
+            "optimisers",
+            "rate_factor = lambda s, step, n, f=rate_factor: f(s, step, n) / (1 + (step > 10))",
+            {},
+        ),
+        (
+            "oracles",
+            "MLP.forward = lambda s, x, f=MLP.forward: f(s, x) * min(1, 16 / x.shape[-1])",
+            {"model.width": 32},
+        ),
+        ("kernels", SMOOTHED_IN_BF16, {"train.precision": "bf16"}),
+    ],
+    ids=["long contexts", "late steps", "large widths", "bf16"],
+)
+def test_an_edit_that_a_narrow_model_never_reaches_is_refused(module, edit, settings, cli, tmp_path):
+    options = [*tiny_options("gd-lie-trotter", "off", **settings), "--out", tmp_path / "out"]
+    yuriibench("reproduce", *options)
+    env = clone(tmp_path / "clone", f"\n{edit}\n", module)
+    assert "other losses" in cli("reproduce", *options, env=env, code=2).err
+
+
+@pytest.mark.parametrize("kernel", ["_Standardise", "_Scale", "_ChunkedCrossEntropy"])
+def test_the_probe_of_a_compiled_run_sees_an_edit_to_the_kernels_that_only_it_has(kernel, monkeypatch):
+    spec = tiny_run("nesterov-euler", **{"train.precision": "bf16"}).spec
+    before = {formulas: probe.full_size_numbers(spec, formulas) for formulas in ("plain", "compiled")}
+    assert probe.agree(*before.values())
+    run = getattr(kernels, kernel).run
+    monkeypatch.setattr(getattr(kernels, kernel), "run", lambda *inputs: 1.01 * run(*inputs))
+    agrees = [probe.agree(probe.full_size_numbers(spec, formulas), before[formulas]) for formulas in before]
+    assert agrees == [True, False]
 
 
 def test_runs_of_other_code_are_neither_reused_nor_reported_together(original, edited, cli, tmp_path):
