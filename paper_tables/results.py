@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,16 +54,28 @@ class Results:
     is_partial: bool = False  # Whether that command would find other runs than these too.
     warnings: Sequence[str] = ()  # What was left out when the results were read.
 
-    def with_recorded_claims(self) -> "Results":
-        """The same results, with the claims that the harness wrote into their table."""
+    def as_recorded(self, curves: Path) -> "Results":
+        """A report's results.csv, with all else that its folder is judged by. `curves` is the report's curves.csv."""
         recorded: dict[str, Any] = {}
+        references: dict[str, Any] = {}
         for run in parse_runs(self.runs):
             recorded |= record_in(run.cells, "claims") or {}
+            references |= record_in(run.cells, "references") or {}
         try:
             claims = TypeAdapter(list[UserClaim]).validate_python(list(recorded.values()))
         except ValidationError:
             raise TableError("The claims column is damaged. Restore it, or remove it.") from None
-        return replace(self, claims=[*self.claims, *claims])
+        scored = pd.DataFrame(references.values(), columns=["dataset", "model", "data_digest", "val_loss"])
+        found = replace(self, claims=[*self.claims, *claims], references=scored)
+        if "recipe" not in self.runs or not curves.exists():
+            return found
+        try:
+            points = pd.read_csv(curves, usecols=["id", "step", *CURVE_COLUMNS])
+            return replace(found, curves=points.astype({"step": int} | dict.fromkeys(CURVE_COLUMNS, float)))
+        except ValueError:
+            raise TableError(
+                f"{curves} is damaged. Write the report again, or move that file away."
+            ) from None
 
     def with_baseline(self, arm: str) -> "Results":
         """The same results, with their gaps measured from another arm. The paper's gaps keep their baseline."""

@@ -91,6 +91,7 @@ class ClaimScenario:
     claims: int = 1
     gain: float = 0.0  # By how much each rule is truly better.
     protocol: str = "modified"
+    watches: bool = False  # Whether the user also looks as each seed finishes.
 
 
 CLAIM_SCENARIOS = {
@@ -98,6 +99,7 @@ CLAIM_SCENARIOS = {
     "No difference, 3 seeds": ClaimScenario((3,)),
     "No difference, 5 seeds, any of 4 claims": ClaimScenario((5,), claims=4),
     "No difference, trying 3, 5, 7 and 10 seeds until it holds": ClaimScenario((3, 5, 7, 10)),
+    "The same, also looking as each seed finishes": ClaimScenario((3, 5, 7, 10), watches=True),
     "A gain of 0.005, 8 seeds": ClaimScenario((8,), gain=0.005),
 }
 
@@ -109,18 +111,20 @@ def confirmations(scenario: ClaimScenario, trials: int, seed: int = 0) -> int:
     truth = {NumberKey("openwebtext", "small", claim.better, BEST): 3 - scenario.gain for claim in claims}
     truth[NumberKey("openwebtext", "small", BASELINE, BEST)] = 3
 
-    def holds(by_seed: list[list[dict[str, object]]]) -> bool:
-        runs = pd.DataFrame([row for rows in by_seed for row in rows]).assign(protocol=scenario.protocol)
+    def holds(by_seed: list[list[dict[str, object]]], finished: int) -> bool:
+        asked = by_seed[: min(seeds for seeds in scenario.seeds if seeds >= finished)]
+        runs = pd.DataFrame([row for rows in asked for row in rows]).assign(protocol=scenario.protocol)
+        runs["status"] = ["done" if run_seed < finished else "running" for run_seed in runs["seed"]]
         runs["look"] = [1 + bisect_right(scenario.seeds, run_seed) for run_seed in runs["seed"]]
         return any(
             check.verdict == "holds"
             for check in user_claim_checks(Study(Results(runs, claims=claims)), paper)
         )
 
-    count = 0
+    count, moments = 0, range(1, max(scenario.seeds) + 1) if scenario.watches else scenario.seeds
     for _ in range(trials):
         by_seed = [_rows(_noisy(truth, paper, rng), run_seed) for run_seed in range(max(scenario.seeds))]
-        count += any(holds(by_seed[:seeds]) for seeds in scenario.seeds)
+        count += any(holds(by_seed, finished) for finished in moments)
     return count
 
 

@@ -86,7 +86,7 @@ def check(
     source, earlier = _opened(path, against, own or (), column or (), label or ())
     wanted, paper = parse_only(only or ()), load_paper(corrections)
     if earlier is None:
-        results, checks = judged_selection(source, wanted, paper, baseline)
+        results, checks = judged_selection(source, path, wanted, paper, baseline)
     else:
         results, checks = compared_with(source, earlier, wanted, tolerance)
     if as_json:

@@ -81,11 +81,13 @@ def platform_of(run: RunFolder) -> str:
     return f"{versions['platform']}, torch {major}.{minor}"
 
 
-def judged_selection(source: Output | Results, only: Only, paper: Paper, baseline: str | None) -> Judged:
+def judged_selection(
+    source: Output | Results, path: Path, only: Only, paper: Paper, baseline: str | None
+) -> Judged:
     if isinstance(source, Output):
         results, checks = judged(runs_in(source, jobs={}), paper)
     else:
-        results = source.with_recorded_claims()
+        results = source.as_recorded(path.with_name("curves.csv")) if source.curves.empty else source
         checks = judge(results, paper)
     results, checks = shown(results, checks, chosen(_choices_in(results), only) if only else [], baseline)
     if isinstance(source, Output) or source.curves.empty:

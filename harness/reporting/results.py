@@ -77,8 +77,12 @@ def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
     listings = [output.listing() for output in reversed(outputs)]
     claims = {claim.name: claim for listing in listings for claim in listing.claims()}
     runs = pd.DataFrame(_rows(found, outputs, logs))
-    if claims:  # With them, `check` judges results.csv as it does the folder.
+    references = [row for output in outputs for row in reference_rows(output)]
+    # With these two columns, `check` judges results.csv as it does the folder.
+    if claims:
         runs["claims"] = json.dumps({name: asdict(claim) for name, claim in claims.items()})
+    if references:
+        runs["references"] = json.dumps({f"{row['model']} {row['data_digest']}": row for row in references})
     warnings = [
         text for run_id, (_, status) in distinct.items() for text in _warnings(status.planned, logs[run_id])
     ]
@@ -97,7 +101,7 @@ def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
         curves=stacked("curves"),
         scalars=stacked("scalars"),
         energies=stacked("energies"),
-        references=pd.DataFrame([row for output in outputs for row in reference_rows(output)]),
+        references=pd.DataFrame(references),
         logged=stacked("logged"),
         claims=list(claims.values()),
         report=reduce(ReportSettings.updated, (listing.report_settings() for listing in listings)),

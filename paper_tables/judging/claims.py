@@ -61,6 +61,8 @@ def _tested(comparison: Comparison, count: int, paper: Paper) -> ClaimCheck:
     remarks = [comparison.remark, "some seeds diverged" if biased else ""]
     if undeclared:
         remarks.append(f"but {undeclared}")
+    elif looks > 1 and any(arm.unfinished for arm in arms):
+        remarks.append("at a stricter level while seeds are unfinished")
     elif looks > 1:
         remarks.append(f"at the stricter level of look {looks}")
     if difference.seeds > 1 and difference.margin is None:
@@ -83,8 +85,13 @@ def _tested(comparison: Comparison, count: int, paper: Paper) -> ClaimCheck:
 
 
 def _looks(arms: Sequence[Arm], seeds: Iterable[int], one_seed_decides: bool) -> int:
-    """How often the comparison could have been decided, as one command after another added these seeds."""
+    """How often the comparison could have been decided, as one command after another added these seeds.
+
+    While seeds are unfinished, the user may look after each one and stop when it suits them. So each is a look.
+    """
     added = Counter(max(arm.done[seed].number("look") or 1 for arm in arms) for seed in seeds)
+    if any(arm.unfinished for arm in arms):
+        return added.total() + 1
     return len(added) - (added[min(added)] == 1 and not one_seed_decides)
 
 
@@ -183,6 +190,11 @@ def _is_awaited(comparison: Comparison) -> bool:
     return is_unscored or any(arm.unfinished for arm in comparison.arms)
 
 
+def _had_curves(arm: Arm) -> bool:
+    """The harness logs every run's curves. They may reverse a claim, so it must not hold because they are left out."""
+    return "recipe" in arm.first.cells
+
+
 def _whole_claim(claim: Claim, group: GroupKey, parts: list[ClaimCheck]) -> ClaimCheck:
     """If the parts cover only some of the claim, the note says so."""
     weakest, limits = _weakest(decisive(parts)), []
@@ -192,6 +204,8 @@ def _whole_claim(claim: Claim, group: GroupKey, parts: list[ClaimCheck]) -> Clai
         limits.append(f"{len(covered)} of {len(wanted)} pairs of rules")
     if claim.throughout and all(part.metric != "val_loss" for part in parts):
         limits.append("end of training only, as there are no curves")
+        if weakest.verdict == "holds" and _had_curves(weakest.arms[0]):
+            weakest = replace(weakest, verdict="inconclusive", can_decide=False)
     caveats = ", ".join(limits), "" if weakest.comparable else "outside the paper's protocol or settings"
     remark = weakest.remark + "".join(f"; {caveat}" for caveat in caveats if caveat)
     whole = replace(weakest, claim=claim.number, group=group, parts=tuple(parts))
@@ -333,7 +347,9 @@ def _best_step(arm: Arm, claimed: tuple[int, int], count: int, study: Study, pap
     verdict: Verdict = "inconclusive"
     if arm.at_paper_scale and first <= step <= last:
         train = study.curve(arm, "train_loss").mean(axis="columns")
-        if train.empty or train.loc[last:].mean() < train.loc[first:last].mean():
+        if train.empty and _had_curves(arm):
+            statement += ", but its curves are missing"
+        elif train.empty or train.loc[last:].mean() < train.loc[first:last].mean():
             verdict = "holds"
         else:
             statement += ", but train loss has stopped falling"

@@ -1,8 +1,14 @@
 """`check` on a user's own table, through the command line."""
 
+import json
+
+import numpy as np
+import pandas as pd
 import pytest
 
+from paper_tables import write_report
 from tests.harness.watched import command
+from tests.paper_tables.synthetic import curve, results, run
 
 HEADER = "dataset,size,rule,control,seed,max_iters,notes,best_val_loss\n"
 
@@ -43,3 +49,22 @@ def test_columns_and_labels_describe_a_table_of_results_and_replace_its_own(tmp_
     assert [check["verdict"] for check in answer.json["checks"] if check["kind"] == "level"] == ["match"]
     assert "change no verdict: size (replaced)." in answer.err
     assert "do not apply to an output folder" in command("check", tmp_path, *labels, code=2).err
+
+
+def test_a_reports_table_gets_the_verdicts_that_need_its_curves_and_reference_losses(tmp_path):
+    gpt2 = {"dataset": "openwebtext", "model": "gpt2", "data_digest": "ours", "val_loss": 2.9}
+    cells = {"data_digest": "ours", "references": json.dumps({"gpt2 ours": gpt2})}
+    rows = run(recipe="a", **cells), run("gd-euler", 3.02, recipe="b", **cells)
+    steps = np.arange(0, 30001, 100)
+    curves = [curve(rows[0], steps, 2.99), curve(rows[1], steps, np.where(steps <= 9000, 2.9, 3.02))]
+    write_report(results(*rows, curves=pd.concat(curves)), [], tmp_path)
+
+    def verdicts():
+        checks = json.loads(command("check", tmp_path / "results.csv", "--json", code=1).out)["checks"]
+        return {check["claim"]: check["verdict"] for check in checks if "claim" in check}
+
+    assert verdicts() == {2: "reversed", 5: "holds", 8: "reversed"}
+    (tmp_path / "curves.csv").write_text("id,step\n")
+    assert "curves.csv is damaged" in command("check", tmp_path / "results.csv", code=2).err
+    (tmp_path / "curves.csv").unlink()
+    assert verdicts() == {2: "inconclusive", 5: "holds", 8: "reversed"}

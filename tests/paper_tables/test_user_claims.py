@@ -95,8 +95,9 @@ def test_an_unfinished_curve_can_be_drawn_and_changes_no_verdict():
     running = run("gd-euler", 1.0, seed=1, status="running"), run(loss=9.0, seed=1, status="running")
     curves = pd.concat([curve(row, steps, row["best_val_loss"]) for row in (*done, *running)])
     everything = results(*done, *running, curves=curves)
-    assert [check for check in judge(everything) if check.verdict != "missing"] == judge(
-        results(*done, curves=curves)
+    unbegun = (row | {"best_val_loss": None} for row in running)
+    assert judge(everything) == judge(
+        results(*done, *unbegun, curves=curves[curves["id"].isin(r["id"] for r in done)])
     )
     study = Study(everything)
     assert [study.unfinished_curves[run.id]["val_loss"].iloc[-1] for run in study.arms[0].unfinished] == [1.0]
@@ -330,6 +331,16 @@ def test_each_look_that_could_have_decided_widens_the_next(looks, confidence):
     (check,), _, _ = judged(arm(gaps=[0] * 4) + mine, MINE_WINS)
     interval = stats.ttest_1samp(differences, 0).confidence_interval(confidence)
     assert check.tolerance == pytest.approx((interval.high - interval.low) / 2)
+
+
+def test_stopping_a_command_because_its_claim_holds_gains_nothing():
+    rows = arm(gaps=[0] * 3) + arm("mine", (-0.02, -0.03, -0.025))
+    waiting = [row | {"seed": 3, "status": "interrupted"} for row in (rows[0], rows[-1])]
+    (whole,), _, _ = judged(rows, MINE_WINS)
+    (stopped,), _, _ = judged(rows + waiting, MINE_WINS)
+    assert (whole.verdict, stopped.verdict) == ("holds", "inconclusive")
+    assert stopped.tolerance == pytest.approx(stats.t.ppf(1 - 0.01 / 12, 2) * 0.005 / 3**0.5)
+    assert "while seeds are unfinished" in stopped.note
 
 
 def test_on_real_noise_adding_seeds_until_it_holds_seldom_confirms_a_false_claim(shared):
