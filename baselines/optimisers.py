@@ -47,6 +47,8 @@ def train_as(
         if group == "matrices" and weight.ndim != 2:
             raise ValueError(f"the group `matrices` cannot take a tensor of shape {tuple(weight.shape)}")
         setattr(weight, _CHOICES, choices_for(weight) | {k: v for k, v in given.items() if v is not None})
+        # torch's own way to copy a parameter would drop its attributes. Python's keeps them.
+        weight.__deepcopy__ = None  # type: ignore[assignment, method-assign]
     return trained
 
 

@@ -1,6 +1,7 @@
 """A run or a reference model, behind the one interface that scoring, sampling and lm-eval use."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import takewhile
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
+from torch.nn import functional as F
 
 from baselines.kernels import matmul
 from baselines.model import generator
@@ -28,6 +30,7 @@ LOGIT_ROWS = {"cpu": 256, "cuda": 2048}
 
 # Some tokens, and how many at their end are the targets, whose likelihood given the others is asked for.
 Request = tuple[Sequence[int], int]
+States = Callable[[Tensor], Tensor]
 
 
 class Likelihood(NamedTuple):
@@ -41,7 +44,7 @@ class LanguageModel:
 
     # Maps tokens (batch, time) to the final hidden states (batch, time, width). The head is kept separate,
     # so that logits are computed only at the positions that are scored.
-    states: Callable[[Tensor], Tensor]
+    states: States
     head: Tensor  # (vocabulary, width)
     context: int
     tokenizer_name: str
@@ -135,10 +138,25 @@ def best_device() -> torch.device:
     return open_device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+@torch.no_grad()
+def _padded(states: States, context: int, device: torch.device) -> States:
+    """A plugin's rule may work in chunks of tokens. It is causal, so a text can be padded to a whole number of them."""
+
+    def takes(length: int) -> bool:
+        with suppress(Exception):
+            return states(torch.zeros(1, length, dtype=torch.long, device=device)).shape[1] == length
+        return False
+
+    divisors = (size for size in range(1, context) if context % size == 0)
+    chunk = next((size for size in divisors if takes(size) and takes(context - size)), context)
+    return lambda tokens: states(F.pad(tokens, (0, -tokens.shape[1] % chunk)))[:, : tokens.shape[1]]
+
+
 def open_run(run: Path, which: str, plugins: Iterable[Path], device: torch.device) -> LanguageModel:
     (model, step), spec = load_with_step(run, which, plugins), RunFolder(run).spec
     model.to(device)
-    return LanguageModel(model.states, model.head.detach(), spec.model.context, spec.data.tokenizer, step)
+    states = _padded(model.states, spec.model.context, device) if spec.rule_code else model.states
+    return LanguageModel(states, model.head.detach(), spec.model.context, spec.data.tokenizer, step)
 
 
 def _affine(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:

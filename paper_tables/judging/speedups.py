@@ -30,8 +30,9 @@ CLOCKS = ("step", "seconds")
 ROUGHNESS = 0.06
 # A gain holds only if its multiplier has surely changed by less than this factor.
 HOLDS_WITHIN = 1.25
-# The seed noise that is assumed for one seed is that of runs of about this many FLOPs. Smaller ones have more.
-LEAST_FLOPS_FOR_ONE_SEED = 1e18
+# The paper's seed noise is that of runs of this many FLOPs or more. For smaller ones we assume that it grows by this
+# power, which gives as much noise as our miniatures have, or more.
+PAPERS_FLOPS, NOISE_POWER = 1e18, 1 / 8
 
 
 def _cost_to_reach(target: float, losses: ArrayLike, costs: ArrayLike) -> float:
@@ -278,7 +279,9 @@ def _log_multiplier(
         shifts.append(apart[1] - slope * apart[0])
     samples = [needed - ours[1] + shift - fmean(shifts) for shift in shifts] or [needed - ours[1]]
     # Seeds that do not pair still show how noisy a run is.
-    spread = max([seed_noise, *(stdev(each.values()) for each in by_seed if len(each) > 1)])
+    spreads = [stdev(each.values()) for each in by_seed if len(each) > 1]
+    assumed = seed_noise * max(1, PAPERS_FLOPS / _cost(arm, "flops")) ** NOISE_POWER
+    spread = max(seed_noise, *spreads or [assumed])
     noise = abs(slope) * math.sqrt(2) * spread / math.exp(ours[0])
     return Estimate(samples, noise, sampling=error / NormalDist().inv_cdf((1 + CONFIDENCE) / 2))
 
@@ -293,8 +296,6 @@ class Trend:
     @property
     def verdict(self) -> Literal["none", "grows", "holds", "shrinks", "unknown"]:
         first, last = ends = self.first, self.last
-        if any(end.seeds == 1 and end.flops < LEAST_FLOPS_FOR_ONE_SEED for end in ends):
-            return "unknown"
         if all((end.high or math.inf) < 1 + 1e-9 for end in ends):
             return "none"
         if first.measured and last.measured:

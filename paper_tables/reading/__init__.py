@@ -77,6 +77,7 @@ def read_table(
     _check_decimal_marks(file, texts)
     _check_last_row(file, texts, is_baseline, of_curves)
     rows = [_parsed(file, line, row, tuple(own_names)) for line, row in texts.items()]
+    _spell_alike(rows)
     records, modified, points = {}, {}, []
     for of_run in _by_run(file, rows) if of_curves else ([row] for row in rows):
         line, given = of_run[0].line, _stated_settings(file, of_run)
@@ -243,6 +244,14 @@ def _parsed(file: CsvFile, line: int, row: Cells, own_names: tuple[str, ...]) ->
     if values.get("state", "done") != "done":
         implied["status"] = values["state"]
     return Row(line, values | implied)
+
+
+def _spell_alike(rows: Sequence[Row]) -> None:
+    """A user's own name may be typed as `web` and as `WEB`. In the harness's rows, those would be two names."""
+    first: dict[tuple[str, str], str] = {}
+    for (_, values), column in product(rows, REQUIRED):
+        if "recipe" not in values:
+            values[column] = first.setdefault((column, values[column].casefold()), values[column])
 
 
 def _by_run(file: CsvFile, rows: Sequence[Row]) -> Iterator[list[Row]]:

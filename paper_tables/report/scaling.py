@@ -76,7 +76,5 @@ def multiplier_table(checks: Sequence[MultiplierCheck], titled: bool = False) ->
         "covers seed noise and the error of interpolating."
     )
     if any(check.seeds == 1 for check in checks):
-        caption += (
-            " With one seed, it assumes the seed noise of the paper's scale, and smaller runs have more."
-        )
+        caption += " With one seed, that noise is assumed."
     return Table.of("Compute multipliers", rows, caption, "multipliers")

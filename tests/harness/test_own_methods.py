@@ -8,6 +8,7 @@ import torch
 
 from baselines.rivals import RIVALS
 from harness.errors import InputError
+from harness.evaluation.model import open_run
 from harness.rules import RuleRegistry
 from harness.runs.output import Output
 from harness.training.weights import build_model, load_model
@@ -95,6 +96,25 @@ def test_a_chosen_group_rate_and_decay_are_listed_and_are_what_trains(rule, tmp_
     [run] = Output(tmp_path / "out").all_runs()
     weight = load_model(run.path, plugins=[plugin]).blocks[0].rule.w
     torch.testing.assert_close(weight, torch.full_like(weight, 1 - 0.03 * 0.5))
+
+
+def test_a_copy_of_a_module_trains_as_the_original_does(rule):
+    chosen = "train_as(nn.Linear(width, width, bias=False), 'norms', lr_factor=10)"
+    _, tensors = explained(rule(f"self.a = {chosen}; self.b = __import__('copy').deepcopy(self.a)"))
+    assert tensors["rule.b.weight"] | {"name": ""} == tensors["rule.a.weight"] | {"name": ""}
+    assert tensors["rule.b.weight"]["group"] == "norms"
+
+
+def test_a_rule_that_works_in_chunks_of_tokens_samples_text_of_any_length(rule, tmp_path):
+    plugin = rule(forward=f"x = x.unflatten(1, (-1, 4)).cumsum(2).flatten(1, 2) / 4; {PLAIN}")
+    yuriibench("reproduce", "--plugin", plugin, *tiny_options("mine", "off"), "--out", tmp_path / "out")
+    [run] = Output(tmp_path / "out").all_runs()
+    assert (
+        yuriibench("sample", run.path, "--plugin", plugin, "--prompt", "The", "--tokens", 20).out[:3] == "The"
+    )
+    tokens, opened = torch.arange(8)[None], open_run(run.path, "best", [plugin], torch.device("cpu"))
+    whole = load_model(run.path, plugins=[plugin]).states(tokens)
+    torch.testing.assert_close(opened.states(tokens[:, :5]), whole[:, :5])
 
 
 def test_a_sublayer_of_its_own_is_counted_and_an_unused_oracle_is_not(rule):

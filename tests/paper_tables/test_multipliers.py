@@ -147,11 +147,14 @@ def test_the_summary_says_how_the_gain_changes(gains, words):
     assert words in summary(results, judge(results)).opening[1]
 
 
-def test_one_seed_decides_a_trend_only_at_the_papers_scale():
-    small = ladder({"xs": 4, "m": 2, "l": 1.2}, seeds=1)
-    large = Results(small.runs.assign(flops=1e4 * small.runs["flops"]))
-    assert "cannot tell" in summary(small, judge(small)).opening[1]
-    assert "shrinks with scale" in summary(large, judge(large)).opening[1]
+def test_one_seed_of_a_miniature_gets_an_interval_that_covers_a_miniatures_noise():
+    """Runs of 1e12 FLOPs on `sotu` and TinyStories differ between seeds by up to 0.014 nats."""
+    covered = 0
+    for draw in range(60):
+        runs = ladder({"l": 1.01}, seeds=1, noise=0.014, draw=draw).runs
+        check = multipliers(Results(runs.assign(flops=runs["flops"] / 1e6)))["l"]
+        covered += check["low"] < 1.01 < check["high"]
+    assert covered >= 54
 
 
 def test_it_is_given_in_time_only_for_long_runs_on_one_kind_of_hardware():

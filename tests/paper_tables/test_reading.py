@@ -346,3 +346,9 @@ def test_a_name_survives_every_encoding_and_delimiter(tmp_path_factory, name, en
     text = "seed," + HEADER + "".join(f"{seed},owt,small,{name},2.9\n" for seed in range(seeds))
     path.write_bytes(text.replace(",", delimiter).encode(encoding))
     assert list(read_results(path)["rule"]) == [name] * seeds
+
+
+def test_a_users_own_name_is_one_name_in_any_letter_case(tmp_path):
+    path = tmp_path / "mine.csv"
+    path.write_text("dataset,size,rule,seed,best_val_loss\nweb,xl,Mine,0,3\nWEB,XL,mine,1,3.1\n")
+    assert read_results(path)[["dataset", "size", "rule"]].to_numpy().tolist() == [["web", "xl", "Mine"]] * 2
