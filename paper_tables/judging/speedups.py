@@ -247,10 +247,14 @@ def _read_off(arm: Arm, best: Sequence[Arm], loss: str, cost: Cost) -> tuple[flo
 
 
 def _unevenness(best: Sequence[Arm], loss: str, cost: Cost) -> float:
-    """The largest distance of a point from the line between its neighbours. Sizes with several lengths make steps."""
+    """A change of length makes a step. This is the largest distance of a point at one from its neighbours' line."""
     return max(
-        abs(_read_off(arm, (before, after), loss, cost)[0] - math.log(_cost(arm, cost)))
-        for before, arm, after in zip(best, best[1:], best[2:], strict=False)
+        (
+            abs(_read_off(arm, (before, after), loss, cost)[0] - math.log(_cost(arm, cost)))
+            for before, arm, after in zip(best, best[1:], best[2:], strict=False)
+            if len({*map(length_of, (before, arm, after))}) > 1
+        ),
+        default=0,
     )
 
 
@@ -266,7 +270,7 @@ def _log_multiplier(
     for sizes in (sizes for sizes in lengths if _bracket(arm, sizes, loss)):
         between, roughly = _read_off(arm, sizes, loss, cost)
         error = max(error, needed - between + roughly)
-    if len(lengths) > 1 and len(best) > 2 and max(map(len, lengths)) > 1:
+    if max(map(len, lengths)) > 1:
         error = math.hypot(error, _unevenness(best, loss, cost))
     ours, before, after = (_point(each, loss, cost) for each in (arm, *bracket))
     fall, rise = after - before

@@ -181,6 +181,17 @@ def test_lengths_join_the_baselines_curve_and_a_wasteful_point_does_not():
     assert multipliers(Results(pd.DataFrame(rows)))["s"]["measured"] == pytest.approx(2, rel=0.02)
 
 
+def test_a_longer_run_at_the_top_does_not_widen_the_intervals_below():
+    """The curve bends sharply at its small end, which is no step from a change of length."""
+    runs = ladder({"m": 1.5}).runs.assign(variant="train.steps=1")
+    runs.loc[runs["size"] == "xs", "final_val_loss"] += 3
+    longer = pd.DataFrame(
+        [row(BASELINE, "xl", 2e19, law(2e19), seed, variant="train.steps=2") for seed in range(3)]
+    )
+    before, after = (multipliers(Results(each))["m"] for each in (runs, pd.concat([runs, longer])))
+    assert after["high"] == pytest.approx(before["high"], rel=0.02)
+
+
 def test_an_arm_with_a_diverged_seed_has_no_multiplier():
     runs = ladder({"s": 2, "m": 2}).runs
     runs.loc[(runs["rule"] == "mine") & (runs["size"] == "m") & (runs["seed"] == 0), "final_val_loss"] = (
