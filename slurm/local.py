@@ -53,19 +53,18 @@ class InProcessExecutor(Executor):
         self.is_stopping = False
 
     def run(self, plan: Plan, tick: Callable[[], None] = ignore) -> dict[TaskKey, Outcome]:
-        while not self.is_stopping and (
-            tasks := [task for task in plan(self.outcomes.get) if task.key not in self.outcomes]
-        ):
-            self.run_all(tasks, tick)
+        while tasks := self.new_tasks(plan):
+            for task in tasks:
+                if self.is_stopping or self.lacks_a_need(task):
+                    self.outcomes[task.key] = Outcome("interrupted")
+                else:
+                    self.end(task, _outcome(*(self.job or Job()).perform(partial(self.call, task))))
+                tick()
         return self.outcomes
 
-    def run_all(self, tasks: list[Task], tick: Callable[[], None]) -> None:
-        for task in tasks:
-            if self.is_stopping or self.lacks_a_need(task):
-                self.outcomes[task.key] = Outcome("interrupted")
-            else:
-                self.end(task, _outcome(*(self.job or Job()).perform(partial(self.call, task))))
-            tick()
+    def new_tasks(self, plan: Plan) -> list[Task]:
+        wanted = () if self.is_stopping else plan(self.outcomes.get)
+        return [task for task in wanted if task.key not in self.outcomes]
 
     def call(self, task: Task, job: Job) -> None:
         task.call(job)
@@ -128,43 +127,70 @@ class LocalExecutor(InProcessExecutor):
         self.slots, self.log_of, self.is_taken, self.say = slots, log_of, is_taken, say
         self._idle: list[_Worker] = []
         self._busy: dict[_Worker, Task] = {}
+        self._waiting: list[Task] = []
+        self._free: deque[Slot] = deque()
         self._retry_at: dict[TaskKey, float] = {}
-
-    def run_all(self, tasks: list[Task], tick: Callable[[], None]) -> None:
-        self._free, self._waiting, self._keys = deque(self.slots()), tasks, {task.key for task in tasks}
         self._stages_begun: set[str] = set()
+        self._has_news = True  # Whether a task has ended since the plan was asked.
+
+    def run(self, plan: Plan, tick: Callable[[], None] = ignore) -> dict[TaskKey, Outcome]:
         try:
-            self._watch(tick)
+            self._watch(plan, tick)
         except KeyboardInterrupt:
             self.is_stopping = True
-            self._watch(tick)
+            self._watch(plan, tick)
             raise
         finally:
             for worker in [*self._idle, *self._busy]:
                 worker.close()
             self._idle, self._busy = [], {}
+        return self.outcomes
 
-    def _watch(self, tick: Callable[[], None]) -> None:
-        while self._waiting or self._busy:
+    def _watch(self, plan: Plan, tick: Callable[[], None]) -> None:
+        while True:
             if self.is_stopping:
                 self.outcomes |= {task.key: Outcome("interrupted") for task in self._waiting}
                 self._waiting = []
                 for worker in self._busy:
                     worker.process.terminate()
             self._start_ready_tasks()
-            for worker in select.select(list(self._busy), [], [], POLL_SECONDS)[0]:
-                self._collect(worker)
-            tick()
+            if self._has_news and (self._idle or self._free or not self._busy):
+                self._ask(plan)
+            elif self._waiting or self._busy:
+                for worker in select.select(list(self._busy), [], [], POLL_SECONDS)[0]:
+                    self._collect(worker)
+                tick()
+            else:
+                return
+
+    def _ask(self, plan: Plan) -> None:
+        """A slot is empty, and the tasks that have ended may have led to new ones."""
+        self._has_news, tasks = False, self.new_tasks(plan)
+        self.outcomes |= {task.key: Outcome("live") for task in tasks}
+        self._waiting += tasks
+        if tasks and not self._busy:
+            # The slots may differ now. A worker whose slot is still among them saves the next task's imports.
+            self._free = deque(self.slots())
+            for worker in list(self._idle):
+                if worker.slot in self._free:
+                    self._free.remove(worker.slot)
+                else:
+                    self._idle.remove(worker)
+                    worker.close()
+
+    def end(self, task: Task, outcome: Outcome) -> None:
+        super().end(task, outcome)
+        self._has_news = True
 
     def _start_ready_tasks(self) -> None:
         for task in list(self._waiting):
             if not (self._idle or self._free):
                 return
-            has_turn = all(key in self.outcomes for key in self._keys & {*task.needs, *task.after})
-            if not has_turn or time.monotonic() < self._retry_at.get(task.key, 0):
+            before = (self.outcomes.get(key) for key in (*task.needs, *task.after))
+            if Outcome("live") in before or time.monotonic() < self._retry_at.get(task.key, 0):
                 continue
             if self.lacks_a_need(task):
-                self.outcomes[task.key] = Outcome("interrupted")
+                self.outcomes[task.key], self._has_news = Outcome("interrupted"), True
             elif self.is_taken(task.key):
                 self._retry_at[task.key] = time.monotonic() + TAKEN_RETRY_SECONDS
                 continue

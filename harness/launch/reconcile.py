@@ -176,13 +176,9 @@ class Reconciler:
             todo = []
         self.to_train = once_each(live + affordable(live + todo, self.output, self.machines, budget))
         self.left_for_later = len(unfinished) - len(self.to_train) + len(new) + len(expansion.awaited)
-        # A stage is listed all at once, since the statistics count each listing as another look at the results.
-        if (
-            not new
-            or self.request.runs
-            or was_cancelled
-            or any(planned.is_trial for planned in self.to_train)
-        ):
+        # SLURM gets a whole stage at once, because many small arrays would take turns under `max_jobs`.
+        in_a_stage = isinstance(self.machines, ClusterProfile) and any(run.is_trial for run in self.to_train)
+        if not new or self.request.runs or was_cancelled or in_a_stage:
             return False
         self.stored.check(new, self._tokens(new))
         self.stored.apply()

@@ -263,7 +263,9 @@ def test_a_trunk_that_is_damaged_or_of_other_code_is_trained_again(suite, tmp_pa
     yuriibench(*command, "--out", out)
     run = by_steps(out)[10]
     if fault == "code":
-        run.probe().model_copy(update={"training": {"gd-lie-trotter": [0.0]}}).write(run.probe_file)
+        run.probe().model_copy(update={"code": ["other"], "training": {"gd-lie-trotter": [0.0]}}).write(
+            run.probe_file
+        )
     else:
         file = run.metrics if fault == "log" else next(run.checkpoints.glob("trunk-*"))
         file.write_bytes(file.read_bytes().replace(b"5", b"6"))

@@ -1,5 +1,6 @@
 """The local executor by itself, with callables that know nothing of training."""
 
+import os
 import signal
 import time
 from functools import partial
@@ -92,6 +93,25 @@ def test_ctrl_c_lets_running_tasks_stop_and_starts_no_more(tmp_path):
         key("a"): Outcome("interrupted", "", tmp_path / "a"),
         key("b"): Outcome("interrupted"),
     }
+
+
+def wait_for(job, file):
+    while not file.exists():
+        time.sleep(0.01)
+
+
+def show_process(job):
+    print(os.getpid())
+
+
+def test_an_empty_slot_gets_the_plans_next_task_while_others_run_and_keeps_its_worker(tmp_path):
+    def plan(outcome_of):
+        tasks = [task("slow", partial(wait_for, file=tmp_path / "b")), task("a", show_process)]
+        return tasks + [task("b", show_process)] * (outcome_of(key("a")) not in (None, Outcome("live")))
+
+    outcomes = local(tmp_path, slots=2).run(plan)
+    assert [outcome.kind for outcome in outcomes.values()] == ["finished"] * 3
+    assert (tmp_path / "a").read_text() == (tmp_path / "b").read_text()
 
 
 def growing_plan(outcome_of):
