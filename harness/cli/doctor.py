@@ -32,9 +32,10 @@ from harness.suites.grid import MAIN_PAIR, Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, hours, print_json, say
 from paper_tables.names import RIVALS
+from slurm.advice import advice
 from slurm.executor import Executor, Outcome, Task, TaskKey
 from slurm.locks import locked
-from slurm.profile import Resources, advice
+from slurm.profile import Resources
 
 STEPS = 6
 MINUTES = 30

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from harness.cli import FAILED
 from harness.cli.options import Baseline, Json, OnlyOption, PaperFile
 from harness.errors import InputError
-from harness.reporting.provenance import Difference, difference
+from harness.reporting.diff import Difference, difference
 from harness.reporting.report import compared_with, judged, judged_selection, shown, write_report_of
 from harness.reporting.results import merged_runs, runs_in
 from harness.runs.folder import RunFolder

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.data.corpus import DATASETS, READER_VERSION, Corpus
-from harness.data.documents import format_of
-from harness.data.sources import HubPath, Source, absolute, parse_source
+from harness.data.corpus import DATASETS, Corpus
+from harness.data.sources import HubPath, Source, parse_source
 from harness.data.tokens import TokenFiles, cached_copies
 from harness.errors import InputError
 from harness.hardware import usable_cpus
 from harness.reporting.watching import departures
 from harness.runs.folder import RunFolder
+from harness.runs.migrate import made_by_older_reader
 from harness.runs.output import Output
 from harness.spec import DataSettings, RunSpec
 from harness.suites.planned import PlannedRun
@@ -31,20 +31,6 @@ class TokenCounts(NamedTuple):
     def epochs(self, spec: RunSpec) -> float | None:
         """None if not even an estimate can be had."""
         return spec.tokens / self.train if self.train else None
-
-
-def made_by_older_reader(files: TokenFiles, source: Source) -> bool:
-    """Whether another version of the readers made these files of this source, which has not changed since."""
-    if files.manifest.reader == READER_VERSION:
-        return False
-    if isinstance(source, HubPath):
-        return files.manifest.origin == str(source.pinned())
-    if files.manifest.origin != str(absolute(source)):
-        return False
-    began = min(path.stat().st_mtime_ns for path in files.folder.iterdir())
-    # A folder's time shows that a file was removed from it.
-    paths = (path for path in (source, *source.rglob("*")) if path.is_dir() or format_of(path))
-    return all(path.stat().st_ctime_ns <= began for path in paths)
 
 
 class Inputs:

@@ -11,7 +11,8 @@ from typing import Any
 import pandas as pd
 
 from harness.data.tokens import TokenFiles, cached_tokens
-from harness.reporting.provenance import changes, declared, provenance
+from harness.reporting.diff import changes
+from harness.reporting.provenance import declared, provenance
 from harness.reporting.watching import cited_reference_for, departures
 from harness.runs.integrity import Contradiction, checked_log
 from harness.runs.metrics import Line

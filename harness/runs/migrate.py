@@ -9,14 +9,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from harness.data.corpus import READER_VERSION
+from harness.data.documents import format_of
+from harness.data.sources import HubPath, Source, absolute
 from harness.errors import InputError
 from harness.plugins import code_digest, digest_of_plugin, version_dependent_digest
 from harness.rules import RuleRegistry
 from harness.spec import RunSpec
 from harness.storage import FORMAT, read_versioned
 from harness.suites.file import load_copies
+from paper_tables.names import BASELINE
+
+if TYPE_CHECKING:
+    from harness.data.tokens import TokenFiles
 
 # The source digests of commits 40c7f3f and f1085fa, whose runs have no probe.
 RELEASED_CODE = frozenset({"5fc899fad14f", "2b40951ac585"})
@@ -64,6 +71,30 @@ def idle_gpu_hours(out: Path) -> float:
 def released_probes() -> list[tuple[dict[str, object], list[float | None]]]:
     """What the releases compute. Each probe comes with the settings of the runs that it speaks for."""
     return [(entry["when"], entry["numbers"]) for entry in json.loads(RELEASED_PROBES.read_text())]
+
+
+def released_spec(when: dict[str, object]) -> RunSpec:
+    """The spec of a recorded probe, which has the defaults but for these settings."""
+    spec: dict[str, object] = {"dataset": "probe", "size": "probe", "rule": BASELINE}
+    sections: dict[str, dict[str, object]] = {"model": {"layers": 2}}
+    for key, value in when.items():
+        section, _, name = key.rpartition(".")
+        (sections.setdefault(section, {}) if section else spec)[name] = value
+    return RunSpec.model_validate(spec | sections)
+
+
+def made_by_older_reader(files: "TokenFiles", source: Source) -> bool:
+    """Whether another version of the readers made these files of this source, which has not changed since."""
+    if files.manifest.reader == READER_VERSION:
+        return False
+    if isinstance(source, HubPath):
+        return files.manifest.origin == str(source.pinned())
+    if files.manifest.origin != str(absolute(source)):
+        return False
+    began = min(path.stat().st_mtime_ns for path in files.folder.iterdir())
+    # A folder's time shows that a file was removed from it.
+    paths = (path for path in (source, *source.rglob("*")) if path.is_dir() or format_of(path))
+    return all(path.stat().st_ctime_ns <= began for path in paths)
 
 
 def plugin_copies(out: Path) -> Iterator[Path]:

@@ -1,7 +1,7 @@
 """Keeps a stored run from being reused, resumed or pooled under code that would not have computed it.
 
 Each run lists the source digests that are known to compute it. Any other code has to show that it does, in
-`probe.py`. This module loads no torch, since most commands find every digest listed.
+`examination.py`. This module loads no torch, since most commands find every digest listed.
 """
 
 import pickle
@@ -56,7 +56,7 @@ def _examined(question: Question) -> list[Probe | Objection]:
     with tempfile.TemporaryDirectory(prefix="yuriibench-") as folder:
         exchange = Path(folder, "exchange.pkl")
         exchange.write_bytes(pickle.dumps(question))
-        command = [sys.executable, "-P", "-m", "harness.training.probe", str(exchange)]
+        command = [sys.executable, "-P", "-m", "harness.training.examination", str(exchange)]
         done = subprocess.run(command, env=python_environment(own_snapshot()), capture_output=True, text=True)
         if done.returncode:
             raise InputError(f"the installed code fails to train a tiny model:\n{done.stderr.strip()}")

@@ -16,7 +16,8 @@ from paper_tables.names import LOSSES
 from paper_tables.paper import Paper, published
 from paper_tables.reading.columns import COUNTS
 from paper_tables.report.formats import csv_text, latex_table, latex_text
-from paper_tables.report.page import Progress, build_page, methods
+from paper_tables.report.methods import methods
+from paper_tables.report.page import Progress, build_page
 from paper_tables.results import CURVE_COLUMNS, DEFAULTS, Results
 from paper_tables.table import TableError, join_distinct
 

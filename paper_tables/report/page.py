@@ -3,16 +3,12 @@
 The user's own results come first. Whatever these runs do not speak to is folded away at the end.
 """
 
-import math
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
 from typing import TYPE_CHECKING
 
 from paper_tables.judging.checks import (
     Check,
-    ClaimCheck,
     MultiplierCheck,
     NumberCheck,
     compared,
@@ -20,16 +16,15 @@ from paper_tables.judging.checks import (
     paper_claims,
 )
 from paper_tables.judging.speedups import speedups
-from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study
-from paper_tables.names import BASELINE
+from paper_tables.judging.study import ComparisonGroup, Study
 from paper_tables.paper import Paper
 from paper_tables.report import tables
 from paper_tables.report.formats import Best, Code, markdown_text, numeric_columns
+from paper_tables.report.methods import methods, published_caveat
 from paper_tables.report.notes import is_about_the_paper, notes
 from paper_tables.report.scaling import ladder, multiplier_table
 from paper_tables.report.summary import claim_table, gap_table, headline, opening, user_claim_table
-from paper_tables.results import Run
-from paper_tables.table import Table, grouped, join_distinct, listed, plural, significant
+from paper_tables.table import Table
 
 if TYPE_CHECKING:
     from paper_tables.report.canvas import RenderedFigure
@@ -46,30 +41,6 @@ TERMS = (
 )
 
 Progress = Callable[[Sequence[ComparisonGroup]], Iterable[ComparisonGroup]]
-
-# Each phrase is used if the runs recorded its column.
-PHRASES = {
-    "layers": "{} layers",
-    "heads": "{} heads",
-    "width": "width {}",
-    "context": "context {}",
-    "positions": "{} positions",
-    "tokenizer": "the {} tokenizer",
-    "optimiser": "the {} optimiser",
-    "steps": "{} steps",
-    "batch_size": "{} sequences per step",
-    "parameters": "{} parameters",
-}
-# How a block differs from the paper's, by setting and value.
-BLOCK_PHRASES = {
-    ("model.norm", "rms"): "RMSNorm",
-    ("model.activation", "relu"): "ReLU",
-    ("model.activation", "relu2"): "squared ReLU",
-    ("model.activation", "swiglu"): "SwiGLU",
-    ("model.qk_norm", True): "QK-norm",
-    ("model.tied_head", False): "an untied head",
-}
-OPTIMISERS = {"muon": "Muon", "adamw": "AdamW", "sgd": "SGD"}
 
 
 @dataclass(frozen=True)
@@ -135,7 +106,7 @@ def build_page(study: Study, checks: Sequence[Check], paper: Paper, progress: Pr
     has_numbers = bool(compared(NumberCheck, checks))
     against_paper = Section(
         "Against the YuriiFormer paper",
-        text=[f"{paper.citation}. {_published_caveat(paper)}"],
+        text=[f"{paper.citation}. {published_caveat(paper)}"],
         tables=[gap_table(checks, titled=True), claim_table(checks, paper, titled=True)],
         folded=[*tables.claim_details(checks, paper), *tables.published_tables(study, checks, paper)],
         is_folded=not (has_numbers or (paper_claims(checks) and is_about_the_paper(study, checks))),
@@ -176,138 +147,3 @@ def build_page(study: Study, checks: Sequence[Check], paper: Paper, progress: Pr
 def _without_empty_tables(section: Section) -> Section:
     shown, folded = ([table for table in each if table.rows] for each in (section.tables, section.folded))
     return replace(section, tables=shown, folded=folded)
-
-
-def methods(study: Study, checks: Sequence[Check], paper: Paper) -> str:
-    """A methods paragraph. It states only what the runs recorded, so a bare CSV of losses gets a short one."""
-    runs = study.finished
-    if not runs:
-        return "No run has finished, so there is nothing to describe."
-    arms = [arm for group in study.compared for arm in group.finished]
-    sentences = [f"We trained {_titles(arms)}, in the framework of {paper.citation}."]
-    for group in study.compared:
-        if group.finished:
-            sentences += [*_trained(group), *_tuned(group)]
-    if any("parameters" in run.cells for run in runs):
-        sentences.append("Parameter counts exclude position embeddings.")
-    if any(run.arm.teleport == "on" for run in runs):
-        sentences.append(
-            "Teleportation is our own implementation of the idea of Tran et al., and has no published result to match."
-        )
-    sentences += _statistics(study, checks)
-    if modified := [run for run in runs if run.text("protocol") != "paper"]:
-        who = "These runs" if len(modified) == len(runs) else f"{len(modified)} of these {len(runs)} runs"
-        sentences.append(
-            f"{who} depart from the paper's protocol, so their losses are not comparable with its numbers."
-        )
-    if changed := join_distinct((run.text("changed_assumptions") for run in runs), "; "):
-        sentences.append(f"Of the settings that had to be assumed, we changed: {changed}.")
-    if hardware := join_distinct((run.text("hardware") for run in runs), "; "):
-        sentences.append(f"Training ran on {hardware}.")
-    if compared(NumberCheck, checks):
-        sentences.append(_published_caveat(paper))
-    return " ".join(sentences)
-
-
-def _published_caveat(paper: Paper) -> str:
-    caveat = (
-        "The paper's numbers come from a machine-written summary and from public reproductions, "
-        "and were not checked against its text"
-    )
-    return caveat + (f", except those corrected in {paper.corrections}." if paper.corrections else ".")
-
-
-def _trained(group: ComparisonGroup) -> Iterator[str]:
-    """What all of the group's arms share, and then what each has of its own, such as its size."""
-    own = {arm: _phrases(arm.first) | {"seeds": plural(len(arm.done), "seed")} for arm in group.finished}
-    first, *rest = own.values()
-    shared = [phrase for key, phrase in first.items() if all(other.get(key) == phrase for other in rest)]
-    where = group.key.label
-    yield f"For {where} we used {listed(shared)}." if shared else f"We trained on {where}."
-    by_phrases = grouped(own, lambda arm: tuple(each for each in own[arm].values() if each not in shared))
-    for phrases, arms in by_phrases.items():
-        if phrases:
-            yield f"{_titles(arms)} had {listed(phrases)}."
-
-
-def _phrases(run: Run) -> dict[str, str]:
-    phrases = {}
-    for column, phrase in PHRASES.items():
-        if (cell := run.cells.get(column)) is not None:
-            phrase = phrase.format(cell if isinstance(cell, str) else f"{cell:,.0f}")
-            phrases[column] = re.sub(r"^(1 \w+)s\b", r"\1", phrase)  # "1 layers" becomes "1 layer".
-    phrases |= {key: text for (key, value), text in BLOCK_PHRASES.items() if run.settings.get(key) == value}
-    if (loops := run.settings.get("model.loops", 1)) != 1:
-        phrases["loops"] = f"{loops} passes through the same blocks"
-    if epochs := run.number("epochs"):
-        phrases["epochs"] = f"{significant(epochs, 3)} epochs"
-    if tokens := run.number("validation_tokens"):
-        phrases["validation_tokens"] = f"{tokens:,.0f} validation tokens"
-    return phrases | _rates_and_schedule(run)
-
-
-def _rates_and_schedule(run: Run) -> dict[str, str]:
-    settings = run.settings
-    if "schedule.shape" not in settings:
-        return {}
-    names = [name := settings["optim.name"], *(["adamw"] if name == "muon" else [])]
-    rates = (f"{settings[f'optim.{name}_lr']:g} for {OPTIMISERS.get(name, name)}" for name in names)
-    phrases = {"rates": f"a peak learning rate of {' and '.join(rates)}"}
-    if run.arm.rule not in ("gd-euler", BASELINE):
-        phrases["scalars"] = f"{settings['optim.scalar_lr_factor']:g} times the rate for learned scalars"
-    decay = "a cosine decay"
-    if settings["schedule.shape"] == "wsd":
-        decay = f"a constant rate that decays linearly over the last {settings['schedule.decay']:.0%} of the steps"
-    warmup, floor = plural(round(run.number("warmup_steps") or 0), "warm-up step"), settings["schedule.floor"]
-    return phrases | {"schedule": f"{warmup} before {decay} to {floor:.0%} of the peak"}
-
-
-def _tuned(group: ComparisonGroup) -> Iterator[str]:
-    """Says for each arm what was tuned, over which values, and what was chosen."""
-    tuned = [arm for arm in group.finished if arm.first.swept_values]
-    for search, arms in grouped(tuned, _search).items():
-        by_choice = grouped(arms, lambda arm: " / ".join(arm.first.swept_values.values()))
-        chosen = "; ".join(f"{values} for {_titles(same)}" for values, same in by_choice.items())
-        yield f"We tuned {search}, and chose {chosen}."
-    if at_edge := [arm for arm in tuned if arm.at_edge]:
-        yield f"For {_titles(at_edge)}, the best value lay at the edge of the sweep, so a better one may exist."
-    if tuned and (untuned := [arm for arm in group.finished if not arm.first.swept_values]):
-        yield f"We did not tune {_titles(untuned)}."
-
-
-def _search(arm: Arm) -> str:
-    if arm.sweep is None:
-        return " and ".join(arm.first.swept_values)
-    tried = {name: arm.sweep.tried(name) for name in arm.first.swept_values}
-    grids = (f"{name} over {{{', '.join(values)}}}" for name, values in tried.items())
-    budget = f"{plural(len(arm.sweep.runs), 'run')} for each arm on a separate seed"
-    if arm.first.text("search"):
-        budget = "a coordinate search for each arm on a separate seed, until no neighbouring value was better"
-        return f"{' and '.join(tried)} by final validation loss, with {budget}"
-    # A sweep that was extended later need not fill its grid.
-    if len(arm.sweep.runs) < (combinations := math.prod(map(len, tried.values()))):
-        budget += f" (of {combinations} possible combinations)"
-    return f"{' and '.join(grids)} by final validation loss, with {budget}"
-
-
-def _statistics(study: Study, checks: Sequence[Check]) -> Iterator[str]:
-    pairs = [pair for group in study.compared for pair in combinations(group.finished, 2)]
-    if unpaired := [what for digest, what in PAIRED.items() if any(a.differs(b, digest) for a, b in pairs)]:
-        yield f"Some compared runs saw different {' and '.join(unpaired)}."
-    elif pairs and all(run.text("batch_digest") for run in study.finished):
-        yield "Digests confirm that, for each seed, compared runs saw the same batches in the same order."
-    if any(len(a.done.keys() & b.done.keys()) > 1 for a, b in pairs):
-        yield "Differences are paired by seed, with 95% t intervals."
-    with_interval = [check for check in of_type(ClaimCheck, checks) if check.tolerance is not None]
-    if any(check.name for check in with_interval):
-        yield "The intervals of our claims have a Bonferroni correction for the number of their comparisons."
-    if any(check.claim and check.comparable for check in with_interval):
-        yield "Each of the paper's claims has a Bonferroni correction for the number of its comparisons."
-    if any(len({run.text("look") for run in arm.runs}) > 1 for arm in study.arms) and with_interval:
-        yield "Seeds were added in stages, and a claim's interval is wider for each look that came before."
-    if diverged := sum(arm.diverged for arm in study.arms):
-        yield f"Means leave out {plural(diverged, 'run')} that diverged."
-
-
-def _titles(arms: Iterable[Arm]) -> str:
-    return listed(arm.title for arm in arms)

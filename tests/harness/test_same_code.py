@@ -8,10 +8,9 @@ import pytest
 from baselines import kernels
 from harness.plugins import PACKAGES
 from harness.rules import RuleRegistry
-from harness.runs.migrate import released_probes
+from harness.runs.migrate import released_probes, released_spec
 from harness.runs.output import Output
 from harness.training import probe
-from harness.training.probe import released_spec
 from tests.in_process import yuriibench
 from tests.tiny import ROOT, StopsAfter, tiny_options, tiny_run
 

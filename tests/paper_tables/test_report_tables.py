@@ -9,7 +9,7 @@ from paper_tables.judging.speedups import speedups
 from paper_tables.judging.study import Study
 from paper_tables.report import tables
 from paper_tables.report.formats import Best, latex_table
-from paper_tables.report.page import methods
+from paper_tables.report.methods import methods
 from paper_tables.report.tables import sweep_table
 from tests.paper_tables.own_study import own_study
 from tests.paper_tables.synthetic import grid, results, run

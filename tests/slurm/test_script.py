@@ -9,7 +9,8 @@ import pytest
 
 from harness.launch.machines import ClusterProfile
 from slurm import commands, secrets
-from slurm.profile import Resources, advice
+from slurm.advice import advice
+from slurm.profile import Resources
 from slurm.script import Sbatch
 from slurm.states import SubmissionLog, Submitted
 from tests.harness.watched import command

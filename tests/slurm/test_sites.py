@@ -11,8 +11,9 @@ import pytest
 
 from harness.launch.machines import ClusterProfile
 from slurm import cluster, commands
+from slurm.advice import advice
 from slurm.commands import SlurmError
-from slurm.profile import Resources, advice
+from slurm.profile import Resources
 from slurm.states import SubmissionLog, Submitted
 from tests.slurm.conftest import preempt, slurm
 from tests.slurm.light_tasks import LAST, open_request

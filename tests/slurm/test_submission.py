@@ -125,6 +125,16 @@ def test_jobs_keep_the_gpus_and_cpus_that_slurm_gave_them(trial):
     assert {env["SLURM_CPUS_PER_TASK"] for env in envs} == {"2"}
 
 
+USES_THE_INSTALLED_COPY = """
+import yuriibench
+
+def test_losses(loss_regression):
+    assert yuriibench.__file__.startswith("{site}")
+    assert len(yuriibench.load("{out}").runs) == 1
+    loss_regression.check(only=dict(rule="gd-euler", teleport="off"), settings={{"train.steps": 2}})
+"""
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_works_beside_files_named_like_its_packages(source, trial, tmp_path):
     """Installed over this environment's libraries, into a folder that comes first on the path."""
@@ -143,6 +153,12 @@ def test_an_installed_copy_works_beside_files_named_like_its_packages(source, tr
     checks = trial.cli("check", trial.out, "--json", **here).json["checks"]
     assert [check["verdict"] for check in checks if check["kind"] == "regression"] == ["match"] * 3
     assert list((site / "harness").rglob("__pycache__"))
+
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "test_mine.py").write_text(USES_THE_INSTALLED_COPY.format(site=site, out=trial.out))
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    for options in (["--regen-all"], []):
+        subprocess.run([sys.executable, "-m", "pytest", *options], cwd=mine, env=environment, check=True)
 
 
 def test_a_prepared_cache_reaches_the_report_without_a_home_or_a_network(local_slurm, cli, shared, tmp_path):
