@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from paper_tables.arms import ArmKey, Arms, Labels, ReportSettings, RunKey, UserClaim
 from paper_tables.differences import record_in
@@ -63,9 +63,14 @@ class Results:
             references |= record_in(run.cells, "references") or {}
         try:
             claims = TypeAdapter(list[UserClaim]).validate_python(list(recorded.values()))
-        except ValidationError:
-            raise TableError("The claims column is damaged. Restore it, or remove it.") from None
-        scored = pd.DataFrame(references.values(), columns=["dataset", "model", "data_digest", "val_loss"])
+            scored = pd.DataFrame(
+                references.values(), columns=["dataset", "model", "data_digest", "val_loss"]
+            )
+            scored = scored.astype({"val_loss": float})
+        except (ValueError, TypeError):
+            raise TableError(
+                "The claims or references column is damaged. Restore it, or remove it."
+            ) from None
         found = replace(self, claims=[*self.claims, *claims], references=scored)
         if "recipe" not in self.runs or not curves.exists():
             return found

@@ -129,6 +129,9 @@ class LocalExecutor(InProcessExecutor):
         self._busy: dict[_Worker, Task] = {}
         self._waiting: list[Task] = []
         self._free: deque[Slot] = deque()
+        self._has_slots = (
+            False  # They are chosen once, so that no timing decides how many threads a task gets.
+        )
         self._retry_at: dict[TaskKey, float] = {}
         self._stages_begun: set[str] = set()
         self._has_news = True  # Whether a task has ended since the plan was asked.
@@ -136,7 +139,7 @@ class LocalExecutor(InProcessExecutor):
     def run(self, plan: Plan, tick: Callable[[], None] = ignore) -> dict[TaskKey, Outcome]:
         try:
             self._watch(plan, tick)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Exception):  # The running tasks may save first.
             self.is_stopping = True
             self._watch(plan, tick)
             raise
@@ -167,16 +170,9 @@ class LocalExecutor(InProcessExecutor):
         """A slot is empty, and the tasks that have ended may have led to new ones."""
         self._has_news, tasks = False, self.new_tasks(plan)
         self.outcomes |= {task.key: Outcome("live") for task in tasks}
+        if tasks and not self._has_slots:
+            self._free, self._has_slots = deque(self.slots()), True
         self._waiting += tasks
-        if tasks and not self._busy:
-            # The slots may differ now. A worker whose slot is still among them saves the next task's imports.
-            self._free = deque(self.slots())
-            for worker in list(self._idle):
-                if worker.slot in self._free:
-                    self._free.remove(worker.slot)
-                else:
-                    self._idle.remove(worker)
-                    worker.close()
 
     def end(self, task: Task, outcome: Outcome) -> None:
         super().end(task, outcome)

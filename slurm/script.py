@@ -170,16 +170,20 @@ class Sbatch(submitit.SlurmExecutor):
         literal = dict.fromkeys(_THREAD_COUNTS, str(asked.cpus)) | asked.inherited
         # A command inside a sourced file may fail. The failed line is quoted from the copy without secrets.
         stored = shlex.quote(str(self.folder / "submission.sh"))
-        # The profile's Python may exist only after the set-up, so the submitter's masks what that has printed.
-        mask = shlex.join([sys.executable, "-I", str(self.code / "slurm" / "secrets.py")])
+        # The profile's Python may exist only after the set-up or in a container, and the submitter's only there.
+        masker = str(self.code / "slurm" / "secrets.py")
+        pythons = (
+            f"{shlex.join([python, '-I', masker])} 2>/dev/null" for python in (sys.executable, "python3")
+        )
+        mask = f"{{ {' || '.join(pythons)} || echo 'no Python could mask what the set-up printed'; }}"
         return [
             secrets.EXPORTS,
             "exec {BASH_XTRACEFD}>/dev/null  # `set -x` would copy secrets to the log.",
             "trap : USR2",
             f"held=$(mktemp -p {shlex.quote(str(self.folder))})",
-            'exec {job_out}>&1 {job_err}>&2 {setup_out}<"$held" &>"$held"; rm "$held"',
+            'exec {job_out}>&1 {job_err}>&2 {setup_out}<"$held" &>>"$held"; rm "$held"',
             "end_setup() { trap - EXIT; exec >&$job_out 2>&$job_err; "
-            f"[[ ! -s /dev/fd/$setup_out ]] || {mask} <&$setup_out >&2 || :; exec {{setup_out}}<&-; }}",
+            f"[[ ! -s /dev/fd/$setup_out ]] || {mask} <&$setup_out >&2; exec {{setup_out}}<&-; }}",
             "trap end_setup EXIT",
             "setup_failed() { end_setup; "
             f'echo "error: the set-up line failed: $(sed -n "$1p" {stored})" >&2; exit 1; }}',

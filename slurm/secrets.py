@@ -112,7 +112,12 @@ def revealed(script: str) -> str:
 def _redacted_setup_output(text: str) -> str:
     """A set-up line may print anything that the profile hides, so each long word of that is masked too."""
     values = [value for name, value in os.environ.items() if name.startswith(PREFIX)]
-    words = (word for value in values for word in re.findall(r"[^\s'\"=]{8,}", value) if word[0] not in "/-")
+    words = (
+        word
+        for value in values
+        for word in re.findall(r"[^\s'\"=;&|()<>`]{8,}", value)
+        if word[0] not in "/-"
+    )
     text = re.sub(rf"({PREFIX}\w+=).*", r"\1***", redacted(text))
     for word in sorted(words, key=len, reverse=True):
         text = text.replace(word, "***")

@@ -217,7 +217,7 @@ def _wait(reconciler: Reconciler, inputs: Inputs) -> dict[TaskKey, Outcome]:
     output, machines = reconciler.output, reconciler.machines
     unready = {corpus.name for corpus in reconciler.request.corpora if not corpus.ready}
     if isinstance(machines, LocalMachine):
-        executor = machines.executor(output, lambda: reconciler.to_train or reconciler.planned_runs)
+        executor = machines.executor(output, lambda: reconciler.ahead or reconciler.planned_runs)
     else:
         executor = reconciler.slurm_executor()
     with LiveDisplay(LossMonitor(output), sys.stderr, lambda: reconciler.planned_runs) as display:

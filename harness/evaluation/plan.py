@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -170,13 +171,13 @@ class EvalPlan:
             if _can_still_be_scored(run) and (missing := self._missing_scores(run)):
                 call = partial(_score_run, run.path, missing, self.downstream.limit)
                 found.append(Evaluation(planned.id, planned.labels(), call))
-        for dataset in dict.fromkeys(datasets):
-            groups = scores.reference_groups(run for run in to_score if run.spec.dataset == dataset)
-            for model, weights in self.references.items():
-                unscored = [group for group in groups if not scores.has_reference(self.output, model, group)]
-                if runs := [pair for group in unscored if (pair := self._run_with_tokens(group, tokens))]:
-                    call = partial(_score_reference, self.out, model, weights, runs)
-                    found.append(Evaluation(f"{model}-{dataset}", {"dataset": dataset}, call))
+        for group, (model, weights) in product(scores.reference_groups(to_score), self.references.items()):
+            if not scores.has_reference(self.output, model, group) and (
+                pair := self._run_with_tokens(group, tokens)
+            ):
+                name = scores.reference_file(self.output, model, group[0].spec).stem
+                call = partial(_score_reference, self.out, model, weights, *pair)
+                found.append(Evaluation(name, {"dataset": group[0].spec.dataset}, call))
         return found
 
     def _run_with_tokens(
@@ -264,14 +265,13 @@ def _score_run(folder: Path, tasks: Sequence[_Available], limit: int | None, job
 
 
 def _score_reference(
-    out: Path, name: str, weights: Path, runs: Sequence[tuple[Path, Path]], job: Job, device: str
+    out: Path, name: str, weights: Path, run: Path, tokens: Path, job: Job, device: str
 ) -> None:
-    """Each run's spec picks the blocks of its token folder."""
+    """The run's spec picks the blocks of the token folder."""
     from harness.evaluation.model import open_reference
 
-    for folder, tokens in runs:
-        if (tokens / "manifest.json").exists():  # Otherwise tokenising failed, and its own job has said so.
-            measure = reference_measure(Output(out), name, RunFolder(folder).spec, TokenFiles(tokens))
-            _store_missing(
-                job, measure.file.with_suffix(".lock"), [measure], device, partial(open_reference, weights)
-            )
+    if (tokens / "manifest.json").exists():  # Otherwise tokenising failed, and its own job has said so.
+        measure = reference_measure(Output(out), name, RunFolder(run).spec, TokenFiles(tokens))
+        _store_missing(
+            job, measure.file.with_suffix(".lock"), [measure], device, partial(open_reference, weights)
+        )

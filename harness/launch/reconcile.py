@@ -113,6 +113,7 @@ class Reconciler:
         # The request's runs that the folder lists, and those among them that have a job or should get one.
         self.planned_runs: list[PlannedRun] = []
         self.to_train: list[PlannedRun] = []
+        self.ahead: list[PlannedRun] = []  # Those to train, and those that wait for a sweep.
         self.left_for_later = self._reused = 0
         self._announced: set[str] | None = None
         self._wants_report = self.get_data is None  # A job would not run unless there had been work.
@@ -175,6 +176,7 @@ class Reconciler:
         if (was_cancelled := "interrupted" in kinds.values()) and budget is not None:
             todo = []
         self.to_train = once_each(live + affordable(live + todo, self.output, self.machines, budget))
+        self.ahead = [*self.to_train, *expansion.awaited]
         self.left_for_later = len(unfinished) - len(self.to_train) + len(new) + len(expansion.awaited)
         # SLURM gets a whole stage at once, because many small arrays would take turns under `max_jobs`.
         in_a_stage = isinstance(self.machines, ClusterProfile) and any(run.is_trial for run in self.to_train)
@@ -182,7 +184,10 @@ class Reconciler:
             return False
         self.stored.check(new, self._tokens(new))
         self.stored.apply()
-        notice(self.output.add(new, reused=self.stored.others))
+        # All that one command lists is one look at the results, in whatever order its sweeps end.
+        looks = self.output.listing().looks
+        look = max([self.request.last_look + 1, *(looks.get(run.id, 0) for run in self.planned_runs)])
+        notice(self.output.add(new, reused=self.stored.others, look=look))
         return True
 
     def _tokens(self, planned_runs: Sequence[PlannedRun]) -> dict[str, Path]:

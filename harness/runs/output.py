@@ -243,8 +243,12 @@ class Output:
         scored_datasets: Iterable[str] = (),
         command: Command | None = None,
         reused: Iterable["Output"] = (),
+        look: int = 0,
     ) -> list[str]:
-        """Adds the runs to the list. Each replaces any older run with its axes, which the returned notices tell."""
+        """Adds the runs to the list. Each replaces any older run with its axes, which the returned notices tell.
+
+        They make a new look at the results, unless they belong to the `look` of an earlier call.
+        """
         with locked(self._lock):
             self._summary_file.unlink(missing_ok=True)
             listed = {planned.row_key: planned for planned in self.planned_runs()}
@@ -258,7 +262,8 @@ class Output:
             for other in reused:  # Whoever reuses runs has seen them, so further seeds make a later look.
                 theirs = other.listing().looks
                 looks = {run_id: theirs[run_id] for run_id in ids if run_id in theirs} | looks
-            looks = dict.fromkeys(ids, max(looks.values(), default=0) + 1) | looks
+                look = look and max(look, 1 + max((theirs.get(run_id, 0) for run_id in ids), default=0))
+            looks = dict.fromkeys(ids, look or max(looks.values(), default=0) + 1) | looks
             for planned in planned_runs:
                 self.run(planned).create(planned.spec)
                 listed[planned.row_key] = planned

@@ -39,6 +39,9 @@ TOLERANCE = 2e-5
 _HIGHEST_RATES = {"muon_lr": 0.05, "adamw_lr": 0.01, "sgd_lr": 1.0}
 # At this width and context, the one layer takes a few seconds on one core.
 _LARGEST = 1024
+# In a wide model, higher values of these are chaotic too.
+_HIGHEST_AT_FULL_SIZE = {"qk_init_scale": 4.0, "init_std": 0.05}
+_MOST_NEWTON_SCHULZ_STEPS = 6
 _FIXED: dict[str, Any] = {
     "dataset": "probe",
     "size": "probe",
@@ -115,12 +118,15 @@ def one_layer(spec: RunSpec) -> RunSpec:
     """The run with one layer and one sequence a step. The narrow model covers its plugins and its teleports."""
     spec = without_plugins(spec)
     model = spec.model.model_dump() | {"layers": 1, "loops": 1, "context": min(spec.model.context, _LARGEST)}
+    model |= {key: min(model[key], most) for key, most in _HIGHEST_AT_FULL_SIZE.items()}
     if spec.model.width > _LARGEST:
         model |= {"width": _LARGEST, "heads": 16}
     train, validation = spec.train.model_dump() | {"batch_size": 1}, {"every": spec.train.steps}
     changes = {"teleport": "off", "schedule": spec.schedule, "train": train}
     changes["eval"] = validation | {"tokens": model["context"]}
-    return RunSpec.model_validate(narrow(spec, ModelSettings(**model)).model_dump() | changes)
+    values: dict[str, Any] = narrow(spec, ModelSettings(**model)).model_dump() | changes
+    values["optim"]["newton_schulz_steps"] = min(spec.optim.newton_schulz_steps, _MOST_NEWTON_SCHULZ_STEPS)
+    return RunSpec.model_validate(values)
 
 
 @one_thread()

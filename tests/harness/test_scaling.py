@@ -156,6 +156,7 @@ def test_arms_that_searched_alike_are_equally_tuned_and_a_repeat_trains_nothing(
         .size()
     )
     assert trials.nunique() == 2
+    assert set(Output(tmp_path / "out").listing().looks.values()) == {1}
     assert "0 to train" in yuriibench(*command).err
 
 

@@ -114,6 +114,22 @@ def test_an_empty_slot_gets_the_plans_next_task_while_others_run_and_keeps_its_w
     assert (tmp_path / "a").read_text() == (tmp_path / "b").read_text()
 
 
+def test_an_error_of_the_plan_lets_running_tasks_save(tmp_path):
+    started, executor = tmp_path / "started", local(tmp_path, slots=2)
+
+    def plan(outcome_of):
+        if outcome_of(key("b")) not in (None, Outcome("live")):
+            raise ValueError("refused")
+        return [
+            task("a", partial(wait_for_a_stop, started=started)),
+            task("b", partial(wait_for, file=started)),
+        ]
+
+    with pytest.raises(ValueError, match="refused"):
+        executor.run(plan)
+    assert executor.outcomes[key("a")] == Outcome("interrupted", "", tmp_path / "a")
+
+
 def growing_plan(outcome_of):
     """Each task is wanted only once the one before it has finished."""
     calls = {"a": partial(shout, text="first"), "b": partial(shout, text="second"), "c": fail, "d": crash}

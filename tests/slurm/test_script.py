@@ -83,7 +83,7 @@ def test_what_the_setup_prints_reaches_the_log_without_its_secrets(last, tmp_pat
     (tmp_path / "keys").write_text("export HF_TOKEN=FAKE-sourced\necho loaded $HF_TOKEN\n")
     lines = [
         "source ./keys",
-        "echo FAKE-typed is refused >&2",
+        "export OWN=FAKE-typed; echo $OWN is refused >&2",
         "env",
         "echo $DB from https://me:FAKE@host",
         last,
@@ -93,6 +93,12 @@ def test_what_the_setup_prints_reaches_the_log_without_its_secrets(last, tmp_pat
     assert "FAKE" not in job.stdout + job.stderr
     assert job.stdout == "started\n" * (last == "true")
     assert not list(tmp_path.glob("*/tmp.*"))
+
+
+def test_a_job_that_was_queued_from_a_container_still_shows_why_its_setup_failed(tmp_path, monkeypatch):
+    monkeypatch.setattr("slurm.script.sys", mock.Mock(executable="/only/in/the/container/python"))
+    job = after_setup('setup = ["source nowhere"]', tmp_path, "echo started")
+    assert "nowhere: No such file" in job.stderr
 
 
 def test_an_ended_jobs_compiler_cache_is_not_inherited(tmp_path):

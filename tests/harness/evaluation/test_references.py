@@ -64,7 +64,7 @@ def test_the_plan_scores_a_reference_on_tokens_that_are_made_later(tmp_path, net
     plan = EvalPlan.fetch(WANTED, DataPaths(), output, [planned])
     assert "going on without gpt2-medium" in plan.notices[-1]
     [evaluation] = plan.evaluations([planned], {planned.id: tokens})
-    assert evaluation.name == "gpt2-sotu"
+    assert evaluation.name.startswith("gpt2-sotu-")
 
     run_job(evaluation)
     assert reference_rows(output) == []
