@@ -1,7 +1,7 @@
 """Measures what coordinate search and shared trunks save, against full grids and separate runs.
 
 python -m tools.measure_search tuning OPENWEBTEXT    # the search against a 5 × 5 grid, on three rules and two corpora
-python -m tools.measure_search study                 # one whole study done both ways
+python -m tools.measure_search study [TINYSTORIES]   # one whole study done both ways, by default on sotu
 """
 
 import argparse
@@ -96,20 +96,25 @@ def tuning(folder: Path, openwebtext: Path) -> None:
     print_table(["corpus", "rule", "grid's best", "search's minus that", "trials"], rows)
 
 
-def study(folder: Path) -> None:
+def study(folder: Path, tinystories: Path | None = None) -> None:
+    data: tuple[str, ...] = (
+        ("--only", "dataset=tinystories", "--data", f"tinystories={tinystories}") if tinystories else ()
+    )
+    data += ("--set", "data.tokenizer=gpt2-2048") if tinystories else ()
     ways = {
         "grid": SEPARATE + TUNE.format(search="grid"),
         "search": SHARED + TUNE.format(search="coordinate"),
     }
-    costs, verdicts = {}, {}
+    costs, verdicts, trends = {}, {}, {}
     for name, way in ways.items():
-        output, seconds = _reproduce(folder, name, STUDY + way)
+        output, seconds = _reproduce(folder, name, STUDY + way, *data)
         runs = output.planned_runs()
         flops = sum(
             run.flops_per_step * (a.step - a.from_step) for run in runs for a in output.run(run).attempts()
         )
         costs[name] = len(runs), flops, seconds
         checks = json.loads(_command("check", output.path, "--json"))["checks"]
+        trends[name] = _command("check", output.path).splitlines()[1]
         verdicts[name] = {
             f"{check['size']}, {check['variant']}": f"{check['verdict']} ({-check['measured']:+.3f})"
             for check in checks
@@ -118,6 +123,7 @@ def study(folder: Path) -> None:
     print_table(
         ["setting", *ways], ([key, *(verdicts[name][key] for name in ways)] for key in verdicts["grid"])
     )
+    print(*(f"{name}: {trend}" for name, trend in trends.items()), sep="\n")
     rows = [
         [what, f"{grid:.3g}", f"{search:.3g}", f"{search / grid:.2f}"]
         for what, grid, search in zip(("runs", "FLOPs", "CPU seconds"), *costs.values(), strict=True)
@@ -129,13 +135,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").partition("\n")[0])
     parts = parser.add_subparsers(dest="part", required=True)
     parts.add_parser("tuning").add_argument("openwebtext", type=Path, help="a local copy, or an excerpt")
-    parts.add_parser("study")
+    parts.add_parser("study").add_argument(
+        "tinystories", type=Path, nargs="?", help="a local copy, or an excerpt"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.part == "tuning":
             tuning(Path(folder), options.openwebtext.resolve())
         else:
-            study(Path(folder))
+            study(Path(folder), options.tinystories and options.tinystories.resolve())
 
 
 if __name__ == "__main__":
