@@ -46,6 +46,7 @@ RC: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-5, 8),  # A power of ten above a panel would touch the panel above.
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
     "text.parse_math": False,  # A $ in a user's name is text.
 }
@@ -306,7 +307,9 @@ def draw_points(panel: Axes, lines: Sequence[Line], styles: Styles) -> None:
 def _draw_band(panel: Axes, line: Line, style: Style) -> None:
     if line.seeds.shape[1] > 1:
         lowest, highest = line.seeds.min(axis="columns"), line.seeds.max(axis="columns")
-        panel.fill_between(line.x, lowest, highest, color=style["color"], alpha=0.12, lw=0)
+        # The band of a single point has no width, so it needs an outline.
+        outline = 4 if len(line.x) == 1 else 0
+        panel.fill_between(line.x, lowest, highest, color=style["color"], alpha=0.12, lw=outline)
 
 
 class Point(NamedTuple):

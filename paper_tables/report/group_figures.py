@@ -111,11 +111,9 @@ class GroupFigures:
     ) -> Iterator[RenderedFigure]:
         if not lines:
             return
-        canvas = self._canvas(lines, x_label, [f"{quantity} {UNIT}"], panels=2)
-        for panel, drawn in zip(canvas.panels, (lines, _ends(lines)), strict=True):
-            draw_curves(panel, drawn, self.styles)
+        canvas, zoom = self._zoomed(lines, x_label, f"{quantity} {UNIT}")
         against = "" if x_label == "Step" else " against training compute"
-        yield self._render(canvas, kind, f"{quantity}{against}, with the end enlarged below.", lines)
+        yield self._render(canvas, kind, f"{quantity}{against}.{zoom}", lines)
 
     def _gaps(self, kind: str, others: Mapping[Arm, Arm | None], quantity: str) -> Iterator[RenderedFigure]:
         pairs = [(arm, other) for arm, other in others.items() if other is not None and other is not arm]
@@ -124,18 +122,29 @@ class GroupFigures:
             return
 
         flagged = {arm: found for arm, other in pairs if (found := flags(arm, other, titled=True))}
-        y_label = f"{quantity} {UNIT}"
-        canvas = self._canvas(lines, "Step", [y_label], panels=2, flagged=flagged)
-
-        for panel, drawn in zip(canvas.panels, (lines, _ends(lines)), strict=True):
-            draw_curves(panel, drawn, self.styles)
+        canvas, zoom = self._zoomed(lines, "Step", f"{quantity} {UNIT}", flagged)
+        for panel in canvas.panels:
             panel.axhline(0, **GUIDE)
         caption = (
             f"{quantity}, on the same seed. Below zero is better. The first {SKIPPED:.0%} of training is left "
-            "out, and the end is enlarged below."
+            f"out.{zoom}"
         )
         caption += flag_sentence((arm.title, found) for arm, found in flagged.items())
         yield self._render(canvas, kind, caption, lines)
+
+    def _zoomed(
+        self, lines: Sequence[Line], x_label: str, y_label: str, flagged: Iterable[Arm] = ()
+    ) -> tuple[Canvas, str]:
+        """Draws the lines, and their ends below unless those are all of them. It also gives the caption's sentence."""
+        ends = _ends(lines)
+        views = (
+            [lines, ends] if [len(line.x) for line in ends] != [len(line.x) for line in lines] else [lines]
+        )
+        height = PANEL if len(views) > 1 else 1.6
+        canvas = self._canvas(lines, x_label, [y_label], len(views), height, flagged)
+        for panel, drawn in zip(canvas.panels, views, strict=True):
+            draw_curves(panel, drawn, self.styles)
+        return canvas, " The end is enlarged below." * (len(views) > 1)
 
     def _compute(self, validation: Sequence[Line]) -> Iterator[RenderedFigure]:
         costs = {line: cost for line in validation if (cost := line.arm.first.number("flops_per_step"))}

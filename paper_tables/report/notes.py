@@ -1,7 +1,7 @@
 """The notes under a summary: what failed, reasons to read the verdicts with caution, and how many seeds to add."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple, Self
 
@@ -24,7 +24,7 @@ from paper_tables.judging.checks import (
     paper_claims,
 )
 from paper_tables.judging.comparisons import CONFOUNDERS, MOST_SEEDS, why_undeclared
-from paper_tables.judging.study import Study
+from paper_tables.judging.study import Arm, Study
 from paper_tables.names import DATASETS, RULES, SIZES
 from paper_tables.paper import TOLERANCE, Paper
 from paper_tables.results import UNFINISHED
@@ -208,12 +208,19 @@ class _MoreRuns(NamedTuple):
             for axis, each in words.items()
             if all(each) and "," not in "".join(each)
         }
-        if not study.results.is_partial:  # An axis is named only if that leaves some arm out.
-            every = [arm.key.words() for arm in study.arms]
-            only = {
-                axis: only[axis] for axis in only if not all(only[axis].keys() & each[axis] for each in every)
-            }
-        arms = [arm for arm in study.arms if all(only[axis].keys() & arm.key.words()[axis] for axis in only)]
+
+        def chosen(axes: Iterable[str]) -> list[Arm]:
+            return [
+                arm for arm in study.arms if all(only[axis].keys() & arm.key.words()[axis] for axis in axes)
+            ]
+
+        arms = chosen(only)
+        # An axis is named only if that leaves some arm out. Those with the longest words are the first to go.
+        for axis in (
+            () if study.results.is_partial else sorted(only, key=lambda axis: -len("".join(only[axis])))
+        ):
+            if chosen(only.keys() - {axis}) == arms:
+                del only[axis]
         missing = {arm: len(set(range(seeds)) - {run.key.seed for run in arm.runs}) for arm in arms}
 
         def cost(column: str) -> float:

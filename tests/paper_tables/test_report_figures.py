@@ -214,3 +214,12 @@ def test_a_speedup_says_which_arms_teleport():
     curves = pd.concat(curve(row, STEPS, 5 - STEPS / 100) for row in rows)
     text = text_of(figures_of(results(*rows, curves=curves))["speedup-steps"])
     assert (text.count("+teleport"), text.count("(larger-qk)")) == (1, 1)
+
+
+def test_a_single_validation_gets_one_panel_and_a_band_that_can_be_seen():
+    gaps = {("gd-lie-trotter", 0): 0, ("gd-lie-trotter", 1): 0, ("mine", 0): -0.1, ("mine", 1): -0.2}
+    rows = [run(rule, 3 + gap, seed=seed) for (rule, seed), gap in gaps.items()]
+    curves = pd.concat([curve(row, [0, 100], [9, row["best_val_loss"]]) for row in rows])
+    (panel,) = figures_of(results(*rows, curves=curves))["gap"].axes
+    (band,) = panel.collections
+    assert band.get_linewidth() > 0
