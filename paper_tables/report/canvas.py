@@ -28,7 +28,7 @@ from matplotlib.transforms import ScaledTranslation, blended_transform_factory
 from numpy.typing import NDArray
 
 from paper_tables.arms import NO_LABELS, Labels
-from paper_tables.judging.study import Arm
+from paper_tables.judging.study import Arm, Sweep
 from paper_tables.names import OTHER_PROTOCOL, TEMPLATES, split_rule
 from paper_tables.report.tables import UNIT
 from paper_tables.table import TableError
@@ -78,6 +78,7 @@ ONLY_MARKERS: Style = {"linestyle": "", "zorder": 3}
 MARKERS_PER_PANEL, MOST_MARKERS_PER_LINE = 24, 4
 COINCIDE = 0.015  # Two points coincide if they are closer than this share of the panel's height.
 ASIDE = 0.035  # In inches.
+PLACES_ASIDE = 4  # A marker that moved further would look like a measurement at another layer.
 
 
 @dataclass(frozen=True)
@@ -230,7 +231,10 @@ class Styles:
         splitting = split_rule(arm.key.rule)[1]
         return {
             "color": colour,
-            "linestyle": LINES.get(splitting, "-"),
+            # Only the figure of a sweep has an arm both with and without teleportation.
+            "linestyle": ":"
+            if isinstance(arm, Sweep) and arm.key.teleport == "on"
+            else LINES.get(splitting, "-"),
             "marker": marker,
             # A point has no line style, so the marker's filling shows the splitting too.
             "fillstyle": "left" if splitting == "strang" else "full",
@@ -299,7 +303,7 @@ def draw_points(panel: Axes, lines: Sequence[Line], styles: Styles) -> None:
             if np.allclose(np.interp(other.x, x, y), other.y, rtol=0, atol=near)
         }
         shifts[line] = min(set(range(len(lines))) - taken)
-        aside = ScaledTranslation(ASIDE * shifts[line], 0, panel.figure.dpi_scale_trans)
+        aside = ScaledTranslation(ASIDE * (shifts[line] % PLACES_ASIDE), 0, panel.figure.dpi_scale_trans)
         panel.plot(x, y, **style | NO_MARKERS)
         panel.plot(x, y, transform=panel.transData + aside, clip_on=False, **style | ONLY_MARKERS)
 

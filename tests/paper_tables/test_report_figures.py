@@ -223,3 +223,13 @@ def test_a_single_validation_gets_one_panel_and_a_band_that_can_be_seen():
     (panel,) = figures_of(results(*rows, curves=curves))["gap"].axes
     (band,) = panel.collections
     assert band.get_linewidth() > 0
+
+
+def test_a_sweep_tells_an_arm_from_the_same_arm_with_teleportation():
+    trials = (
+        run(teleport=teleport, tuning=True, tuned=f"lr={lr}", final_val_loss=3 + lr)
+        for teleport in ("off", "on")
+        for lr in (1, 2)
+    )
+    lines = legend_of(figures_of(results(run(), *trials))["sweep-lr"]).values()
+    assert len({line.get_linestyle() for line in lines}) == 2
