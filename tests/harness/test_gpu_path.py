@@ -124,7 +124,10 @@ def compilations(monkeypatch):
         finally:
             steps.clear()
 
-    monkeypatch.setattr(GPT, "compile_parts", lambda self, options: compile_parts(self, backend=backend))
+    def tracing(self, options=None, **more):
+        compile_parts(self, backend=backend, **more)
+
+    monkeypatch.setattr(GPT, "compile_parts", tracing)
     monkeypatch.setattr(Trainer, "step", noting_step)
     torch._dynamo.reset()
     return found
