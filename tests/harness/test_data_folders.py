@@ -28,6 +28,12 @@ from tests.tiny import TINY, tiny_options
 PAGES = ["\n".join(f"Line {line} of {page}." for line in range(700)) for page in range(60)]
 
 
+@pytest.fixture(autouse=True)
+def _away_from_the_checkouts_results(tmp_path, monkeypatch):
+    """A command without --out reads results/quick, which `make reproduce` may have left in the working folder."""
+    monkeypatch.chdir(tmp_path)
+
+
 def write(folder, files):
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

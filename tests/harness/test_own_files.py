@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -156,7 +157,7 @@ def test_cancel_ends_a_hung_run_and_its_command(tmp_path, monkeypatch):
     env["TORCHINDUCTOR_CACHE_DIR"] = "/proc/ended-job/cache"
     with running("reproduce", *options, "--out", out, "--jobs", 1, env=env, log=tmp_path / "log") as command:
         logs = lambda: "".join(log.read_text() for log in out.glob("runs/*/log.txt"))  # noqa: E731
-        until(lambda: "hanging at" in logs() or command.poll() is not None)
+        until(lambda: re.search("hanging at .*\n", logs()) or command.poll() is not None)
         assert "hanging at http://***@127.0.0.1:9 ***" in logs(), (tmp_path / "log").read_text()
         said = yuriibench("cancel", out)
         assert "stopped 1 local run(s)" in said.out
