@@ -129,9 +129,8 @@ class LocalExecutor(InProcessExecutor):
         self._busy: dict[_Worker, Task] = {}
         self._waiting: list[Task] = []
         self._free: deque[Slot] = deque()
-        self._has_slots = (
-            False  # They are chosen once, so that no timing decides how many threads a task gets.
-        )
+        # The slots are chosen once, so that no timing decides how many threads a task gets.
+        self._has_slots = False
         self._retry_at: dict[TaskKey, float] = {}
         self._stages_begun: set[str] = set()
         self._has_news = True  # Whether a task has ended since the plan was asked.

@@ -161,7 +161,7 @@ class Removed(Record):
 
 
 class Probe(Record):
-    """What the code that trained a run computes on a narrow model. `training/probe.py` takes it."""
+    """What the code that trained a run computes in a few steps. `training/probe.py` takes it."""
 
     code: list[str]  # The source digests that are known to compute the same.
     training: dict[str, list[Number]]  # By rule.

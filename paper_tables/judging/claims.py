@@ -185,13 +185,12 @@ def _comparison_checks(
 
 def _is_awaited(comparison: Comparison) -> bool:
     """The harness scores a run after it has finished, so an arm without any accuracy may yet get them."""
-    ours = (arm for arm in comparison.arms if comparison.metric in ACCURACIES and "recipe" in arm.first.cells)
+    ours = (arm for arm in comparison.arms if comparison.metric in ACCURACIES and _is_from_harness(arm))
     is_unscored = any(not any(map(arm.values, ACCURACIES)) for arm in ours)
     return is_unscored or any(arm.unfinished for arm in comparison.arms)
 
 
-def _had_curves(arm: Arm) -> bool:
-    """The harness logs every run's curves. They may reverse a claim, so it must not hold because they are left out."""
+def _is_from_harness(arm: Arm) -> bool:
     return "recipe" in arm.first.cells
 
 
@@ -204,7 +203,8 @@ def _whole_claim(claim: Claim, group: GroupKey, parts: list[ClaimCheck]) -> Clai
         limits.append(f"{len(covered)} of {len(wanted)} pairs of rules")
     if claim.throughout and all(part.metric != "val_loss" for part in parts):
         limits.append("end of training only, as there are no curves")
-        if weakest.verdict == "holds" and _had_curves(weakest.arms[0]):
+        # The harness logs every run's curves. They may reverse the claim, so it must not hold for want of them.
+        if weakest.verdict == "holds" and _is_from_harness(weakest.arms[0]):
             weakest = replace(weakest, verdict="inconclusive", can_decide=False)
     caveats = ", ".join(limits), "" if weakest.comparable else "outside the paper's protocol or settings"
     remark = weakest.remark + "".join(f"; {caveat}" for caveat in caveats if caveat)
@@ -347,7 +347,7 @@ def _best_step(arm: Arm, claimed: tuple[int, int], count: int, study: Study, pap
     verdict: Verdict = "inconclusive"
     if arm.at_paper_scale and first <= step <= last:
         train = study.curve(arm, "train_loss").mean(axis="columns")
-        if train.empty and _had_curves(arm):
+        if train.empty and _is_from_harness(arm):
             statement += ", but its curves are missing"
         elif train.empty or train.loc[last:].mean() < train.loc[first:last].mean():
             verdict = "holds"
