@@ -112,15 +112,12 @@ def revealed(script: str) -> str:
 def _redacted_setup_output(text: str) -> str:
     """A set-up line may print anything that the profile hides, so each long word of that is masked too."""
     values = [value for name, value in os.environ.items() if name.startswith(PREFIX)]
-    words = (
-        word
-        for value in values
-        for word in re.findall(r"[^\s'\"=;&|()<>`]{8,}", value)
-        if word[0] not in "/-"
-    )
+    words = [word for value in values for word in re.findall(r"[^\s'\"=;&|()<>`]{8,}", value)]
+    # A short password is the whole of a variable's value. Any shorter text would mask parts of ordinary words.
+    words += [whole for value in values if len(whole := value.strip("'\"")) >= 4]
     text = re.sub(rf"({PREFIX}\w+=).*", r"\1***", redacted(text))
     for word in sorted(words, key=len, reverse=True):
-        text = text.replace(word, "***")
+        text = text if word[0] in "/-" else text.replace(word, "***")
     return text
 
 

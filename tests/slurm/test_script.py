@@ -95,6 +95,11 @@ def test_what_the_setup_prints_reaches_the_log_without_its_secrets(last, tmp_pat
     assert not list(tmp_path.glob("*/tmp.*"))
 
 
+def test_a_short_password_that_the_setup_prints_is_masked_too(tmp_path):
+    job = after_setup('setup = ["export PIN=FAKE1", "echo $PIN is refused"]', tmp_path, "true")
+    assert job.stderr == "*** is refused\n"
+
+
 def test_a_job_that_was_queued_from_a_container_still_shows_why_its_setup_failed(tmp_path, monkeypatch):
     monkeypatch.setattr("slurm.script.sys", mock.Mock(executable="/only/in/the/container/python"))
     job = after_setup('setup = ["source nowhere"]', tmp_path, "echo started")
