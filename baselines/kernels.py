@@ -184,12 +184,8 @@ LONGEST_BANDED = 256
 
 def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     """softmax(q kᵀ / √head width) v, for tensors (batch, heads, time, head width)."""
-    if (
-        causal
-        and is_eager_cpu_float32(q)
-        and q.shape == k.shape == v.shape
-        and BAND_ROWS < q.shape[2] <= LONGEST_BANDED
-    ):
+    has_bands = causal and is_eager_cpu_float32(q) and BAND_ROWS < q.shape[-2] <= LONGEST_BANDED
+    if has_bands and q.shape == k.shape == v.shape:
         return _BandedAttention.run(*(t.flatten(0, 1) for t in (q, k, v))).view(q.shape)
     return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
 

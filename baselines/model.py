@@ -59,13 +59,8 @@ class GPT(nn.Module):
         self.starts = dict(scheme.starts)
         # Checkpoints store the embeddings under these two names.
         self.tables = Embeddings(settings, vocabulary)
-        self.stream_tables = nn.ModuleDict(
-            {
-                name: Embeddings(settings, vocabulary)
-                for name, start in self.starts.items()
-                if start == "table"
-            }
-        )
+        with_table = (name for name, start in self.starts.items() if start == "table")
+        self.stream_tables = nn.ModuleDict({name: Embeddings(settings, vocabulary) for name in with_table})
         if settings.positions == "sinusoidal":
             # Sinusoids of amplitude 1 would drown the token embeddings, so they get the same mean square.
             waves = math.sqrt(2) * settings.init_std * sinusoids(settings.context, settings.width)

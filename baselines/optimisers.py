@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
@@ -115,6 +116,7 @@ class Optimisers:
         if not own and settings.name not in BUILT_IN_OPTIMISERS:
             raise ValueError(f"the optimiser {settings.name!r} needs its plugin")
         self.weights, self.clip = dict(model.named_parameters()), settings.clip
+        betas = settings.adamw_beta1, settings.adamw_beta2
         kinds: dict[str, Callable[..., torch.optim.Optimizer]] = {
             "muon": partial(
                 Muon,
@@ -124,9 +126,7 @@ class Optimisers:
                 steps=settings.newton_schulz_steps,
                 dtype=muon_dtype,
             ),
-            "adamw": partial(
-                torch.optim.AdamW, betas=(settings.adamw_beta1, settings.adamw_beta2), fused=True
-            ),
+            "adamw": partial(torch.optim.AdamW, betas=betas, fused=True),
             "sgd": partial(torch.optim.SGD, momentum=settings.sgd_momentum),
         }
         if own:
@@ -134,11 +134,9 @@ class Optimisers:
         alike: dict[Training, list[Tensor]] = {}
         for name, weight in self.weights.items():
             alike.setdefault(training_of(name, weight, settings, own), []).append(weight)
-        groups: dict[str, list[dict[str, Any]]] = {}
+        groups = defaultdict(list)
         for (_, optimiser, lr, decay), weights in alike.items():
-            groups.setdefault(optimiser, []).append(
-                {"params": weights, "lr": lr, "peak": lr, "weight_decay": decay}
-            )
+            groups[optimiser].append({"params": weights, "lr": lr, "peak": lr, "weight_decay": decay})
         parts = {name: kind(groups[name]) for name, kind in kinds.items() if name in groups}
         self.parts, self._own = list(parts.values()), parts.get(settings.name) if own else None
 
@@ -157,9 +155,8 @@ class Optimisers:
 
     def own_numbers(self) -> dict[str, object]:
         """The numbers that a plugin's optimiser keeps as attributes, which no checkpoint has."""
-        return {
-            key: value for key, value in vars(self._own or self).items() if isinstance(value, int | float)
-        }
+        attributes = vars(self._own or self).items()
+        return {key: value for key, value in attributes if isinstance(value, int | float)}
 
     def _part_of(self, weight: Tensor) -> torch.optim.Optimizer:
         for part in self.parts:

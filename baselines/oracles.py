@@ -47,9 +47,7 @@ class Attention(nn.Module):
         self.out = Linear(width, width, is_output=True)
         self.q_norm = RMSNorm(head_width) if settings.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(head_width) if settings.qk_norm else nn.Identity()
-        self.rotate = (
-            Rotary(settings.context, head_width) if settings.positions == "rotary" else nn.Identity()
-        )
+        self.rotate = Rotary(settings.context, head_width) if self.symmetry == "rotary" else nn.Identity()
         self.softmax = Softmax(causal)
 
     def project(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -25,6 +25,7 @@ from baselines.rules import (
 from baselines.settings import BUILT_IN_OPTIMISERS, PLACE, ModelSettings, Place, Settings
 
 Marked = TypeVar("Marked", bound=type)
+Parts = tuple[type[Stateful], type[Splitting] | None]  # A whole rule, or a template with its splitting.
 _NAME_ATTRIBUTE = "registered_as"
 # A 16 × 16 matrix is the largest tensor that counts as a few coefficients.
 MOST_COEFFICIENTS = 256
@@ -83,9 +84,7 @@ class Scheme:
         grown = {name for name, weight in small.items() if model.width in weight.shape}
         with suppress(Exception), torch.random.fork_rng(devices=[]):  # The rule may insist on its width.
             wider = self._new(model.model_copy(update={"width": 2 * model.width}), layer) if small else rule
-            grown = {
-                name for name, weight in small.items() if wider.get_parameter(name).shape != weight.shape
-            }
+            grown = {name for name in small if wider.get_parameter(name).shape != small[name].shape}
         for weight in scalars | {weight for name, weight in small.items() if name not in grown}:
             train_as(weight, choices_for(weight).get("group", "scalars"))
         return rule
@@ -116,11 +115,9 @@ class Registry:
                 added.append(part)
         return added
 
-    def rules(self) -> dict[str, tuple[type[Stateful], type[Splitting] | None]]:
+    def rules(self) -> dict[str, Parts]:
         # A template that takes a rival's name gives rules of other names, so the rival stays.
-        rules: dict[str, tuple[type[Stateful], type[Splitting] | None]] = {
-            name: (RIVALS[name], None) for name in RIVALS
-        }
+        rules: dict[str, Parts] = {name: (RIVALS[name], None) for name in RIVALS}
         for name, part in self.parts.items():
             if issubclass(part, Rule):
                 rules[name] = (part, None)

@@ -66,10 +66,8 @@ class HyperConnection(nn.Module):
         super().__init__()
         self.n, self.is_dynamic = n, _ = settings.streams, settings.dynamic
         # The columns are Aₘ, Aᵣ and Bᵀ. The sublayers take turns in the stream that they read at first.
-        self.static = nn.Parameter(
-            torch.cat([torch.eye(n)[:, [index % n]], torch.eye(n), torch.ones(n, 1)], 1)
-        )
-        train_as(self.static, "scalars")
+        columns = torch.eye(n)[:, [index % n]], torch.eye(n), torch.ones(n, 1)
+        self.static = train_as(nn.Parameter(torch.cat(columns, 1)), "scalars")
         if self.is_dynamic:
             self.norm, self.scale_a, self.scale_b = layer_norm(width), Unbounded(0.01), Unbounded(0.01)
             # Muon would take it from zero to its full size in a few steps, so AdamW trains it.

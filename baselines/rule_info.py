@@ -16,12 +16,6 @@ Start = Literal["table", "shared", "copy", "zero", "one"]
 # One velocity LayerNorm for each step, one shared within a block, or none.
 Norm = Literal["step", "block", "none"]
 
-PAPER_RULES = tuple(
-    f"{template}-{splitting}"
-    for splitting in ("euler", "lie-trotter")
-    for template in ("gd", "polyak", "nesterov")
-)
-
 
 class MomentumSettings(Settings):
     """Initial values of the learned scalars. A β or μ of exactly 0 or 1 stays fixed."""
@@ -101,9 +95,8 @@ def _momentum(
 def _verlet(settings: MomentumSettings, model: ModelSettings, *, attention_calls: int) -> Footprint:
     # The model's last kick changes only v, which the head does not read, so it has no backward pass.
     spared = 2 * oracle_flops(model, attention_calls - 1, 1) / 3 / (model.loops * model.layers)
-    return replace(
-        _momentum(settings, model, attention_calls=attention_calls, mlp_calls=2), block_flops=-spared
-    )
+    momentum = _momentum(settings, model, attention_calls=attention_calls, mlp_calls=2)
+    return replace(momentum, block_flops=-spared)
 
 
 def _hamiltonian(settings: HamiltonianSettings, model: ModelSettings) -> Footprint:
@@ -131,12 +124,8 @@ def _built_in() -> dict[str, RuleInfo]:
         "embedding-skip": RuleInfo(SkipSettings, _embedding_skip),
         "value-residual": RuleInfo(ValueSettings, _value_residual, shares_values=True),
         "hyper-connections": RuleInfo(HyperSettings, _hyper_connections),
-        "denseformer": RuleInfo(
-            Settings, lambda _, model: Footprint(block_parameters=(model.layers + 3) / 2)
-        ),
-        "attention-residuals": RuleInfo(
-            Settings, lambda _, model: Footprint(block_parameters=2 * model.width)
-        ),
+        "denseformer": RuleInfo(Settings, lambda _, m: Footprint(block_parameters=(m.layers + 3) / 2)),
+        "attention-residuals": RuleInfo(Settings, lambda _, m: Footprint(block_parameters=2 * m.width)),
         "verlet": RuleInfo(MomentumSettings, partial(_verlet, attention_calls=2)),
         "verlet-strang": RuleInfo(MomentumSettings, partial(_verlet, attention_calls=1)),
         "symplectic-euler": RuleInfo(HamiltonianSettings, _hamiltonian),

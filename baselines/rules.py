@@ -73,9 +73,7 @@ class Splitting(Part):
 
 def read_out(rule: nn.Module, streams: Streams) -> Tensor:
     """What the final norm and the head get: x, unless the rule or its last step has a method `read_out`."""
-    steps = (
-        [part for part in rule.modules() if isinstance(part, Template)] if isinstance(rule, Splitting) else []
-    )
+    steps = [part for part in rule.modules() if isinstance(rule, Splitting) and isinstance(part, Template)]
     for part in (rule, *steps[-1:]):
         if method := getattr(type(part), "read_out", None):
             return cast(Tensor, method(part, *streams))

@@ -206,9 +206,7 @@ class Teleporter:
         else:
             moves = [SELECTORS[self.settings.selector](choice) for choice in choices.values()]
         if moves and self.settings.permute:
-            moves = [
-                move @ choice.permutation() for move, choice in zip(moves, choices.values(), strict=True)
-            ]
+            moves = [move @ each.permutation() for move, each in zip(moves, choices.values(), strict=True)]
         if moves := _from_rank_0(moves):
             self.move(dict(zip(choices, moves, strict=True)))
         return Event(before.item(), self._gradient_norm().item(), bool(moves))

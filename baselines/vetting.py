@@ -112,9 +112,7 @@ def smallest_like(scheme: Scheme, model: ModelSettings, *smaller: Mapping[str, i
             candidate = model.model_copy(update=change)
             built = GPT(candidate, VOCABULARY, scheme)
             built.states(torch.zeros(2, candidate.context, dtype=torch.long))
-            if all(
-                weight.numel() for weight in built.parameters()
-            ):  # A bottleneck may have shrunk to nothing.
+            if all(map(Tensor.numel, built.parameters())):  # A bottleneck may have shrunk to nothing.
                 return candidate
     return model
 
@@ -193,12 +191,9 @@ class Trial:
         self.loss(model).backward()
         before = model.states(self.tokens).detach()
         # `majority` may choose not to move, and one of its draws has the same symmetries.
-        drawn = (
-            settings.model_copy(update={"selector": "random"})
-            if settings.selector == "majority"
-            else settings
-        )
-        Teleporter(model, lambda _: {}, drawn, steps=1)(1)
+        if settings.selector == "majority":
+            settings = settings.model_copy(update={"selector": "random"})
+        Teleporter(model, lambda _: {}, settings, steps=1)(1)
         if not torch.allclose(model.states(self.tokens), before, 0, TELEPORT_ROUNDING):
             raise BrokenRule(
                 "a teleport would change its loss: leave teleport off, or try other teleportation.pairs or "

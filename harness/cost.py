@@ -8,13 +8,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
+
+from pydantic import PositiveFloat
 
 from baselines.rule_info import flops_per_token
 from harness import storage
 from harness.errors import InputError
 from harness.hardware import GPUS, Gpu, identify
-from harness.storage import check_format, digest_of, read_json, write_json
+from harness.runs.records import Record
+from harness.storage import check_format, digest_of
 from harness.suites.downstream import BENCHMARKS
 from harness.suites.planned import PlannedRun
 from slurm.profile import Resources
@@ -121,6 +124,13 @@ def requeues(wall_clock_hours: float, resources: Resources) -> int:
     return max(0, math.ceil(3600 * wall_clock_hours / seconds_per_job) - 1)
 
 
+class _Passed(Record):
+    flops_per_second: PositiveFloat
+    hardware: str
+    parameters: float = math.inf  # Of the largest model.
+    passed_on_gpu: str | None = None  # The fingerprint of what passed.
+
+
 @dataclass(frozen=True)
 class DoctorRecord:
     """What a passing `doctor` leaves in the cache for a cluster profile or a workstation."""
@@ -137,29 +147,25 @@ class DoctorRecord:
         is_compiled = planned.execution.compile is not False
         return digest_of([self.setup, version("torch"), is_compiled, planned.spec.train.precision])
 
-    def _stored(self) -> dict[str, Any]:
-        return read_json(self.path) if self.path.exists() else {}
+    def _stored(self) -> _Passed | None:
+        return _Passed.read_or_warn(self.path, "`yuriibench doctor` measures the speed again")
 
     def save(self, largest: PlannedRun, flops: float, hardware: str, on_gpu: bool) -> None:
-        speed = {"flops_per_second": flops, "hardware": hardware, "parameters": largest.parameters}
-        write_json(self.path, speed | {"passed_on_gpu": self._fingerprint(largest) if on_gpu else None})
-
-    def forget(self) -> None:
-        self.path.unlink(missing_ok=True)
+        size, passed = largest.parameters, self._fingerprint(largest) if on_gpu else None
+        stored = _Passed(flops_per_second=flops, hardware=hardware, parameters=size, passed_on_gpu=passed)
+        stored.write(self.path)
 
     def speed(self, planned: PlannedRun) -> Speed:
-        stored = self._stored()
-        if stored and planned.parameters <= LARGEST_EXTRAPOLATION * stored.get("parameters", math.inf):
-            return Speed.read(self.path)
-        return Speed()
+        applies = (
+            stored := self._stored()
+        ) and planned.parameters <= LARGEST_EXTRAPOLATION * stored.parameters
+        return Speed.read(self.path) if applies else Speed()
 
     def covers(self, planned: PlannedRun) -> bool:
         """Whether `doctor` passed on a GPU with this run's precision and compilation, and a model as large."""
-        stored = self._stored()
-        return (
-            stored.get("passed_on_gpu") == self._fingerprint(planned)
-            and planned.parameters <= stored["parameters"]
-        )
+        if (stored := self._stored()) is None:
+            return False
+        return stored.passed_on_gpu == self._fingerprint(planned) and planned.parameters <= stored.parameters
 
 
 def _weights(planned: PlannedRun) -> tuple[int, int]:
@@ -185,9 +191,8 @@ def _checkpoint_bytes(planned: PlannedRun) -> int:
 
 def output_bytes(planned_runs: Sequence[PlannedRun], at_once: int) -> int:
     """The most that training these runs takes in the output folder. A run keeps two checkpoints and writes a third."""
-    return sum(map(_kept_bytes, planned_runs)) + 3 * sum(
-        sorted(map(_checkpoint_bytes, planned_runs), reverse=True)[:at_once]
-    )
+    largest = sorted(map(_checkpoint_bytes, planned_runs), reverse=True)[:at_once]
+    return sum(map(_kept_bytes, planned_runs)) + 3 * sum(largest)
 
 
 class Cost(NamedTuple):

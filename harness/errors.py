@@ -40,15 +40,15 @@ def invalid(error: "ValidationError", where: str, keys: Iterable[str] = (), pref
     """Words pydantic's first error as one line. An unknown key gets suggestions from `keys`."""
     first: Mapping[str, Any] = error.errors()[0]
     key = prefix + ".".join(str(part) for part in first["loc"] if isinstance(part, str))
-    if first["type"] == "extra_forbidden":
+    if first["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         return unknown("key", key, keys, where)
     if first["type"] == "value_error":
         place = f"{where}: {key}" if key else where
         return InputError(f"{place}: {first['ctx']['error']}")
     if first["type"] == "missing":
         return InputError(f"{where}: {key} is missing")
-    message = first["msg"][0].lower() + first["msg"][1:]
-    return InputError(f"{where}: {key} = {first['input']!r}: {message}")
+    message = "it must be a table" if first["type"] in ("model_type", "dataclass_type") else first["msg"]
+    return InputError(f"{where}: {key} = {first['input']!r}: {message[0].lower()}{message[1:]}")
 
 
 def validated(

@@ -83,9 +83,8 @@ def visible_gpus() -> list[dict[str, str]]:
         raise OSError(f"torch cannot be imported: {answer.stderr.strip().rpartition(chr(10))[2]}")
     count, rocm = json.loads(answer.stdout.splitlines()[-1])
     # ROCm reads both variables, and prefers its own.
-    variable = (
-        "HIP_VISIBLE_DEVICES" if rocm and "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
-    )
+    is_hip = rocm and "HIP_VISIBLE_DEVICES" in os.environ
+    variable = "HIP_VISIBLE_DEVICES" if is_hip else "CUDA_VISIBLE_DEVICES"
     devices = os.environ[variable].split(",") if variable in os.environ else list(map(str, range(count)))
     return [{variable: device} for device in devices[:count]]
 

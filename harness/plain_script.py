@@ -43,9 +43,8 @@ def main(folder: Path, seed: int, out: Path) -> None:
 
     def loss_on(text: "np.memmap") -> Tensor:
         starts = torch.randint(len(text) - CONTEXT, (BATCH,)).tolist()
-        batch = torch.from_numpy(
-            np.stack([text[start : start + CONTEXT + 1] for start in starts]).astype(np.int64)
-        )
+        windows = np.stack([text[start : start + CONTEXT + 1] for start in starts])
+        batch = torch.from_numpy(windows.astype(np.int64))
         logits = body(tokens(batch[:, :-1]) + positions.weight) @ tokens.weight.T
         return F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
 

@@ -26,7 +26,7 @@ def _is_docstring(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
-def _parse_without_docstrings(source: bytes) -> ast.Module:
+def parse_without_docstrings(source: bytes) -> ast.Module:
     tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):
@@ -103,7 +103,7 @@ def _unparse(tree: ast.AST) -> str:
 
 def code_digest(source: bytes) -> str:
     """Comments, docstrings and layout are left out, so that explaining a rule does not retrain it."""
-    return digest_of(_unparse(_parse_without_docstrings(source)))
+    return digest_of(_unparse(parse_without_docstrings(source)))
 
 
 def plugin_digest(source: bytes, modules: Mapping[str, bytes]) -> str:
@@ -128,9 +128,8 @@ def _own_module(name: str) -> ModuleSpec | None:
     """None for a name that is no module, and for a module of an installed library."""
     with suppress(ImportError, ValueError, AttributeError):
         if name not in _LIBRARIES and (spec := importlib.util.find_spec(name)):
-            place = (
-                spec.origin if spec.has_location else next(iter(spec.submodule_search_locations or ()), None)
-            )
+            folders = spec.submodule_search_locations or ()
+            place = spec.origin if spec.has_location else next(iter(folders), None)
             if place and not {"site-packages", "dist-packages"} & set(Path(place).parts):
                 return spec
     return None
@@ -160,9 +159,3 @@ def digest_of_plugin(source: bytes) -> str | None:
     with suppress(SyntaxError, ValueError):
         return code_digest(source)
     return None
-
-
-def version_dependent_digest(source: bytes) -> str | None:
-    """The digest with this Python's own spelling of literals. None for most code, where all spell alike."""
-    tree = _parse_without_docstrings(source)
-    return digest_of(ast.unparse(tree)) if any(map(_spelling_varies, ast.walk(tree))) else None

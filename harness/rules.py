@@ -227,39 +227,30 @@ class RuleRegistry:
 
         with torch.device("meta"):
             model, own = GPT(spec.model, spec.vocabulary, self.scheme(spec)), self.optimiser(spec)
-        return [
-            {
-                "name": name,
-                "shape": list(weight.shape),
-                **training_of(name, weight, spec.optim, own)._asdict(),
-            }
-            | ({} if weight.requires_grad else {"optimiser": "none", "lr": 0.0, "weight_decay": 0.0})
-            for name, weight in model.named_parameters()
-        ]
+        found = []
+        for name, weight in model.named_parameters():
+            training = training_of(name, weight, spec.optim, own)
+            if not weight.requires_grad:
+                training = training._replace(optimiser="none", lr=0.0, weight_decay=0.0)
+            found.append({"name": name, "shape": list(weight.shape), **training._asdict()})
+        return found
 
     def vet(self, spec: RunSpec) -> None:
         """Tries the plugins on a model like the run's, and refuses what is broken or would change its loss."""
         teleport = spec.teleportation if spec.teleport == "on" else None
-        if (
-            teleport
-            and self.rules[spec.rule].shares_values
-            and "vo" in teleport.pairs
-            and not teleport.shares_layers
-        ):
+        moves_values_apart = teleport and "vo" in teleport.pairs and not teleport.shares_layers
+        if moves_values_apart and self.rules[spec.rule].shares_values:
             raise InputError(
                 f"{spec.rule} passes values between layers, so this teleport would change its loss: leave teleport "
                 "off, set teleportation.pairs to `qk`, or set teleportation.shared to `layers`"
             )
-        key = repr(
-            (spec.rule, spec.rule_settings, spec.model, spec.train.precision, spec.optim.name, teleport)
-        )
-        if not (spec.plugin_code or self.metrics) or key in self._vetted:
-            return
-        from baselines.vetting import one_thread
+        tried = spec.rule, spec.rule_settings, spec.model, spec.train.precision, spec.optim.name, teleport
+        if (spec.plugin_code or self.metrics) and repr(tried) not in self._vetted:
+            from baselines.vetting import one_thread
 
-        with one_thread():
-            self._try_plugins(spec, teleport)
-        self._vetted.add(key)
+            with one_thread():
+                self._try_plugins(spec, teleport)
+            self._vetted.add(repr(tried))
 
     def _try_plugins(self, spec: RunSpec, teleport: TeleportSettings | None) -> None:
         from baselines.vetting import Trial
@@ -271,9 +262,8 @@ class RuleRegistry:
             if spec.rule_code and teleport:
                 trial.vet_teleport(teleport)
         if own := self.optimiser(spec):
-            with _plugin_errors(
-                self.optimisers[spec.optim.name].plugin.path, f"optimiser {spec.optim.name}: "
-            ):
+            plugin = self.optimisers[spec.optim.name].plugin
+            with _plugin_errors(plugin.path, f"optimiser {spec.optim.name}: "):
                 trial.vet_optimiser(spec.optim, own, bool(teleport and teleport.state == "move"))
         for name, metric in self.metrics.items():
             with _plugin_errors(self._file_of_metric[name], f"metric {name} on {spec.rule}: "):

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 import platformdirs
 from boltons.fileutils import atomic_save
 
-from harness.errors import InputError
+from harness.errors import InputError, unknown
 from slurm.locks import confirm
 
 FORMAT = 2
@@ -149,6 +149,16 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: format must be a whole number, such as {FORMAT}")
     check_format(version, path)
     return content
+
+
+def locate(kind: str, name: str, built_in: Mapping[str, Path], beside: Path = Path(), hint: str = "") -> Path:
+    """The file that a user means by a built-in name or a path."""
+    path = built_in.get(name) or beside / Path(name).expanduser()
+    if path.is_file():
+        return path
+    if path.suffix or "/" in name:
+        raise InputError(f"the {kind} {path} does not exist{hint}")
+    raise unknown(kind, name, built_in)
 
 
 def digest_of(content: object, length: int = 12) -> str:

@@ -3,17 +3,15 @@
 import json
 import re
 import sys
-import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from slurm.secrets import redacted
 
 Item = TypeVar("Item")
 
 QUIET_SECONDS = 2
-PLAIN_PROGRESS_SECONDS = 10
 
 _BARS = "▁▂▃▄▅▆▇█"
 _NUMBER = re.compile(r"[-+−–]?[\d.,/e+-]* ?[A-Za-z%]{0,2}")
@@ -32,35 +30,27 @@ def say(text: str) -> None:
 
 @cache
 def warn(text: str) -> None:
-    """A command may read one file many times, so each warning is printed only once."""
+    """A command may read one file many times, so each warning and each note is printed only once."""
     say(f"warning: {text}")
 
 
-def progress(items: Collection[Item], what: str) -> Iterator[Item]:
-    """Yields the items. If the loop over them is slow, a terminal shows a bar and a log gets a line now and then."""
-    due = time.monotonic() + QUIET_SECONDS
-    remaining = iter(items)
-    for done, item in enumerate(remaining, start=1):
-        yield item
-        if time.monotonic() < due or done == len(items):
-            continue
-        if sys.stderr.isatty():
-            from rich.console import Console
-            from rich.progress import Progress
-
-            with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-                task = bar.add_task(what, total=len(items), completed=done)
-                for later in remaining:
-                    yield later
-                    bar.advance(task)
-        else:
-            say(f"{what}: {done} of {len(items)}")
-            due = time.monotonic() + PLAIN_PROGRESS_SECONDS
+@cache
+def notice(text: str) -> None:
+    say(f"note: {text}")
 
 
-def notice(lines: Iterable[str]) -> None:
-    for line in lines:
-        say(f"note: {line}")
+def begin_command() -> None:
+    """A notebook gives many commands in one process, and each should say all that applies to it."""
+    warn.cache_clear()
+    notice.cache_clear()
+
+
+def progress(items: Collection[Item], what: str) -> Iterable[Item]:
+    """The items, with a bar if the loop over them is slow. A log gets that bar less often than a terminal."""
+    from tqdm import tqdm
+
+    interval = 0.1 if sys.stderr.isatty() else 10
+    return cast(Iterable[Item], tqdm(items, what, delay=QUIET_SECONDS, mininterval=interval, leave=False))
 
 
 def print_json(content: object) -> None:

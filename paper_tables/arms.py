@@ -88,14 +88,8 @@ class ArmKey(NamedTuple):
 
     def order(self) -> tuple[Any, ...]:
         """Arms are listed by this, which has the paper's names in the paper's order."""
-        scale = rank(self.dataset, DATASETS), rank(self.size, SIZES)
-        return (
-            *scale,
-            naturally(str(self.variant)),
-            rank(self.rule, RULES),
-            self.teleport,
-            naturally(str(self.control)),
-        )
+        group = rank(self.dataset, DATASETS), rank(self.size, SIZES), naturally(str(self.variant))
+        return *group, rank(self.rule, RULES), self.teleport, naturally(str(self.control))
 
     def words(self) -> dict[str, list[str]]:
         """The words by which --only can choose the arm, for each axis. The first is the one that fits best."""
@@ -122,6 +116,11 @@ class RunKey(NamedTuple):
 
     def order(self) -> tuple[Any, ...]:
         return *self.arm.order(), self.trial is not None, str(self.trial), self.seed
+
+
+def only_options(only: Mapping[str, Iterable[str]]) -> list[str]:
+    """The words of a command that chooses these values of each axis."""
+    return [word for axis, values in only.items() for word in ("--only", f"{axis}={','.join(values)}")]
 
 
 # What a user asks of the results. The annotations are checked when these are read from a file.
@@ -195,7 +194,7 @@ class ArmName(NamedTuple):
         if len({other.rule for other in others}) > 1:
             others = [other for other in others if other.rule == arm.rule]
         alike = grouped(
-            others, lambda other: (other == arm, other.control == arm.control, other.teleport == arm.teleport)
+            others, lambda it: (it == arm, it.control == arm.control, it.teleport == arm.teleport)
         )
         return alike[max(alike)] if alike else []
 

@@ -101,11 +101,9 @@ def _data(before: Cells, now: Cells, same_settings: bool) -> dict[str, str]:
 
 def _plugin(before: Cells, now: Cells) -> str:
     """An empty cell means a built-in rule, but only in a table that records plugins."""
-    if any(record_in(row, "settings") is None for row in (before, now)) or before.get("plugin") == now.get(
-        "plugin"
-    ):
-        return ""
     old, new = (row.get("plugin", "none") for row in (before, now))
+    if old == new or any(record_in(row, "settings") is None for row in (before, now)):
+        return ""
     rule = now["rule"] if "plugin" in now else before["rule"]
     return f"the plugin of {rule} ({old} → {new})"
 

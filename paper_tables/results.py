@@ -63,10 +63,8 @@ class Results:
             references |= record_in(run.cells, "references") or {}
         try:
             claims = TypeAdapter(list[UserClaim]).validate_python(list(recorded.values()))
-            scored = pd.DataFrame(
-                references.values(), columns=["dataset", "model", "data_digest", "val_loss"]
-            )
-            scored = scored.astype({"val_loss": float})
+            columns = ["dataset", "model", "data_digest", "val_loss"]
+            scored = pd.DataFrame(references.values(), columns=columns).astype({"val_loss": float})
         except (ValueError, TypeError):
             raise TableError(
                 "The claims or references column is damaged. Restore it, or remove it."

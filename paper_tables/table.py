@@ -1,6 +1,6 @@
 """A table of plain text, and helpers that group and format what goes into one."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -26,9 +26,8 @@ class Table:
     @classmethod
     def of(cls, title: str, rows: Sequence[Mapping[str, str]], caption: str = "", name: str = "") -> Self:
         """Each row has its cells under their headers. A column that is empty in every row is left out."""
-        header = [
-            key for key in (rows[0] if rows else ()) if any(row[key] not in ("", BLANK) for row in rows)
-        ]
+        keys = rows[0] if rows else ()
+        header = [key for key in keys if any(row[key] not in ("", BLANK) for row in rows)]
         return cls(title, header, [[row[key] for key in header] for row in rows], caption, name)
 
     def with_footnotes(self, column: str) -> "Table":
@@ -79,9 +78,8 @@ def format_number(
 
 
 def format_ratio(ratio: float, interval: tuple[float | None, float | None] | None, digits: int) -> str:
-    return f"{ratio:.{digits}f}×" + (
-        f" [{interval[0]:.{digits}f}, {interval[1]:.{digits}f}]" if interval else ""
-    )
+    ends = f" [{interval[0]:.{digits}f}, {interval[1]:.{digits}f}]" if interval else ""
+    return f"{ratio:.{digits}f}×{ends}"
 
 
 def significant(value: float, digits: int) -> str:
@@ -91,6 +89,11 @@ def significant(value: float, digits: int) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def tally(words: Iterable[str]) -> str:
+    """For example, `3 done, 1 running`."""
+    return ", ".join(f"{count} {word}" for word, count in Counter(words).most_common())
 
 
 def join_distinct(names: Iterable[str], separator: str = ", ") -> str:

@@ -252,9 +252,8 @@ class SlurmExecutor(Executor):
         return list(dict.fromkeys(one.job for one in found if one and one.job and one.live))
 
     def _of_stage(self, stage: str) -> list[QueuedJob]:
-        return self._jobs_of(
-            key for key in self.queue.newest if key.stage == stage and key not in self.waiting
-        )
+        queued = (key for key in self.queue.newest if key not in self.waiting)
+        return self._jobs_of(key for key in queued if key.stage == stage)
 
     def _cluster_for(self, task: Task) -> str | None:
         """None while the task depends on a job of another cluster, since SLURM's dependencies cannot span two."""
@@ -383,9 +382,8 @@ def _carry_retry_counts(old: Path, new: Path) -> None:
 
 def _has_successor(queue: Queue) -> bool:
     """Whether a job is left that will reconcile as it ends."""
-    return any(
-        one.goes_on and not one.noted("again") and not one.noted("superseded") for _, one in queue.submissions
-    )
+    going_on = (one for _, one in queue.submissions if one.goes_on)
+    return any(not (one.noted("again") or one.noted("superseded")) for one in going_on)
 
 
 def after_job(log: SubmissionLog, reopen: Callable[[Path], tuple[SlurmExecutor, Plan] | None]) -> None:

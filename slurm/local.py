@@ -140,7 +140,7 @@ class LocalExecutor(InProcessExecutor):
             self._watch(plan, tick)
         except (KeyboardInterrupt, Exception):  # The running tasks may save first.
             self.is_stopping = True
-            self._watch(plan, tick)
+            self._watch(plan, ignore)  # `tick` may be what has failed.
             raise
         finally:
             for worker in [*self._idle, *self._busy]:

@@ -108,10 +108,8 @@ class Sbatch(submitit.SlurmExecutor):
         extra = self.resources.srun_arguments
         # Where srun itself starts the container, the profile's Python exists only within a step.
         in_container = any(word.startswith("--container") for word in extra)
-        srun = (
-            ["srun", "--overlap", "--nodes=1", "--ntasks=1", "--export=ALL", *extra] if in_container else []
-        )
-        return f"{shlex.join(srun)} {self._python()} -u {shlex.join(self.on_end)}".lstrip()
+        srun = shlex.join(["srun", "--overlap", "--nodes=1", "--ntasks=1", "--export=ALL", *extra])
+        return f"{srun if in_container else ''} {self._python()} -u {shlex.join(self.on_end)}".lstrip()
 
     def _supervised_python(self) -> str:
         """The supervisor with its settings, then srun, the profile's launcher, and Python."""
@@ -171,10 +169,8 @@ class Sbatch(submitit.SlurmExecutor):
         # A command inside a sourced file may fail. The failed line is quoted from the copy without secrets.
         stored = shlex.quote(str(self.folder / "submission.sh"))
         # The profile's Python may exist only after the set-up or in a container, and the submitter's only there.
-        masker = str(self.code / "slurm" / "secrets.py")
-        pythons = (
-            f"{shlex.join([python, '-I', masker])} 2>/dev/null" for python in (sys.executable, "python3")
-        )
+        masker = shlex.quote(str(self.code / "slurm" / "secrets.py"))
+        pythons = (f"{shlex.quote(python)} -I {masker} 2>/dev/null" for python in (sys.executable, "python3"))
         mask = f"{{ {' || '.join(pythons)} || echo 'no Python could mask what the set-up printed'; }}"
         return [
             secrets.EXPORTS,

@@ -51,9 +51,8 @@ class RedactingStream(io.TextIOWrapper):
     """As `sys.stdout` or `sys.stderr`, it redacts all that Python prints there, such as tracebacks and warnings."""
 
     def __init__(self, descriptor: int) -> None:
-        super().__init__(
-            io.FileIO(descriptor, "w", closefd=False), errors="backslashreplace", write_through=True
-        )
+        file = io.FileIO(descriptor, "w", closefd=False)
+        super().__init__(file, errors="backslashreplace", write_through=True)
 
     def write(self, text: str) -> int:
         super().write(redacted(text))

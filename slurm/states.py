@@ -231,12 +231,10 @@ class SubmissionLog:
 
     def progress(self) -> dict[Path, Progress]:
         """Each request's progress, oldest first."""
-        found = {}
+        found, remedy = {}, "delete it, and repeat the command that queued the jobs"
         for file in self.requests.glob("*/progress.json"):
             with suppress(FileNotFoundError):
-                found[file.parent] = Progress.read(
-                    file, "delete it, and repeat the command that queued the jobs"
-                )
+                found[file.parent] = Progress.read(file, remedy)
         return dict(sorted(found.items(), key=lambda item: item[1].since))
 
     def _may_have_jobs(self, folder: Path, record: Submission) -> bool:

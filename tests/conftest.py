@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import settings
 
+from harness.terminal import begin_command
 from tests.releases import ARCHIVES, Release
 from tests.tiny import COMMAND, ROOT, tiny_run, train_in_process
 
@@ -30,6 +31,11 @@ def cache(tmp_path_factory):
         patch.setenv("YURIIBENCH_CACHE", str(folder))
         patch.delenv("YURIIBENCH_ROOT", raising=False)
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def nothing_said_yet():
+    begin_command()
 
 
 @pytest.fixture(scope="session")

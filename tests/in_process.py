@@ -5,7 +5,6 @@ from unittest.mock import patch
 
 from harness.launch.machines import LocalMachine
 from harness.runs import snapshot
-from harness.terminal import warn
 from slurm.local import InProcessExecutor
 from tests.harness.watched import command
 
@@ -23,6 +22,5 @@ def jobs_here(job=None):
 
 def yuriibench(*words, code=0, job=None):
     """Like `command`, but it runs the jobs here too, as this `job`."""
-    warn.cache_clear()
     with patch.object(signal, "signal"), jobs_here(job):
         return command(*words, code=code)

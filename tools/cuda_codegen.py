@@ -36,11 +36,11 @@ from baselines.kernels import CHUNK_ROWS, chunk_loss_and_gradients
 from baselines.model import Block
 from baselines.registry import scheme
 from baselines.rivals import RIVALS
-from baselines.rule_info import PAPER_RULES
 from baselines.settings import ModelSettings
 from harness.spec import padded_vocabulary
 from harness.terminal import print_table
 from harness.training.execution import Execution
+from paper_tables.names import PAPER_RULES
 
 MOST_BYTES_PER_TOKEN_AND_LAYER = 150_000
 MODERN = {"norm": "rms", "activation": "swiglu", "qk_norm": True, "positions": "rotary"}

@@ -38,7 +38,9 @@ def run(
     from harness.cli.reproduce import Launch
     from harness.runs.as_suite import open_grid
     from harness.suites.selection import Selection, paths_in
+    from harness.terminal import begin_command
 
+    begin_command()
     grid = open_grid(str(suite), Selection.of(only, settings, seeds, data, plugins))
     folder, profile = Path(out).expanduser() if out else None, str(cluster) if cluster else None
     launch = Launch(grid, folder, profile, jobs, paths_in(reuse), max_gpu_hours, retrain)
@@ -51,5 +53,7 @@ def load(folder: AnyPath) -> "Results":
     """The tables of an output folder, as pandas DataFrames. docs/python.md lists their columns."""
     from harness.reporting.report import tidy_results
     from harness.runs.output import Output
+    from harness.terminal import begin_command
 
+    begin_command()
     return tidy_results(Output.existing(Path(folder).expanduser()))

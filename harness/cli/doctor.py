@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -32,10 +31,10 @@ from harness.suites.grid import MAIN_PAIR, Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, hours, print_json, say
 from paper_tables.names import RIVALS
+from paper_tables.table import grouped
 from slurm.advice import advice
 from slurm.executor import Executor, Outcome, Task, TaskKey
 from slurm.locks import locked
-from slurm.profile import Resources
 
 STEPS = 6
 MINUTES = 30
@@ -65,11 +64,8 @@ def _largest(planned_runs: Sequence[PlannedRun]) -> PlannedRun:
 def _runs_for_gradients(grid: Grid, planned_runs: Sequence[PlannedRun]) -> list[PlannedRun]:
     """A run at each size for the baseline, Nesterov, the rivals, and each rule that the user has written or named."""
     wanted = {*MAIN_PAIR, _largest(planned_runs).spec.rule, *grid.selection.only.get("rule", ())}
-    groups = defaultdict(list)
-    for run in planned_runs:
-        if run.spec.rule in (*wanted, *RIVALS) or run.spec.rule_code:
-            groups[run.spec.size, run.spec.rule].append(run)
-    return list(map(_largest, groups.values()))
+    runs = (run for run in planned_runs if run.spec.rule in (*wanted, *RIVALS) or run.spec.rule_code)
+    return list(map(_largest, grouped(runs, lambda run: (run.spec.size, run.spec.rule)).values()))
 
 
 class Report:
@@ -119,15 +115,8 @@ def _executor(target: Machines, output: Output, largest: PlannedRun) -> Executor
 
     asked = target.resources("train", largest.labels())
     short = {"time_limit": min(asked.time_limit, MINUTES), "warning_seconds": min(asked.warning_seconds, 60)}
-    return SlurmExecutor(
-        output.submissions, lambda *_: asked.model_copy(update=short | {"retries": 0}), say=say
-    )
-
-
-def _submission(output: Output, asked: Resources) -> tuple[str, str]:
-    from slurm.script import Sbatch
-
-    return asked.cluster, Sbatch(output.submissions, "train", asked).script()
+    asked = asked.model_copy(update=short | {"retries": 0})
+    return SlurmExecutor(output.submissions, lambda *_: asked, say=say)
 
 
 def _run_job(executor: Callable[[], Executor], rehearsal: Rehearsal, code: Path, report: Report) -> None:
@@ -164,11 +153,8 @@ def _report_speed(report: Report, run: PlannedRun, suite: str, planned_runs: Seq
         "peak_bytes": report.findings["requeue"].numbers["peak_bytes"],
         "suite_gpu_hours": sum(map(speed.gpu_hours, planned_runs)),
     }
-    share = (
-        f"{numbers['mfu']:.1%} MFU"
-        if numbers["mfu"]
-        else f"{flops / 1e9:,.0f} GFLOP/s each (MFU needs a known GPU)"
-    )
+    unknown_peak = f"{flops / 1e9:,.0f} GFLOP/s each (MFU needs a known GPU)"
+    share = f"{numbers['mfu']:.1%} MFU" if numbers["mfu"] else unknown_peak
     report.write(
         f"\n{count(round(numbers['tokens_per_second']))} tokens a second on {ranks} × {hardware}: "
         f"{share}, and {readable_size(numbers['peak_bytes'])} of peak memory on rank 0."
@@ -214,6 +200,7 @@ def _rehearse(target: Machines, grid: Grid, out: Path, report: Report) -> None:
     # The embedded corpus's bytes are tokens of any vocabulary, and need no download.
     corpus = replace(Corpus.locate(EMBEDDED, DataSettings(tokenizer="bytes")), folder=output.path / "tokens")
     storage.cache_folder().mkdir(parents=True, exist_ok=True)
+    checked = (_shortened(one, on_gpu, ranks) for one in _runs_for_gradients(grid, planned_runs))
     rehearsal = Rehearsal(
         folder=output.path,
         cache=storage.cache_folder(),
@@ -222,13 +209,10 @@ def _rehearse(target: Machines, grid: Grid, out: Path, report: Report) -> None:
         tokens=prepare(corpus).folder,
         options=run.options(has_gpu),
         parameters=run.parameters,
-        specs=[
-            _shortened(one, on_gpu, ranks).spec.model_dump()
-            for one in _runs_for_gradients(grid, planned_runs)
-        ],
+        specs=[one.spec.model_dump() for one in checked],
         undisturbed=output.run(run).path,
         paused=paused.run(run).path,
-        submission=_submission(output, asked) if asked else None,
+        submission=(asked.cluster, ClusterProfile.script(output, "train", asked)) if asked else None,
     )
     say(f"Rehearsing {run.title} in {output.path}")
     with locked(rehearsal.lock):
@@ -247,7 +231,7 @@ def _remember(target: Machines, report: Report, run: PlannedRun, on_gpu: bool) -
             record.save(run, report.numbers["flops_per_second"], report.numbers["hardware"], on_gpu)
             report.write(f"`plan` now uses this speed, from {record.path}")
         else:
-            record.forget()
+            record.path.unlink(missing_ok=True)
     except OSError as error:
         report.write(f"The result could not be saved for `plan` and `reproduce`: {error}")
 

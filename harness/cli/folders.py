@@ -20,8 +20,9 @@ from typer import Argument, Option
 from harness.cli import FAILED
 from harness.cli.options import Data, Folder, Json, OnlyOption, Plugins, RunPath
 from harness.data.tokenizers import load_tokenizer, with_separators
-from harness.data.tokens import required_tokens
+from harness.data.tokens import TokenFiles, cached_tokens, required_tokens
 from harness.errors import InputError
+from harness.launch.inputs import Inputs
 from harness.runs.as_suite import require_plugins, stored_grid
 from harness.runs.bundle import bundled_files, is_bundle
 from harness.runs.folder import RunFolder
@@ -32,11 +33,11 @@ from harness.storage import Damaged, readable_size, saving
 from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.suites.selection import Selection
-from harness.terminal import escape_controls, notice, print_json, print_table, progress
+from harness.terminal import escape_controls, notice, print_json, print_lines, print_table, progress
+from paper_tables.table import grouped
 from slurm.local import END_NOW
 
 if TYPE_CHECKING:
-    from harness.data.tokens import TokenFiles
     from harness.training.replay import Replay
 
 
@@ -47,10 +48,7 @@ Problem = tuple[str | None, str]
 def verify(
     out: Folder,
     replay_steps: Annotated[
-        int | None,
-        Option(
-            "--replay", min=1, metavar="N", help="Also retrain each run's first N steps, and compare them."
-        ),
+        int | None, Option("--replay", min=1, metavar="N", help="Also retrain and compare the first N steps.")
     ] = None,
     only: OnlyOption = None,
     data: Data = None,
@@ -69,28 +67,24 @@ def verify(
 
     runs = {run.path.name: run for run in output.all_runs()}
     if unlisted := runs.keys() - {planned.id for planned in listed}:
-        notice([f"{len(unlisted)} run(s) are not listed, and so in no table, such as {min(unlisted)}"])
+        notice(f"{len(unlisted)} run(s) are not listed, and so in no table, such as {min(unlisted)}")
     grid = stored_grid(output, selection) if replay_steps or selection.only else None
     if grid and selection.only:
         # A finished run needs no data, and here every run counts as one.
         listed, runs = grid.expand(lambda _: 0.0).planned_runs, {}
     runs |= {planned.id: output.run(planned) for planned in listed}
-    to_replay = [
-        planned for planned in once_each(listed) if replay_steps and runs[planned.id].metrics.exists()
-    ]
+    started = [planned for planned in once_each(listed) if runs[planned.id].metrics.exists()]
     if grid and replay_steps:
-        if not to_replay:
-            raise InputError(
-                f"none of these runs in {output.shown} has started, so there is nothing to replay"
-            )
-        require_plugins(grid, output, to_replay)
+        if not started:
+            raise InputError(f"no such run in {output.shown} has started, so there is nothing to replay")
+        require_plugins(grid, output, started)
 
     for run_id in progress(runs, "checking runs"):
         problems += [(run_id, message) for message in run_problems(runs[run_id])]
     replays: dict[str, Replay] = {}
     if grid and replay_steps:
         faulty = {run_id for run_id, _ in problems}
-        sound = [planned for planned in to_replay if planned.id not in faulty]
+        sound = [planned for planned in started if planned.id not in faulty]
         replays = _replay(grid, output, sound, replay_steps)
         problems += [(run_id, found.problem) for run_id, found in replays.items() if found.problem]
     raise typer.Exit(_show(list(runs.values()), problems, replays, as_json))
@@ -111,18 +105,13 @@ def _replay(
     }
 
 
-def _token_files(grid: Grid, output: Output, planned: PlannedRun, digest: str | None) -> "TokenFiles":
-    from harness.data.corpus import DATASETS
-    from harness.data.tokens import TokenFiles, cached_tokens
-    from harness.launch.inputs import Inputs
-
-    dataset = planned.spec.dataset
+def _token_files(grid: Grid, output: Output, planned: PlannedRun, digest: str | None) -> TokenFiles:
+    dataset, inputs = planned.spec.dataset, Inputs(grid.data, output)
     remedy = f"give the text that it trained on with --data {dataset}=PATH"
     files = None if dataset in grid.selection.data else cached_tokens(digest)
     if files is None:
-        if dataset not in (*DATASETS, *grid.data.corpora):
+        if not inputs.knows(planned):
             raise InputError(f"{planned.title} cannot be replayed, as {dataset} is not built in: {remedy}")
-        inputs = Inputs(grid.data, output)
         inputs.prepare([planned])
         files = TokenFiles(inputs.of(planned).folder)
     if digest not in (None, files.digest):
@@ -138,7 +127,7 @@ def _show(
 ) -> int:
     finished = list(filter(None, (run.result() for run in runs)))
     if unchecked := sum(not result.has_checksums for result in finished):
-        notice([f"{unchecked} run(s) have no checksums, so changed weights would not show"])
+        notice(f"{unchecked} run(s) have no checksums, so changed weights would not show")
     if as_json:
         found: dict[str, Any] = {"problems": [{"run": run, "message": message} for run, message in problems]}
         replayed = [{"run": run_id, **asdict(replay)} for run_id, replay in replays.items()]
@@ -147,27 +136,21 @@ def _show(
         for run_id, message in problems:
             subject = f"{run_id}: " if run_id and run_id not in message else ""
             print(escape_controls(f"problem: {subject}{message}"))
-        for line in _replay_summary(replays.values()):
-            print(line)
+        print_lines(_replay_summary(replays.values()))
         outcome = f"{len(problems)} problem(s)" if problems else "the files agree with each other"
         print(f"Checked {len(runs)} run(s), {len(finished)} of them finished: {outcome}.")
     return FAILED if problems else 0
 
 
-def _replay_summary(replays: Iterable["Replay"]) -> list[str]:
-    groups: dict[tuple[int, float, str], list[float]] = {}
-    for found in replays:
-        if not found.problem:
-            key = (found.steps, found.tolerance, ", ".join(found.differs_in))
-            groups.setdefault(key, []).append(found.largest_difference)
-    lines = []
-    for (steps, tolerance, differs_in), differences in groups.items():
-        how = f"to {max(differences):.2g} nats" if tolerance else "bit for bit"
-        band = (
-            f" Up to {tolerance:g} is allowed, as the replay differs in: {differs_in}." if tolerance else ""
-        )
-        lines.append(f"{len(differences)} run(s) repeat their first {steps} step(s) {how}.{band}")
-    return lines
+def _replay_summary(replays: Iterable["Replay"]) -> Iterator[str]:
+    repeated = (found for found in replays if not found.problem)
+    alike = grouped(repeated, lambda found: (found.steps, found.tolerance, ", ".join(found.differs_in)))
+    for (steps, tolerance, differs_in), same in alike.items():
+        how = "bit for bit."
+        if tolerance:
+            how = f"to {max(found.largest_difference for found in same):.2g} nats."
+            how += f" Up to {tolerance:g} is allowed, as the replay differs in: {differs_in}."
+        yield f"{len(same)} run(s) repeat their first {steps} step(s) {how}"
 
 
 SAVE_SECONDS = 30.0
@@ -177,23 +160,19 @@ END_SECONDS = 5.0
 def cancel(out: Folder) -> None:
     output = Output.existing(out)
     cancelled = output.submissions.cancel()
-    local = [
-        run
-        for run in output.all_runs()
-        if run.is_held() and all(a.job == "local" for a in run.attempts()[-1:])
-    ]
+    held = filter(RunFolder.is_held, output.all_runs())
+    local = [run for run in held if all(last.job == "local" for last in run.attempts()[-1:])]
     reachable = [run for run in local if _worker(run)]
     if hung := _still_running_after(signal.SIGTERM, reachable, SAVE_SECONDS):
         late = f"{len(hung)} run(s) did not save within {SAVE_SECONDS:g} s"
-        notice([f"{late}, so they are ended now, and will resume from their last checkpoints"])
+        notice(f"{late}, so they are ended now, and will resume from their last checkpoints")
     for number in (END_NOW, signal.SIGKILL):
         hung = _still_running_after(number, hung, END_SECONDS)
     stopped = len(reachable) - len(hung)
     print(f"Cancelled {cancelled} SLURM job(s) and stopped {stopped} local run(s). `reproduce` resumes them.")
     if left := [*hung, *(run for run in local if run not in reachable and run.is_held())]:
-        raise InputError(
-            f"{len(left)} run(s) could not be stopped, such as {left[0].path.name}: {_why(left[0])}"
-        )
+        example = f"{left[0].path.name}: {_why(left[0])}"
+        raise InputError(f"{len(left)} run(s) could not be stopped, such as {example}")
 
 
 def _worker(run: RunFolder) -> psutil.Process | None:
@@ -242,9 +221,7 @@ def _removable(output: Output, keeping_best: Container[str]) -> Iterator[tuple[R
         ours = (file for file in sorted(run.checkpoints.glob("*")) if _OURS.fullmatch(file.name))
         files = [file for file in ours if file != kept and file.is_file() and not file.is_symlink()]
         if files and run.checkpoints.resolve() != run.checkpoints:
-            notice(
-                [f"{run.path.name} keeps its weights, as a link leads to them: {run.checkpoints.resolve()}"]
-            )
+            notice(f"{run.path.name} keeps its weights, as a link leads to them: {run.checkpoints.resolve()}")
         elif files:
             yield run, files
 
@@ -264,7 +241,7 @@ def _keeping_best(output: Output, keep_best: bool, drop_unscored: bool) -> set[s
     unscored = set() if drop_unscored else with_best & awaiting_scores(output)
     if unscored:
         lacking = f"{len(unscored)} run(s) keep their best weights, as downstream scores are still to be made"
-        notice([f"{lacking}. To go without those scores, add --drop-unscored"])
+        notice(f"{lacking}. To go without those scores, add --drop-unscored")
     return unscored
 
 
@@ -278,6 +255,7 @@ def clean(
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
     output = Output.existing(out)
+    output.require_no_older_jobs()
     found = dict(_removable(output, _keeping_best(output, keep_best, drop_unscored)))
     if not found:
         print("Nothing to remove: weights are only removed from finished runs that no job is using.")
@@ -290,34 +268,26 @@ def clean(
     every_file = [file for files in found.values() for file in files]
     if linked := sum(file.stat().st_nlink > 1 for file in every_file):
         notice(
-            [
-                f"{linked} file(s) have other hard links, as after --reuse. Only the last link frees their space"
-            ]
+            f"{linked} file(s) have other hard links, as after --reuse. Only the last link frees their space"
         )
+    freed = readable_size(_freed_bytes(every_file))
     print(
-        f"\nThis frees {readable_size(_freed_bytes(every_file))}. Losses, scores and reports stay; "
+        f"\nThis frees {freed}. Losses, scores and reports stay; "
         "`eval`, `sample` and `export` need the weights (see --keep-best)."
     )
-    if kept := [
-        run.spec.trunk_steps for run, files in found.items() if any("trunk" in f.name for f in files)
-    ]:
-        print(
-            f"{len(kept)} of these files are trunks. Without one, a longer run trains up to {max(kept):,} steps again."
-        )
+    if steps := [run.spec.trunk_steps for run in found if any("trunk" in file.name for file in found[run])]:
+        again = f"Without one, a longer run trains up to {max(steps):,} steps again."
+        print(f"{len(steps)} of these files are trunks. {again}")
     if dry_run:
         return
-    if not yes:
-        if not sys.stdin.isatty():
-            raise InputError("nothing was removed: add --yes to confirm")
-        if input("Remove them? [y/N] ").strip().lower() not in ("y", "yes"):
-            return
-    freed = 0
-    for run, files in found.items():
-        run.record_removal(files, "was cleaned")
-        for file in filter(Path.exists, files):
-            freed += _freed_bytes([file])
-            file.unlink()
-    print(f"Freed {readable_size(freed)}.")
+    if not (yes or sys.stdin.isatty()):
+        raise InputError("nothing was removed: add --yes to confirm")
+    if yes or typer.confirm("Remove them?"):
+        for run, files in found.items():
+            run.record_removal(files, "was cleaned")
+            for file in files:
+                file.unlink(missing_ok=True)
+        print(f"Freed {freed}.")
 
 
 def bundle(
@@ -355,7 +325,6 @@ def batch(
     if (digest := run.data_digest()) is None:
         raise InputError(f"{folder} has not started, so it has not recorded which token files it trains on")
     files = required_tokens(digest, folder.name)
-    files.verify()
     batches, tokenizer = files.batches(spec), load_tokenizer(spec.data.tokenizer)
     sequences = [
         {"start": start, "tokens": tokens, "text": with_separators(tokenizer, tokens)}

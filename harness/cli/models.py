@@ -52,7 +52,7 @@ def _open(model: Path | str, weights: str, plugins: Plugins, gpt2: Path | None =
 
 def _tell_step(weights: str, step: int | None) -> None:
     if weights == "latest" and step is not None:
-        notice([f"the latest weights are those of step {step:,}"])
+        notice(f"the latest weights are those of step {step:,}")
 
 
 def _is_output_folder(model: str) -> bool:
@@ -101,7 +101,8 @@ def _text_name(corpora: Mapping[str, Source]) -> str:
 def _task_measures(task: str, shots: int, limit: int | None, paths: DataPaths) -> MeasureFor:
     files = TaskFiles.at(task, paths.tasks[task]) if task in paths.tasks else TaskFiles.from_hub(task)
     few_shot_task = FewShotTask.load(files, shots, limit)
-    notice(filter(None, [few_shot_task.why_incomplete]))
+    if few_shot_task.why_incomplete:
+        notice(few_shot_task.why_incomplete)
     return lambda run, tokenizer, context: scoring.task_measure(run, few_shot_task, limit)
 
 
@@ -161,33 +162,33 @@ def _score_folder(
 ) -> None:
     """One run that cannot be scored does not stop the others, but the command then ends with its error."""
     if stores:
-        output.require_no_older_jobs()
-        output.refuse_links_out("runs", "report", "report.lock")
+        output.require_writable("runs", "report", "report.lock")
     planned_runs = once_each(planned for planned in output.planned_runs() if not planned.is_trial)
     runs, rows, skipped, failed = [], [], {}, {}
     for number, planned in enumerate(planned_runs, 1):
         run, title, fields = output.run(planned), planned.title, {"id": planned.id, **planned.axes()}
-        score = None
-        if stores and trained_successfully(run):
-            score = measure_for(run, planned.spec.data.tokenizer, planned.spec.model.context).stored()
-        if score is None:
-            if reason := _why_skipped(run, weights):
+        try:
+            score = None
+            if stores and trained_successfully(run):
+                score = measure_for(run, run.spec.data.tokenizer, run.spec.model.context).stored()
+            if score is None and (reason := _why_skipped(run, weights)):
                 skipped[planned.id] = reason
                 continue
-            say(f"Scoring {title} ({number} of {len(planned_runs)})")
-            try:
+            if score is None:
+                say(f"Scoring {title} ({number} of {len(planned_runs)})")
                 measure, score, step = _score(run.path, measure_for, weights, plugins)
-            except InputError as error:
-                failed[planned.id] = str(error)
-                continue
-            if stores:
-                measure.store(score)
-            if weights == "latest":
-                title, fields["step"] = f"{title}, step {step:,}", step
+                if stores:
+                    measure.store(score)
+        except InputError as error:
+            failed[planned.id] = str(error)
+            continue
+        if weights == "latest":
+            title, fields["step"] = f"{title}, step {step:,}", step
         runs.append(fields | _fields(score))
         rows.append((title, _describe(score)))
     unscored = [{"id": run_id, "reason": reason} for run_id, reason in (skipped | failed).items()]
-    notice(f"{run['id']} is not scored: {run['reason']}" for run in unscored)
+    for run_id, reason in (skipped | failed).items():
+        notice(f"{run_id} is not scored: {reason}")
     if runs:
         show({"stored": stores, "runs": runs, "unscored": unscored}, table_lines(("Run", "Score"), rows))
     if runs and stores:
@@ -203,7 +204,7 @@ def _score_folder(
 
 
 def _score_reference(output: Output, name: str, gpt2: Path | None, show: Show) -> None:
-    output.refuse_links_out("references", "references.stored")
+    output.require_writable("references", "references.stored")
     started = [first_started(output, group) for group in reference_groups(output.planned_runs())]
     runs = [(run.spec, required_tokens(run.data_digest(), run.path.name)) for run in started if run]
     if not runs:

@@ -1,7 +1,7 @@
 """`plan` and `prepare`: what a suite will cost, and the data that it needs. Neither trains anything."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -27,10 +27,9 @@ from harness.runs.snapshot import source_digest
 from harness.runs.status import FINISHED, statuses
 from harness.storage import bytes_under, readable_size
 from harness.suites.downstream import Downstream
-from harness.suites.grid import Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import count, duration, escape_controls, hours, notice, print_json, print_table
-from paper_tables.table import Table, grouped
+from paper_tables.table import Table, grouped, tally
 from slurm.profile import Resources
 
 
@@ -49,6 +48,9 @@ def _speeds(
         known = f"The known ones are {', '.join(GPUS)}. For another, `yuriibench doctor` measures the speed."
         raise InputError(f"unknown GPU {gpu_name!r} in --gpu. {known}")
     return lambda planned: machines.doctor_record.speed(planned).on(gpu)
+
+
+Tensors = list[dict[str, Any]]
 
 
 @dataclass
@@ -73,8 +75,8 @@ class PricedRun:
     def requeues(self) -> int:
         return requeues(self.wall_clock_hours, self.resources) if self.resources else 0
 
-    def as_json(self) -> dict[str, Any]:
-        planned = self.planned
+    def as_json(self, tensors: Tensors | None) -> dict[str, Any]:
+        planned, optional = self.planned, {"within_budget": self.within_budget, "tensors": tensors}
         return {
             "id": planned.id,
             **planned.axes(),
@@ -94,7 +96,7 @@ class PricedRun:
             "action": self.action,
             "from_step": self.from_step,
             "why_new": self.why_new,
-        } | ({} if self.within_budget is None else {"within_budget": self.within_budget})
+        } | {key: value for key, value in optional.items() if value is not None}
 
     def as_row(self) -> dict[str, str]:
         planned, epochs = self.planned, self.data.epochs(self.planned.spec)
@@ -126,16 +128,12 @@ def _priced(
     elsewhere, unchecked = reusable(output, planned_runs, others), 0
     earlier = {planned.row_key: planned for folder in [*others, output] for planned in folder.planned_runs()}
     found = statuses(output, planned_runs, {})
-    starts = trunks.starts(
-        output,
-        (s for s in found if s.state not in FINISHED and s.planned.id not in elsewhere),
-        elsewhere.values(),
-    )
+    to_train = (one for one in found if one.state not in FINISHED and one.planned.id not in elsewhere)
+    starts = trunks.starts(output, to_train, elsewhere.values())
     for status in found:
         planned, run = status.planned, elsewhere.get(status.planned.id, output.run(status.planned))
-        priced = PricedRun(
-            planned, speed_of(planned), inputs.token_counts(planned), machines.training_request(planned)
-        )
+        request = machines.training_request(planned)
+        priced = PricedRun(planned, speed_of(planned), inputs.token_counts(planned), request)
         if status.state in FINISHED or planned.id in elsewhere:
             priced.action = "done" if status.state in FINISHED else "reuse"
         else:
@@ -151,10 +149,8 @@ def _priced(
             priced.evaluation_hours = priced.speed.evaluation_gpu_hours(planned, downstream.limit)
         yield priced
     if unchecked:
-        check = (
-            "`reproduce` will check that the installed code computes the same, and refuse them if it does not"
-        )
-        notice([f"{unchecked} stored run(s) were trained by code with another source digest. {check}"])
+        check = "`reproduce` will refuse them unless the installed code computes the same"
+        notice(f"{unchecked} stored run(s) were trained by code with another source digest. {check}")
 
 
 def _totals(runs: Sequence[PricedRun], cluster: ClusterProfile | None) -> dict[str, Any]:
@@ -183,7 +179,7 @@ def _storage(
         if download := corpus.download():
             yield entry(f"{corpus.name} download", download.folder, download.size, download.missing)
         if corpus.origin.startswith("hf://") and corpus.on_hub is None:
-            notice([f"the size of {corpus.name} is unknown until `prepare` or `reproduce` has asked the hub"])
+            notice(f"the size of {corpus.name} is unknown until `prepare` or `reproduce` has asked the hub")
         size = bytes_under(corpus.folder) if corpus.ready else corpus.estimated_bytes()
         yield entry(f"{corpus.name} tokens", corpus.folder, size)
     if any(corpus.data_settings.tokenizer != "bytes" for corpus in corpora):
@@ -195,13 +191,11 @@ def _storage(
 def _layout(
     cluster: ClusterProfile, output: Output, planned_runs: Sequence[PlannedRun], evaluated: Sequence[str]
 ) -> list[dict[str, Any]]:
-    from slurm.script import Sbatch
-
     layout, code = [], output.path / "code" / "SNAPSHOT"
     for stage in STAGES:
         wanted = [run for run in planned_runs if stage != "evaluate" or run.spec.dataset in evaluated]
         for asked, tasks in cluster.requests(stage, wanted):
-            script = Sbatch(output.submissions, stage, asked, code, on_end(output)).script(tasks)
+            script = cluster.script(output, stage, asked, tasks, code=code, on_end=on_end(output))
             layout.append(
                 {"stage": stage, "jobs": asked.jobs_for(tasks), "each": asked.describe(), "script": script}
             )
@@ -213,9 +207,7 @@ def _print_cost(
 ) -> None:
     table = Table.of("", [run.as_row() for run in runs])
     print_table(table.header, table.rows)
-    actions = ", ".join(
-        f"{number} {action}" for action, number in Counter(run.action for run in runs).items()
-    )
+    actions = tally(run.action for run in runs)
     later = f"; {awaited} more follow the sweeps" if awaited else ""
     left, evaluation = totals["remaining_gpu_hours"], totals["evaluation_gpu_hours"]
     if all(run.speed.cores for run in runs):
@@ -251,25 +243,11 @@ def _print_layout(layout: Sequence[dict[str, Any]]) -> None:
         print(f"\nThe sbatch script of {group['jobs']} training job(s):\n\n{group['script']}")
 
 
-def _tensor_lister(grid: Grid) -> Callable[[PlannedRun], list[dict[str, Any]]]:
-    """All seeds of an arm have the same tensors."""
-    known: dict[str, list[dict[str, Any]]] = {}
-
-    def tensors_of(planned: PlannedRun) -> list[dict[str, Any]]:
-        if (arm := planned.spec.arm_digest) not in known:
-            known[arm] = grid.registry.tensors(planned.spec)
-        return known[arm]
-
-    return tensors_of
-
-
-def _print_tensors(
-    runs: Sequence[PlannedRun], tensors_of: Callable[[PlannedRun], list[dict[str, Any]]]
-) -> None:
-    for first, *others in grouped(runs, lambda planned: repr(tensors_of(planned))).values():
+def _print_tensors(runs: Sequence[PlannedRun], tensors: Mapping[str, Tensors]) -> None:
+    for first, *others in grouped(runs, lambda planned: repr(tensors[planned.spec.arm_digest])).values():
         rows = [
             [name, " × ".join(map(str, shape)) or "scalar", group, optimiser, f"{lr:.3g}", f"{decay:g}"]
-            for name, shape, group, optimiser, lr, decay in map(dict.values, tensors_of(first))
+            for name, shape, group, optimiser, lr, decay in map(dict.values, tensors[first.spec.arm_digest])
         ]
         title = f"Tensors of {first.title}" + (f", and of {len(others)} more run(s)" if others else "")
         print_table(["tensor", "shape", "group", "optimiser", "peak lr", "weight decay"], rows, title)
@@ -307,9 +285,8 @@ def plan(
         profile.check(expansion.planned_runs)
     # The runs that wait for a sweep have only provisional settings. They count in the totals alone.
     listed, awaited = once_each(expansion.planned_runs), len(expansion.awaited)
-    priced = list(
-        _priced([*listed, *expansion.awaited], inputs, output, others, downstream, machines, speed_of)
-    )
+    every = [*listed, *expansion.awaited]
+    priced = list(_priced(every, inputs, output, others, downstream, machines, speed_of))
     runs, totals = priced[: len(listed)], _totals(priced, profile)
     if max_gpu_hours is not None:
         # A run is within the budget if that covers it and all the runs that train before it.
@@ -319,22 +296,22 @@ def plan(
             run.within_budget = not run.hours_left or index < covered
     if profile and not gpu:
         guessed = {profile.gpu_type(run.planned) for run in runs if not run.speed.measured_flops}
-        notice(
-            f"the profile's gpu_type {name!r} is none that we know, so these hours are for {Speed().basis}: "
-            "name your GPU with --gpu, or measure it with `yuriibench doctor`"
-            for name in sorted(name for name in guessed if name and not identify(name))
-        )
-    inputs.tell_about_size([run.planned for run in priced])
+        for name in sorted(name for name in guessed if name and not identify(name)):
+            notice(
+                f"the profile's gpu_type {name!r} is none that we know, so these hours are for {Speed().basis}: "
+                "name your GPU with --gpu, or measure it with `yuriibench doctor`"
+            )
+    inputs.tell_about_size(every)
     todo = [run.planned for run in priced if run.hours_left]
     disk = list(_storage(inputs, output, todo, machines.runs_at_once(len(todo))))
     layout = _layout(profile, output, todo or listed, downstream.datasets) if profile else []
     evaluates = any(planned.spec.dataset in downstream.datasets for planned in listed)
     downloads = still_to_download(downstream, grid.data) if evaluates else []
-    tensors_of = _tensor_lister(grid)
+    # All seeds of an arm have the same tensors.
+    specs = {planned.spec.arm_digest: planned.spec for planned in listed if explain}
+    tensors = {arm: grid.registry.tensors(spec) for arm, spec in specs.items()}
     if as_json:
-        described = [
-            run.as_json() | ({"tensors": tensors_of(run.planned)} if explain else {}) for run in runs
-        ]
+        described = [run.as_json(tensors[run.planned.spec.arm_digest] if explain else None) for run in runs]
         found = {"runs": described, "awaiting_sweeps": awaited}
         print_json({**found, **totals, "storage": disk, "layout": layout})
         return
@@ -343,7 +320,7 @@ def plan(
     if layout:
         _print_layout(layout)
     if explain:
-        _print_tensors(listed, tensors_of)
+        _print_tensors(listed, tensors)
 
 
 def _describe(corpus: Corpus) -> None:
@@ -355,12 +332,11 @@ def _describe(corpus: Corpus) -> None:
         print(f"{corpus.name}: {files.overlap}")
     names, documents = dict(files.manifest.files), files.documents()
     if "validation" not in files.manifest.rows:
-        names["validation"] = (
-            f"{100 * corpus.data_settings.validation_share:g}% held out of the training files"
-        )
-    rows = [
+        share = corpus.data_settings.validation_share
+        names["validation"] = f"{100 * share:g}% held out of the training files"
+    rows = (
         (split, f"{documents[split]:,}", f"{files.count(split):,}", names.get(split, "")) for split in SPLITS
-    ]
+    )
     print_table(("Split", "Documents", "Tokens", "Files"), rows)
 
 
@@ -383,7 +359,7 @@ def prepare(
     else:
         inputs.prepare(planned_runs, jobs)
         inputs.check(planned_runs, output)
-    notice(EvalPlan.fetch(grid.suite.downstream, grid.data, output, planned_runs).notices)
+    EvalPlan.fetch(grid.suite.downstream, grid.data, output, planned_runs)
     for corpus in (corpus for corpus in inputs.distinct(planned_runs) if corpus.ready):
         _describe(corpus)
     if download_only:

@@ -135,11 +135,10 @@ def report(
     is_whole = len(outputs) == 1 and not only and baseline is None and paper is None
     name = "report" if is_whole else "custom-report"
     folder = out or outputs[0].shown / name
-    if out is None:
-        outputs[0].require_no_older_jobs()
-        outputs[0].refuse_links_out(name, "report.lock")
     owner = Output(folder.resolve().parent)
     is_owned = owner.exists() and owner.report == folder.resolve()
+    if out is None or is_owned:
+        outputs[0].require_writable(name, "report.lock")
     if is_owned and not (is_whole and owner.path == outputs[0].path):
         raise InputError(f"{folder} is kept for the whole report of that folder alone: choose another --out")
     found, corrected = merged_runs(outputs), load_paper(paper)
@@ -205,10 +204,7 @@ def _diff_outputs(a: Output, b: Output, only: Only, tolerance: float, as_json: b
         key: difference(a.run(in_a[key]), b.run(in_b[key]), tolerance)
         for key in progress([key for key in runs if key in in_a and key in in_b], "comparing runs")
     }
-    alone = [
-        [planned for key, planned in listed.items() if key in runs and key not in found]
-        for listed in (in_a, in_b)
-    ]
+    alone = [[side[key] for key in side if key in runs and key not in found] for side in (in_a, in_b)]
     agree = not any(alone) and all(one.agree for one in found.values())
     if as_json:
         compared = [

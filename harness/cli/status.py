@@ -2,13 +2,14 @@
 
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, TextIO
 
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 from typer import Option
 
 from harness.cli.options import Baseline, Folder, Json
@@ -16,7 +17,7 @@ from harness.cost import Speed
 from harness.errors import InputError
 from harness.reporting.watching import Losses, LossMonitor
 from harness.runs.output import Output
-from harness.runs.status import FINISHED, Status, StatusCache, statuses
+from harness.runs.status import FINISHED, Status, statuses
 from harness.suites.planned import PlannedRun
 from harness.terminal import (
     duration,
@@ -30,7 +31,7 @@ from harness.terminal import (
     sparkline,
     table_lines,
 )
-from paper_tables.table import BLANK, format_number
+from paper_tables.table import BLANK, Table, format_number, tally
 from slurm.commands import SlurmError
 from slurm.executor import TaskKey
 from slurm.secrets import redacted
@@ -44,12 +45,6 @@ FIRST_PLAIN_SECONDS, LONGEST_PLAIN_SECONDS = 10, 600
 MOST_RUNS_SHOWN = 16
 
 Jobs = Mapping[TaskKey, Submitted]
-
-
-@dataclass(frozen=True)
-class _Row:
-    status: Status
-    losses: Losses
 
 
 def status(
@@ -68,9 +63,10 @@ def status(
     try:
         queue = output.submissions.queue()
         jobs = queue.tasks
-        notice(filter(None, [queue.stranded()]))
+        if stranded := queue.stranded():
+            notice(stranded)
     except SlurmError as error:
-        notice([f"the queue cannot be read ({error}), so this shows what the run folders say"])
+        notice(f"the queue cannot be read ({error}), so this shows what the run folders say")
         jobs = {}
     if watch:
         with suppress(KeyboardInterrupt), LiveDisplay(monitor, sys.stdout) as display:
@@ -78,15 +74,12 @@ def status(
                 time.sleep(REFRESH_SECONDS)
         return
     found = statuses(output, monitor.planned_runs, jobs)
-    rows = [_Row(one, monitor.losses(one)) for one in progress(found, "reading the losses")]
+    rows = [monitor.losses(one) for one in progress(found, "reading the losses")]
     if as_json:
         pace = _hours_per_flop(found)
         print_json({"runs": [_as_json(row, _hours_left(row.status, pace)) for row in rows]})
         return
-    spent: dict[str, Sequence[object]] = {
-        "attempts": [len(one.attempts) for one in found],
-        "GPU-hours": [hours(one.gpu_hours) for one in found],
-    }
+    spent = [{"attempts": str(len(one.attempts)), "GPU-hours": hours(one.gpu_hours)} for one in found]
     print_lines([*_table(rows, spent), "", *_totals(output, found), *_remarks(monitor, rows, jobs)])
 
 
@@ -97,12 +90,10 @@ class LiveDisplay:
         self, monitor: LossMonitor, stream: TextIO, own_runs: Callable[[], Sequence[PlannedRun]] | None = None
     ) -> None:
         """With `own_runs` it lists only those of them that are running, says when one ends, and leaves no table."""
-        from rich.console import Console
-        from rich.live import Live
 
         self.monitor, self.stream, self.own_runs = monitor, stream, own_runs
         self.live = Live(console=Console(file=stream), auto_refresh=False, transient=bool(own_runs))
-        self.cache, self.states = StatusCache(monitor.output), dict[str, str]()
+        self.states: dict[str, str] = {}
         self.began, self.refresh_due = time.monotonic(), 0.0
         self.print_due = self.began + (FIRST_PLAIN_SECONDS if own_runs else 0)
         self.lines = self.printed = list[str]()
@@ -121,7 +112,8 @@ class LiveDisplay:
         """Reads the runs' states, and says which have ended since the last time."""
         self.monitor.notice_new_runs()
         jobs = self.monitor.output.submissions.recent()  # This asks SLURM at most once a minute.
-        found = self.cache.statuses(self.own_runs() if self.own_runs else self.monitor.planned_runs, jobs)
+        runs = self.own_runs() if self.own_runs else self.monitor.planned_runs
+        found = statuses(self.monitor.output, runs, jobs)
         for one in found if self.own_runs else ():
             if one.state in (*FINISHED, "failed") and self.states.get(one.planned.id, one.state) != one.state:
                 result = self.monitor.output.run(one.planned).result()
@@ -133,7 +125,6 @@ class LiveDisplay:
 
     def update(self) -> bool:
         """Returns whether every run and job has ended."""
-        from rich.text import Text
 
         if (began := time.monotonic()) < self.refresh_due:
             return False
@@ -142,10 +133,10 @@ class LiveDisplay:
         shown = sorted(found, key=lambda one: one.state != "running")
         if self.own_runs:
             shown = [one for one in shown[:MOST_RUNS_SHOWN] if one.state == "running"]
-        rows = [_Row(one, self.monitor.losses(one)) for one in shown]
+        rows = list(map(self.monitor.losses, shown))
         # The loss at step 0 is so high that it would flatten the rest of a curve.
         curves = [[loss for step, loss in self.monitor.curve(one.planned).items() if step] for one in shown]
-        table = ["", *_table(rows, {"curve": list(map(sparkline, curves))})] if rows else []
+        table = ["", *_table(rows, [{"curve": sparkline(curve)} for curve in curves])] if rows else []
         remarks = _remarks(self.monitor, rows, {} if self.own_runs else jobs)
         lines = [*_totals(self.monitor.output, found), *remarks, *table]
         self.lines, now = [escape_controls(redacted(line)) for line in lines], time.monotonic()
@@ -171,8 +162,8 @@ def _awaits_a_sweep(found: Sequence[Status]) -> bool:
     return bool(swept - {one.planned.row_key.arm for one in found if not one.planned.is_trial})
 
 
-def _as_json(row: _Row, hours_left: float) -> dict[str, Any]:
-    status, latest, gap, deviation = row.status, row.losses.latest, row.losses.gap, row.losses.deviation
+def _as_json(row: Losses, hours_left: float) -> dict[str, Any]:
+    status, latest, gap, deviation = row.status, row.latest, row.gap, row.deviation
     return {
         "id": status.planned.id,
         **status.planned.axes(),
@@ -193,51 +184,41 @@ def _as_json(row: _Row, hours_left: float) -> dict[str, Any]:
         "gap_step": gap and gap.step,
         "reference_gap": deviation and deviation.difference,
         "reference_step": deviation and deviation.step,
-        "warning": row.losses.warning or None,
+        "warning": row.warning or None,
     }
 
 
-def _table(rows: Sequence[_Row], more_columns: Mapping[str, Sequence[object]]) -> Iterator[str]:
-    found, losses = [row.status for row in rows], [row.losses for row in rows]
-    columns: dict[str, Sequence[object]] = {
-        "run": [one.planned.title for one in found],
-        "status": [one.state for one in found],
-        "step": [f"{one.step}/{one.planned.spec.train.steps}" for one in found],
-        "train": [format_number(each.latest.train_loss, digits=4) for each in losses],
-        "val": [format_number(each.latest.val_loss, digits=4) for each in losses],
-    }
-    if any(each.gap for each in losses):
-        columns["gap"] = list(map(_gap_cell, rows))
-    if any(each.deviation for each in losses):
-        columns["reference"] = list(map(_reference_cell, losses))
-    columns |= {**more_columns, "": list(map(_remark, found))}
-    return table_lines(list(columns), zip(*columns.values(), strict=True))
+def _table(rows: Sequence[Losses], more_cells: Sequence[Mapping[str, str]]) -> Iterator[str]:
+    table = Table.of("", list(map(_cells, rows, more_cells)))
+    return table_lines(table.header, table.rows)
 
 
-def _gap_cell(row: _Row) -> str:
-    if (gap := row.losses.gap) is None:
-        return BLANK
-    if gap.baseline.id == row.status.planned.id:
-        return "baseline"
-    at_earlier_step = "" if gap.step == row.losses.latest.val_step else f" at {gap.step}"
-    return format_number(gap.nats, signed=True) + at_earlier_step
-
-
-def _reference_cell(losses: Losses) -> str:
-    if (deviation := losses.deviation) is None:
-        return BLANK
-    return f"{format_number(deviation.difference, signed=True)} at {deviation.step}"
-
-
-def _remark(status: Status) -> str:
+def _cells(row: Losses, more: Mapping[str, str]) -> dict[str, str]:
+    status, gap, reference = row.status, BLANK, BLANK
+    if row.gap:
+        at_earlier_step = "" if row.gap.step == row.latest.val_step else f" at {row.gap.step}"
+        is_baseline = row.gap.baseline.id == status.planned.id
+        gap = "baseline" if is_baseline else format_number(row.gap.nats, signed=True) + at_earlier_step
+    if row.deviation:
+        reference = f"{format_number(row.deviation.difference, signed=True)} at {row.deviation.step}"
+    remark = status.cause if status.state in ("queued", "interrupted") else ""
     if status.state == "running" and status.seconds_left:
-        return f"{duration(status.seconds_left)} left"
-    return status.cause if status.state in ("queued", "interrupted") else ""
+        remark = f"{duration(status.seconds_left)} left"
+    return {
+        "run": status.planned.title,
+        "status": status.state,
+        "step": f"{status.step}/{status.planned.spec.train.steps}",
+        "train": format_number(row.latest.train_loss, digits=4),
+        "val": format_number(row.latest.val_loss, digits=4),
+        "gap": gap,
+        "reference": reference,
+        **more,
+        "": remark,
+    }
 
 
 def _totals(output: Output, found: Sequence[Status]) -> Iterator[str]:
-    counts = ", ".join(f"{number} {state}" for state, number in Counter(one.state for one in found).items())
-    pace = _hours_per_flop(found)
+    counts, pace = tally(one.state for one in found), _hours_per_flop(found)
     lost, left = sum(one.lost_gpu_hours for one in found), sum(_hours_left(one, pace) for one in found)
     yield (
         f"{counts}. GPU-hours: {hours(output.gpu_hours())} spent, {hours(lost)} of them lost, "
@@ -269,19 +250,19 @@ def _hours_left(status: Status, hours_per_flop: float | None) -> float:
     return hours_per_flop * status.planned.flops_per_step * (status.planned.spec.train.steps - status.step)
 
 
-def _remarks(monitor: LossMonitor, rows: Sequence[_Row], jobs: Jobs) -> Iterator[str]:
-    if any(row.losses.gap for row in rows):
+def _remarks(monitor: LossMonitor, rows: Sequence[Losses], jobs: Jobs) -> Iterator[str]:
+    if any(row.gap for row in rows):
         baseline = monitor.baseline or "the baseline"
         yield f"A gap is the validation loss minus that of {baseline} at the same step, in nats per token."
-    references = {row.losses.deviation.reference.name for row in rows if row.losses.deviation}
+    references = {row.deviation.reference.name for row in rows if row.deviation}
     if references:
         source = f"the earlier curve in {monitor.against.shown}" if monitor.against else references.pop()
         yield f"`reference` is the largest difference so far from {source}."
-    if monitor.against and (unmatched := sum(not row.losses.deviation for row in rows)):
+    if monitor.against and (unmatched := sum(not row.deviation for row in rows)):
         yield f"{unmatched} run(s) could not be compared: they need an earlier run of the same arm and length."
     for row in rows:
-        if row.losses.warning:
-            yield f"warning: {row.status.planned.title}: {row.losses.warning}"
+        if row.warning:
+            yield f"warning: {row.status.planned.title}: {row.warning}"
     yield from trouble([row.status for row in rows])
     yield from _other_jobs({key: job for key, job in jobs.items() if key.stage != "train"})
 

@@ -20,6 +20,7 @@ from typing import IO, Any, NamedTuple
 import webencodings
 
 from harness.data import SEPARATOR, Record
+from harness.data.pretokenised import read_shards
 from harness.errors import InputError
 
 # The most characters in one document or one line. This bounds the memory that tokenising takes.
@@ -234,9 +235,8 @@ def _read_text(name: str, read: Callable[[], Lines], is_one_document: bool) -> I
         if SEPARATOR in line:
             return _separated(name, read)
         length += len(line)
-    return _passages(
-        name, read(), math.inf if is_one_document and length <= LONGEST_DOCUMENT else PASSAGE_CHARACTERS
-    )
+    stays_whole = is_one_document and length <= LONGEST_DOCUMENT
+    return _passages(name, read(), math.inf if stays_whole else PASSAGE_CHARACTERS)
 
 
 def _between_separators(name: str, lines: Lines) -> Iterator[Record]:
@@ -293,17 +293,13 @@ def _members(file: Any, name: str, splits: set[str]) -> Iterator[Record]:
             path, where = PurePath(member.name), f"{name}, {member.name}"
             if member.isdir() or path.name.startswith(_ADDED_BY_MACOS):
                 continue
-            is_data = member.isfile() and format_by_name(path) in ("text", "archive")
+            is_data = (kind := format_by_name(path)) in ("text", "archive") and member.isfile()
             if not is_data or _HIDDEN_OR_DESCRIPTION.search(member.name) or splits_in(member.name) - splits:
                 raise InputError(
                     f"{where}: an archive may hold only text of one split. Unpack it, and pass the folder"
                 )
             content = _decompressed(archive.extractfile(member), path)
-            yield from (
-                _text_member(content, where)
-                if format_by_name(path) == "text"
-                else _members(content, where, splits)
-            )
+            yield from _text_member(content, where) if kind == "text" else _members(content, where, splits)
     # tarfile takes a missing or damaged header for the end. The real end has a second block of zeros.
     if not (end := file.read(1 << 20)) or any(end):
         raise tarfile.ReadError("it is cut off or damaged")
@@ -313,9 +309,7 @@ def _text_member(file: IO[bytes], where: str) -> Iterator[Record]:
     # A member of a stream can be read only once. No character takes more than 4 bytes.
     if len(data := file.read(4 * LONGEST_DOCUMENT + 1)) > 4 * LONGEST_DOCUMENT:
         raise _too_long(where)
-    return _read_text(
-        where, lambda: _lines_in(io.BufferedReader(io.BytesIO(data)), where), is_one_document=True
-    )
+    return _read_text(where, lambda: _lines_in(io.BufferedReader(io.BytesIO(data)), where), True)
 
 
 class Format(NamedTuple):
@@ -381,9 +375,7 @@ def records(path: Path, column: str = "text", is_one_document: bool = False) -> 
 def split_documents(files: Sequence[Path], column: str = "text") -> Iterator[Record]:
     """The documents of one split, whose files all have the same format."""
     if format_of(files[0]) == "tokens":
-        from harness.data import pretokenised  # It loads NumPy, which `status` does without.
-
-        return pretokenised.read_shards(files)
+        return read_shards(files)
     rows = (row for file in files for row in records(file, column, len(files) >= MANY_FILES))
     return (row._replace(content=_text_of(row, column)) for row in rows)
 

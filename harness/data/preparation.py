@@ -25,10 +25,12 @@ from harness.data.tokens import SPLITS, Manifest, Overlap, SplitFile, TokenFiles
 from harness.errors import InputError
 from harness.spec import GPT2_TOKENS, DataSettings
 from harness.storage import Damaged, bytes_under, naming, read_json, require_space, write_json
+from harness.terminal import say
 from slurm.locks import locked
 
 BATCH_CHARACTERS = 1 << 18
 SAVE_SECONDS = 2.0
+SHOWN_EVERY = 100_000_000  # tokens
 # While tokenising, each split has a file of these, one for each document. That is all that finding duplicates needs.
 _DOCUMENT_HASH = np.dtype([("hash", "<u8"), ("length", "<u4")])
 HASHES_IN_MEMORY = 1 << 20
@@ -126,9 +128,8 @@ def _encoded(encode: DocumentEncoder, batch: list[_Placed]) -> tuple[list[_Place
     files = {}
     for split in SPLITS:
         documents = [item.document for item in batch if item.split == split]
-        files[f"{split}.bin"] = b"".join(
-            part.astype("<u2").tobytes() for d in documents for part in encode(d)
-        )
+        parts = (part for document in documents for part in encode(document))
+        files[f"{split}.bin"] = b"".join(part.astype("<u2").tobytes() for part in parts)
         files[f"{split}.hashes"] = np.array(list(map(_hash_of, documents)), _DOCUMENT_HASH).tobytes()
     return batch, files
 
@@ -147,7 +148,7 @@ def _resumed(folder: Path, source: str) -> TokenisingState:
 
 
 def _write_tokens(corpus: Corpus, workers: int, on_save: OnSave) -> TokenisingState:
-    progress = _resumed(corpus.folder, fingerprint(corpus.splits))
+    progress, shown = _resumed(corpus.folder, fingerprint(corpus.splits)), 0
     encode = DocumentEncoder(load_tokenizer(corpus.data_settings.tokenizer, corpus.gpt2), corpus.gpt2)
     with naming(corpus.folder), ExitStack() as stack:
         files = {name: stack.enter_context((corpus.folder / name).open("ab")) for name in progress.sizes}
@@ -155,10 +156,13 @@ def _write_tokens(corpus: Corpus, workers: int, on_save: OnSave) -> TokenisingSt
             file.truncate(progress.sizes[name])
 
         def save() -> None:
+            nonlocal shown
             for file in files.values():
                 file.flush()
                 os.fsync(file.fileno())
             write_json(corpus.folder / "progress.json", asdict(progress))
+            if (tokens := sum(progress.tokens.values())) >= shown + SHOWN_EVERY:
+                say(f"  {progress.documents:,} documents, {(shown := tokens):,} tokens")
             on_save(progress)
 
         due, batches = time.monotonic() + SAVE_SECONDS, _batches(corpus, progress.documents)

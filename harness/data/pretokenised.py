@@ -64,10 +64,8 @@ def _layout(path: Path) -> _Layout:
 
 def _chunks(path: Path) -> Iterator[tuple[str, Tokens]]:
     dtype, header_bytes, stated, _ = _layout(path)
-    (count, rest), width = (
-        divmod(path.stat().st_size - header_bytes, dtype.itemsize),
-        f"{8 * dtype.itemsize}-bit",
-    )
+    count, rest = divmod(path.stat().st_size - header_bytes, dtype.itemsize)
+    width = f"{8 * dtype.itemsize}-bit"
     if rest:
         raise InputError(f"{path} ends in the middle of a {width} token: copy it again")
     if stated not in (None, count):

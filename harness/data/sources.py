@@ -276,7 +276,7 @@ class HubPath:
         except InputError as error:
             if not last:
                 raise
-            notice([str(error)])
+            notice(str(error))
             return
         patterns = (self.path or "*", f"{self.path}/*")
         sizes = {f: size for f, (size, _) in entries.items() if any(fnmatch(f, p) for p in patterns)}

@@ -97,8 +97,10 @@ class TokenFiles:
         self.complete, self.overlap = self.manifest.complete, self.manifest.overlap
         self.digest = digest_of([self.manifest.splits[split].sha256 for split in SPLITS], 16)
 
-    def split_digest(self, split: str) -> str:
-        return self.manifest.splits[split].sha256[:16]
+    def digests(self) -> dict[str, str]:
+        """Those of both splits together and of each, as a run records them."""
+        by_split = {f"{split}_data": self.manifest.splits[split].sha256[:16] for split in SPLITS}
+        return {"data_digest": self.digest, **by_split}
 
     def count(self, split: str) -> int:
         return self.manifest.splits[split].tokens
@@ -107,9 +109,7 @@ class TokenFiles:
         """The number of documents that end in each split."""
         if "validation" in (rows := self.manifest.rows):
             return rows
-        tokens = (
-            np.memmap(self.folder / "validation.bin", "<u2", "r") if self.count("validation") else np.empty(0)
-        )
+        tokens = self.tokens("validation") if self.count("validation") else np.empty(0)
         end, size = token_count(self.manifest.recipe["tokenizer"]) - 1, 1 << 24
         held_out = sum(int(np.sum(tokens[i : i + size] == end)) for i in range(0, len(tokens), size))
         return {"train": rows["train"] - held_out, "validation": held_out}
@@ -176,6 +176,7 @@ def cached_tokens(digest: str | None) -> TokenFiles | None:
 
 def required_tokens(digest: str | None, run: str, other_remedy: str = "") -> TokenFiles:
     if files := cached_tokens(digest):
+        files.verify()
         return files
     raise InputError(
         f"the token files of {run} are not in {storage.cache_folder()}: make them again with `yuriibench prepare` and "
@@ -186,7 +187,7 @@ def required_tokens(digest: str | None, run: str, other_remedy: str = "") -> Tok
 def first_different_batch(a: RunSpec, a_files: TokenFiles, b: RunSpec, b_files: TokenFiles) -> int | None:
     """The first step at which two runs train on different tokens, among the steps that both take."""
     sources = {
-        (files.split_digest("train"), spec.model.context, spec.train.batch_size, spec.seed)
+        (files.digests()["train_data"], spec.model.context, spec.train.batch_size, spec.seed)
         for spec, files in ((a, a_files), (b, b_files))
     }
     if len(sources) == 1:
@@ -249,10 +250,9 @@ class TrainingBatches:
         starts = np.empty_like(positions)
         for epoch in map(int, np.unique(epochs)):
             shift = _key(self.seed, "shift", epoch) % self.context if epoch else 0
-            order = permute(
-                within[epochs == epoch].astype(np.uint64), self.blocks, _key(self.seed, "order", epoch)
-            )
-            starts[epochs == epoch] = shift + self.context * order.astype(np.int64)
+            rows, key = epochs == epoch, _key(self.seed, "order", epoch)
+            order = permute(within[rows].astype(np.uint64), self.blocks, key)
+            starts[rows] = shift + self.context * order.astype(np.int64)
         return starts
 
     def __call__(self, step: int, rows: slice = slice(None)) -> Tokens:

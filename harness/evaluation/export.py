@@ -121,11 +121,8 @@ def transformers_config(spec: RunSpec) -> dict[str, Any]:
         "rotary_emb_base": WAVELENGTH_BASE,
     }
     tokens = {"vocab_size": spec.vocabulary, "bos_token_id": end, "eos_token_id": end}
-    return {
-        **(neox if model.positions == "rotary" else gpt2),
-        **tokens,
-        "tie_word_embeddings": model.tied_head,
-    }
+    architecture = neox if model.positions == "rotary" else gpt2
+    return {**architecture, **tokens, "tie_word_embeddings": model.tied_head}
 
 
 def _neox_qkv(weight: Tensor, heads: int) -> Tensor:
@@ -158,10 +155,8 @@ def _write_model(model: GPT, spec: RunSpec, folder: Path) -> None:
     # The rows that pad the vocabulary are in the softmax, as in training, but no token of the tokenizer has them.
     end = token_count(spec.data.tokenizer) - 1
     special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), end)
-    _write_config(
-        folder / "generation_config.json",
-        special | {"suppress_tokens": [*range(end + 1, spec.vocabulary)] or None},
-    )
+    padding = list(range(end + 1, spec.vocabulary))
+    _write_config(folder / "generation_config.json", special | {"suppress_tokens": padding or None})
 
 
 def _write_config(path: Path, config: dict[str, Any]) -> None:

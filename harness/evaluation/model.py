@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,20 +57,15 @@ class LanguageModel:
 
     def encode(self, text: str) -> list[int]:
         """As in GPT-2's own tokenizer, `<|endoftext|>` is that one token."""
-        end = self.tokenizer.end_of_text
-        return [
-            token for part in text.split(SEPARATOR) for token in (end, *self.tokenizer.encode(part).tolist())
-        ][1:]
+        parts = (self.tokenizer.encode(part).tolist() for part in text.split(SEPARATOR))
+        return [token for part in parts for token in (self.tokenizer.end_of_text, *part)][1:]
 
     def request(self, prompt: str, continuation: str) -> Request:
         """As in lm-eval, both are encoded as one text, and the white space between them is scored too."""
         given, whole = self.encode(prompt.rstrip()), self.encode(prompt + continuation)
         # If the continuation merges into the prompt's last token, the merged token is the first target.
-        given = [
-            ours for ours, _ in takewhile(lambda both: both[0] == both[1], zip(given, whole, strict=False))
-        ]
-        targets = whole[len(given) :]
-        return (given or [self.tokenizer.end_of_text]) + targets, len(targets)
+        shared = sum(takewhile(bool, map(eq, given, whole)))
+        return whole if shared else [self.tokenizer.end_of_text, *whole], len(whole) - shared
 
     @torch.no_grad()
     def likelihoods(self, requests: Sequence[Request]) -> list[Likelihood]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -23,6 +23,7 @@ from harness.storage import digest_of
 from harness.suites.downstream import BENCHMARKS, REFERENCES, Downstream, fetch_reference, find_reference
 from harness.suites.planned import PlannedRun, once_each
 from harness.suites.selection import DataPaths
+from harness.terminal import notice
 from slurm.job import Job
 from slurm.locks import try_lock
 
@@ -34,7 +35,7 @@ class Evaluation(NamedTuple):
 
     name: str
     labels: Mapping[str, str]
-    call: Callable[[Job, str], None]  # It takes the kind of device, and skips the scores that are stored.
+    call: Callable[..., None]  # It takes the job and a `device`, and skips the scores that are stored.
 
 
 def _wanted_references(downstream: Downstream) -> tuple[str, ...]:
@@ -65,22 +66,18 @@ class _Available(NamedTuple):
 
 @dataclass
 class EvalPlan:
-    """It holds only plain values, so it is stored with the request."""
+    """The tasks and reference models that are available. It holds only plain values, and is stored with the request."""
 
     downstream: Downstream
-    out: Path
-    # The tasks and reference models that are available. The notices say why any other is not.
     tasks: list[_Available] = field(default_factory=list)
     references: dict[str, Path] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)
 
     @classmethod
     def fetch(
         cls, downstream: Downstream, data: DataPaths, output: Output, planned_runs: Sequence[PlannedRun]
     ) -> Self:
         """Downloads everything that the missing scores need, so that no job needs the network."""
-        plan = cls(downstream, output.path)
-        plan.output = output  # This may be a view of the folder, while the data is fetched.
+        plan = cls(downstream)
         # A sweep's own runs are never scored, but an unfinished one stands in for the runs that will follow it.
         to_score = [
             replace(planned, is_trial=False)
@@ -88,110 +85,90 @@ class EvalPlan:
             if planned.spec.dataset in downstream.datasets
             and not (planned.is_trial and output.run(planned).finished)
         ]
-        if to_score:
-            plan._fetch_tasks(data.tasks, once_each(to_score))
-            plan._fetch_tokenizer(data.gpt2, to_score)
-            plan._fetch_references(data.gpt2, to_score)
-        return replace(plan)
+        if runs := list(map(output.run, once_each(to_score))):
+            plan._fetch_tasks(data.tasks, runs)
+            plan._fetch_tokenizer(data.gpt2, runs)
+            groups = scores.reference_groups(to_score)
+            for name in _wanted_references(downstream):
+                if not all(scores.has_reference(output, name, group) for group in groups):
+                    with _skip_if_unavailable(f"{name}, so the report will use its published loss"):
+                        plan.references[name] = fetch_reference(name, data.gpt2)
+        return plan
 
-    @cached_property
-    def output(self) -> Output:
-        return Output(self.out)
-
-    @contextmanager
-    def _skip_if_unavailable(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except (InputError, OSError) as error:
-            self.notices.append(f"going on without {what}: {error}")
-
-    def _fetch_tasks(self, local: Mapping[str, Path], planned_runs: Sequence[PlannedRun]) -> None:
-        runs = [self.output.run(planned) for planned in planned_runs]
-        scorable = [run for run in runs if _can_still_be_scored(run)]
+    def _fetch_tasks(self, local: Mapping[str, Path], runs: Sequence[RunFolder]) -> None:
+        scorable = list(filter(_can_still_be_scored, runs))
         for task in BENCHMARKS:
             if task in local:
                 self._add_task(TaskFiles.at(task, local[task]))
             elif any(task in scores.unscored_tasks(run, self.downstream) for run in scorable):
-                with self._skip_if_unavailable(task):
+                with _skip_if_unavailable(task):
                     self._add_task(TaskFiles.from_hub(task))
         cleaned = [run for run in runs if scores.trained_successfully(run) and not scores.is_scorable(run)]
         if count := sum(bool(self._missing_scores(run)) for run in cleaned):
-            self.notices.append(f"{count} run(s) cannot be scored, as their weights were removed")
+            notice(f"{count} run(s) cannot be scored, as their weights were removed")
 
     def _add_task(self, files: TaskFiles) -> None:
         items, examples = files.items()[: self.downstream.limit], files.examples()
         for shots in BENCHMARKS[files.task].shots:
             task = FewShotTask(files.task, shots, items, examples if shots else [])
-            with self._skip_if_unavailable(task.title):
+            with _skip_if_unavailable(task.title):
                 task.require_enough_examples()
                 self.tasks.append(_Available(files, shots, task.digest))
                 # The suite chose its limit itself, so a limit needs no warning.
-                warning = None if self.downstream.limit else task.why_incomplete
-                if warning and warning not in self.notices:
-                    self.notices.append(warning)
+                if task.why_incomplete and not self.downstream.limit:
+                    notice(task.why_incomplete)
 
-    def _fetch_tokenizer(self, local: Path | None, planned_runs: Sequence[PlannedRun]) -> None:
+    def _fetch_tokenizer(self, local: Path | None, runs: Sequence[RunFolder]) -> None:
         """Runs on GPT-2's BPE need its files to encode the prompts."""
-        runs = [
-            self.output.run(planned) for planned in planned_runs if planned.spec.data.tokenizer != "bytes"
-        ]
-        if not any(_can_still_be_scored(run) and self._missing_scores(run) for run in runs):
-            return
+        on_bpe = (run for run in runs if run.spec.data.tokenizer != "bytes" and _can_still_be_scored(run))
         try:
-            fetch_gpt2(local)
+            if any(map(self._missing_scores, on_bpe)):
+                fetch_gpt2(local)
         except (InputError, OSError) as error:
             if local:  # The user named these files, so a fault in them is an error.
                 raise
-            self.notices.append(f"going on without downstream scores: {error}")
+            notice(f"going on without downstream scores: {error}")
             self.tasks = []
 
-    def _fetch_references(self, local: Path | None, planned_runs: Sequence[PlannedRun]) -> None:
-        groups = scores.reference_groups(planned_runs)
-        for name in _wanted_references(self.downstream):
-            if not all(scores.has_reference(self.output, name, group) for group in groups):
-                with self._skip_if_unavailable(f"{name}, so the report will use its published loss"):
-                    self.references[name] = fetch_reference(name, local)
-
     def _missing_scores(self, run: RunFolder) -> list[_Available]:
-        return [
-            one
-            for one in self.tasks
-            if not scores.has_score_on_items(run, one.files.task, one.shots, one.digest)
-        ]
+        files = ((one, scores.score_file(run, one.files.task, one.shots)) for one in self.tasks)
+        return [one for one, file in files if scores.is_missing(file, one.digest)]
 
-    def evaluations(self, planned_runs: Sequence[PlannedRun], tokens: Mapping[str, Path]) -> list[Evaluation]:
+    def evaluations(
+        self, output: Output, planned_runs: Sequence[PlannedRun], tokens: Mapping[str, Path]
+    ) -> Iterator[Evaluation]:
         """The evaluations that are still to be done. `tokens` gives each run's token folder by its id.
 
         Unfinished runs are included, because a cluster queues their evaluation before they have trained.
         """
-        datasets, found = self.downstream.datasets, []
+        datasets = self.downstream.datasets
         to_score = once_each(run for run in planned_runs if run.spec.dataset in datasets and not run.is_trial)
         for planned in to_score:
-            run = self.output.run(planned)
-            if _can_still_be_scored(run) and (missing := self._missing_scores(run)):
+            if _can_still_be_scored(run := output.run(planned)) and (missing := self._missing_scores(run)):
                 call = partial(_score_run, run.path, missing, self.downstream.limit)
-                found.append(Evaluation(planned.id, planned.labels(), call))
+                yield Evaluation(planned.id, planned.labels(), call)
         for group, (model, weights) in product(scores.reference_groups(to_score), self.references.items()):
-            if not scores.has_reference(self.output, model, group) and (
-                pair := self._run_with_tokens(group, tokens)
-            ):
-                name = scores.reference_file(self.output, model, group[0].spec).stem
-                call = partial(_score_reference, self.out, model, weights, *pair)
-                found.append(Evaluation(name, {"dataset": group[0].spec.dataset}, call))
-        return found
+            known = filter(None, (_with_tokens(output.run(planned), tokens) for planned in group))
+            if not scores.has_reference(output, model, group) and (pair := next(known, None)):
+                name = scores.reference_file(output, model, group[0].spec).stem
+                call = partial(_score_reference, output.path, model, weights, *pair)
+                yield Evaluation(name, {"dataset": group[0].spec.dataset}, call)
 
-    def _run_with_tokens(
-        self, group: Sequence[PlannedRun], tokens: Mapping[str, Path]
-    ) -> tuple[Path, Path] | None:
-        """The folder and the token folder of the group's first run whose token files are known."""
-        for planned in group:
-            run = self.output.run(planned)
-            if files := cached_tokens(run.data_digest()):
-                return run.path, files.folder
-            # A finished run's files were not found by their digest, so `tokens` would give it other ones.
-            if planned.id in tokens and not run.finished:
-                return run.path, tokens[planned.id]
-        return None
+
+@contextmanager
+def _skip_if_unavailable(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError) as error:
+        notice(f"going on without {what}: {error}")
+
+
+def _with_tokens(run: RunFolder, tokens: Mapping[str, Path]) -> tuple[Path, Path] | None:
+    """The run's folder and its token folder, if that is known."""
+    if files := cached_tokens(run.data_digest()):
+        return run.path, files.folder
+    # A finished run's files were not found by their digest, so `tokens` would give it other ones.
+    return (run.path, tokens[run.spec.id]) if run.spec.id in tokens and not run.finished else None
 
 
 class _PartialSums(Record):
@@ -235,8 +212,7 @@ def _store_missing(
     from harness.training.ranks import joined
 
     with try_lock(job, lock) as acquired:
-        stored = ((measure, scores.read_score(measure.file)) for measure in measures)
-        missing = [measure for measure, score in stored if not (score and score.is_current(measure.digest))]
+        missing = [measure for measure in measures if scores.is_missing(measure.file, measure.digest)]
         if not (acquired and missing):
             return
         torch.set_num_threads(job.cpus)
@@ -255,13 +231,10 @@ def _score_run(folder: Path, tasks: Sequence[_Available], limit: int | None, job
     from harness.evaluation.model import open_run
 
     if scores.is_scorable(run := RunFolder(folder)):
-        measures = [
-            task_measure(run, FewShotTask.load(task.files, task.shots, limit), limit) for task in tasks
-        ]
+        measures = [task_measure(run, FewShotTask.load(one.files, one.shots, limit), limit) for one in tasks]
         plugins = snapshot.plugins_in(snapshot.own_snapshot()) if run.spec.rule_code else ()
-        _store_missing(
-            job, folder / "scores" / "lock", measures, device, partial(open_run, folder, "best", plugins)
-        )
+        model = partial(open_run, folder, "best", plugins)
+        _store_missing(job, folder / "scores" / "lock", measures, device, model)
 
 
 def _score_reference(
@@ -272,6 +245,5 @@ def _score_reference(
 
     if (tokens / "manifest.json").exists():  # Otherwise tokenising failed, and its own job has said so.
         measure = reference_measure(Output(out), name, RunFolder(run).spec, TokenFiles(tokens))
-        _store_missing(
-            job, measure.file.with_suffix(".lock"), [measure], device, partial(open_reference, weights)
-        )
+        lock = measure.file.with_suffix(".lock")
+        _store_missing(job, lock, [measure], device, partial(open_reference, weights))

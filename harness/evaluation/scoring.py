@@ -69,7 +69,7 @@ class Measure(NamedTuple):
     def store(self, score: Score) -> None:
         earlier = scores.read_score(self.file)
         if earlier and earlier.digest != self.digest and earlier.is_current(self.digest):
-            notice([f"{self.file} keeps its score on the whole task, so this one is not stored"])
+            notice(f"{self.file} keeps its score on the whole task, so this one is not stored")
         else:
             score.write(self.file)
 
@@ -97,10 +97,9 @@ def reference_measure(output: Output, name: str, spec: RunSpec, files: TokenFile
 
     def compute(model: "LanguageModel", mean: RunningMean) -> Score:
         blocks = run_blocks(files, spec)
-        loss, size = mean_loss(model, blocks, mean), {"blocks": len(blocks), "context": spec.model.context}
-        return ReferenceLoss(
-            data_digest=files.digest, dataset=spec.dataset, model=name, val_loss=loss, **size
-        )
+        scored_on = {"data_digest": files.digest, "blocks": len(blocks), "context": spec.model.context}
+        loss = mean_loss(model, blocks, mean)
+        return ReferenceLoss(dataset=spec.dataset, model=name, val_loss=loss, **scored_on)
 
     return Measure(scores.reference_file(output, name, spec), files.digest, compute)
 
@@ -160,11 +159,12 @@ def run_blocks(files: TokenFiles, spec: RunSpec) -> Tokens:
 def _local_files(path: Path) -> Iterator[list[Path]]:
     """Yields every file of every split, in groups of one format."""
     found = find_files(absolute(path))
-    notice(found.notices(_SHOWN_FILES))
+    for text in found.notices(_SHOWN_FILES):
+        notice(text)
     if not found.splits:
         raise InputError(f"{path} holds no text to score: a file's name must end in one of {ENDINGS}")
     if len(found.splits) > 1:
-        notice([f"{path} has several splits, and all are scored: {found.listed(found.used(), _SHOWN_FILES)}"])
+        notice(f"{path} has several splits, and all are scored: {found.listed(found.used(), _SHOWN_FILES)}")
     for files in found.splits.values():
         yield from (list(group) for _, group in itertools.groupby(files, format_of))
 
@@ -177,7 +177,8 @@ def _hub_files(address: HubPath) -> Iterator[list[Path]]:
     split = next((split for split in ("validation", "test", "train") if split in dataset.files), None)
     if split is None:
         raise InputError(f"{address} holds no text to score: a file's name must end in one of {ENDINGS}")
-    notice([*found.notices(_SHOWN_FILES), f"the {split} split of {address.pinned()} is scored"])
+    for text in (*found.notices(_SHOWN_FILES), f"the {split} split of {address.pinned()} is scored"):
+        notice(text)
     return ([file] for file in hub.shards("loss", dataset, split))
 
 

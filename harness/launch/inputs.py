@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.data.corpus import DATASETS, Corpus
+from harness.data.preparation import check_readable, prepare
 from harness.data.sources import HubPath, Source, parse_source
 from harness.data.tokens import TokenFiles, cached_copies
 from harness.errors import InputError
@@ -41,7 +42,6 @@ class Inputs:
         self._counts: dict[Path, TokenCounts] = {}
         self._resolved: set[str] = set()
         self._fetched: dict[Path, Corpus] = {}
-        self._told: set[str] = set()
 
     def knows(self, planned: PlannedRun) -> bool:
         """A folder that is given as the suite may have finished runs whose text is not on this machine."""
@@ -69,7 +69,7 @@ class Inputs:
             is_named = isinstance(source, Path) and files.folder.resolve() == source.resolve()
             if is_named or made_by_older_reader(files, source):
                 if not is_named:
-                    self._tell(
+                    notice(
                         f"these runs keep the token files that an earlier release made of {source}. To read it "
                         "anew and check it for duplicates, use another --out"
                     )
@@ -88,11 +88,6 @@ class Inputs:
             raise InputError(
                 f"{error}. To go on with the token files that the runs began on, pass --data {corpus.name}={others[0]}"
             ) from None
-
-    def _tell(self, text: str) -> None:
-        if text not in self._told:
-            self._told.add(text)
-            notice([text])
 
     def _resolve_addresses(self, planned_runs: Sequence[PlannedRun]) -> None:
         for name in dict.fromkeys(planned.spec.dataset for planned in planned_runs):
@@ -114,10 +109,6 @@ class Inputs:
                     f"{source} has changed since these runs began. To go on with the text that they began on, "
                     f"pass --data {corpus.name}={began}. To train on the new text, use another --out"
                 )
-
-    def _tell_about_files(self, corpus: Corpus) -> None:
-        for text in corpus.files.notices(self.shown_files) if corpus.files else ():
-            self._tell(f"{corpus.name}: {text}")
 
     def distinct(self, planned_runs: Iterable[PlannedRun]) -> list[Corpus]:
         return list({corpus.folder: corpus for corpus in map(self.of, planned_runs)}.values())
@@ -141,25 +132,25 @@ class Inputs:
             tokens, specs = self.token_counts(own[0]), [planned.spec for planned in own]
             about = "an estimated " if tokens.is_estimate else ""
             if (epochs := max(tokens.epochs(spec) or 0 for spec in specs)) > 1:
-                self._tell(
+                notice(
                     f"{corpus.name} has {about}{count(round(tokens.train))} training tokens, so runs make up to "
                     f"{epochs:,.2f} passes over them (epochs)"
                 )
             wanted = max(spec.eval.tokens for spec in specs)
             if 0 < tokens.validation < wanted:
-                self._tell(
+                notice(
                     f"{corpus.name} has {about}{tokens.validation:,.0f} validation tokens, which is fewer than the "
                     f"{wanted:,} that eval.tokens asks for"
                 )
 
     def fetch(self, planned_runs: Sequence[PlannedRun]) -> list[Corpus]:
         """Downloads the corpora that have no token files yet, and checks that they hold text. Returns all."""
-        from harness.data.preparation import check_readable
 
         self._resolve_addresses(planned_runs)
         corpora = self.distinct(planned_runs)
         for corpus in corpora:
-            self._tell_about_files(corpus)
+            for text in corpus.files.notices(self.shown_files) if corpus.files else ():
+                notice(f"{corpus.name}: {text}")
         new = [corpus for corpus in corpora if not corpus.ready and corpus.folder not in self._fetched]
         for corpus in new:
             self._refuse_another_commit(corpus)
@@ -169,21 +160,12 @@ class Inputs:
 
     def prepare(self, planned_runs: Sequence[PlannedRun], workers: int | None = None) -> list[Corpus]:
         """Like `fetch`, but it tokenises them too."""
-        from harness.data.preparation import TokenisingState, prepare
 
         corpora = self.fetch(planned_runs)
         for corpus in (corpus for corpus in corpora if not corpus.ready):
             say(f"Tokenising {corpus.name} from {corpus.origin}")
-            shown = 0
-
-            def show(progress: TokenisingState) -> None:
-                nonlocal shown
-                if (tokens := sum(progress.tokens.values())) >= shown + 100_000_000:
-                    say(f"  {progress.documents:,} documents, {tokens:,} tokens")
-                    shown = tokens
-
             with self._naming_the_way_on(corpus):
-                prepare(corpus, workers or usable_cpus(), show)
+                prepare(corpus, workers or usable_cpus())
         return corpora
 
     def check(
@@ -205,7 +187,7 @@ class Inputs:
                     files.require_separate_splits()
                     output.require_same_tokens(own[0], files, started)
                 if files.overlap and files.overlap.share > _OVERLAP_TO_TELL:
-                    self._tell(f"{corpus.name}: {files.overlap}")
+                    notice(f"{corpus.name}: {files.overlap}")
             if shortfall and any(not departures(spec).deviations for spec in own):
-                notice([f"runs on {corpus.origin} will not be comparable with the paper, as {shortfall}"])
+                notice(f"runs on {corpus.origin} will not be comparable with the paper, as {shortfall}")
         self.tell_about_size(planned_runs)

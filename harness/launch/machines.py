@@ -21,7 +21,7 @@ from harness.errors import InputError, close_matches, invalid, unknown
 from harness.hardware import RUNS_PER_GPU, identify, usable_cpus, visible_gpus
 from harness.runs.output import Output
 from harness.spec import AXES
-from harness.storage import read_toml
+from harness.storage import locate, read_toml
 from harness.suites.file import Suite
 from harness.suites.planned import PlannedRun
 from harness.terminal import duration, hours, say
@@ -57,11 +57,8 @@ class LocalMachine:
         """A run that is too long for this CPU is priced on a GPU, since `reproduce` will ask for one."""
         known = self.doctor_record.speed(planned)
         fits_cpu = planned.flops < ASSUMED_CORE_FLOPS * LONGEST_CPU_SECONDS and not known.measured_flops
-        if planned.execution.device == "cpu" or (
-            fits_cpu and not (self.has_gpu_driver or planned.execution.device)
-        ):
-            return Speed(None, cores=planned.execution.threads or 1)
-        return known
+        device = planned.execution.device or ("cpu" if fits_cpu and not self.has_gpu_driver else "cuda")
+        return Speed(None, cores=planned.execution.threads or 1) if device == "cpu" else known
 
     @cached_property
     def has_gpu_driver(self) -> bool:
@@ -158,16 +155,8 @@ class ClusterProfile:
 
     @classmethod
     def load(cls, name_or_file: str, max_jobs: int | None = None) -> Self:
-        built_in = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
-        path = (
-            BUILT_IN / f"{name_or_file}.toml" if name_or_file in built_in else Path(name_or_file).expanduser()
-        )
-        if not path.is_file():
-            if path.suffix or "/" in name_or_file:
-                raise InputError(
-                    f"the cluster profile {path} does not exist; examples to copy are in {BUILT_IN}"
-                )
-            raise unknown("cluster profile", name_or_file, built_in)
+        built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
+        path = locate("cluster profile", name_or_file, built_in, hint=f"; examples to copy are in {BUILT_IN}")
         limit = {"max_jobs": max_jobs} if max_jobs else {}
         if not (keys := read_toml(path)):
             raise InputError(
@@ -238,6 +227,13 @@ class ClusterProfile:
         counts = Counter(resources.model_dump_json() for resources in asked)
         return [(Resources.model_validate_json(text), count) for text, count in counts.items()]
 
+    @staticmethod
+    def script(output: Output, stage: str, asked: Resources, tasks: int = 1, **job: Any) -> str:
+        """The sbatch script of such a request. A machine without a cluster need not have submitit."""
+        from slurm.script import Sbatch
+
+        return Sbatch(output.submissions, stage, asked, **job).script(tasks)
+
     def has_gpu(self, stage: str, planned: PlannedRun) -> bool:
         return planned.execution.device != "cpu" and self.resources(stage, planned.labels()).gpus > 0
 
@@ -285,9 +281,7 @@ class ClusterProfile:
 
     def _dry_run(self, output: Output, stage: str, resources: Resources) -> None:
         """Asks SLURM whether such a job could ever run. Nothing is queued."""
-        from slurm.script import Sbatch
-
-        script = Sbatch(output.submissions, stage, resources).script()
+        script = self.script(output, stage, resources)
         try:
             commands.dry_run(script, resources.cluster)
         except commands.SlurmError as error:

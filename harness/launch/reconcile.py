@@ -29,7 +29,7 @@ from harness.storage import digest_of
 from harness.suites.grid import Expansion, Grid
 from harness.suites.planned import PlannedRun, once_each
 from harness.suites.selection import Selection
-from harness.terminal import notice, say
+from harness.terminal import say
 from slurm import secrets
 from slurm.executor import OutcomeOf, Plan, Task, TaskKey
 
@@ -122,10 +122,8 @@ class Reconciler:
         from slurm.cluster import SlurmExecutor
 
         assert isinstance(self.machines, ClusterProfile)
-        request, log = self.request, self.output.submissions
-        return SlurmExecutor(
-            log, self.machines.resources, request.name, request.as_bytes, on_end(self.output), say
-        )
+        request, log, resources = self.request, self.output.submissions, self.machines.resources
+        return SlurmExecutor(log, resources, request.name, request.as_bytes, on_end(self.output), say)
 
     def tasks(self, outcome_of: OutcomeOf) -> list[Task]:
         """The executor's plan: tokenising, then training, then evaluation, then the report."""
@@ -135,11 +133,8 @@ class Reconciler:
             pass
         ids = {planned.id for planned in self.to_train}
         if self._announced is None or self._reused or ids - self._announced:
-            counts = f"{len(self.planned_runs)} runs, {len(ids)} to train"
-            say(
-                f"{self.request.command.suite}: {counts}"
-                + (f", {self._reused} reused" if self._reused else "")
-            )
+            reused = f", {self._reused} reused" if self._reused else ""
+            say(f"{self.request.command.suite}: {len(self.planned_runs)} runs, {len(ids)} to train{reused}")
         self._announced = ids
         in_order = (planned for planned in self.planned_runs if planned.id in ids)
         starts = trunks.starts(self.output, found := statuses(self.output, in_order, {}))
@@ -157,10 +152,9 @@ class Reconciler:
         """Chooses the runs to train. Returns True if it has reused or listed runs instead, which may lead to more."""
         expansion, budget = self.expand(), self.request.budget
         listed = {planned.row_key: planned.id for planned in self.output.planned_runs()}
-        self.planned_runs = once_each(
-            run for run in expansion.planned_runs if listed.get(run.row_key) == run.id
-        )
-        if new := [run for run in expansion.planned_runs if listed.get(run.row_key) != run.id]:
+        asked = expansion.planned_runs
+        self.planned_runs = once_each(run for run in asked if listed.get(run.row_key) == run.id)
+        if new := [run for run in asked if listed.get(run.row_key) != run.id]:
             # A later command may have replaced some of this request's runs, and those stay replaced.
             looks = self.output.listing().looks
             new = [run for run in new if looks.get(listed.get(run.row_key, ""), 0) <= self.request.last_look]
@@ -187,7 +181,7 @@ class Reconciler:
         # All that one command lists is one look at the results, in whatever order its sweeps end.
         looks = self.output.listing().looks
         look = max([self.request.last_look + 1, *(looks.get(run.id, 0) for run in self.planned_runs)])
-        notice(self.output.add(new, reused=self.stored.others, look=look))
+        self.output.add(new, reused=self.stored.others, look=look)
         return True
 
     def _tokens(self, planned_runs: Sequence[PlannedRun]) -> dict[str, Path]:
@@ -200,11 +194,9 @@ class Reconciler:
             if self.get_data is None:
                 raise InputError(f"the data of {planned.title} has not been downloaded: repeat the command")
             [self.corpora[data]] = self.get_data([planned])
-        run, corpus = self.output.run(planned), self.corpora[data]
+        folder, corpus = str(self.output.run(planned).path), self.corpora[data]
         options, budget = planned.options(self.machines.has_gpu("train", planned)), self.request.budget
-        call = partial(
-            jobs.train, folder=str(run.path), tokens=str(corpus.folder), options=options, budget=budget
-        )
+        call = partial(jobs.train, folder=folder, tokens=str(corpus.folder), options=options, budget=budget)
         needs = () if corpus.ready else (TaskKey("prepare", corpus.folder.name),)
         # If the shorter run fails, this one trains the trunk itself.
         after = (train_key(start.after),) if start.after else ()
@@ -228,8 +220,8 @@ class Reconciler:
         scored = [run for run in scored if run.id in tokens or self.output.run(run).finished]
         device = "cuda" if any(self.machines.has_gpu("evaluate", run) for run in scored) else "cpu"
         tasks = []
-        for evaluation in plan.evaluations(scored, tokens):
-            name, call = evaluation.name, partial(jobs.evaluate, evaluation=evaluation, device=device)
+        for evaluation in plan.evaluations(self.output, scored, tokens):
+            name, call = evaluation.name, partial(evaluation.call, device=device)
             # A run's scores wait for its training. A reference model's only wait for the token files.
             after = (TaskKey("train", name),) if name in tokens else tuple(task.key for task in tokenising)
             tasks.append(Task(TaskKey("evaluate", name), call, self.code, evaluation.labels, after=after))

@@ -16,6 +16,7 @@ from harness.storage import Damaged, copy_file, link_or_copy
 from harness.suites.planned import PlannedRun, once_each
 from harness.terminal import notice, warn
 from harness.training import same_code
+from harness.training.same_code import Objection
 from slurm.locks import Busy, locked
 
 
@@ -69,18 +70,6 @@ def adopt(source: RunFolder, target: RunFolder) -> bool:
     return True
 
 
-class _WithoutRuns(Output):
-    """A view of the folder in which some runs have not begun."""
-
-    def __init__(self, output: Output, ids: Iterable[str]) -> None:
-        super().__init__(output.path)
-        self.ids = set(ids)
-
-    def run(self, planned: PlannedRun) -> RunFolder:
-        absent = RunFolder(self.path / REPLACED / planned.id, planned.spec)
-        return absent if planned.id in self.ids else super().run(planned)
-
-
 class StoredRuns:
     """`check` only reads, and `apply` then changes the folder. So a command that is refused has moved nothing."""
 
@@ -89,21 +78,14 @@ class StoredRuns:
     ) -> None:
         self.output, self.others, self.plugins, self.retrain = output, others, plugins, retrain
         # The answer is None for a run that needs no check.
-        self._answers: dict[Path, Probe | same_code.Objection | None] = {}
+        self._answers: dict[Path, Probe | Objection | None] = {}
         self._outdated: list[PlannedRun] = []  # `apply` moves these away.
         self._in_training: set[str] = set()
         self.awaited: set[str] = set()  # The ids of the runs that `reuse` last found elsewhere.
 
-    @property
-    def view(self) -> Output:
-        """The output folder as it will be after `apply`."""
-        return _WithoutRuns(self.output, (planned.id for planned in self._outdated))
-
     def reusable(self, planned_runs: Iterable[PlannedRun]) -> dict[str, RunFolder]:
-        found = reusable(self.view, planned_runs, self.others).items()
-        return {
-            id: run for id, run in found if not isinstance(self._answers.get(run.path), same_code.Objection)
-        }
+        found = reusable(self.output, planned_runs, self.others).items()
+        return {id: run for id, run in found if not isinstance(self._answers.get(run.path), Objection)}
 
     def check(self, asked: Sequence[PlannedRun], tokens: Mapping[str, Path]) -> None:
         """Refuses the runs that today's code would not compute, unless they are to be trained again.
@@ -128,8 +110,9 @@ class StoredRuns:
         self._answers |= dict.fromkeys(run.path for run in runs) | answers
         self._outdated += [planned for planned in here if output.run(planned).path in objections]
         self._refuse_if_live(self._outdated, "that other code began")
+        output.to_replace = {planned.id for planned in self._outdated}
         if elsewhere := self.reusable(asked):
-            listed = map(self.view.run, output.planned_runs())
+            listed = map(output.run, output.planned_runs())
             require_one_text([*listed, *elsewhere.values()], "drop that --reuse, or use another --out")
 
     def _refuse_if_live(self, replaced: Sequence[PlannedRun], which: str) -> None:
@@ -142,14 +125,14 @@ class StoredRuns:
 
     def apply(self) -> None:
         """Moves the runs of other code to `OUT/replaced/`, which leaves them pending, and stores the new probes."""
-        folder = self.output.path / REPLACED
+        folder, self.output.to_replace = self.output.path / REPLACED, set()
         for planned in self._outdated:
             folder.mkdir(exist_ok=True)
             names = (folder / f"{planned.id}.{number}" for number in itertools.count(1))
             self.output.run(planned).path.rename(next(name for name in names if not name.exists()))
             self.output.run(planned).create(planned.spec)
         if moved := len(self._outdated):
-            notice([f"{moved} run(s) of other code were moved to {self.output.shown / REPLACED}"])
+            notice(f"{moved} run(s) of other code were moved to {self.output.shown / REPLACED}")
         self._outdated = []
         for run in [RunFolder(path) for path in self._answers if path.parent.parent == self.output.path]:
             self._store_probe(run, run)
@@ -176,9 +159,8 @@ class StoredRuns:
             if folder and not (folder / "manifest.json").exists():
                 continue
             if folder:
-                self.output.require_same_tokens(
-                    group[0].spec, TokenFiles(folder), [found[run.id] for run in group]
-                )
+                copies = [found[run.id] for run in group]
+                self.output.require_same_tokens(group[0].spec, TokenFiles(folder), copies)
             for planned in group:
                 if adopt(found[planned.id], self.output.run(planned)):
                     self._store_probe(found[planned.id], self.output.run(planned))

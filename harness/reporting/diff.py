@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from harness.data.tokens import cached_tokens, first_different_batch
+from harness.data.tokens import first_different_batch, required_tokens
 from harness.errors import InputError
 from harness.reporting.provenance import BATCH_SETTINGS, provenance
 from harness.runs.folder import RunFolder
@@ -56,11 +56,8 @@ class Difference:
 
 def difference(a: RunFolder, b: RunFolder, tolerance: float = 0.0) -> Difference:
     """Losses that are at most `tolerance` nats apart count as equal."""
-    settings = differences(a.spec.settings(), b.spec.settings())
-    settings = {
-        key: both for key, both in settings.items() if key not in CODE_KEYS
-    }  # `changes` names the plugin.
-    changed = changes(a, b)
+    settings, changed = differences(a.spec.settings(), b.spec.settings()), changes(a, b)
+    settings = {key: settings[key] for key in settings if key not in CODE_KEYS}  # `changes` names the plugin.
     batches = _batches(a, b) if "train_data" in changed or settings.keys() & BATCH_SETTINGS else Batches()
     logs, problems = [], []
     for run in (a, b):
@@ -116,16 +113,13 @@ def _batches(a: RunFolder, b: RunFolder) -> Batches:
     differing = next((step for step in shared if a_digests[step] != b_digests[step]), None)
     if differing is None and min(a.spec.train.steps, b.spec.train.steps) in shared:
         return same
-    remedy = "To find the first batch that differs, `yuriibench prepare` the token files of both runs."
-    if (a_files := cached_tokens(a.data_digest())) and (b_files := cached_tokens(b.data_digest())):
-        try:
-            a_files.verify()
-            b_files.verify()
-        except InputError as error:
-            remedy = f"The first batch that differs cannot be found, as {error}."
-        else:
-            step = first_different_batch(a.spec, a_files, b.spec, b_files)
-            return same if step is None else Batches(f"Their batches first differ at step {step}.", step)
+    try:
+        a_files, b_files = (required_tokens(run.data_digest(), run.path.name) for run in (a, b))
+    except InputError as error:
+        remedy = f"The first batch that differs cannot be found, as {error}."
+    else:
+        step = first_different_batch(a.spec, a_files, b.spec, b_files)
+        return same if step is None else Batches(f"Their batches first differ at step {step}.", step)
     if differing is None:
         return Batches(remedy)
     earliest = max((step for step in shared if step < differing), default=0) + 1

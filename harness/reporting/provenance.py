@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from harness.data.tokens import SPLITS, cached_tokens
+from harness.runs import migrate
 from harness.runs.folder import RunFolder
 from harness.runs.history import Command
 from harness.runs.records import Attempt, TokenDigests, counted_attempts
@@ -26,17 +26,16 @@ BATCH_SETTINGS = ("seed", "model.context", "train.batch_size")
 
 def provenance(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
     """The columns of each run. The runs are taken together because one can fill a gap in another's record."""
-    digests = [run.data_digest() or "" for run in runs]
-    known = _token_digests(zip(digests, runs, strict=True))
+    recorded = [run.token_digests().model_dump() | {"data_digest": run.data_digest() or ""} for run in runs]
     return [
         {
             "recipe": run.spec.arm_digest,
             "settings": _settings(run.spec),
             "plugin": run.spec.plugin_code,
             **_attempts(run.attempts()),
-            **_data(run.spec, digest, known.get(digest, TokenDigests())),
+            **_data(run.spec, TokenDigests(**digests)),
         }
-        for run, digest in zip(runs, digests, strict=True)
+        for run, digests in zip(runs, migrate.with_split_digests(recorded), strict=True)
     ]
 
 
@@ -46,29 +45,14 @@ def _settings(spec: RunSpec) -> str:
     return json.dumps(dict(setting for setting in spec.settings().items() if setting not in left_out))
 
 
-def _token_digests(runs: Iterable[tuple[str, RunFolder]]) -> dict[str, TokenDigests]:
-    """By the digest of both splits. Where a run lacks that of each split, another run or the cache supplies it."""
-    known: dict[str, TokenDigests] = {}
-    for digest, run in runs:
-        if digest and not (digest in known and known[digest].train_data):
-            known[digest] = run.token_digests()
-    for digest, digests in known.items():
-        if not digests.train_data and (files := cached_tokens(digest)):
-            train, validation = map(files.split_digest, SPLITS)
-            known[digest] = TokenDigests(train_data=train, validation_data=validation)
-    return known
-
-
-def _data(spec: RunSpec, digest: str, splits: TokenDigests) -> dict[str, str]:
+def _data(spec: RunSpec, digests: TokenDigests) -> dict[str, str]:
+    both = digests.data_digest
     # With the validation file, these two settings decide the validation tokens.
-    validation = [splits.validation_data or digest, spec.model.context, spec.eval.tokens]
-    return {
-        "data_digest": digest,
-        "train_data": splits.train_data,
-        "validation_data": splits.validation_data,
-        "validation_digest": digest_of(validation, 16) if digest else "",
+    validation = [digests.validation_data or both, spec.model.context, spec.eval.tokens]
+    return digests.model_dump() | {
+        "validation_digest": both and digest_of(validation, 16),
         # Two runs that agree in this have the same batch at every step that both take.
-        "batch_order": digest and digest_of([digest, *map(spec.settings().get, BATCH_SETTINGS)], 16),
+        "batch_order": both and digest_of([both, *map(spec.settings().get, BATCH_SETTINGS)], 16),
     }
 
 
@@ -108,13 +92,10 @@ def declared(planned: PlannedRun, commands: Sequence[tuple[Command, Suite]]) -> 
     _, command, shared, own = max(candidates, key=lambda candidate: candidate[0])
     current = next(suite for other, suite in reversed(commands) if other.suite == command.suite)
     edited = differences(own, _asked(planned, current, command.settings)[1])
-    keys = [
-        key for key, value in actual.items() if "." in key and shared.get(key) != value and key not in edited
-    ]
+    keys = [key for key in actual if "." in key and shared.get(key) != actual[key] and key not in edited]
     # Like the `settings` column, it gives no value for an added setting at its default.
-    return json.dumps(
-        {key: None if (key, shared.get(key)) in ADDED_SETTINGS.items() else shared.get(key) for key in keys}
-    )
+    shared = dict(setting for setting in shared.items() if setting not in ADDED_SETTINGS.items())
+    return json.dumps({key: shared.get(key) for key in keys})
 
 
 def _asked(
@@ -127,14 +108,12 @@ def _asked(
     control = next((c for c in suite.controls if c.name in words["control"] and c.matches(point)), NO_CONTROL)
     shared = suite.for_all_arms({}).settings_of(point, NO_CONTROL, options)
     # An axis, a sweep and match_parameters may choose any value.
-    sweep = suite.sweep_of(point, control.name)
-    free = (*suite.axes, *(sweep.values if sweep else ()), *([control.match.key] if control.match else ()))
+    sweep, match = suite.sweep_of(point, control.name), control.match_parameters
+    free = (*suite.axes, *(sweep.values if sweep else ()), *([match.key] if match else ()))
     own = suite.settings_of(point, control, options) | {key: actual.get(key) for key in free if "." in key}
     if control.match_compute:
         own = overridden(own, {"train.steps": actual["train.steps"]})
-    elif (
-        "train.tokens_per_parameter" in own
-    ):  # The steps follow from the budget, which is what a suite declares.
+    elif "train.tokens_per_parameter" in own:  # A suite declares the budget, and the steps follow from it.
         own["train.steps"] = actual["train.steps"]
     return _DEFAULTS | shared, _DEFAULTS | own
 

@@ -47,25 +47,18 @@ def judged(found: Sequence[FoundRun], paper: Paper | None = None, for_figures: b
     results, record = collect(found, for_figures), read_json(RECORD)
     checks = judge(results, paper)
     for index, (output, status) in enumerate(found):
-        if losses := {
-            name: runs[status.planned.id]
-            for name, runs in record["losses"].items()
-            if status.planned.id in runs
-        }:
-            checks += _against_record(output.run(status.planned), results.runs.iloc[[index]], losses, record)
+        if any(status.planned.id in runs for runs in record["losses"].values()):
+            checks += _against_record(output.run(status.planned), results.runs.iloc[[index]], record)
     return results, checks
 
 
-def _against_record(
-    run: RunFolder, row: pd.DataFrame, losses: dict[str, Any], record: dict[str, Any]
-) -> list[Check]:
+def _against_record(run: RunFolder, row: pd.DataFrame, record: dict[str, Any]) -> list[Check]:
     # An id names the data set but not its text, which --data can replace.
-    if (row["data_digest"].item(), row["status"].item()) != (
-        record["data_digest"],
-        "done",
-    ) or not run.attempts():
+    is_same_run = row["data_digest"].item() == record["data_digest"] and row["status"].item() == "done"
+    if not (is_same_run and (platform := platform_of(run))):
         return []
-    if (platform := platform_of(run)) in losses:
+    losses = {name: runs[run.spec.id] for name, runs in record["losses"].items() if run.spec.id in runs}
+    if platform in losses:
         source, tolerance, caveat = platform, record["tolerance"], ""
     else:
         source, tolerance = next(iter(losses)), record["tolerance_elsewhere"]
@@ -75,10 +68,11 @@ def _against_record(
 
 
 def platform_of(run: RunFolder) -> str:
-    """The platform that trained the run, which may differ from the one that checks it."""
-    versions = run.attempts()[-1].versions
-    major, minor = versions["torch"].split(".")[:2]
-    return f"{versions['platform']}, torch {major}.{minor}"
+    """The platform that trained the run, which may differ from the one that checks it. It is empty if unknown."""
+    for versions in (attempt.versions for attempt in reversed(run.attempts()) if attempt.versions):
+        major, minor = versions["torch"].split(".")[:2]
+        return f"{versions['platform']}, torch {major}.{minor}"
+    return ""
 
 
 def judged_selection(
@@ -115,9 +109,8 @@ def _choices_in(results: Results) -> list[Choices]:
     """What --only can choose each row by. A table leaves out the added settings at their defaults."""
     found = []
     for run in map(Run.from_row, results.runs.to_dict("records")):
-        has = (
-            key for key in ADDED_SETTINGS if run.arm.teleport == "on" or not key.startswith("teleportation.")
-        )
+        lacked = () if run.arm.teleport == "on" else "teleportation."
+        has = (key for key in ADDED_SETTINGS if not key.startswith(lacked))
         defaults = {key: ADDED_SETTINGS[key] for key in has if run.settings}
         found.append(choices(run.key, {**defaults, **run.settings, **run.cells}))
     return found
@@ -189,10 +182,7 @@ def tidy_results(output: Output) -> Results:
     """The folder's results, with a column for each setting, and with its run's axes in each row of every table."""
     found = runs_in(output, jobs={})
     results, _ = judged(found, for_figures=True)
-    specs = {status.planned.id: status.planned.spec for _, status in found}
-    settings = pd.DataFrame(
-        [{k: v for k, v in specs[id].settings().items() if "." in k} for id in results.runs["id"]]
-    )
+    settings = pd.DataFrame([status.planned.spec.settings() for _, status in found]).filter(like=".")
     axes = results.runs[["id", *AXES, *LABELS]]
 
     def labelled(table: pd.DataFrame, *columns: str) -> pd.DataFrame:

@@ -71,9 +71,7 @@ def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
     outputs = list({output.path: output for output, _ in found}.values())
     # Two rows can be one run, for example when a sweep picks the default learning rate.
     distinct = {status.planned.id: (output, status) for output, status in found}
-    logs = {
-        run_id: _read_log(*run, for_figures) for run_id, run in progress(distinct.items(), "reading the runs")
-    }
+    logs = {id: _read_log(*run, for_figures) for id, run in progress(distinct.items(), "reading the runs")}
     # Where merged folders disagree, the first one wins.
     listings = [output.listing() for output in reversed(outputs)]
     claims = {claim.name: claim for listing in listings for claim in listing.claims()}
@@ -84,9 +82,7 @@ def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
         runs["claims"] = json.dumps({name: asdict(claim) for name, claim in claims.items()})
     if references:
         runs["references"] = json.dumps({f"{row['model']} {row['data_digest']}": row for row in references})
-    warnings = [
-        text for run_id, (_, status) in distinct.items() for text in _warnings(status.planned, logs[run_id])
-    ]
+    warnings = [text for id, (_, status) in distinct.items() for text in _warnings(status.planned, logs[id])]
     for output in outputs:
         problems = score_problems(output)
         for status in (status for owner, status in distinct.values() if owner is output):
@@ -127,12 +123,11 @@ def _read_log(output: Output, status: Status, for_figures: bool) -> _Log:
     try:
         log = checked_log(run)
         validations = log.validations()
+        # Parsing every step takes most of the time. Of the verdicts, only the paper's claim that TinyStories
+        # overfits needs the train losses.
+        needs_steps = for_figures or (spec.dataset == "tinystories" and not departures(spec).deviations)
         with parsing(run.metrics):
-            # Parsing every step takes most of the time. Of the verdicts, only the paper's claim that TinyStories
-            # overfits needs the train losses.
-            if validations and (
-                for_figures or (spec.dataset == "tinystories" and not departures(spec).deviations)
-            ):
+            if validations and needs_steps:
                 curve = thinned(log.table(CURVE_COLUMNS)).reset_index(names="step")
                 tables = {"curves": curve, "logged": _logged(validations)}
             else:
@@ -241,10 +236,7 @@ def more_seeds_command(found: Sequence[FoundRun], out: Path | None = None) -> st
         return ""
     out = out or output.shown
     words = ["yuriibench", "reproduce", str(out)]
-    plugins = {
-        name: command.folder(out) / name for command in output.listing().commands for name in command.plugins
-    }
-    for copy in plugins.values():
+    for copy in output.listing().plugin_copies(out):
         words += ["--plugin", str(copy)]
     if any(attempt.job != "local" for _, status in found for attempt in status.attempts):
         words += ["--cluster", "PROFILE"]

@@ -5,6 +5,7 @@ This module loads neither torch nor pandas, because `status` must answer at once
 
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from baselines.rule_info import is_learned
 from harness.runs.metrics import GrowingLog, LatestLosses
@@ -82,6 +83,7 @@ class Gap:
 
 @dataclass(frozen=True)
 class Losses:
+    status: Status
     latest: LatestLosses
     gap: Gap | None = None
     deviation: Deviation | None = None  # Where the run is farthest from its reference curve.
@@ -94,11 +96,11 @@ def cited_reference_for(planned: PlannedRun) -> Reference | None:
 
 
 class LossMonitor:
-    """Keep one for as long as the runs are watched, as it reads each validation only once."""
+    """Keep one for as long as the runs are watched, as it reads a log again only if that has changed."""
 
     def __init__(self, output: Output, baseline: str | None = None, against: Output | None = None) -> None:
         self.output, self.against, self.baseline = output, against, baseline
-        self._logs: dict[tuple[Output, str], GrowingLog] = {}
+        self._logs: dict[Path, GrowingLog] = {}
         self._earlier = grouped(against.planned_runs() if against else (), _comparable)
         self._listed_at: int | None = None
         self.notice_new_runs()
@@ -112,9 +114,7 @@ class LossMonitor:
             return
         self._listed_at, self.planned_runs = listed_at, self.output.planned_runs()
         self._by_key = {planned.row_key: planned for planned in self.planned_runs}
-        validations = {
-            planned.row_key.arm: _validation(planned) for planned in self.planned_runs if not planned.is_trial
-        }
+        validations = {run.row_key.arm: _validation(run) for run in self.planned_runs if not run.is_trial}
         report = self.output.listing().report_settings().updated(ReportSettings(self.baseline))
         self._baselines: dict[ArmKey, list[ArmKey]] = {}
         for _, arms, name in Arms(validations, report).compared(validations):
@@ -128,18 +128,17 @@ class LossMonitor:
             log = self._log(planned)
             # On a network disk, the log of a running run can lag behind the record of its progress.
             if (logged := log.latest()).step < status.step and status.state != "running":
-                return Losses(latest, warning=f"{log.path} has lost lines: restore it from a copy")
+                return Losses(status, latest, warning=f"{log.path} has lost lines: restore it from a copy")
             latest = logged
             if latest.val_step is None:
-                return Losses(latest)
+                return Losses(status, latest)
             gap = self._gap(planned, latest)
             reference = self._reference(planned)
-            deviation = reference.largest_deviation(self._log(planned).curve()) if reference else None
+            deviation = reference.largest_deviation(log.curve()) if reference else None
         except Damaged as error:
-            return Losses(latest, gap, warning=str(error))
-        return Losses(
-            latest, gap, deviation, deviation.describe() if deviation and deviation.too_large else ""
-        )
+            return Losses(status, latest, gap, warning=str(error))
+        warning = deviation.describe() if deviation and deviation.too_large else ""
+        return Losses(status, latest, gap, deviation, warning)
 
     def curve(self, planned: PlannedRun) -> Curve:
         try:
@@ -148,37 +147,24 @@ class LossMonitor:
             return {}
 
     def _log(self, planned: PlannedRun, output: Output | None = None) -> GrowingLog:
-        output = output or self.output
-        if (output, planned.id) not in self._logs:
-            self._logs[output, planned.id] = GrowingLog(output.run(planned).metrics)
-        return self._logs[output, planned.id]
+        path = (output or self.output).run(planned).metrics
+        return self._logs.setdefault(path, GrowingLog(path))
 
     def _baseline_of(self, planned: PlannedRun) -> PlannedRun | None:
         """The run of its arm's baseline that has its seed and its validation tokens."""
-        runs = (
-            self._by_key.get(RunKey(arm, planned.spec.seed))
-            for arm in self._baselines.get(planned.row_key.arm, ())
-        )
+        arms = self._baselines.get(planned.row_key.arm, ())
+        runs = (self._by_key.get(RunKey(arm, planned.spec.seed)) for arm in arms)
         return next((run for run in runs if run and _validation(run) == _validation(planned)), None)
 
     def _gap(self, planned: PlannedRun, latest: LatestLosses) -> Gap | None:
         if (baseline := self._baseline_of(planned)) is None:
             return None
-        ours, theirs = self._log(planned), self._log(baseline)
-        their_latest = theirs.latest()
-        step, our_loss, their_loss = latest.val_step, latest.val_loss, their_latest.val_loss
-        if (
-            step is not None
-            and step == their_latest.val_step
-            and not (our_loss is None or their_loss is None)
-        ):
-            return Gap(our_loss - their_loss, step, baseline)
-        # One run is ahead of the other, or has diverged, so both logs must be read in full.
-        our_curve, their_curve = ours.curve(), theirs.curve()
-        if not (shared := our_curve.keys() & their_curve.keys()):
-            return None
-        step = max(shared)
-        return Gap(our_curve[step] - their_curve[step], step, baseline)
+        ours, theirs = latest.as_curve(), self._log(baseline).latest().as_curve()
+        # If one run is ahead of the other, or has diverged, both logs must be read in full.
+        if not ours.keys() & theirs.keys():
+            ours, theirs = self._log(planned).curve(), self._log(baseline).curve()
+        step = max(ours.keys() & theirs.keys(), default=None)
+        return None if step is None else Gap(ours[step] - theirs[step], step, baseline)
 
     def _reference(self, planned: PlannedRun) -> Reference | None:
         if self.against is None:

@@ -7,7 +7,7 @@ from itertools import compress
 from pathlib import Path
 
 from harness.data.corpus import DATASETS
-from harness.data.sources import HubPath, Source, parse_source
+from harness.data.sources import Source, parse_source
 from harness.errors import InputError, validated
 from harness.runs import migrate
 from harness.runs.output import Output
@@ -117,60 +117,45 @@ def _available_data(output: Output, selection: Selection) -> dict[str, Source]:
     """The recorded --data, as far as this machine can reach it."""
     recorded = {name: text for command in output.listing().commands for name, text in command.data.items()}
     sources = {name: parse_source(text) for name, text in recorded.items() if name not in selection.data}
-    absent = [
-        name for name, source in sources.items() if not isinstance(source, HubPath) and not _is_here(source)
-    ]
-    notice(
-        f"{output.shown} read {name} from {recorded[name]}, which is not here: --data {name}=PATH gives a copy"
-        for name in absent
-    )
-    return {name: source for name, source in sources.items() if name not in absent}
-
-
-def _is_here(path: Path) -> bool:
-    """A bundle leaves out the start of a path, and another user's folder may be closed to us."""
-    return path.is_absolute() and os.path.exists(path)  # noqa: PTH110
+    for name, source in list(sources.items()):
+        # A bundle leaves out the start of a path, and another user's folder may be closed to us.
+        if isinstance(source, Path) and not (source.is_absolute() and os.path.exists(source)):  # noqa: PTH110
+            notice(
+                f"{output.shown} read {name} from {source}, which is not here: --data {name}=PATH gives a copy"
+            )
+            del sources[name]
+    return sources
 
 
 def _as_it_was_trained(output: Output, planned: PlannedRun) -> PlannedRun:
     """On a CPU the threads and the micro-batch decide the last bits, and any other CPU can use the same ones."""
-    attempts = output.run(planned).attempts()
-    chosen = next((attempt.execution for attempt in reversed(attempts) if attempt.execution), {})
+    run = output.run(planned)
+    chosen = next((attempt.execution for attempt in reversed(run.attempts()) if attempt.execution), {})
     keys = ("threads", "micro_batch_size") if chosen.get("device") == "cpu" else ()
     options = planned.execution.model_dump(exclude={"wandb_project"}) | {key: chosen.get(key) for key in keys}
-    return replace(
-        planned, execution=validated(ExecSettings, options, str(output.run(planned).attempts_file))
-    )
-
-
-def source_folder(grid: Grid) -> Output | None:
-    """The output folder that was given as the suite, if one was."""
-    return Output(grid.folder) if grid.folder else None
+    return replace(planned, execution=validated(ExecSettings, options, str(run.attempts_file)))
 
 
 def require_safe_to_train(grid: Grid, output: Output) -> None:
     """With a folder as the suite, refuses runs whose plugin is not named, and links out of that folder."""
-    if (source := source_folder(grid)) is None:
+    if grid.folder is None:
         return
     planned_runs = grid.expand(output.final_loss).planned_runs
     unfinished = [planned for planned in planned_runs if not output.run(planned).finished]
-    require_plugins(grid, source, unfinished)
-    if output.path != source.path:
+    require_plugins(grid, Output(grid.folder), unfinished)
+    if output.path != grid.folder:
         return
     output.refuse_links_out()
     if not unfinished:
-        notice(["these runs are finished here. To train them again, pass another --out"])
+        notice("these runs are finished here. To train them again, pass another --out")
 
 
 def require_plugins(grid: Grid, source: Output, planned_runs: Sequence[PlannedRun]) -> None:
     """Refuses runs whose plugin was not named with --plugin, and says where the folder keeps its copies."""
     try:
-        grid.require_rules(planned_runs)
+        for planned in planned_runs:
+            grid.registry.require_plugins_of(planned.spec)
     except InputError as error:
-        copies = {
-            command.folder(source.shown) / name: None
-            for command in source.listing().commands
-            for name in command.plugins
-        }
+        copies = source.listing().plugin_copies(source.shown)
         hint = f", and by name in {', '.join(map(str, copies))}. Read it before you run it" if copies else ""
         raise InputError(f"{error}{hint}") from None

@@ -121,15 +121,11 @@ def bundled_files(output: Output) -> Iterator[tuple[str, bytes]]:
     yield "README.txt", _README.encode()
     yield output.list_file.name, listing
     yield output.backup_file.name, listing
-    sources = {
-        command.folder(Path()) / name: text for command in commands for name, text in command.contents.items()
-    }
+    sources = {each.folder(Path()) / name: text for each in commands for name, text in each.contents.items()}
     yield from ((path.as_posix(), text) for path, text in sources.items())
     digests = {digest for planned in output.planned_runs() for digest in planned.spec.plugin_code.split("+")}
-    for name, copy in {
-        copy.name: copy for copy in plugin_copies(output.path) if copy.stem in digests
-    }.items():
-        if not copy.is_symlink():
+    for name, copy in {copy.name: copy for copy in plugin_copies(output.path)}.items():
+        if copy.stem in digests and not copy.is_symlink():
             yield f"code/{BUNDLED_CODE}/plugins/{name}", anonymous.plugin(name, copy.read_bytes())
     yield from _score_files(output)
     for run in progress(runs, "bundling runs"):
@@ -143,10 +139,8 @@ def _anonymous_command(command: Command, output: Output, anonymous: Anonymiser) 
         # Nothing can copy an earlier version of a file again.
         if command not in output.listing().latest_commands():
             warn(f"{error}, so the bundle lacks the files of that earlier command")
-            command = command.model_copy(
-                update={"files": [], "plugins": [], "modules": [], "sources": sources_digest({})}
-            )
-            return _anonymous_command(command, output, anonymous)
+            nothing = {"files": [], "plugins": [], "modules": [], "sources": sources_digest({})}
+            return _anonymous_command(command.model_copy(update=nothing), output, anonymous)
         raise Damaged(
             f"{error}: repeat the `reproduce` command of {command.suite}, which copies it again"
         ) from None

@@ -7,7 +7,7 @@ import csv
 import hashlib
 import io
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -25,9 +25,7 @@ from harness.runs.snapshot import BUNDLED_CODE, is_whole
 from harness.storage import Damaged, file_digest, parsing, read_json
 from harness.suites.planned import LABELS
 from harness.terminal import warn
-
-# It raises Damaged at the first thing that is wrong with its files.
-FileCheck = Callable[[], object]
+from paper_tables.names import LOSSES
 
 
 class Contradiction(Damaged):
@@ -105,15 +103,6 @@ def checked_weights(run: RunFolder, which: str) -> Path:
     raise InputError(f"{run.path} has no {which} weights: it {reason}")
 
 
-def checks_of(run: RunFolder) -> list[FileCheck]:
-    whole_run = (_check_spec, _check_log, _check_result, _check_data, _check_checkpoints)
-    return [
-        *(partial(check, run) for check in whole_run),
-        *(partial(_check_weights, run, which) for which in WEIGHTS),
-        partial(Probe.read, run.probe_file),
-    ]
-
-
 def _check_spec(run: RunFolder) -> None:
     # A listed run whose folder was deleted is simply pending.
     if run.path.exists() and (found := run.stored_spec().id) != run.path.name:
@@ -176,10 +165,8 @@ def _check_checkpoints(run: RunFolder) -> None:
             raise Damaged(f"{run.checkpoints / newest}-*.safetensors is missing")
 
 
-_LOSSES = ("best_val_loss", "final_val_loss", "final_train_loss")
-
-
-def _failures(checks: Iterable[FileCheck]) -> list[str]:
+def _failures(*checks: Callable[[], object]) -> list[str]:
+    """Each check raises Damaged at the first thing that is wrong with its files."""
     messages = []
     for check in checks:
         try:
@@ -193,22 +180,21 @@ def folder_problems(output: Output) -> list[str]:
     """What is wrong with the files that belong to no single run."""
     snapshots = (path for path in sorted(output.path.glob("code/[!.]*")) if path.name != BUNDLED_CODE)
     return _failures(
-        [
-            partial(_check_list, output),
-            *(partial(command.read_sources, output.path) for command in output.listing().commands),
-            *(partial(_check_snapshot, snapshot) for snapshot in snapshots),
-            *(partial(checked_score, file) for file in stored_files(output)),
-            partial(_check_report, output),
-        ]
+        partial(_check_list, output),
+        *(partial(command.read_sources, output.path) for command in output.listing().commands),
+        *(partial(_check_snapshot, snapshot) for snapshot in snapshots),
+        *(partial(checked_score, file) for file in stored_files(output)),
+        partial(_check_report, output),
     )
 
 
 def run_problems(run: RunFolder) -> list[str]:
+    whole_run = (_check_spec, _check_log, _check_result, _check_data, _check_checkpoints)
     return _failures(
-        [
-            *checks_of(run),
-            *(partial(checked_score, file) for file in stored_files(run)),
-        ]
+        *(partial(check, run) for check in whole_run),
+        *(partial(_check_weights, run, which) for which in WEIGHTS),
+        partial(Probe.read, run.probe_file),
+        *(partial(checked_score, file) for file in stored_files(run)),
     )
 
 
@@ -246,7 +232,7 @@ def _check_report(output: Output) -> None:
             raise ValueError
         for row in rows:
             result = runs[row["id"]].result() if row["id"] in runs and row["status"] == "done" else None
-            for key in _LOSSES:
+            for key in LOSSES:
                 if result and not math.isclose(float(row[key]), loss := getattr(result, key), rel_tol=1e-9):
                     raise Damaged(f"{table} gives {row['id']} the {key} {row[key]}, and its result {loss}")
     except (csv.Error, KeyError, TypeError, ValueError):

@@ -7,11 +7,11 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Required, TypedDict
+from typing import TYPE_CHECKING, Any, Required, TypedDict
 
 from harness.runs.records import Number, TokenDigests
 from harness.storage import FORMAT, Damaged, naming, parsing
@@ -130,6 +130,9 @@ class LatestLosses:
     val_loss: Number = None
     val_step: int | None = None
 
+    def as_curve(self) -> dict[int, float]:
+        return {} if self.val_step is None or self.val_loss is None else {self.val_step: self.val_loss}
+
 
 class GrowingLog:
     """Reads no more than it must of a log that is still being written."""
@@ -137,12 +140,11 @@ class GrowingLog:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._curve: dict[int, float] = {}
-        # How many bytes `curve` has read, and the last of them.
-        self._length, self._ending = 0, b""
+        self._read_at: tuple[int, int] | None = None  # The file's size and time when `curve` last read it.
 
     def latest(self) -> LatestLosses:
         """Reads back from the end of the file, as far as the last validation."""
-        with self._opened() as file:
+        with parsing(self.path), self.path.open("rb") if self.path.exists() else io.BytesIO() as file:
             size, wanted = file.seek(0, os.SEEK_END), TAIL_BYTES
             while True:
                 if start := file.seek(max(0, size - wanted)):
@@ -157,23 +159,15 @@ class GrowingLog:
                 wanted *= 8
 
     def curve(self) -> dict[int, float]:
-        """The finite validation losses by step. A later call reads only the lines that were added since."""
-        with self._opened() as file:
-            file.seek(self._length - len(self._ending))
-            # A resumed run cuts the file to its checkpoint.
-            if file.read(len(self._ending)) != self._ending:
-                self._curve, self._length, self._ending = {}, file.seek(0), b""
-            added = Metrics(self.path, file.read())
-            losses = {line["step"]: line["val_loss"] for line in added.validations()}
-        self._curve |= {step: loss for step, loss in losses.items() if loss is not None}
-        self._length += len(added.content)
-        self._ending = (self._ending + added.content[-TAIL_BYTES:])[-TAIL_BYTES:]
+        """The finite validation losses by step."""
+        status = self.path.stat() if self.path.exists() else None
+        if (now := status and (status.st_size, status.st_mtime_ns)) != self._read_at:
+            losses = {line["step"]: line["val_loss"] for line in Metrics.read(self.path).validations()}
+            self._curve, self._read_at = (
+                {step: loss for step, loss in losses.items() if loss is not None},
+                now,
+            )
         return self._curve
-
-    @contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
-        with parsing(self.path), self.path.open("rb") if self.path.exists() else io.BytesIO() as file:
-            yield file
 
 
 class MetricsWriter:
@@ -190,9 +184,9 @@ class MetricsWriter:
         os.truncate(path, length)
         self.file = path.open("a", buffering=1)
 
-    def append(self, line: Line, digests: TokenDigests) -> None:
+    def append(self, line: Line, digests: Mapping[str, str]) -> None:
         """With the digests, the log shows what the run trained on even if its other records are lost."""
-        opening = {**digests.stored(), "format": FORMAT} if line["step"] == 0 else {}
+        opening = {**digests, "format": FORMAT} if line["step"] == 0 else {}
         confirm()
         with naming(self.path):
             self.file.write(json.dumps(finite({**line, **opening})) + "\n")

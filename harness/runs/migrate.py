@@ -4,26 +4,25 @@ Records are upgraded in memory as they are read. So a read-only folder opens too
 be interrupted: a file gets today's format when it is next replaced.
 """
 
+import ast
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from harness.data.corpus import READER_VERSION
 from harness.data.documents import format_of
 from harness.data.sources import HubPath, Source, absolute
+from harness.data.tokens import TokenFiles, cached_tokens
 from harness.errors import InputError
-from harness.plugins import code_digest, digest_of_plugin, version_dependent_digest
+from harness.plugins import code_digest, digest_of_plugin, parse_without_docstrings
 from harness.rules import RuleRegistry
 from harness.spec import RunSpec
-from harness.storage import FORMAT, read_versioned
+from harness.storage import FORMAT, digest_of, read_versioned
 from harness.suites.file import load_copies
 from paper_tables.names import BASELINE
-
-if TYPE_CHECKING:
-    from harness.data.tokens import TokenFiles
 
 # The source digests of commits 40c7f3f and f1085fa, whose runs have no probe.
 RELEASED_CODE = frozenset({"5fc899fad14f", "2b40951ac585"})
@@ -62,6 +61,15 @@ def is_older(list_file: Path) -> bool:
     return False
 
 
+def with_split_digests(runs: Sequence[dict[str, str]]) -> Iterator[dict[str, str]]:
+    """Commit 40c7f3f kept only one digest for both splits. Another run or the cache supplies that of each."""
+    known = {run["data_digest"]: run for run in runs if run["train_data"]}
+    for digest in {run["data_digest"] for run in runs if run["data_digest"]} - known.keys():
+        if files := cached_tokens(digest):
+            known[digest] = files.digests()
+    return (known.get(run["data_digest"], run) for run in runs)
+
+
 def idle_gpu_hours(out: Path) -> float:
     """Commit f1085fa kept the idle GPU-seconds of whole-node jobs in each submission's folder."""
     return sum(float(file.read_text() or 0) for file in out.glob("slurm/*-train-*/idle-*")) / 3600
@@ -83,7 +91,7 @@ def released_spec(when: dict[str, object]) -> RunSpec:
     return RunSpec.model_validate(spec | sections)
 
 
-def made_by_older_reader(files: "TokenFiles", source: Source) -> bool:
+def made_by_older_reader(files: TokenFiles, source: Source) -> bool:
     """Whether another version of the readers made these files of this source, which has not changed since."""
     if files.manifest.reader == READER_VERSION:
         return False
@@ -102,6 +110,11 @@ def plugin_copies(out: Path) -> Iterator[Path]:
     return out.glob(f"code/[!.]*/plugins/{12 * '[0-9a-f]'}.py")
 
 
+def version_dependent_digest(source: bytes) -> str:
+    """The digest with this Python's own spelling of literals. For most code that is today's digest."""
+    return digest_of(ast.unparse(parse_without_docstrings(source)))
+
+
 def has_named_plugins(digests: Sequence[str], plugins: Mapping[str, bytes]) -> bool:
     """A snapshot of format 1 has the digest of each plugin's code in its name."""
     return plugins.keys() == {f"plugins/{digest}.py" for digest in digests} and all(
@@ -117,12 +130,9 @@ def recognise_plugins(registry: RuleRegistry, out: Path) -> None:
     show what another version gave. They are only parsed, never executed.
     """
     for plugin in registry.plugins:
-        own, former = code_digest(plugin.source), version_dependent_digest(plugin.source)
-        digests = {own, former or own}
-        if former and not plugin.modules:
-            digests |= {
-                copy.stem for copy in plugin_copies(out) if digest_of_plugin(copy.read_bytes()) == own
-            }
+        own, copies = code_digest(plugin.source), () if plugin.modules else plugin_copies(out)
+        digests = {copy.stem for copy in copies if digest_of_plugin(copy.read_bytes()) == own}
+        digests |= {own, version_dependent_digest(plugin.source)}
         registry.aliases |= dict.fromkeys(digests - {plugin.digest}, plugin.digest)
 
 

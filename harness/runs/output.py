@@ -2,11 +2,13 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from harness.data.tokens import TokenFiles
 from harness.errors import InputError
 from harness.runs import migrate
 from harness.runs.folder import RunFolder
@@ -16,14 +18,12 @@ from harness.spec import RunSpec
 from harness.storage import Damaged, digest_of, parsing
 from harness.suites.file import Suite
 from harness.suites.planned import PlannedRun
-from harness.terminal import warn
+from harness.terminal import notice, warn
+from paper_tables.arms import RunKey
 from paper_tables.differences import differences, in_words
 from slurm.commands import SlurmError
 from slurm.locks import locked
 from slurm.states import SubmissionLog
-
-if TYPE_CHECKING:
-    from harness.data.tokens import TokenFiles
 
 # --retrain moves the runs of other code to this folder.
 REPLACED = "replaced"
@@ -51,6 +51,7 @@ class Output:
         self.list_file = self.path / "suite.json"
         # No other file has the runs' labels and the commands, so the list is stored twice.
         self.backup_file = self.path / "suite.backup.json"
+        self.to_replace: set[str] = set()  # The runs with these ids count as not begun.
         self._summary_file, self._lock = self.path / "summary.json", self.path / "suite.lock"
 
     @classmethod
@@ -59,10 +60,9 @@ class Output:
         if not output.exists():
             if output.all_runs():
                 raise Damaged(f"{output.list_file} is missing: {_LIST_AGAIN}")
-            nearby = [
-                str(found.parent) for found in [*path.glob("*/suite.json"), *path.parent.glob("suite.json")]
-            ]
-            hint = f"Did you mean {' or '.join(nearby)}?" if nearby else "Pass the --out of a `reproduce`."
+            lists = [*path.glob("*/suite.json"), *path.parent.glob("suite.json")]
+            nearby = " or ".join(str(found.parent) for found in lists)
+            hint = f"Did you mean {nearby}?" if nearby else "Pass the --out of a `reproduce`."
             raise InputError(f"{path} is no output folder, as it has no suite.json. {hint}")
         return output
 
@@ -107,8 +107,14 @@ class Output:
                         "output folder: remove the link, or write elsewhere with --out"
                     )
 
+    def require_writable(self, *names: str) -> None:
+        """A command calls this before it writes the named files and folders."""
+        self.require_no_older_jobs()
+        self.refuse_links_out(*names)
+
     def run(self, planned: PlannedRun) -> RunFolder:
-        return RunFolder(self.path / "runs" / planned.id, planned.spec)
+        parent = REPLACED if planned.id in self.to_replace else "runs"
+        return RunFolder(self.path / parent / planned.id, planned.spec)
 
     def run_with_id(self, run_id: str) -> RunFolder:
         return RunFolder(self.path / "runs" / run_id)
@@ -170,7 +176,7 @@ class Output:
         return _Summary(tokens=summary.tokens, settled_hours=hours, training=sorted(names))
 
     @contextmanager
-    def starting_on(self, run: RunFolder, files: "TokenFiles") -> Iterator[None]:
+    def starting_on(self, run: RunFolder, files: TokenFiles) -> Iterator[None]:
         """Refuses other tokens than the folder's. The block records the run's digest, before another run can look."""
         key = digest_of([run.spec.dataset, run.spec.data.stored()])
         if self._summary().tokens.get(key) == files.digest and run.data_digest() in (None, files.digest):
@@ -184,7 +190,7 @@ class Output:
             tokens = summary.tokens | {key: files.digest}
             summary.model_copy(update={"tokens": tokens}).write(self._summary_file)
 
-    def require_same_tokens(self, spec: RunSpec, files: "TokenFiles", more: Iterable[RunFolder] = ()) -> None:
+    def require_same_tokens(self, spec: RunSpec, files: TokenFiles, more: Iterable[RunFolder] = ()) -> None:
         """An id names the data set but not which copy was read, so only the digest shows that the text differs."""
         listed = [(planned.spec, self.run(planned)) for planned in self.planned_runs()]
         for other, run in [*listed, *((run.spec, run) for run in more)]:
@@ -244,15 +250,15 @@ class Output:
         command: Command | None = None,
         reused: Iterable["Output"] = (),
         look: int = 0,
-    ) -> list[str]:
-        """Adds the runs to the list. Each replaces any older run with its axes, which the returned notices tell.
+    ) -> None:
+        """Adds the runs to the list. Each replaces any older run with its axes.
 
         They make a new look at the results, unless they belong to the `look` of an earlier call.
         """
         with locked(self._lock):
             self._summary_file.unlink(missing_ok=True)
             listed = {planned.row_key: planned for planned in self.planned_runs()}
-            notices = replacements(listed.values(), planned_runs)
+            _tell_replacements(listed, planned_runs)
             old = self.listing()
             looks, added = old.looks, [command] if command else []
             if command and command.folder_repeated and command.folder_repeated != self.path:
@@ -267,8 +273,9 @@ class Output:
             for planned in planned_runs:
                 self.run(planned).create(planned.spec)
                 listed[planned.row_key] = planned
-            if not self.exists():
-                notices += self._unlisted(planned_runs)
+            if not self.exists() and (others := {run.path.name for run in self.all_runs()} - set(ids)):
+                lacking = f"{self.list_file} was missing, so the report lacks {len(others)} other run(s) of this folder"
+                notice(f"{lacking}: repeat the `reproduce` commands that made them")
             commands = old.commands
             for new in added:
                 new.write_sources(self.path)
@@ -277,20 +284,11 @@ class Output:
             scored = sorted({*old.scored_datasets, *scored_datasets})
             for file in (self.list_file, self.backup_file):
                 Listing(runs=entries, scored_datasets=scored, commands=commands, looks=looks).write(file)
-        return notices
 
     def _commands_to_copy(self) -> Iterator[Command]:
         """Runs that are trained again in another folder are still judged by what their suites declare."""
         for command, _ in self.suites():
             yield command.model_copy(update={"contents": command.read_sources(self.path)})
-
-    def _unlisted(self, planned_runs: Sequence[PlannedRun]) -> list[str]:
-        ids = {planned.id for planned in planned_runs}
-        others = [run for run in self.all_runs() if run.path.name not in ids]
-        lacking = (
-            f"{self.list_file} was missing, so the report lacks {len(others)} other run(s) of this folder"
-        )
-        return [f"{lacking}: repeat the `reproduce` commands that made them"] if others else []
 
 
 def require_one_text(runs: Iterable[RunFolder], remedy: str) -> None:
@@ -317,15 +315,7 @@ def why_another_id(old: PlannedRun, new: PlannedRun) -> str:
     return ", ".join(in_words(differences(old.spec.settings(), new.spec.settings())))
 
 
-def replacements(listed: Iterable[PlannedRun], planned_runs: Iterable[PlannedRun]) -> list[str]:
-    """One line for each way in which the runs differ from listed ones with the same axes."""
-    by_place = {planned.row_key: planned for planned in listed}
-    reasons = [
-        why_another_id(by_place[planned.row_key], planned)
-        for planned in planned_runs
-        if planned.row_key in by_place and by_place[planned.row_key].id != planned.id
-    ]
-    return [
-        f"{reasons.count(reason)} run(s) replace earlier ones with the same axes, whose folders stay: {reason}"
-        for reason in dict.fromkeys(reasons)
-    ]
+def _tell_replacements(listed: Mapping[RunKey, PlannedRun], planned_runs: Iterable[PlannedRun]) -> None:
+    pairs = ((listed.get(planned.row_key, planned), planned) for planned in planned_runs)
+    for reason, count in Counter(why_another_id(old, new) for old, new in pairs if old.id != new.id).items():
+        notice(f"{count} run(s) replace earlier ones with the same axes, whose folders stay: {reason}")

@@ -1,6 +1,5 @@
 """Stored scores: their records, where they are, and their columns in the results table."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from harness.storage import Damaged, digest_of, write_bytes
 from harness.suites.downstream import BENCHMARKS, REFERENCE_CONTEXT, REFERENCES, Downstream
 from harness.suites.planned import PlannedRun
 from harness.terminal import warn
+from paper_tables.table import grouped
 
 _ACCURACY_COLUMNS = ("acc", "acc_norm", "acc_stderr", "acc_norm_stderr", "items", "digest")
 
@@ -149,9 +149,10 @@ def is_scorable(run: RunFolder) -> bool:
     return trained_successfully(run) and run.weights("best").exists()
 
 
-def has_score_on_items(run: RunFolder, task: str, shots: int, items_digest: str) -> bool:
-    score = read_score(score_file(run, task, shots))
-    return score is not None and score.is_current(items_digest)
+def is_missing(file: Path, digest: str) -> bool:
+    """Whether a score on the inputs with this digest has yet to be stored in the file."""
+    score = read_score(file)
+    return score is None or not score.is_current(digest)
 
 
 def unscored_tasks(run: RunFolder, downstream: Downstream | None = None) -> list[str]:
@@ -202,10 +203,8 @@ def reference_groups(planned_runs: Iterable[PlannedRun]) -> list[list[PlannedRun
     The report looks up a reference loss by the token files alone, so a group is left out unless all of its
     runs validate on the same blocks.
     """
-    groups = defaultdict(list)
-    for planned in planned_runs:
-        if planned.spec.data.tokenizer == "gpt2" and not planned.is_trial:
-            groups[planned.spec.dataset, planned.spec.data].append(planned)
+    on_gpt2 = (run for run in planned_runs if run.spec.data.tokenizer == "gpt2" and not run.is_trial)
+    groups = grouped(on_gpt2, lambda run: (run.spec.dataset, run.spec.data))
     return [
         group
         for group in groups.values()

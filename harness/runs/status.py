@@ -1,6 +1,6 @@
 """Works out each run's state, from its own files and from squeue."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -64,21 +64,6 @@ def statuses(
         all_finished = all(output.run(planned).finished for planned in planned_runs)
         jobs = {} if all_finished else output.submissions.latest()
     return [_status(output, planned, jobs) for planned in planned_runs]
-
-
-class StatusCache:
-    """For callers that ask again and again. It reads a finished run's files only once."""
-
-    def __init__(self, output: Output) -> None:
-        self.output = output
-        self._known: dict[str, Status] = {}
-
-    def statuses(self, planned_runs: Sequence[PlannedRun], jobs: Mapping[TaskKey, Submitted]) -> list[Status]:
-        for planned in planned_runs:
-            if planned.id not in self._known or self._known[planned.id].state not in FINISHED:
-                self._known[planned.id] = _status(self.output, planned, jobs)
-        # Two arms can be the same run under different labels.
-        return [replace(self._known[planned.id], planned=planned) for planned in planned_runs]
 
 
 def _status(output: Output, planned: PlannedRun, jobs: Mapping[TaskKey, Submitted]) -> Status:

@@ -3,34 +3,49 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, reduce
+from functools import reduce
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, model_validator
 
 from baselines.settings import ModelSettings, Settings
 from harness.data.sources import Source, parse_source
-from harness.errors import InputError, invalid, unknown, validated
+from harness.errors import InputError, validated
 from harness.spec import flatten
-from harness.storage import read_toml
+from harness.storage import locate, read_toml
 from harness.suites.downstream import Downstream
 from harness.terminal import notice
 from paper_tables.arms import ReportSettings, UserClaim
 from paper_tables.names import LENGTH_KEYS
 from paper_tables.paper import PROTOCOL
+from paper_tables.table import grouped
 
 BUILT_IN = Path(__file__).parent
 MAX_SUITE_BYTES = 1_000_000
-Option = TypeVar("Option", UserClaim, ReportSettings)
-_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _lists(table: object) -> dict[str, list[Any]]:
+    """Reads a table whose values are lists, where a single value stands for a list of one."""
+    if not isinstance(table, Mapping):
+        raise ValueError('it must be a table, such as { size = "small" }')
+    lists = {key: _as_list(value) for key, value in flatten(table).items()}
+    for key, values in lists.items():
+        if not values or any(isinstance(value, list | dict) for value in values):
+            raise ValueError(f"{key} needs one value, or a list of one or more")
+    return lists
+
+
+Lists = Annotated[Mapping[str, list[Any]], BeforeValidator(_lists)]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
 
 
 class _Of(Settings):
     of: Annotated[str, Field(min_length=1)]  # A rule, a control's name, or RULE:CONTROL.
-
-
-Matching = TypeVar("Matching", bound=_Of)
 
 
 class Match(_Of):
@@ -48,21 +63,28 @@ class Match(_Of):
             upper *= 2
         values = range(unit, upper + 1, unit)
         above = bisect_left(values, target, key=parameters_at)
-        return min(
-            values[max(0, above - 1) : above + 1], key=lambda value: abs(parameters_at(value) - target)
-        )
+        either_side = values[max(0, above - 1) : above + 1]
+        return min(either_side, key=lambda value: abs(parameters_at(value) - target))
 
 
 @dataclass(frozen=True)
 class Clause:
     """A table such as [[override]], whose values apply to the runs that match `when`."""
 
-    when: Mapping[str, list[Any]]
+    when: Lists
     values: Mapping[str, Any]
-    name: str = ""
-    match: Match | None = None  # A control's `match_parameters`.
-    match_compute: str = ""  # The arm whose FLOPs a control gets.
-    search: str = "grid"  # A sweep's.
+    name: Annotated[str, BeforeValidator(str)] = ""
+    match_parameters: Match | None = None
+    match_compute: _Of | None = None
+    search: Literal["grid", "coordinate"] = "grid"
+
+    def __post_init__(self) -> None:
+        if (match := self.match_parameters) and match.key in self.values:
+            raise ValueError(f"match_parameters chooses {match.key}, so {self.name} cannot also set it")
+        if self.match_compute and (lengths := self.values.keys() & LENGTH_KEYS):
+            raise ValueError(
+                f"match_compute chooses the steps, so {self.name} cannot also set {min(lengths)}"
+            )
 
     def matches(self, point: Mapping[str, Any], control: str | None = None) -> bool:
         """`point` has a run's value of each axis."""
@@ -85,23 +107,55 @@ def overridden(settings: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[st
     return {key: value for key, value in settings.items() if key not in replaced} | dict(newer)
 
 
+def _clause(read: Callable[[Any], Any], *own: str) -> BeforeValidator:
+    """In a file, a clause's values stand beside `when`, `name` and the keys that its kind has of its own."""
+
+    def sorted_out(table: object) -> object:
+        if not isinstance(table, dict):
+            raise ValueError("it must be a table")
+        values = {key: value for key, value in table.items() if key not in ("when", "name", *own)}
+        return {"when": {}, **{key: table[key] for key in table.keys() - values}, "values": read(values)}
+
+    return BeforeValidator(sorted_out)
+
+
 class _SuiteFile(Settings):
     """The keys of one TOML file, before it is merged with the suites that it extends."""
 
     description: str = ""
-    extends: str | list[str] = []
+    extends: Names = []
     results: str | None = None
-    plugins: str | list[str] = []
+    plugins: Names = []
     data: dict[str, str] = {}
-    axes: dict[str, Any] = {}
+    axes: Lists = {}
     settings: dict[str, Any] = {}
-    override: list[dict[str, Any]] = []
-    exclude: list[dict[str, Any]] = []
-    control: list[dict[str, Any]] = []
-    tune: list[dict[str, Any]] = []
+    override: list[Annotated[Clause, _clause(flatten)]] = []
+    exclude: list[Lists] = []
+    control: list[Annotated[Clause, _clause(flatten, "match_parameters", "match_compute")]] = []
+    tune: list[Annotated[Clause, _clause(_lists, "search")]] = []
     downstream: Downstream | None = None
-    claim: list[dict[str, Any]] = []
-    report: dict[str, Any] = {}
+    claim: list[UserClaim] = []
+    report: ReportSettings = Field(default_factory=ReportSettings)
+
+    @model_validator(mode="after")
+    def _has_distinct_names(self) -> Self:
+        if not all(control.name for control in self.control):
+            raise ValueError("each control needs a name")
+        for name, claims in grouped(self.claim, lambda claim: claim.name).items():
+            if len(claims) > 1:
+                raise ValueError(f"two claims are named {name!r}, so rename one")
+            if claims[0].comparisons != 1:
+                raise ValueError(f"the claim {name!r} sets `comparisons`, which we count ourselves")
+        return self
+
+
+_KEYS = (
+    *_SuiteFile.model_fields,
+    *(f"downstream.{key}" for key in Downstream.model_fields),
+    *(f"claim.{key}" for key in ("name", "better", "than", "by")),
+    *(f"report.{each.name}" for each in fields(ReportSettings)),
+    *(f"control.{key}" for key in ("match_parameters.of", "match_parameters.by", "match_compute.of")),
+)
 
 
 @dataclass(frozen=True)
@@ -149,39 +203,6 @@ def built_in_suites() -> dict[str, Path]:
     return dict(sorted((path.stem, path) for path in (PROTOCOL, *BUILT_IN.glob("*.toml"))))
 
 
-def _locate(name: str, beside: Path) -> Path:
-    if name in built_in_suites():
-        return built_in_suites()[name]
-    path = beside / Path(name).expanduser()
-    if path.is_file():
-        return path.resolve()
-    if path.suffix or "/" in name:
-        raise InputError(f"the suite file {path} does not exist")
-    raise unknown("suite", name, built_in_suites())
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _lists(table: object, where: str) -> dict[str, list[Any]]:
-    """Reads a table whose values are lists, where a single value stands for a list of one."""
-    if not isinstance(table, Mapping):
-        raise InputError(f'{where} must be a table, such as {{ size = "small" }}')
-    lists = {key: _as_list(value) for key, value in flatten(table).items()}
-    for key, values in lists.items():
-        if not values or any(isinstance(value, list | dict) for value in values):
-            raise InputError(f"{where}: {key} needs one value, or a list of one or more")
-    return lists
-
-
-def _clause(table: Mapping[str, Any], where: str) -> Clause:
-    values = {key: value for key, value in table.items() if key not in ("when", "name")}
-    return Clause(
-        _lists(table.get("when", {}), f"{where}: when"), flatten(values), str(table.get("name", ""))
-    )
-
-
 def _read(path: Path) -> _SuiteFile:
     if (size := path.stat().st_size) > MAX_SUITE_BYTES:
         raise InputError(f"{path} has {size:,} bytes, and the limit for a suite file is {MAX_SUITE_BYTES:,}")
@@ -189,8 +210,11 @@ def _read(path: Path) -> _SuiteFile:
     for key in ("override", "exclude", "control", "tune", "claim"):
         if isinstance(content.get(key), dict):
             raise InputError(f"{path}: write [[{key}]] with double brackets, since a suite may have several")
-    keys = [*_SuiteFile.model_fields, *(f"downstream.{key}" for key in Downstream.model_fields)]
-    return validated(_SuiteFile, content, str(path), keys)
+    file = validated(_SuiteFile, content, str(path), _KEYS)
+    if len({repr(sweep.when) for sweep in file.tune}) < len(file.tune):
+        advice = "To sweep several settings, put them in one [[tune]]"
+        notice(f"{path}: of several sweeps for the same arms, only the last applies. {advice}")
+    return file
 
 
 def _with_ancestors(path: Path, children: tuple[Path, ...] = ()) -> dict[Path, _SuiteFile]:
@@ -199,79 +223,16 @@ def _with_ancestors(path: Path, children: tuple[Path, ...] = ()) -> dict[Path, _
         raise InputError(f"the suite {path} extends itself")
     file = _read(path)
     ancestors: dict[Path, _SuiteFile] = {}
-    for parent in _as_list(file.extends):
-        ancestors |= _with_ancestors(_locate(parent, path.parent), (*children, path))
+    for parent in file.extends:
+        found = locate("suite", parent, built_in_suites(), path.parent).resolve()
+        ancestors |= _with_ancestors(found, (*children, path))
     return ancestors | {path: file}
 
 
-def _sweeps(tables: list[dict[str, Any]], where: str) -> list[Clause]:
-    sweeps = []
-    for table in map(dict, tables):
-        if (search := table.pop("search", "grid")) not in ("grid", "coordinate"):
-            raise unknown("search", str(search), ("grid", "coordinate"), where)
-        clause = _clause(table, where)
-        sweeps.append(replace(clause, values=_lists(clause.values, where), search=search))
-    if len({repr(sweep.when) for sweep in sweeps}) < len(sweeps):
-        advice = "To sweep several settings, put them in one [[tune]]"
-        notice([f"{where}: of several sweeps for the same arms, only the last applies. {advice}"])
-    return sweeps
-
-
-def _match(kind: type[Matching], table: Mapping[str, Any], name: str, where: str) -> Matching | None:
-    if name not in table:
-        return None
-    if not isinstance(table[name], Mapping):
-        raise InputError(f'{where}: {name} must be a table, such as {{ of = "RULE" }}')
-    return validated(
-        kind, table[name], where, [f"{name}.{key}" for key in kind.model_fields], prefix=f"{name}."
-    )
-
-
-def _control(table: Mapping[str, Any], where: str) -> Clause:
-    matching = ("match_parameters", "match_compute")
-    control = _clause({key: value for key, value in table.items() if key not in matching}, where)
-    if not control.name:
-        raise InputError(f"{where}: each control needs a name")
-    where = f"{where} {control.name}"
-    match, compute = _match(Match, table, matching[0], where), _match(_Of, table, matching[1], where)
-    if match and match.key in control.values:
-        raise InputError(f"{where}: match_parameters chooses {match.key}, so the control cannot also set it")
-    if compute and (lengths := [key for key in LENGTH_KEYS if key in control.values]):
-        raise InputError(
-            f"{where}: match_compute chooses the steps, so the control cannot also set {lengths[0]}"
-        )
-    return replace(control, match=match, match_compute=compute.of if compute else "")
-
-
-def _option(kind: type[Option], table: Mapping[str, Any], where: str, prefix: str = "") -> Option:
-    """A claim or the report's settings. We count a claim's comparisons ourselves."""
-    keys = [prefix + each.name for each in fields(kind) if each.name != "comparisons"]
-    if extra := [prefix + key for key in table if prefix + key not in keys]:
-        raise unknown("key", extra[0], keys, where)
-    try:
-        return cast(Option, _adapter(kind).validate_python(table))
-    except ValidationError as error:
-        raise invalid(error, where, prefix=prefix) from None
-
-
-def _claims(tables: list[dict[str, Any]], where: str) -> dict[str, UserClaim]:
-    claims: dict[str, UserClaim] = {}
-    for table in tables:
-        claim = _option(UserClaim, table, where)
-        if claim.name in claims:
-            raise InputError(f"{where}: two claims are named {claim.name!r}, so rename one")
-        claims[claim.name] = claim
-    return claims
-
-
 def _extend(parent: Suite, path: Path, file: _SuiteFile) -> Suite:
-    overrides = [_clause(table, f"{path}, [[override]]") for table in file.override]
-    controls = [_control(table, f"{path}, [[control]]") for table in file.control]
-    sweeps = _sweeps(file.tune, f"{path}, [[tune]]")
-    excluded = [Clause(_lists(table, f"{path}, [[exclude]]"), {}) for table in file.exclude]
-    claims = {claim.name: claim for claim in parent.claims} | _claims(file.claim, f"{path}, [[claim]]")
-    axes = {**parent.axes, **_lists(file.axes, f"{path}, [axes]")}
-    plugins = [path.parent / Path(plugin).expanduser() for plugin in _as_list(file.plugins)]
+    claims = {claim.name: claim for claim in (*parent.claims, *file.claim)}
+    axes = {**parent.axes, **file.axes}
+    plugins = [path.parent / Path(plugin).expanduser() for plugin in file.plugins]
     data = {name: parse_source(source, path.parent) for name, source in file.data.items()}
     return Suite(
         name=path.stem,
@@ -279,22 +240,22 @@ def _extend(parent: Suite, path: Path, file: _SuiteFile) -> Suite:
         results=file.results or path.stem,
         axes=axes,
         declared={axis: parent.declared.get(axis, []) + values for axis, values in axes.items()},
-        layers=(*parent.layers, Clause({}, flatten(file.settings)), *overrides),
-        excluded=(*parent.excluded, *excluded),
-        controls=(*parent.controls, *controls),
-        sweeps=(*parent.sweeps, *sweeps),
+        layers=(*parent.layers, Clause({}, flatten(file.settings)), *file.override),
+        excluded=(*parent.excluded, *(Clause(when, {}) for when in file.exclude)),
+        controls=(*parent.controls, *file.control),
+        sweeps=(*parent.sweeps, *file.tune),
         plugins=(*parent.plugins, *plugins),
         data={**parent.data, **data},
         downstream=file.downstream or parent.downstream,
         claims=tuple(claims.values()),
-        report=parent.report.updated(_option(ReportSettings, file.report, str(path), "report.")),
+        report=parent.report.updated(file.report),
         files=(*parent.files, path),
         adds_plugin_rules="rule" not in file.axes and (bool(plugins) or parent.adds_plugin_rules),
     )
 
 
 def load_suite(name: str) -> Suite:
-    return _merged(_with_ancestors(_locate(name, Path())).items())
+    return _merged(_with_ancestors(locate("suite", name, built_in_suites()).resolve()).items())
 
 
 def load_copies(paths: Iterable[Path]) -> Suite:

@@ -1,9 +1,10 @@
 """Expands a suite and a selection into runs, in the order in which they should be trained."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -92,11 +93,6 @@ class Grid:
         known = [rule for rule in rules if rule in self.registry.rules]
         whole_suite = self._arms({**self.suite.axes, "rule": known, "seed": self.suite.axes["seed"][:1]})
         return Arms((self._key(*arm) for arm in (*whole_suite, *self._selected_arms())), ReportSettings())
-
-    def require_rules(self, planned_runs: Iterable[PlannedRun]) -> None:
-        """Refuses runs whose plugin is not loaded, as happens when the suite is an output folder."""
-        for planned in planned_runs:
-            self.registry.require_plugins_of(planned.spec)
 
     def expand(self, loss_of: LossOf = lambda _: None) -> Expansion:
         planned_runs, awaited, abandoned = [], [], list[PlannedRun]()
@@ -189,9 +185,7 @@ class Grid:
         return control.matches(point) and not any(excluded)
 
     def _arms(self, axes: Mapping[str, list[Any]]) -> Iterator[tuple[Point, Clause]]:
-        arms = (
-            (point, control) for point in combinations(axes) for control in (NO_CONTROL, *self.suite.controls)
-        )
+        arms = product(combinations(axes), (NO_CONTROL, *self.suite.controls))
         return (arm for arm in arms if self._has_arm(*arm))
 
     def _selected_arms(self) -> Iterator[tuple[Point, Clause]]:
@@ -202,14 +196,15 @@ class Grid:
     def _planned_run(self, point: Point, control: Clause, swept: Point | None = None) -> PlannedRun:
         swept = swept or {}
         settings = overridden(self.suite.settings_of(point, control, self.selection.settings), swept)
-        if (match := control.match) and not self._is_overridden(point, control, match.key):
+        if (match := control.match_parameters) and not self._is_overridden(point, control, match.key):
             if match.key in swept:
                 raise InputError(
                     f"{control.name} has match_parameters, so [[tune]] cannot sweep its {match.key}"
                 )
             settings[match.key] = self._matched_value(point, settings, match)
         if control.match_compute:
-            settings = overridden(settings, {"train.steps": self._matched_steps(point, control, settings)})
+            steps = self._matched_steps(point, settings, control.match_compute.of)
+            settings = overridden(settings, {"train.steps": steps})
         elif "train.tokens_per_parameter" in settings:
             settings["train.steps"] = self._budgeted_steps(point, settings)
         spec, execution = self._validate(point, settings)
@@ -230,8 +225,8 @@ class Grid:
         parameters = non_positional_parameters(baseline.model, baseline.vocabulary, Footprint())
         return max(1, round((spec.train.tokens_per_parameter or 0) * parameters / spec.tokens_per_step))
 
-    def _matched_steps(self, point: Point, control: Clause, settings: Mapping[str, Any]) -> int:
-        target = self._planned_run(*self._matched_arm(point, control.match_compute, "match_compute")).flops
+    def _matched_steps(self, point: Point, settings: Mapping[str, Any], of: str) -> int:
+        target = self._planned_run(*self._matched_arm(point, of, "match_compute")).flops
         spec, _ = self._validate(point, settings)
         return max(1, round(target / (spec.tokens_per_step * self.registry.flops_per_token(spec))))
 
@@ -261,10 +256,11 @@ class Grid:
         """The arm of this name, with this point's other axes. --only need not have selected it."""
         arms = {rule: (point | {"rule": rule}, NO_CONTROL) for rule in self.registry.rules}
         for control in self.suite.controls:
+            is_matched = control.match_parameters or control.match_compute
             rules = [
                 rule
                 for rule in control.when.get("rule", self.suite.declared.get("rule", self.axes["rule"]))
-                if not (control.match or control.match_compute) and control.matches(point | {"rule": rule})
+                if not is_matched and control.matches(point | {"rule": rule})
             ]
             arms |= {f"{rule}:{control.name}": (point | {"rule": rule}, control) for rule in rules}
             if len(set(rules)) == 1:
@@ -307,8 +303,7 @@ class Grid:
         axes = {axis: point[axis] for axis in AXES}
         rule = {"rule_settings": rule_settings.model_dump(mode="json"), "rule_code": info.code}
         optimiser = self._own_optimiser(sections.get("optim", {}))
-        spec = validated(RunSpec, axes | sections | rule | optimiser, where)
-        return spec, execution
+        return validated(RunSpec, axes | sections | rule | optimiser, where), execution
 
     def _own_optimiser(self, optim: dict[str, Any]) -> dict[str, Any]:
         """Takes the settings of plugins' optimisers, such as `lion_lr`, out of `optim`. The run keeps its own."""

@@ -14,7 +14,7 @@ from harness.errors import InputError, suggestion, unknown
 from harness.rules import RuleRegistry
 from harness.spec import AXES, SETTING_KEYS, RunSpec, flatten
 from harness.suites.downstream import BENCHMARKS
-from harness.suites.file import Suite
+from harness.suites.file import Lists, Suite
 from harness.suites.planned import PlannedRun
 from paper_tables.arms import Labels, RunKey
 from paper_tables.table import label
@@ -154,9 +154,8 @@ def matches(run: Choices, only: Only) -> bool:
 def chosen(runs: Sequence[Choices], only: Only) -> list[bool]:
     """Whether each run has one of the wanted values for every axis or setting that --only names."""
     axes = dict.fromkeys(axis for run in runs for axis in run)
-    wanted_values(
-        only, {axis: [value for run in runs if axis in only for value in run.get(axis, ())] for axis in axes}
-    )
+    known = {axis: [value for run in runs if axis in only for value in run.get(axis, ())] for axis in axes}
+    wanted_values(only, known)
     found = [matches(run, only) for run in runs]
     if only and not any(found):
         raise InputError("no run has all the values of --only")
@@ -237,8 +236,6 @@ def check_parameters(count: int, where: str) -> None:
 
 LABEL_AXES = (*AXES, "variant")
 
-Axes = Mapping[str, list[Any]]
-
 
 def selected_axes(
     suite: Suite, selection: Selection, registry: RuleRegistry, data: DataPaths
@@ -256,19 +253,12 @@ def selected_axes(
         check_run_count(selection.seeds, f"--seeds {selection.seeds}")
         axes["seed"] = list(range(selection.seeds))
     check_run_count(math.prod(map(len, axes.values())), f"the suite {suite.name}")
-    known = axes | {
-        "dataset": [*DATASETS, *data.corpora],
-        "rule": list(registry.rules),
-        "teleport": ["off", "on"],
-    }
+    known = dict(axes, dataset=[*DATASETS, *data.corpora], rule=list(registry.rules), teleport=["off", "on"])
     if suite.controls:
         known["control"] = ["none", *(control.name for control in suite.controls)]
     keys = [*SETTING_KEYS, *_rule_keys(registry, registry.rules)]
-    keys += [
-        f"optim.{name}_{key}"
-        for name, own in registry.optimisers.items()
-        for key in own.settings.model_fields
-    ]
+    for name, own in registry.optimisers.items():
+        keys += [f"optim.{name}_{key}" for key in own.settings.model_fields]
     _check_axes(suite, axes, known, keys)
     _check_clauses(suite, known, keys)
     _check_sizes(suite, axes)
@@ -287,7 +277,7 @@ def _rule_keys(registry: RuleRegistry, rules: Iterable[str]) -> list[str]:
     return sorted({f"rule.{key}" for rule in rules for key in registry.rules[rule].settings.model_fields})
 
 
-def _check_axes(suite: Suite, axes: Axes, known: Axes, keys: list[str]) -> None:
+def _check_axes(suite: Suite, axes: Lists, known: Lists, keys: list[str]) -> None:
     where = f"the suite {suite.name}"
     possible = [*LABEL_AXES, *(key for key in keys if not key.startswith("exec."))]
     for axis, values in axes.items():
@@ -300,7 +290,7 @@ def _check_axes(suite: Suite, axes: Axes, known: Axes, keys: list[str]) -> None:
                 raise unknown(axis, label(value), map(label, known[axis]), where, hint)
 
 
-def _check_clauses(suite: Suite, known: Axes, keys: list[str]) -> None:
+def _check_clauses(suite: Suite, known: Lists, keys: list[str]) -> None:
     where = f"the suite {suite.name}"
     for clause in (*suite.layers, *suite.excluded, *suite.controls, *suite.sweeps):
         for key in clause.values:
@@ -320,7 +310,7 @@ def _check_clauses(suite: Suite, known: Axes, keys: list[str]) -> None:
                     raise unknown(axis, label(value), map(label, possible), f"a `when` of {where}")
 
 
-def _check_sizes(suite: Suite, axes: Axes) -> None:
+def _check_sizes(suite: Suite, axes: Lists) -> None:
     """A size without a model of its own would silently train the default one, of 124M parameters."""
     if "model.width" in axes:
         return
@@ -334,7 +324,7 @@ def _check_sizes(suite: Suite, axes: Axes) -> None:
             )
 
 
-def _check_set_option(suite: Suite, selection: Selection, axes: Axes, keys: list[str]) -> None:
+def _check_set_option(suite: Suite, selection: Selection, axes: Lists, keys: list[str]) -> None:
     tuned = {key for sweep in suite.sweeps for key in sweep.values}
     for key, value in selection.settings.items():
         if key in axes:
@@ -347,7 +337,7 @@ def _check_set_option(suite: Suite, selection: Selection, axes: Axes, keys: list
             raise InputError(f"the suite {suite.name} tunes {key}, so --set cannot fix it: edit its [[tune]]")
 
 
-def _check_rule_settings(selection: Selection, axes: Axes, registry: RuleRegistry) -> None:
+def _check_rule_settings(selection: Selection, axes: Lists, registry: RuleRegistry) -> None:
     """A rule ignores the settings of other rules, so a setting that no selected rule has would do nothing."""
     usable = _rule_keys(registry, axes["rule"])
     for key in (*selection.settings, *axes):
@@ -355,7 +345,7 @@ def _check_rule_settings(selection: Selection, axes: Axes, registry: RuleRegistr
             raise InputError(f"none of the selected rules has the setting {key}")
 
 
-def _check_corpora(suite: Suite, selection: Selection, axes: Axes, data: DataPaths) -> None:
+def _check_corpora(suite: Suite, selection: Selection, axes: Lists, data: DataPaths) -> None:
     """A corpus that --data names and no run trains on is probably a misspelling."""
     datasets = [*dict.fromkeys([*axes["dataset"], *suite.axes["dataset"], *DATASETS])]
     for name in data.corpora:

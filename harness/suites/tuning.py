@@ -1,14 +1,15 @@
 """The two ways to tune an arm. Each is a function of the losses known so far, so it can be asked again at any time."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from harness.suites.file import Lists
+
 # One value for each of some axes or settings.
 Point = dict[str, Any]
-Lists = Mapping[str, list[Any]]
 # Gives the final validation loss of a trial, which is infinite if it diverged and None while it is unfinished.
 LossAt = Callable[[Point], float | None]
 
@@ -23,9 +24,7 @@ class Tuning:
     trials: list[Point]
     best: Point | None  # None if every trial diverged. Until the search has ended, it is only a guess.
     has_ended: bool = True
-    expected: list[Point] = field(
-        default_factory=list
-    )  # Stand-ins for the trials that are still to be chosen.
+    expected: Sequence[Point] = ()  # Stand-ins for the trials that are still to be chosen.
 
 
 def combinations(lists: Lists) -> Iterator[Point]:

@@ -1,6 +1,6 @@
 """One attempt at a run: checks its inputs, restores the newest checkpoint, and enters the loop."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
@@ -68,9 +68,8 @@ def attempt(
         state, best_weights = _restore(trainer, checkpoint)
         recorder = None
         if attempt_log:
-            recorder = stack.enter_context(
-                closing(Recorder(attempt_log, trainer, files, state, best_weights, asked, registry.metrics))
-            )
+            recorder = Recorder(attempt_log, trainer, files, state, best_weights, asked, registry.metrics)
+            stack.callback(recorder.close)
         del best_weights
         finished = loop.train(trainer, files, state, recorder, should_stop, utilisation)
     # No rank may leave before rank 0 has saved, or srun would end them all.

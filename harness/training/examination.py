@@ -88,16 +88,14 @@ class _Examination:
     def answer(self, run: RunFolder) -> Probe | Objection:
         """Gives the run's probe, with the installed code added to it, or the reason why that code may not be."""
         now, stored = self.probe_of(run.spec), run.probe()
+        code = list(dict.fromkeys([*run.known_code(), *now.code]))
         if stored is None and now.unlike_releases and set(run.known_code()) <= RELEASED_CODE:
             return _CORRECTED
         if stored is None:
-            return self._without_probe(run) or now.model_copy(
-                update={"code": list(dict.fromkeys([*run.known_code(), *now.code]))}
-            )
+            return self._without_probe(run) or now.model_copy(update={"code": code})
         if not (same_training(now, stored) and same_at_full_size(stored, run.spec, self._full_size_numbers)):
             return _OTHER_LOSSES
         # The stored numbers stay, so that many small changes cannot add up unseen.
-        code = list(dict.fromkeys([*stored.code, *now.code]))
         numbers = {"training": now.training | stored.training, "forward": stored.forward or now.forward}
         return stored.model_copy(update={"code": code, **numbers})
 
@@ -137,13 +135,8 @@ class _Examination:
             checked_log(run)
         except InputError as error:
             return Objection(f"cannot be checked, as {error}", is_proven=False)
-        if not replay(run, files, registry, steps).problem:
-            return None
-        return (
-            _OTHER_LOSSES
-            if run.data_digest()
-            else Objection("gives other losses, or they began on other tokens")
-        )
+        words = _OTHER_LOSSES.words + ("" if run.data_digest() else ", or they began on other tokens")
+        return Objection(words) if replay(run, files, registry, steps).problem else None
 
 
 @cache

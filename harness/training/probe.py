@@ -52,9 +52,8 @@ _FIXED: dict[str, Any] = {
 
 
 def narrow(spec: RunSpec, model: ModelSettings) -> RunSpec:
-    values: dict[str, Any] = (
-        spec.model_dump() | _FIXED | {"model": model, "eval": {"every": 10, "tokens": 4 * model.context}}
-    )
+    values: dict[str, Any] = spec.model_dump() | _FIXED | {"model": model}
+    values["eval"] = {"every": 10, "tokens": 4 * model.context}
     if spec.schedule.warmup_steps:  # The probe must reach the decay too.
         values["schedule"]["warmup_steps"] = 2
     if spec.optim_code:
@@ -92,9 +91,8 @@ def _steps_after(step: int, trainer: Trainer) -> Iterator[tuple[Line, bool]]:
 
 
 def _numbers(model: GPT, lines: Sequence[Line]) -> list[float | None]:
-    numbers = [
-        line.get(key) for line in lines for key in ("train_loss", "val_loss", "grad_norm") if key in line
-    ]
+    keys = "train_loss", "val_loss", "grad_norm"
+    numbers = [line.get(key) for line in lines for key in keys if key in line]
     weights = torch.cat([weight.detach().flatten() for weight in model.parameters()])
     return list(finite([*numbers, weights.double().norm().item()]))
 
@@ -159,14 +157,10 @@ def take_probe(spec: RunSpec, registry: RuleRegistry) -> Probe:
     if spec.plugin_code:
         training[without_plugins(spec).rule] = trained_numbers(without_plugins(spec), registry)
     if registry.can_train(spec):
-        training[f"{spec.rule} {spec.optim.name}" if spec.optim_code else spec.rule] = trained_numbers(
-            spec, registry
-        )
-        forward = forward_probe(spec, registry)
+        name = f"{spec.rule} {spec.optim.name}" if spec.optim_code else spec.rule
+        training[name], forward = trained_numbers(spec, registry), finite(forward_probe(spec, registry))
         is_unlike = bool(spec.rule_code) and _unlike_releases(spec, registry)
-    return Probe(
-        code=[source_digest()], training=training, forward=finite(forward), unlike_releases=is_unlike
-    )
+    return Probe(code=[source_digest()], training=training, forward=forward, unlike_releases=is_unlike)
 
 
 @torch.no_grad()

@@ -12,14 +12,14 @@ from torch import Tensor
 from baselines.energies import log_interaction_energy, potential_energy
 from baselines.model import GPT
 from baselines.plugin import Metric, measure
-from harness.data.tokens import SPLITS, TokenFiles, validation_starts, windows
+from harness.data.tokens import TokenFiles, validation_starts, windows
 from harness.errors import InputError
 from harness.runs import trunks
 from harness.runs.attempt_log import AttemptLog
 from harness.runs.folder import RunFolder
 from harness.runs.integrity import checked_weights, checksums, write_checksums
 from harness.runs.metrics import Line, Metrics, MetricsWriter, finite
-from harness.runs.records import Result, TokenDigests
+from harness.runs.records import Result
 from harness.spec import ExecSettings, RunSpec
 from harness.storage import Damaged
 from harness.training import weights
@@ -28,11 +28,6 @@ from harness.training.trainer import Trainer, in_section
 from harness.training.weights import load_weights, model_weights, read_tensors, write_tensors
 
 PROBE_SEQUENCES = 4
-
-
-def data_record(files: TokenFiles) -> TokenDigests:
-    train, validation = map(files.split_digest, SPLITS)
-    return TokenDigests(data_digest=files.digest, train_data=train, validation_data=validation)
 
 
 def probe_tokens(spec: RunSpec, files: TokenFiles, model: GPT) -> Tensor:
@@ -46,7 +41,7 @@ def _result(run: RunFolder, files: TokenFiles, status: str, fields: dict[str, An
     context = run.spec.model.context
     validated = context * len(validation_starts(files.count("validation"), context, run.spec.eval.tokens))
     sizes = {"train_tokens": files.count("train"), "validation_tokens": validated}
-    data = {**data_record(files).stored(), "complete_data": files.complete, **sizes}
+    data = {**files.digests(), "complete_data": files.complete, **sizes}
     return Result.model_validate(finite({"id": run.spec.id, "status": status, **data, **fields}))
 
 
@@ -145,7 +140,7 @@ class Recorder:
             self.best = {name: weight.to("cpu", copy=True) for name, weight in current.items()}
         if "val_loss" in line and (logged := self._measure_plugin_metrics()):
             line["logged"] = logged
-        self.metrics.append(line, data_record(self.files))
+        self.metrics.append(line, self.files.digests())
         self.tracker.append(line)
         self.attempt_log.reached(line["step"])
         if "val_loss" in line:
@@ -165,9 +160,8 @@ class Recorder:
 
     @property
     def save_is_due(self) -> bool:
-        return (
-            time.monotonic() - self.last_save >= self.interval or self.state.step == self.run.spec.trunk_steps
-        )
+        is_trunk = self.state.step == self.run.spec.trunk_steps
+        return is_trunk or time.monotonic() - self.last_save >= self.interval
 
     def save(self) -> None:
         self.attempt_log.require_folder()

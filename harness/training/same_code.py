@@ -8,7 +8,6 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ from harness.runs.records import Probe
 from harness.runs.snapshot import own_snapshot, source_digest
 from harness.spec import RunSpec
 from harness.terminal import warn
+from paper_tables.table import grouped
 from slurm.local import python_environment
 
 _RUNS_NAMED = 5
@@ -78,9 +78,8 @@ def examine(
     A plugin may read files or libraries that no digest covers, so with plugins every run needs one.
     """
     ours, always = source_digest(), always or bool(plugins)
-    asked = {
-        run.path: run.spec for run in runs if run.has_progress() and (always or ours not in run.known_code())
-    }
+    begun = filter(RunFolder.has_progress, runs)
+    asked = {run.path: run.spec for run in begun if always or ours not in run.known_code()}
     if not asked and not (plugins and to_train):
         return {}
     return dict(zip(asked, _examined(Question(list(asked.items()), plugins, to_train, tokens)), strict=True))
@@ -91,11 +90,9 @@ def objections_in(answers: Mapping[Path, Probe | Objection]) -> dict[Path, Objec
 
 
 def in_words(objections: Mapping[Path, Objection]) -> str:
-    by_reason = defaultdict(list)
-    for path, objection in objections.items():
-        by_reason[objection.words].append(path.name)
     lines = []
-    for words, names in by_reason.items():
+    for words, paths in grouped(objections, lambda path: objections[path].words).items():
+        names = [path.name for path in paths]
         lines += [f"{len(names)} run(s) were trained by other code, and the installed code {words}:"]
         lines += [f"  {name}" for name in names[:_RUNS_NAMED]]
         lines += [f"  and {len(names) - _RUNS_NAMED} more"] if names[_RUNS_NAMED:] else []
@@ -110,9 +107,8 @@ def require_one_code(runs: Sequence[RunFolder]) -> None:
     objections = objections_in(examine(runs, (), (), {}))
     # No plugin is loaded here, but a newer run of the same rule knows whether its training was corrected.
     corrected = {run.spec.rule for run in runs if (probe := run.probe()) and probe.unlike_releases}
-    objections |= {
-        run.path: Objection(CORRECTED) for run in runs if run.spec.rule in corrected and not run.probe()
-    }
+    outdated = (run.path for run in runs if run.spec.rule in corrected and not run.probe())
+    objections |= dict.fromkeys(outdated, Objection(CORRECTED))
     if proven := {path: objection for path, objection in objections.items() if objection.is_proven}:
         raise InputError(
             f"these runs come from several versions of the code, so they cannot be judged together. "

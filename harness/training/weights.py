@@ -44,9 +44,8 @@ def forward_probe(spec: RunSpec, registry: RuleRegistry) -> float:
     """The loss of a narrow model with fixed weights, which shows any change to what stored weights compute."""
     model = GPT(narrow_model(spec, registry), 32, registry.scheme(spec)).eval()
     for weight in model.parameters():
-        weight.copy_(
-            0.3 * torch.arange(1, weight.numel() + 1, dtype=torch.float64).square().sin().view_as(weight)
-        )
+        places = torch.arange(1, weight.numel() + 1, dtype=torch.float64)
+        weight.copy_(0.3 * places.square().sin().view_as(weight))
     tokens = torch.arange(2 * model.settings.context).view(2, -1) % 32
     return float(model.logits(tokens).logsumexp(-1).mean())
 
@@ -136,9 +135,8 @@ def load_with_step(run: Path | str, which: str, plugins: Iterable[Path | str] = 
     spec = folder.spec
     if which not in (*WEIGHTS, "latest"):
         raise InputError(f"a run has its `best`, its `final` and its `latest` weights, not {which!r}")
-    weights, saved = (
-        _latest_weights(folder) if which == "latest" else read_tensors(checked_weights(folder, which))
-    )
+    is_latest = which == "latest"
+    weights, saved = _latest_weights(folder) if is_latest else read_tensors(checked_weights(folder, which))
     registry = RuleRegistry(map(Path, plugins))
     recognise_plugins(registry, folder.path.resolve().parent.parent)
     model = build_model(spec, registry)
@@ -178,18 +176,15 @@ def newest_valid(run: RunFolder, expected_step: int, warn: Callable[[str], None]
         leftover.unlink()
     found = run.newest_checkpoints()
     valid = next(filter(checkpoint_is_whole, found), None)
-    if valid is None:
-        if found or expected_step:
-            problem = (
-                f"all its checkpoints are damaged, {found[0].name} too"
-                if found
-                else f"its checkpoint of step {expected_step} is gone"
-            )
-            raise InputError(
-                f"the run cannot resume, as {problem}: restore {run.checkpoints} from a copy, or move "
-                f"{run.path} out of the output folder to train it from the start"
-            )
+    if not (found or expected_step):
         return None
+    if valid is None:
+        gone = f"its checkpoint of step {expected_step} is gone"
+        problem = f"all its checkpoints are damaged, {found[0].name} too" if found else gone
+        raise InputError(
+            f"the run cannot resume, as {problem}: restore {run.checkpoints} from a copy, or move "
+            f"{run.path} out of the output folder to train it from the start"
+        )
     for damaged in found[: found.index(valid)]:
         warn(f"the checkpoint {damaged.name} is damaged: resuming from {valid.name}")
         damaged.rename(damaged.with_suffix(".damaged"))

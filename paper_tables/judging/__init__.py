@@ -68,9 +68,8 @@ def _gap_checks(group: ComparisonGroup, paper: Paper) -> Iterator[Check]:
         for metric in (BEST, FINAL):
             if not (gaps := arm.minus(baseline, metric)):
                 continue
-            check: NumberCheck = GapCheck(
-                **_measurement(arm, metric, gaps), baseline=baseline, remark=undeclared
-            )
+            measured = _measurement(arm, metric, gaps)
+            check: NumberCheck = GapCheck(**measured, baseline=baseline, remark=undeclared)
             ours, theirs = paper.number(arm.key, metric), paper.number(baseline.key, metric)
             if ours and theirs:
                 number = ours.model_copy(update={"value": round(ours.value - theirs.value, 12)})
@@ -84,9 +83,8 @@ def _level_checks(group: ComparisonGroup, paper: Paper) -> Iterator[Check]:
         if (values := arm.values(metric)) and not arm.key.control:
             check: NumberCheck = LevelCheck(**_measurement(arm, metric, values))
             if number := paper.number(arm.key, metric):
-                check = _graded(
-                    check, number, _level_band(metric, number, paper), arm.why_not_comparable(metric)
-                )
+                band = _level_band(metric, number, paper)
+                check = _graded(check, number, band, arm.why_not_comparable(metric))
             yield check
 
 
@@ -232,9 +230,8 @@ def _losses(key: RunKey, now: Run | None, before: Run | None, tolerance: float) 
     elif before is None:
         yield check(verdict="no-reference", remark="no earlier result")
     elif now is None or not now.done:
-        yield check(
-            verdict="missing", remark=f"its status is {now.status}" if now else "there is no such run"
-        )
+        remark = f"its status is {now.status}" if now else "there is no such run"
+        yield check(verdict="missing", remark=remark)
     else:
         losses = [loss for loss in LOSSES if loss in now.cells and loss in before.cells]
         if not losses:

@@ -176,10 +176,8 @@ def _comparison_checks(
     for key, comparisons in by_group.items():
         # A statement about curves is tested in many windows of steps, and its weakest window decides it.
         made = (each for each in comparisons if each.by_seed)
-        windows = grouped(made, lambda each: (each.statement, each.arms))
-        if parts := [
-            _weakest([_tested(window, count, paper) for window in each]) for each in windows.values()
-        ]:
+        windows = grouped(made, lambda each: (each.statement, each.arms)).values()
+        if parts := [_weakest([_tested(window, count, paper) for window in each]) for each in windows]:
             yield _whole_claim(claim, key, parts)
 
 
@@ -259,9 +257,8 @@ def _arm_pairs(pairs: Pairs, group: ComparisonGroup) -> Iterator[Pair]:
 def _larger_gains(larger: list[Comparison], smaller: list[Comparison], dataset: str) -> Iterator[Comparison]:
     """Whether each gain is larger on that data set than on the other."""
     for here, there in product(larger, smaller):
-        if [arm.label for arm in here.arms] == [
-            arm.label for arm in there.arms
-        ] and here.metric == there.metric:
+        ours, theirs = ([each.metric, *(arm.label for arm in each.arms)] for each in (here, there))
+        if ours == theirs:
             seeds = (seed for seed in here.by_seed if seed in there.by_seed)
             by_seed = {seed: here.by_seed[seed] - there.by_seed[seed] for seed in seeds}
             statement, noise = f"{here.statement} by more on {dataset}", math.hypot(here.noise, there.noise)
@@ -275,9 +272,8 @@ def _by_window(
     overall = replace(_beats(better, worse, "val_loss", paper), statement="{0} beats {1} throughout")
     gaps = study.curve(worse, "val_loss") - study.curve(better, "val_loss")
     if (gaps := gaps.dropna(axis="columns", how="all").dropna()).empty:
-        yield replace(
-            overall, by_seed={}, stands_for=(throughout.steps - throughout.warmup) // throughout.window
-        )
+        windows = (throughout.steps - throughout.warmup) // throughout.window
+        yield replace(overall, by_seed={}, stands_for=windows)
         return
     scale, warmup = gaps.index[-1] / throughout.steps, better.mean("warmup_steps")
     start = round(throughout.warmup * scale if warmup is None else warmup)
@@ -328,9 +324,8 @@ def _best_step_checks(
     by_group = {group.key: _paper_arms(group, "best_step") for group in groups}
     count = sum(map(len, by_group.values()))
     for key, arms in by_group.items():
-        if parts := [
-            _best_step(arm, claimed, count, study, paper) for arm in arms if arm.values("best_step")
-        ]:
+        finished = (arm for arm in arms if arm.values("best_step"))
+        if parts := [_best_step(arm, claimed, count, study, paper) for arm in finished]:
             yield _whole_claim(claim, key, parts)
 
 

@@ -56,9 +56,8 @@ class Estimate:
     def margin(self) -> float | None:
         """Half the interval's width, or None if the noise is unknown."""
         if self._variance:
-            return self._with_sampling(
-                _t(self.seeds, self._quantile) * math.sqrt(self._variance / self.seeds)
-            )
+            error = math.sqrt(self._variance / self.seeds)
+            return self._with_sampling(_t(self.seeds, self._quantile) * error)
         if self.noise is None:
             return None
         return self._with_sampling(NormalDist().inv_cdf(self._quantile) * self.noise / math.sqrt(self.seeds))
@@ -168,10 +167,8 @@ def flags_by_kind(arm: Arm, other: Arm | None, titled: bool = False) -> dict[str
         found = {"some seeds diverged": ", ".join(diverged)} | found
     edges = grouped((whose for whose in arms if arms[whose].at_edge), lambda whose: arms[whose].at_edge)
     who = {edge: whose[0] if len(whose) == 1 else "both " for edge, whose in edges.items()}
-    if edges:
-        found["best at the edge of a sweep"] = ", ".join(
-            f"{who[e]}best at the edge of the sweep ({e})" for e in edges
-        )
+    if at_edge := [f"{who[edge]}best at the edge of the sweep ({edge})" for edge in edges]:
+        found["best at the edge of a sweep"] = ", ".join(at_edge)
     return found
 
 
@@ -185,12 +182,8 @@ def _differences(arm: Arm, other: Arm) -> dict[str, str]:
     if not arm.paired_runs(other):
         plain.append("no seed in common")
     found = {flag: flag for flag in plain}
-    sizes = {
-        "parameters": (arm.mean("parameters"), other.mean("parameters")),
-        "FLOPs": (arm.flops, other.flops)
-        if arm.flops
-        else (arm.mean("flops_per_step"), other.mean("flops_per_step")),
-    }
+    flops = [each.flops if arm.flops else each.mean("flops_per_step") for each in (arm, other)]
+    sizes = {"parameters": [arm.mean("parameters"), other.mean("parameters")], "FLOPs": flops}
     for what, (ours, theirs) in sizes.items():
         # The larger is measured against the smaller, so that the order of the two arms does not matter.
         if ours and theirs and max(ours, theirs) / min(ours, theirs) - 1 > SIZE_TOLERANCE + ROUNDING:
@@ -213,11 +206,8 @@ def _time_ratio(arm: Arm, other: Arm) -> float | None:
     """The ratio of their training times, if one arm is much slower by more than the machine's noise explains."""
     pairs = [(run.number("seconds"), partner.number("seconds")) for run, partner in arm.paired_runs(other)]
     timed = [(ours, theirs) for ours, theirs in pairs if ours and theirs]
-    if (
-        not timed
-        or not arm.first.text("hardware")
-        or any(arm.differs(other, key) for key in ("hardware", "execution"))
-    ):
+    ran_alike = not any(arm.differs(other, key) for key in ("hardware", "execution"))
+    if not (timed and arm.first.text("hardware") and ran_alike):
         return None
     logs = Estimate([math.log(ours / theirs) for ours, theirs in timed])
     is_sure = logs.excludes_zero if logs.seeds > 1 else max(timed[0]) >= MIN_TIMED_SECONDS

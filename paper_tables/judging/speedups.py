@@ -88,10 +88,8 @@ def _speedup(study: Study, on: Arm, off: Arm) -> Speedup:
         return Speedup(on, off, len(pairs), None, {})
     by_clock = {clock: [_log_ratio(*pair, clock) for pair in pairs] for clock in CLOCKS}
     # A diverged seed cannot be timed, and leaving it out would bias the mean.
-    is_fair = pairs and not (on.diverged or off.diverged)
-    logs = {
-        clock: Estimate(each) for clock, each in by_clock.items() if is_fair and all(map(math.isfinite, each))
-    }
+    fair = by_clock if pairs and not (on.diverged or off.diverged) else {}
+    logs = {clock: Estimate(each) for clock, each in fair.items() if all(map(math.isfinite, each))}
     times = (curve["seconds"].max() for pair in pairs for curve in pair)
     if untimed := _why_untimed((on, off), min(times), len(pairs)) if "seconds" in logs else "":
         del logs["seconds"]
@@ -146,9 +144,8 @@ def series_of(arm: Arm) -> tuple[ArmKey, str]:
 def multiplier_checks(study: Study, seed_noise: float) -> Iterator[MultiplierCheck]:
     """`seed_noise` is the standard deviation of a loss that is assumed where there is only one seed."""
     # The seeds that are left of an arm that diverged would flatter it.
-    usable = [
-        (arm, group) for group in study.compared for arm in group.finished if arm.flops and not arm.diverged
-    ]
+    finished = ((arm, group) for group in study.compared for arm in group.finished)
+    usable = [(arm, group) for arm, group in finished if arm.flops and not arm.diverged]
     by_series = grouped((arm for arm, _ in usable), series_of)
     named = study.names.name(study.names.report.baseline or BASELINE)
     for arm, group in usable:
@@ -176,6 +173,10 @@ def _baseline_series(
     return [other for key in name.counterparts(own, alike)[:1] for other in by_series[key, digest]]
 
 
+def _loss(arm: Arm, loss: str) -> float:
+    return arm.mean(loss) or 0
+
+
 def _cost(arm: Arm, cost: Cost) -> float:
     return (arm.flops if cost == "flops" else arm.mean(cost)) or 0
 
@@ -184,7 +185,7 @@ def frontier(arms: Sequence[Arm], loss: str, cost: Cost = "flops") -> list[Arm]:
     """The arms that have a lower loss than any cheaper one, the cheapest first."""
     found: list[Arm] = []
     for arm in sorted(arms, key=lambda arm: (_cost(arm, cost), arm.mean(loss))):
-        if not found or (arm.mean(loss) or 0) < (found[-1].mean(loss) or 0):
+        if not found or _loss(arm, loss) < _loss(found[-1], loss):
             found.append(arm)
     return found
 
@@ -197,10 +198,8 @@ def _multiplier(arm: Arm, curve: Sequence[Arm], loss: str, seed_noise: float) ->
     shared: dict[str, Any] = {"verdict": "no-reference", "group": arm.key.group(), "metric": loss, "arm": arm}
     shared |= {"curve": tuple(curve), "flops": flops}
     if (in_flops := _log_multiplier(arm, curve, loss, "flops", seed_noise)) is None:
-        is_below = (arm.mean(loss) or 0) < (best[-1].mean(loss) or 0)
-        shared |= (
-            {"low": (best[-1].flops or 0) / flops} if is_below else {"high": (best[0].flops or 0) / flops}
-        )
+        bound, end = ("low", best[-1]) if _loss(arm, loss) < _loss(best[-1], loss) else ("high", best[0])
+        shared[bound] = _cost(end, "flops") / flops
         yield MultiplierBound(**shared, seeds=seeds, margin=None)
         return
     timed = [each for each in curve if each.mean("seconds")]
@@ -213,23 +212,22 @@ def _multiplier(arm: Arm, curve: Sequence[Arm], loss: str, seed_noise: float) ->
 
 def _ratio_fields(logs: Estimate, prefix: str = "") -> dict[str, Any]:
     mean, interval = logs.as_ratio
-    return dict(
-        zip((f"{prefix}measured", f"{prefix}low", f"{prefix}high"), (mean, *(interval or ())), strict=True)
-    )
+    low, high = interval or (None, None)
+    return {f"{prefix}measured": mean, f"{prefix}low": low, f"{prefix}high": high}
 
 
 def _bracket(arm: Arm, curve: Sequence[Arm], loss: str) -> Sequence[Arm]:
     """The two points of the curve between which the arm's loss lies. There are none if it lies beyond the curve."""
-    ours = arm.mean(loss) or 0
-    return next(
-        (two for two in pairwise(curve) if (two[0].mean(loss) or 0) >= ours >= (two[1].mean(loss) or 0)), ()
+    around = (
+        two for two in pairwise(curve) if _loss(two[0], loss) >= _loss(arm, loss) >= _loss(two[1], loss)
     )
+    return next(around, ())
 
 
 def _point(arm: Arm, loss: str, cost: Cost, seed: int | None = None) -> NDArray[np.float64]:
     """The logs of the loss and the cost, of one seed or of the mean. A power law is a straight line in these."""
     if seed is None:
-        return np.log([arm.mean(loss) or 0, _cost(arm, cost)])
+        return np.log([_loss(arm, loss), _cost(arm, cost)])
     return np.log([arm.values(loss)[seed], arm.done[seed].number(cost) or _cost(arm, cost)])
 
 
@@ -248,14 +246,12 @@ def _read_off(arm: Arm, best: Sequence[Arm], loss: str, cost: Cost) -> tuple[flo
 
 def _unevenness(best: Sequence[Arm], loss: str, cost: Cost) -> float:
     """A change of length makes a step. This is the largest distance of a point at one from its neighbours' line."""
-    return max(
-        (
-            abs(_read_off(arm, (before, after), loss, cost)[0] - math.log(_cost(arm, cost)))
-            for before, arm, after in zip(best, best[1:], best[2:], strict=False)
-            if len({*map(length_of, (before, arm, after))}) > 1
-        ),
-        default=0,
+    distances = (
+        abs(_read_off(arm, (before, after), loss, cost)[0] - math.log(_cost(arm, cost)))
+        for before, arm, after in zip(best, best[1:], best[2:], strict=False)
+        if len({*map(length_of, (before, arm, after))}) > 1
     )
+    return max(distances, default=0)
 
 
 def _log_multiplier(
@@ -317,13 +313,11 @@ class Trend:
 def trend(series: Sequence[MultiplierCheck]) -> Trend:
     """Compares an arm's sizes at one length: that with the widest span of compute, and then with the most gain."""
     in_order = sorted(series, key=lambda check: check.flops)
-    widest = max(
-        grouped(in_order, lambda check: length_of(check.arm)).values(),
-        key=lambda same: (
-            round(math.log(same[-1].flops / same[0].flops), 1),
-            sum(each.measured or 0 for each in same),
-        ),
-    )
+
+    def span_and_gain(same: list[MultiplierCheck]) -> tuple[float, float]:
+        return round(math.log(same[-1].flops / same[0].flops), 1), sum(each.measured or 0 for each in same)
+
+    widest = max(grouped(in_order, lambda check: length_of(check.arm)).values(), key=span_and_gain)
     checks = widest if len(widest) > 1 else in_order
     measured = [check for check in checks if check.measured] or checks
     # A bound at either end counts only if it decides the matter.

@@ -149,9 +149,8 @@ def _check_columns(file: CsvFile, of_curves: bool) -> None:
                 f"{file.path}: the column {title!r} is not a loss in nats a token. Convert it or, if it is one, "
                 f"say so with --column {shlex.quote(f'{column}={title}')}."
             )
-        if not (parser_of(column) or _is_our_results(file)) and (
-            meant := likely_typo_of(column, absent, 0.92)
-        ):
+        is_known = parser_of(column) or _is_our_results(file)
+        if not is_known and (meant := likely_typo_of(column, absent, 0.92)):
             remedy = f"Did you mean {meant}? Use --column {shlex.quote(f'{meant}={title}')}."
             raise TableError(f"{file.path}: the column {title!r} is unknown. {remedy}")
     problems = []
@@ -184,9 +183,8 @@ def _check_decimal_marks(file: CsvFile, rows: Mapping[int, Cells]) -> None:
         for column, cell in row.items()
         if parser_of(column) not in (None, str)
     ]
-    decimals = {
-        mark: cell for _, column, cell in numbers if column not in COUNTS for mark in ",." if mark in cell
-    }
+    fractions = (cell for _, column, cell in numbers if column not in COUNTS)
+    decimals = {mark: cell for cell in fractions for mark in ",." if mark in cell}
     # A stray comma among points is far more common than the reverse, so commas are blamed first.
     for mark, other in (",.", ".,"):
         for line, column, cell in numbers:
@@ -352,9 +350,7 @@ def _check_unread_losses(file: CsvFile, rows: Sequence[Row]) -> None:
     for column, (line, values) in product(unread, rows):
         if re.fullmatch(r"[+-]?(nan|inf(inity)?)", values.get(column, ""), re.IGNORECASE):
             option = shlex.quote(f"train_loss={file.titles[file.places[column]]}")
-            remedy = (
-                f"Name this run's training loss, as with --column {option}, or use --label train_loss=none."
-            )
+            remedy = f"Name the training loss, as with --column {option}, or use --label train_loss=none."
             raise file.error(line, f"{column} is not finite. {remedy}")
 
 

@@ -127,9 +127,8 @@ class CsvFile:
                 self.left_out.append(line)
             else:
                 self._require_row(line, cells, width)
-                rows[line] = {
-                    name: cells[at] for name, at in self.places.items() if at < len(cells)
-                } | self.labels
+                given = {name: cells[at] for name, at in self.places.items() if at < len(cells)}
+                rows[line] = given | self.labels
                 self.unnamed |= {index + 1 for index, cell in enumerate(cells) if cell and not header[index]}
         return rows
 

@@ -54,15 +54,11 @@ def write_report(
     """
     study, paper = Study(results.with_baseline(baseline) if baseline else results), paper or published()
     page, paragraph = build_page(study, checks, paper, progress), methods(study, checks, paper)
-    runs, verdicts = (
-        _results(study),
-        pd.DataFrame([check.as_dict() for check in checks], columns=CHECK_COLUMNS),
-    )
+    runs = _results(study)
+    verdicts = pd.DataFrame([check.as_dict() for check in checks], columns=CHECK_COLUMNS)
     texts = {
         "results.csv": csv_text(runs),
-        "verdicts.csv": csv_text(
-            _with_integers(verdicts, ("claim", "seed", "seeds", "seeds_needed", "step"))
-        ),
+        "verdicts.csv": csv_text(_with_integers(verdicts, "claim", "seeds", "seeds_needed")),
         "curves.csv": csv_text(_curves(study, runs)),
         "methods.txt": paragraph + "\n",
         "methods.tex": latex_text(paragraph) + "\n",
@@ -83,9 +79,9 @@ def _results(study: Study) -> pd.DataFrame:
     return _with_integers(pd.DataFrame([dict(run.cells) for run in study.runs], columns=columns))
 
 
-def _with_integers(table: pd.DataFrame, counts: Sequence[str] = COUNTS) -> pd.DataFrame:
+def _with_integers(table: pd.DataFrame, *more: str) -> pd.DataFrame:
     """Counts get a nullable type, because one empty cell would otherwise turn 10000 into 10000.0."""
-    return table.astype({name: "Int64" for name in counts if name in table})
+    return table.astype({name: "Int64" for name in (*COUNTS, *more) if name in table})
 
 
 def _curves(study: Study, runs: pd.DataFrame) -> pd.DataFrame:
@@ -157,10 +153,8 @@ def damaged_files(folder: Path) -> list[str]:
 
 def foreign_files(folder: Path) -> list[str]:
     """The files in `folder` that have a name which a report may write, although no report wrote them."""
-    listed, names = (
-        _listed(folder),
-        (file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*"))),
-    )
+    listed = _listed(folder)
+    names = (file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")))
     return [name for name in names if name not in listed and _OUR_NAMES.fullmatch(name)]
 
 

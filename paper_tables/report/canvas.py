@@ -229,12 +229,11 @@ class Styles:
         colour, marker = self._looks[_family(arm)]
         colour = arm.colour or self._chosen.get((arm.key.rule, _family(arm)), colour)
         splitting = split_rule(arm.key.rule)[1]
+        # Only the figure of a sweep has an arm both with and without teleportation.
+        is_dotted = isinstance(arm, Sweep) and arm.key.teleport == "on"
         return {
             "color": colour,
-            # Only the figure of a sweep has an arm both with and without teleportation.
-            "linestyle": ":"
-            if isinstance(arm, Sweep) and arm.key.teleport == "on"
-            else LINES.get(splitting, "-"),
+            "linestyle": ":" if is_dotted else LINES.get(splitting, "-"),
             "marker": marker,
             # A point has no line style, so the marker's filling shows the splitting too.
             "fillstyle": "left" if splitting == "strang" else "full",

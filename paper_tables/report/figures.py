@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from matplotlib.path import Path
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from paper_tables.judging.checks import Check, GapCheck, MultiplierCheck, compared
 from paper_tables.judging.comparisons import flags, paired_gaps
@@ -74,11 +74,8 @@ class Figures:
     def speedups(self, found: Sequence[Speedup]) -> list[RenderedFigure]:
         figures = []
         for clock, unit in {"step": "steps", "seconds": "time"}.items():
-            timed = (each for each in found if clock in each.logs)
-            points = [
-                Point(one.on, *one.logs[clock].as_ratio, flags(one.on, one.off, titled=True)) for one in timed
-            ]
-            if points:
+            timed = ((one.on, one.off, one.logs[clock]) for one in found if clock in one.logs)
+            if points := [Point(on, *log.as_ratio, flags(on, off, titled=True)) for on, off, log in timed]:
                 canvas = self._plot(points, f"Speed-up over the rule alone, in {unit}", centre=1, row=0.14)
                 caption = f"Speed-up over the rule alone, in {unit}. Right of the line is faster."
                 figures.append(canvas.render(f"speedup-{unit}", caption + _explanation(points)))
@@ -91,13 +88,10 @@ class Figures:
         for curve, same in (ladders := grouped(checks, lambda check: check.curve)).items():
             group = series_of(curve[0])[0].group()
             title = "" if self.study.results.report.titles is False else group.label
-            for name, draw in {
-                "scaling-loss": self._loss_by_compute,
-                "scaling-multiplier": self._multipliers,
-            }.items():
+            for name, draw in (("loss", self._loss_by_compute), ("multiplier", self._multipliers)):
                 canvas, caption = draw(sorted(same, key=lambda check: check.flops), title)
                 apart = (*group, curve[0].label) if len(ladders) > 1 else ()
-                figures.append(canvas.render(file_stem(name, *apart), caption, dpi=400))
+                figures.append(canvas.render(file_stem("scaling", name, *apart), caption, dpi=400))
         return figures
 
     def _ladder_canvas(self, title: str, x_label: str, y_label: str, arms: Iterable[Arm]) -> Canvas:
@@ -106,9 +100,7 @@ class Figures:
         canvas.panels[0].set_xscale("log")
         axis = canvas.panels[0].xaxis
         axis.set_major_locator(LogLocator(subs=(1, 3)))
-        axis.set_major_formatter(
-            FuncFormatter(lambda value, _: f"{value:.0e}".replace("e+0", "e").replace("+", ""))
-        )
+        axis.set_major_formatter(lambda value, _: f"{value:.0e}".replace("e+0", "e").replace("+", ""))
         axis.set_minor_formatter(NullFormatter())
         return canvas
 
@@ -134,27 +126,21 @@ class Figures:
         (panel,), series = canvas.panels, grouped(checks, lambda check: series_of(check.arm))
         for index, same in enumerate(series.values()):
             aside, style = 1.03 ** (index - (len(series) - 1) / 2), self.styles.of(same[0].arm)
-            places = {
-                check: aside * ((has_sizes and sizes[check.arm.key[:3]]) or check.flops) for check in same
-            }
+            places = {one: aside * ((has_sizes and sizes[one.arm.key[:3]]) or one.flops) for one in same}
             measured = (check for check in same if check.measured)
             for line in grouped(measured, lambda check: length_of(check.arm)).values():
-                panel.plot(
-                    [places[check] for check in line], [check.measured or 0 for check in line], **style
-                )
+                panel.plot([places[one] for one in line], [one.measured or 0 for one in line], **style)
             for check, x in places.items():
                 if check.measured:
                     panel.plot((x, x), (check.low or 0, check.high or 0), color=style["color"], linewidth=0.7)
                 else:
-                    up = 1 if check.low else -1
+                    up, bound = 1 if check.low else -1, check.low or check.high or 0
                     arrow = Path([(0, 0), (0, up), (-0.25, 0.6 * up), (0.25, 0.6 * up), (0, up)])
-                    panel.plot(
-                        x, check.low or check.high or 0, marker=arrow, markersize=18, color=style["color"]
-                    )
+                    panel.plot(x, bound, marker=arrow, markersize=18, color=style["color"])
         panel.axhline(1, **GUIDE)
         panel.set_yscale("log")
         panel.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
-        panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
+        panel.yaxis.set_major_formatter("{x:g}×")
         panel.yaxis.set_minor_formatter(NullFormatter())
         caption = "How many times the FLOPs the baseline needs for an arm's loss. Above 1 is a gain."
         caption += " A bar is a 95% interval."

@@ -131,9 +131,8 @@ def latex_table(table: Table) -> str:
     if "Verdict" in table.header and OTHER_PROTOCOL in table.title:
         notes.append(("", f"* {OTHER_PROTOCOL.capitalize()}."))
 
-    caption = " ".join(
-        [f"{table.title}.", table.caption, *(f"{name}: {cell}." for name, cell in same.items() if cell)]
-    )
+    moved = (f"{name}: {cell}." for name, cell in same.items() if cell)
+    caption = " ".join([f"{table.title}.", table.caption, *moved])
     alignment = "".join("r" if numeric[name] else "l" for name in body)
     lines = [
         rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}",

@@ -16,6 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from paper_tables.judging.comparisons import flags
 from paper_tables.judging.study import Arm, ComparisonGroup, Study, Sweep
+from paper_tables.names import naturally
 from paper_tables.report.canvas import (
     DAGGER,
     FLAGGED,
@@ -137,9 +138,8 @@ class GroupFigures:
     ) -> tuple[Canvas, str]:
         """Draws the lines, and their ends below unless those are all of them. It also gives the caption's sentence."""
         ends = _ends(lines)
-        views = (
-            [lines, ends] if [len(line.x) for line in ends] != [len(line.x) for line in lines] else [lines]
-        )
+        is_all = [len(line.x) for line in ends] == [len(line.x) for line in lines]
+        views = [lines] if is_all else [lines, ends]
         height = PANEL if len(views) > 1 else 1.6
         canvas = self._canvas(lines, x_label, [y_label], len(views), height, flagged)
         for panel, drawn in zip(canvas.panels, views, strict=True):
@@ -180,12 +180,12 @@ class GroupFigures:
 
     def _scalars(self) -> Iterator[RenderedFigure]:
         ours = self._rows_of(self.study.results.scalars)
-        # `attention.mu` and `mlp.mu` share a figure, with a panel for each.
-        for kind, names in grouped(sorted(set(ours["name"])), lambda name: name.rpartition(".")[2]).items():
+        # `attention.mu` and `mlp.mu` share a figure, with a panel for each. So do `alpha.0` and `alpha.1`.
+        for kind, names in grouped(sorted(set(ours["name"]), key=naturally), _last_word).items():
             symbol = SYMBOLS.get(kind, kind)
             panels = {}
             for name in names:
-                y_label = f"{name.rpartition('.')[0]} {symbol}".strip()
+                y_label = " ".join(symbol if part == kind else part for part in name.split("."))
                 panels[y_label] = self._by_seed(ours[ours["name"] == name], "layer", "value")
             yield from self._along_depth(f"scalars-{kind}", panels, "Layer", f"Learned {symbol} by layer.")
 
@@ -292,6 +292,10 @@ def flag_sentence(flagged: Iterable[tuple[str, str]]) -> str:
     by_flags = grouped((row for row in flagged if row[1]), lambda row: row[1])
     parts = (f"{join_distinct(name for name, _ in rows)}: {flags}" for flags, rows in by_flags.items())
     return f"{DAGGER}\N{NO-BREAK SPACE}{join_distinct(parts, '; ')}." if by_flags else ""
+
+
+def _last_word(name: str) -> str:
+    return re.sub(r"(\.\d+)+$", "", name).rpartition(".")[2]
 
 
 def _smoothed(line: Line) -> Line:

@@ -13,7 +13,7 @@ from paper_tables.judging.checks import (
     of_type,
 )
 from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study
-from paper_tables.names import BASELINE
+from paper_tables.names import RULES, split_rule
 from paper_tables.paper import Paper
 from paper_tables.results import Run
 from paper_tables.table import grouped, join_distinct, listed, plural, significant
@@ -115,11 +115,15 @@ def _rates_and_schedule(run: Run) -> dict[str, str]:
     settings = run.settings
     if "schedule.shape" not in settings:
         return {}
-    names = [name := settings["optim.name"], *(["adamw"] if name == "muon" else [])]
-    rates = (f"{settings[f'optim.{name}_lr']:g} for {OPTIMISERS.get(name, name)}" for name in names)
-    phrases = {"rates": f"a peak learning rate of {' and '.join(rates)}"}
-    if run.arm.rule not in ("gd-euler", BASELINE):
-        phrases["scalars"] = f"{settings['optim.scalar_lr_factor']:g} times the rate for learned scalars"
+    name = settings["optim.name"]
+    rates = f"a peak learning rate of {settings[f'optim.{name}_lr']:g} for {OPTIMISERS.get(name, name)}"
+    if name not in ("adamw", "sgd"):
+        rest = "AdamW" if name == "muon" else "any weights that it leaves to AdamW"
+        rates += f" and {settings['optim.adamw_lr']:g} for {rest}"
+    phrases, (template, _) = {"rates": rates}, split_rule(run.arm.rule)
+    if template not in ("gd", "attention-residuals"):
+        scalars = "learned scalars" if run.arm.rule in RULES else "any learned scalars"
+        phrases["scalars"] = f"{settings['optim.scalar_lr_factor']:g} times the rate for {scalars}"
     decay = "a cosine decay"
     if settings["schedule.shape"] == "wsd":
         decay = f"a constant rate that decays linearly over the last {settings['schedule.decay']:.0%} of the steps"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple, Self
 
-from paper_tables.arms import ArmKey
+from paper_tables.arms import ArmKey, only_options
 from paper_tables.differences import causes
 from paper_tables.judging import vary_in
 from paper_tables.judging.checks import (
@@ -126,18 +126,16 @@ def _on_runs(study: Study) -> Iterator[str]:
     if versions := join_distinct(_versions(study), "; "):
         yield f"Runs with different settings or plugin code are never pooled as seeds: {versions}."
     baseline = study.results.report.baseline
-    if lacking := baseline and join_distinct(
-        each.key.label for each in study.compared if not each.baseline_name()
-    ):
+    lacking = join_distinct(each.key.label for each in study.compared if not each.baseline_name())
+    if baseline and lacking:
         yield f"The baseline, {baseline}, is not among these runs on {lacking}, so they have no gaps."
     by_group = {group.key.label: group.finished_runs for group in study.groups if len(group.finished) > 1}
     for what in CONFOUNDERS:
         if mixed := join_distinct(name for name, runs in by_group.items() if vary_in(runs, what)):
             yield f"Compared runs differ in their {what}: {mixed}."
-    if unverified := [
-        name for name, runs in by_group.items() if not all(run.text("batch_digest") for run in runs)
-    ]:
-        yield f"Without a batch_digest, we cannot verify that runs saw the same batches: {join_distinct(unverified)}."
+    undigested = (name for name, runs in by_group.items() for run in runs if not run.text("batch_digest"))
+    if unverified := join_distinct(undigested):
+        yield f"Without a batch_digest, we cannot verify that runs saw the same batches: {unverified}."
 
 
 def _advice(study: Study, claims: Mapping[str, Sequence[ClaimCheck]]) -> Iterator[str]:
@@ -223,19 +221,15 @@ class _MoreRuns(NamedTuple):
 
         def cost(column: str) -> float:
             """A run that was reused from another folder cost nothing, and is left out of its arm's mean."""
-            return sum(
-                missing[arm] * fmean([*filter(None, arm.values(column).values())] or [0]) for arm in arms
-            )
+            paid = {arm: list(filter(None, arm.values(column).values())) for arm in arms}
+            return sum(missing[arm] * fmean(paid[arm] or [0]) for arm in arms)
 
         gpu_hours, seconds = cost("gpu_hours"), cost("seconds")
         # The harness charges a run on a CPU for its hours as if it had one GPU.
         if all("device cpu" in arm.first.text("execution") for arm in arms):
             gpu_hours, seconds = 0, max(seconds, 3600 * gpu_hours)
-        options = [word for axis, values in only.items() for word in ("--only", f"{axis}={','.join(values)}")]
-        command = (
-            study.results.command
-            and f"{study.results.command} {shlex.join([*options, '--seeds', str(seeds)])}"
-        )
+        options = shlex.join([*only_options(only), "--seeds", str(seeds)])
+        command = study.results.command and f"{study.results.command} {options}"
         return cls(gpu_hours, seconds, sum(missing.values()), command)
 
     def after(self, advice: str) -> str:

@@ -3,9 +3,11 @@
 The user's own results come first. Whatever these runs do not speak to is folded away at the end.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from operator import attrgetter
+from typing import TYPE_CHECKING, TypeVar
 
 from paper_tables.judging.checks import (
     Check,
@@ -40,6 +42,7 @@ TERMS = (
     "a change to one rule, and its name follows the rule's in parentheses.",
 )
 
+Named = TypeVar("Named", Table, "RenderedFigure")
 Progress = Callable[[Sequence[ComparisonGroup]], Iterable[ComparisonGroup]]
 
 
@@ -129,7 +132,8 @@ def build_page(study: Study, checks: Sequence[Check], paper: Paper, progress: Pr
         Section("What was assumed", tables=list(tables.assumption_tables(paper)), is_folded=True),
         Section("Terms", text=TERMS, is_folded=True),
     ]
-    sections = sorted(map(_without_empty_tables, sections), key=lambda section: section.is_folded)
+    names: Counter[str] = Counter()
+    sections = sorted((_tidied(section, names) for section in sections), key=attrgetter("is_folded"))
     figures = (figure for section in sections for figure in section.figures)
     return Page(
         title=f"Results on {study.compared[0].key.label}" if len(study.compared) == 1 else "Results",
@@ -144,6 +148,12 @@ def build_page(study: Study, checks: Sequence[Check], paper: Paper, progress: Pr
     )
 
 
-def _without_empty_tables(section: Section) -> Section:
-    shown, folded = ([table for table in each if table.rows] for each in (section.tables, section.folded))
-    return replace(section, tables=shown, folded=folded)
+def _tidied(section: Section, names: Counter[str]) -> Section:
+    """Leaves out empty tables. The size `small-wide` and `small [wide]` give one file name, so repeats are numbered."""
+
+    def numbered(part: Named) -> Named:
+        names[key := f"{type(part)} {part.name}"] += 1
+        return replace(part, name=f"{part.name}-{names[key]}") if part.name and names[key] > 1 else part
+
+    shown, folded = ([numbered(one) for one in each if one.rows] for each in (section.tables, section.folded))
+    return replace(section, tables=shown, folded=folded, figures=list(map(numbered, section.figures)))

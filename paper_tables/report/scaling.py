@@ -50,9 +50,8 @@ def scaling_sentences(checks: Sequence[Check], titled: bool) -> Iterator[str]:
 
 def multiplier_table(checks: Sequence[MultiplierCheck], titled: bool = False) -> Table:
     def flagged(check: MultiplierCheck) -> str:
-        return flags(
-            check.arm, next((each for each in check.curve if each.key[:3] == check.arm.key[:3]), None), titled
-        )
+        same_size = (each for each in check.curve if each.key[:3] == check.arm.key[:3])
+        return flags(check.arm, next(same_size, None), titled)
 
     in_order = grouped(sorted(checks, key=lambda check: check.flops), lambda check: series_of(check.arm))
     rows = [

@@ -4,7 +4,7 @@ With `titled`, as in the report, arms have their readable names.
 """
 
 import math
-from collections import Counter
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -37,7 +37,7 @@ from paper_tables.paper import Paper, published
 from paper_tables.report.notes import is_about_the_paper, notes
 from paper_tables.report.scaling import ladder, multiplier_table, scaling_sentences
 from paper_tables.results import UNFINISHED, Results
-from paper_tables.table import BLANK, Table, format_number, grouped, join_distinct, plural
+from paper_tables.table import BLANK, Table, format_number, grouped, join_distinct, plural, tally
 
 GROUPS_IN_OPENING = 4
 CLAIMS_IN_HEADLINE = 3
@@ -233,13 +233,9 @@ def cautions(checks: Sequence[Check]) -> Iterator[str]:
 
 def user_claim_table(checks: Sequence[Check], titled: bool = False) -> Table:
     claims = _worst_first(own_claims(checks))
-    several_groups = len({check.group for check in claims} - {None}) > 1
+    several = len({check.group for check in claims} - {None}) > 1
     rows = [
-        {
-            "Claim": check.name or "",
-            "Setting": check.where * several_groups,
-            **comparison_row(part, "Gap", titled),
-        }
+        {"Claim": check.name or "", "Setting": check.where * several} | comparison_row(part, "Gap", titled)
         for check in claims
         for part in check.parts or [check]
     ]
@@ -250,10 +246,8 @@ def user_claim_table(checks: Sequence[Check], titled: bool = False) -> Table:
 
 
 def comparison_row(part: ClaimCheck, measure: str, titled: bool) -> dict[str, str]:
-    gap, flagged = (
-        format_number(part.gap, part.metric, part.tolerance, signed=True),
-        _flags_of([part], titled),
-    )
+    gap = format_number(part.gap, part.metric, part.tolerance, signed=True)
+    flagged = _flags_of([part], titled)
     return {"Comparison": part.worded(titled), measure: gap, "Verdict": part.verdict, "Flags": flagged}
 
 
@@ -310,9 +304,8 @@ def _flags_of(checks: Sequence[ClaimCheck], titled: bool) -> str:
 def _level_table(checks: Sequence[Check], paper: Paper) -> Table:
     """If all rules miss the paper's loss by the same offset, that is one finding and gets one row."""
     rows, tolerance = [], paper.bands["gap"].match
-    for (_, metric), levels in grouped(
-        compared(LevelCheck, checks), lambda each: (each.group, each.metric)
-    ).items():
+    alike = grouped(compared(LevelCheck, checks), lambda each: (each.group, each.metric))
+    for (_, metric), levels in alike.items():
         offsets = [level.difference or 0 for level in levels]
         worst = max((level.verdict for level in levels), key=JUDGED.index)
         is_shared = len(levels) > 1 and max(offsets) - min(offsets) <= tolerance + ROUNDING
@@ -386,7 +379,4 @@ def _curve_table(checks: Sequence[Check]) -> Table:
 
 def _count(verdicts: Iterable[str]) -> str:
     """For example, `3 hold, 1 inconclusive`."""
-    return ", ".join(
-        f"{count} {'hold' if verdict == 'holds' and count > 1 else verdict}"
-        for verdict, count in Counter(verdicts).most_common()
-    )
+    return re.sub(r"(?<!\b1) holds", " hold", tally(verdicts))

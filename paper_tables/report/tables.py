@@ -142,9 +142,8 @@ def accuracy_table(group: ComparisonGroup, scores: Sequence[Score]) -> Table:
             if {plain[arm], normalised[arm]} != {BLANK}
         ]
     caption = f"Accuracies are means over seeds, and their ± is one run's standard error over the items.{explanation}"
-    return Table.of(
-        f"Downstream accuracy, %: {group.title}", rows, caption, file_stem("accuracy", *group.key)
-    )
+    name = file_stem("accuracy", *group.key)
+    return Table.of(f"Downstream accuracy, %: {group.title}", rows, caption, name)
 
 
 def _means(arms: Sequence[Arm], column: str, highest: bool = False) -> dict[Arm, str]:
@@ -253,16 +252,14 @@ def published_tables(study: Study, checks: Sequence[Check], paper: Paper) -> Ite
     """The paper's three tables, even if we have no result for them. Each variant at the paper's scale gets a copy."""
     arms = [arm for arm in study.arms if (arm.key.teleport, arm.key.control) == ("off", NO_LABELS)]
     arms = [arm for arm in arms if arm.at_paper_scale or (arm.key.size in SIZES and not arm.key.variant)]
+    levels = of_type(LevelCheck, checks)
     for name, title, dataset, metrics in LAYOUTS:
         by_variant = grouped((arm for arm in arms if arm.key.dataset == dataset), lambda arm: arm.key.variant)
         for variant, same in (by_variant or {NO_LABELS: []}).items():
             ids = {arm.id for arm in same}
-            found = [
-                each for each in of_type(LevelCheck, checks) if each.arm.id in ids and each.metric in metrics
-            ]
-            rows = [
-                row for cell in product(SIZES, metrics) for row in _rows(dataset, *cell, same, found, paper)
-            ]
+            found = [each for each in levels if each.arm.id in ids and each.metric in metrics]
+            cells = product(SIZES, metrics)
+            rows = [row for cell in cells for row in _rows(dataset, *cell, same, found, paper)]
             caption = (
                 "A stated number is from the paper's abstract or a summary of it, and a cited one is from a public "
                 "reproduction. A difference is ours minus the paper's, in the table's unit."
@@ -271,17 +268,15 @@ def published_tables(study: Study, checks: Sequence[Check], paper: Paper) -> Ite
             if not all(check.arm.at_paper_scale for check in found):
                 caption = f"Runs outside the paper's protocol are not comparable with its numbers. {caption}"
                 header[3] = "Ours (other protocol)"
-            yield Table(
-                title + f" [{variant}]" * bool(variant), header, rows, caption, file_stem(name, variant)
-            )
+            heading = f"{title} [{variant}]" if variant else title
+            yield Table(heading, header, rows, caption, file_stem(name, variant))
     rows = []
     for row in study.results.references.to_dict("records"):
         tokens = f"our validation tokens of {row['dataset']}"
         rows.append([row["model"], format_number(row["val_loss"]), tokens, "measured"])
     split = "nanoGPT's split of openwebtext"
-    rows = sorted(rows) + [
-        [each.model, f"{each.val_loss:.2f}", split, each.mark] for each in paper.references
-    ]
+    rows.sort()
+    rows += ([each.model, f"{each.val_loss:.2f}", split, each.mark] for each in paper.references)
     yield Table("Reference models", ["Model", "Loss", "Scored on", "Basis"], rows, name="references")
 
 
@@ -301,9 +296,8 @@ def _rows(
             difference = format_number(check.difference, metric, signed=True)
             yield [size, check.arm.title, title, cell, *theirs, difference, check.verdict]
         if number and rule not in ours:
-            states = {
-                run.status for arm in arms if (arm.key.size, arm.key.rule) == (size, rule) for run in arm.runs
-            }
+            same = (arm for arm in arms if (arm.key.size, arm.key.rule) == (size, rule))
+            states = {run.status for arm in same for run in arm.runs}
             state = "diverged" if "diverged" in states else "missing" if states - {"done"} else "not measured"
             yield [size, rule_title(rule), title, BLANK, *theirs, BLANK, state]
 

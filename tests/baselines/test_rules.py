@@ -6,7 +6,8 @@ import torch
 from scipy.special import erf, expit, softmax
 
 from baselines.registry import Registry
-from baselines.rule_info import BUILT_IN_RULES, PAPER_RULES
+from baselines.rule_info import BUILT_IN_RULES
+from paper_tables.names import PAPER_RULES
 from tests.baselines.models import POSITIONS, VOCABULARY, batch, small_model
 
 

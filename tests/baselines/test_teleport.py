@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baselines.optimisers import Optimisers
-from baselines.rule_info import PAPER_RULES
 from baselines.settings import OptimSettings, TeleportSettings
 from baselines.symmetry import Move, act, gradient_grams, is_rotary, rotary_blocks
 from baselines.teleport import SELECTORS, Choice, Teleporter
+from paper_tables.names import PAPER_RULES
 from tests.baselines.models import POSITIONS, batch, gradients, small_model
 
 SEEDS = st.integers(0, 10_000)

@@ -19,6 +19,7 @@ from harness.spec import DataSettings
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
+from harness.terminal import begin_command
 from tests.harness.test_preparation import edit_in_secret
 from tests.harness.test_sources import BYTES, arrow, jsonl, plain, tar, tokens_of
 from tests.in_process import yuriibench
@@ -182,6 +183,7 @@ def test_prepare_prints_each_splits_files_documents_and_tokens(tmp_path, capsys)
         assert train == ["train", "57", "5,700", "a.jsonl"]
         assert validation[:6] == ["validation", "3", "300", "5%", "held", "out"]
         assert r"can be read: \x1b[2J.pdf, notes.md" in printed.err
+        begin_command()
 
 
 def mine(source, *more):

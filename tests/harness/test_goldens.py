@@ -3,9 +3,9 @@
 import pytest
 
 from baselines import rules
-from baselines.rule_info import PAPER_RULES
 from baselines.teleport import Teleporter
 from harness.data.tokens import TrainingBatches
+from paper_tables.names import PAPER_RULES
 from tests.in_process import jobs_here
 from tests.tiny import TINY
 

@@ -15,9 +15,10 @@ from baselines.model import GPT
 from baselines.muon import Muon
 from baselines.registry import scheme
 from baselines.rivals import RIVALS
-from baselines.rule_info import BUILT_IN_RULES, PAPER_RULES
+from baselines.rule_info import BUILT_IN_RULES
 from baselines.settings import ModelSettings
 from harness.training.trainer import Trainer
+from paper_tables.names import PAPER_RULES
 from tests.baselines.models import POSITIONS
 from tests.tiny import ROOT, interrupted, log_of, losses, result_of, tiny_run, train_in_process
 

@@ -96,7 +96,7 @@ def test_reproduce_on_gpus_advises_doctor_until_it_has_passed(two_gpus, tmp_path
         options = as_options({"exec.device": "cuda"} | changes)
         with (
             mock.patch.object(jobs, "train", side_effect=Interrupted),
-            mock.patch.object(reproduce, "_conclude", return_value=3),
+            mock.patch.object(reproduce.Launch, "conclude", return_value=3),
         ):
             call = yuriibench("reproduce", *options, "--out", tmp_path / "out", code=3)
         return call.err.count("doctor` has not passed")

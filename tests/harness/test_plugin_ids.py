@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from harness.errors import InputError
-from harness.plugins import code_digest, version_dependent_digest
+from harness.plugins import code_digest
+from harness.runs.migrate import version_dependent_digest
 from harness.runs.output import Output
 from harness.runs.snapshot import is_whole, source_digest, take_snapshot
 from harness.training.weights import load_model
@@ -56,8 +57,9 @@ def python(minor):
 def test_every_python_gives_the_same_digests(minor):
     sources = [PLUGIN, *(line.encode() for line in LINES)]
     script = (
-        "import json; from harness.plugins import code_digest, version_dependent_digest; "
-        f"print(json.dumps([version_dependent_digest({PLUGIN!r}), *map(code_digest, {sources!r})]))"
+        "import ast, json; from harness.plugins import code_digest, digest_of, parse_without_docstrings; "
+        f"former = digest_of(ast.unparse(parse_without_docstrings({PLUGIN!r}))); "
+        f"print(json.dumps([former, *map(code_digest, {sources!r})]))"
     )
     printed = subprocess.check_output(
         [python(minor), "-B", "-c", script], cwd=ROOT, env={"PYTHONPATH": LIBRARIES}
@@ -69,7 +71,7 @@ def test_every_python_gives_the_same_digests(minor):
 
 def test_digests_never_change_between_releases():
     adam = (ROOT / "examples" / "adam_rule.py").read_bytes()
-    assert (code_digest(adam), version_dependent_digest(adam)) == ("0b9c23bded77", None)
+    assert code_digest(adam) == version_dependent_digest(adam) == "0b9c23bded77"
     assert code_digest(PLUGIN) == FIRST_RELEASE[11]
 
 

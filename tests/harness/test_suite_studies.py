@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from harness.errors import InputError
-from harness.runs.as_suite import StoredGrid
+from harness.runs.as_suite import StoredGrid, require_plugins
 from harness.runs.output import Output
 from harness.spec import RunSpec
 from harness.suites.file import Suite, load_suite
@@ -196,7 +196,7 @@ def test_more_seeds_of_a_folder_are_those_that_its_suite_would_give(stored, grid
     assert sorted(planned.id for planned in stored(seeds=3)) == sorted(planned.id for planned in expected)
 
 
-def test_the_tutorials_suite_is_fair_and_its_folder_needs_the_plugin_only_to_train():
+def test_the_tutorials_suite_is_fair_and_its_folder_needs_the_plugin_only_to_train(tmp_path):
     examples = ROOT / "examples"
     runs = Grid(load_suite(str(examples / "triple_momentum.toml"))).expand(lambda _: 1.0).planned_runs
     arms = {(planned.spec.rule, str(planned.control)): planned.parameters for planned in runs}
@@ -205,5 +205,6 @@ def test_the_tutorials_suite_is_fair_and_its_folder_needs_the_plugin_only_to_tra
     without = StoredGrid(Suite(), runs, Selection())
     assert without.expand().planned_runs == runs
     with pytest.raises(InputError, match="--plugin"):
-        without.require_rules(runs)
-    StoredGrid(Suite(), runs, Selection(plugins=[examples / "triple_momentum.py"])).require_rules(runs)
+        require_plugins(without, Output(tmp_path), runs)
+    with_plugin = StoredGrid(Suite(), runs, Selection(plugins=[examples / "triple_momentum.py"]))
+    require_plugins(with_plugin, Output(tmp_path), runs)

@@ -1,9 +1,5 @@
 """What the commands print."""
 
-import sys
-
-import pytest
-
 from harness import terminal
 
 
@@ -22,10 +18,15 @@ def test_a_quick_loop_shows_no_progress(capsys):
     assert capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize(("is_terminal", "shown"), [(False, "reading: 1 of 3\n"), (True, "100%")])
-def test_a_slow_loop_shows_progress_and_yields_each_item_once(is_terminal, shown, monkeypatch, capsys):
+def test_a_slow_loop_shows_progress_and_yields_each_item_once(monkeypatch, capsys):
     monkeypatch.setattr(terminal, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
-    monkeypatch.setenv("TERM", "xterm")
     assert list(terminal.progress("abc", "reading")) == ["a", "b", "c"]
-    assert shown in capsys.readouterr().err
+    assert "reading" in capsys.readouterr().err
+
+
+def test_a_note_is_said_once_in_each_command(capsys):
+    for _ in range(2):
+        terminal.begin_command()
+        terminal.notice("two epochs")
+        terminal.notice("two epochs")
+    assert capsys.readouterr().err == "note: two epochs\n" * 2

@@ -292,7 +292,7 @@ def test_a_plugins_metric_that_fails_does_not_stop_the_run(trained, tmp_path, mo
         registry.metrics["broken"] = lambda layer: 1 / 0
         return registry
 
-    monkeypatch.setattr("harness.rules.RuleRegistry", with_metric)
+    monkeypatch.setattr("harness.jobs.RuleRegistry", with_metric)
     run = trained(tmp_path)
     assert result_of(run)["status"] == "done"
     [notice] = run.attempts()[-1].notices

@@ -14,10 +14,12 @@ from harness.runs.records import Attempt
 from harness.suites.file import load_suite
 from harness.suites.grid import Grid
 from harness.suites.selection import Selection
+from harness.terminal import begin_command
 from tests.conftest import Finished
 
 
 def command(*words, code=0):
+    begin_command()
     out, err = io.StringIO(), io.StringIO()
     argv = mock.patch.object(sys, "argv", ["yuriibench", *map(str, words)])
     with argv, redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ended:

@@ -5,7 +5,6 @@ import pickle
 
 import torch
 
-from harness import jobs
 from harness.evaluation.model import LanguageModel
 from harness.rules import RuleRegistry
 from harness.runs.folder import RunFolder
@@ -58,7 +57,7 @@ def task_folders(root, items=20, examples=30):
 
 def run_job(evaluation, job=None):
     """A real job receives its evaluation as a pickle."""
-    jobs.evaluate(job or Job(), evaluation=pickle.loads(pickle.dumps(evaluation)), device="cpu")
+    pickle.loads(pickle.dumps(evaluation.call))(job or Job(), device="cpu")
 
 
 def untrained_run(folder, **settings):

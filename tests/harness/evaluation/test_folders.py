@@ -18,6 +18,7 @@ from harness.reporting.results import collect, runs_in
 from harness.runs.output import Output
 from harness.runs.scores import checked_score, loss_file, score_columns, score_file
 from harness.suites.selection import DataPaths
+from harness.terminal import begin_command
 from tests.harness.evaluation.samples import write_rows
 from tests.tiny import interrupted, log_of, result_of, tiny_run, train_in_process
 
@@ -136,9 +137,11 @@ def test_the_latest_weights_are_read_without_changing_the_run(output, text, eval
     whole = evaluate(output.path, "loss", data={"news": text}, weights="latest")
     assert ([run["step"] for run in whole["runs"]], whole["stored"]) == ([12, 12, 4], False)
 
+    begin_command()
     models.sample(
         paused.path, prompt="We", tokens=3, temperature=0, top_k=None, seed=0, weights="latest", plugin=None
     )
+    begin_command()
     models.export(paused.path, out=tmp_path / "export", weights="latest", plugin=None)
     assert capsys.readouterr().err.count("those of step 4") == 2
     saved = load_file(paused.newest_checkpoints()[0])
@@ -177,8 +180,8 @@ def test_batch_is_harmless_and_the_first_different_one_is_found(tmp_path, capsys
     assert not {"\x1b", "\r"} & set(shown)
 
     a_files, b_files = (cached_tokens(run.data_digest()) for run in (a, b))
-    assert a_files.split_digest("validation") == b_files.split_digest("validation")
-    assert a_files.split_digest("train") != b_files.split_digest("train")
+    assert a_files.digests()["validation_data"] == b_files.digests()["validation_data"]
+    assert a_files.digests()["train_data"] != b_files.digests()["train_data"]
     step = next(s for s in range(1, 13) if sequences(a, s, capsys) != sequences(b, s, capsys))
     assert first_different_batch(a.spec, a_files, b.spec, b_files) == step > 1
     assert first_different_batch(a.spec, a_files, a.spec, a_files) is None

@@ -1,7 +1,9 @@
+import io
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +18,7 @@ from harness.runs.scores import checked_score, score_columns, score_file
 from harness.storage import write_json
 from harness.suites.downstream import Downstream
 from harness.suites.selection import DataPaths
+from harness.terminal import begin_command
 from slurm.job import Interrupted, Job
 from slurm.locks import PATIENCE_SECONDS, locked
 from tests.harness.evaluation.samples import run_job, task_folders
@@ -27,8 +30,14 @@ SOTU = Downstream(datasets=("sotu",))
 
 def evaluations_for(run, data, downstream=SOTU, planned_runs=None):
     planned_runs = planned_runs or [tiny_run()]
-    plan = EvalPlan.fetch(downstream, DataPaths.parse(data), Output(run.path.parent.parent), planned_runs)
-    return plan.evaluations(planned_runs, {}), plan.notices
+    output = Output(run.path.parent.parent)
+    begin_command()
+    with redirect_stderr(io.StringIO()) as said:
+        plan = EvalPlan.fetch(downstream, DataPaths.parse(data), output, planned_runs)
+    notices = [
+        line.removeprefix("note: ") for line in said.getvalue().splitlines() if line.startswith("note: ")
+    ]
+    return list(plan.evaluations(output, planned_runs, {})), notices
 
 
 def score(run, data, downstream=SOTU):
@@ -126,8 +135,9 @@ def test_other_data_sets_and_diverged_runs_need_nothing(run, offline):
 
 def test_a_sweep_is_not_scored_but_the_runs_after_it_are(run, data):
     sweep, after = replace(tiny_run(seed=1), is_trial=True), tiny_run(seed=2)
-    plan = EvalPlan.fetch(SOTU, DataPaths.parse(data), Output(run.path.parent.parent), [sweep])
-    assert [evaluation.name for evaluation in plan.evaluations([sweep, after], {})] == [after.id]
+    output = Output(run.path.parent.parent)
+    plan = EvalPlan.fetch(SOTU, DataPaths.parse(data), output, [sweep])
+    assert [evaluation.name for evaluation in plan.evaluations(output, [sweep, after], {})] == [after.id]
 
 
 def test_a_job_leaves_a_run_that_is_unfinished_or_cleaned(run, data):

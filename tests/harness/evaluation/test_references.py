@@ -58,12 +58,12 @@ def listed(out, *planned_runs):
     return output
 
 
-def test_the_plan_scores_a_reference_on_tokens_that_are_made_later(tmp_path, network):
+def test_the_plan_scores_a_reference_on_tokens_that_are_made_later(tmp_path, network, capsys):
     planned, tokens = tiny_run(**GPT2_TOKENS), tmp_path / "cache/tokens/sotu"
     output = listed(tmp_path / "out", planned)
     plan = EvalPlan.fetch(WANTED, DataPaths(), output, [planned])
-    assert "going on without gpt2-medium" in plan.notices[-1]
-    [evaluation] = plan.evaluations([planned], {planned.id: tokens})
+    assert "going on without gpt2-medium" in capsys.readouterr().err
+    [evaluation] = plan.evaluations(output, [planned], {planned.id: tokens})
     assert evaluation.name.startswith("gpt2-sotu-")
 
     run_job(evaluation)
@@ -71,7 +71,7 @@ def test_the_plan_scores_a_reference_on_tokens_that_are_made_later(tmp_path, net
     files = tokenise(tokens)
     run_job(evaluation)
     assert reference_rows(output) == [expected_row(network, files)]
-    assert plan.evaluations([planned], {planned.id: tokens}) == []
+    assert not any(plan.evaluations(output, [planned], {planned.id: tokens}))
 
     # A run that validates on other blocks of the same files must not be compared with that loss.
     output.add([tiny_run(seed=1, **GPT2_TOKENS, **{"eval.tokens": 64})])
@@ -96,11 +96,11 @@ def test_runs_on_another_vocabulary_need_no_reference(tmp_path, data, offline):
     assert not offline
 
 
-def test_without_transformers_the_plan_says_how_to_get_it(tmp_path, monkeypatch):
+def test_without_transformers_the_plan_says_how_to_get_it(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(downstream, "find_spec", lambda _: None)
     plan = EvalPlan.fetch(WANTED, DataPaths(), Output(tmp_path / "out"), [tiny_run(**GPT2_TOKENS)])
     assert plan.references == {}
-    assert "pip install" in plan.notices[-1]
+    assert "pip install" in capsys.readouterr().err
 
 
 def test_a_local_folder_counts_only_for_the_model_of_its_shape(tmp_path):
