@@ -187,7 +187,8 @@ def _overlap(folder: Path, is_papers_data: bool) -> Overlap:
     is_trained_on = np.zeros(len(validation), bool)
     with (folder / "train.hashes").open("rb") as file:
         while len(train := np.fromfile(file, _DOCUMENT_HASH, HASHES_IN_MEMORY)):
-            is_trained_on |= np.isin(validation["hash"], train["hash"])
+            # NumPy 2.0's other method overflows on hashes.
+            is_trained_on |= np.isin(validation["hash"], train["hash"], kind="sort")
     lengths = validation["length"][is_trained_on]
     share = lengths.sum() / max(1, validation["length"].sum())
     return Overlap(documents=int(np.count_nonzero(lengths)), share=share, is_papers_data=is_papers_data)
