@@ -21,7 +21,7 @@ def close_matches(name: str, valid: Iterable[str], similarity: float = 0.6) -> l
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
-    names = list(valid)
+    names = list(dict.fromkeys(valid))
     # A setting's key may lack its section, as `muon_lr` does, or have the wrong one.
     in_other_section = [other for other in names if other.endswith("." + name.rpartition(".")[2])]
     if close := in_other_section or close_matches(name, names):

@@ -187,9 +187,13 @@ class RuleRegistry:
     def require_plugins_of(self, spec: RunSpec) -> None:
         if not self.can_train(spec):
             what = f"optimiser {spec.optim.name}" if self.has_rule_of(spec) else f"rule {spec.rule}"
+            is_other = spec.rule in self.rules and self.plugins and not self.has_rule_of(spec)
+            why = (
+                "the one given has other code" if is_other else "opening a run never executes code by itself"
+            )
             raise InputError(
-                f"the {what} of this run comes from a plugin ({spec.plugin_code}), and opening a run never "
-                "executes code by itself: pass that version with --plugin. The output folder keeps a copy in sources/"
+                f"the {what} of this run comes from a plugin ({spec.plugin_code}), and {why}: pass that version "
+                "with --plugin. The output folder keeps a copy in sources/"
             )
 
     def optimiser(self, spec: RunSpec) -> "OwnOptimiser | None":

@@ -52,6 +52,8 @@ def test_loaded_results_get_the_commands_verdicts_and_a_report(results, out, cli
 def test_bad_input_and_a_failed_run_raise(tmp_path):
     with pytest.raises(InputError, match=r"Did you mean optim\.muon_lr"):
         yuriibench.run(out=tmp_path, settings={"muon_lr": 1})
+    with pytest.raises(InputError, match="seeds must be a count"):
+        yuriibench.run(out=tmp_path, seeds=[0, 1])
     with pytest.raises(InputError, match="no output folder"):
         yuriibench.load(tmp_path)
     (tmp_path / "late.py").write_text(

@@ -320,7 +320,9 @@ def plan(
     if layout:
         _print_layout(layout)
     if explain:
-        _print_tensors(listed, tensors)
+        by_arm = {run.row_key.arm: run for run in listed}
+        # A sweep's trials differ only in a few values, so one stands for the others until its arm's own runs are known.
+        _print_tensors([run for run in listed if run is by_arm[run.row_key.arm] or not run.is_trial], tensors)
 
 
 def _describe(corpus: Corpus) -> None:

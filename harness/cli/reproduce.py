@@ -97,7 +97,7 @@ class Launch:
         self.machines = ClusterProfile.load(cluster, jobs) if cluster else LocalMachine(jobs)
         others, plugins = list(map(Output.existing, reuse)), [each.path for each in grid.registry.plugins]
         self.output = options.output_of(out, grid, others)
-        self.stored = StoredRuns(self.output, others, plugins, retrain)
+        self.stored = StoredRuns(self.output, others, plugins, retrain, "seed" not in grid.selection.only)
         self.inputs, self.outcomes = Inputs(grid.data, self.output), dict[TaskKey, Outcome]()
         # Tokenising is too heavy for a login node. Elsewhere it is done at once, so that bad data is refused early.
         self._get_data = self.inputs.fetch if cluster else self.inputs.prepare
@@ -131,7 +131,8 @@ class Launch:
             last_look=max(output.listing().looks.values(), default=0),
         ).named()
         stored.apply()
-        output.add(asked, grid.suite.downstream.datasets, request.command, stored.others)
+        scored = grid.suite.downstream.datasets
+        output.add(asked, scored, request.command, stored.others, all_seeds=stored.all_seeds)
         expand = partial(grid.expand, output.final_loss) if expansion.awaited else lambda: expansion
         return Reconciler(request, stored, expand, self._get_data)
 
@@ -230,6 +231,10 @@ class Launch:
         failures += [f"{planned.title}: its whole sweep diverged" for planned in expansion.abandoned]
         for failure in failures:
             say(f"failed: {failure}")
+        arms = {run.row_key.arm for run in (*expansion.planned_runs, *expansion.awaited)}
+        if not grid.selection.only and (others := {run.row_key.arm for run in output.planned_runs()} - arms):
+            afresh = f"To leave them out without retraining, add --out NEW --reuse {output.shown}"
+            notice(f"the report and `check` also have {len(others)} arm(s) of earlier commands. {afresh}")
         print(f"\nReport: {output.shown / page.relative_to(output.path)}")
         if grid.folder and grid.folder != output.path:
             words = [

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from harness.data.tokens import TokenFiles
@@ -70,13 +71,17 @@ def adopt(source: RunFolder, target: RunFolder) -> bool:
     return True
 
 
+@dataclass
 class StoredRuns:
     """`check` only reads, and `apply` then changes the folder. So a command that is refused has moved nothing."""
 
-    def __init__(
-        self, output: Output, others: Sequence[Output], plugins: Sequence[Path], retrain: bool
-    ) -> None:
-        self.output, self.others, self.plugins, self.retrain = output, others, plugins, retrain
+    output: Output
+    others: Sequence[Output]
+    plugins: Sequence[Path]
+    retrain: bool
+    all_seeds: bool  # False if --only chose the seeds.
+
+    def __post_init__(self) -> None:
         # The answer is None for a run that needs no check.
         self._answers: dict[Path, Probe | Objection | None] = {}
         self._outdated: list[PlannedRun] = []  # `apply` moves these away.
@@ -92,7 +97,8 @@ class StoredRuns:
 
         The folder's other runs count too, since its report pools them all. `tokens` is for `same_code.examine`.
         """
-        output, replaced = self.output, self.output.replaced_by(asked)
+        output, ids = self.output, {planned.id for planned in asked}
+        replaced = [old for old in output.replaced_by(asked, self.all_seeds) if old.id not in ids]
         self._refuse_if_live(replaced, "with the same axes and other settings")
         gone = {planned.id for planned in replaced}
         here = once_each([*(planned for planned in output.planned_runs() if planned.id not in gone), *asked])

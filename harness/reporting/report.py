@@ -183,7 +183,7 @@ def tidy_results(output: Output) -> Results:
     found = runs_in(output, jobs={})
     results, _ = judged(found, for_figures=True)
     settings = pd.DataFrame([status.planned.spec.settings() for _, status in found]).filter(like=".")
-    axes = results.runs[["id", *AXES, *LABELS]]
+    axes = results.runs[["id", *AXES, *LABELS, "recipe"]]
 
     def labelled(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
         return axes.merge(table.reindex(columns=["id", *columns]).astype({"id": axes["id"].dtype}), on="id")

@@ -130,6 +130,9 @@ class Listing(Record):
         suites: dict[UserClaim, str] = {}
         counts: Counter[tuple[str, str]] = Counter()  # The comparisons of two arms, in the largest suite.
         for command in self.latest_commands():
+            # A renamed file may give an earlier claim a new name, and it is still one claim.
+            said = {replace(claim, name="") for claim in command.claims}
+            suites = {claim: suite for claim, suite in suites.items() if replace(claim, name="") not in said}
             for claim in command.claims:
                 suites[claim] = command.suite
                 counts |= Counter({(claim.better, claim.than): command.comparisons.get(claim.name, 1)})

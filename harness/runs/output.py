@@ -15,12 +15,13 @@ from harness.runs.folder import RunFolder
 from harness.runs.history import Command, Listing
 from harness.runs.records import Record
 from harness.spec import RunSpec
-from harness.storage import Damaged, digest_of, parsing
+from harness.storage import Damaged, digest_of, parsing, results_folder
 from harness.suites.file import Suite
 from harness.suites.planned import PlannedRun
 from harness.terminal import notice, warn
 from paper_tables.arms import RunKey
 from paper_tables.differences import differences, in_words
+from paper_tables.table import grouped
 from slurm.commands import SlurmError
 from slurm.locks import locked
 from slurm.states import SubmissionLog
@@ -61,6 +62,7 @@ class Output:
             if output.all_runs():
                 raise Damaged(f"{output.list_file} is missing: {_LIST_AGAIN}")
             lists = [*path.glob("*/suite.json"), *path.parent.glob("suite.json")]
+            lists += filter(Path.exists, [results_folder() / path.name / "suite.json"])
             nearby = " or ".join(str(found.parent) for found in lists)
             hint = f"Did you mean {nearby}?" if nearby else "Pass the --out of a `reproduce`."
             raise InputError(f"{path} is no output folder, as it has no suite.json. {hint}")
@@ -238,10 +240,14 @@ class Output:
                 warn(f"{error}, so it is unknown which settings that command declared")
         return found
 
-    def replaced_by(self, planned_runs: Iterable[PlannedRun]) -> list[PlannedRun]:
-        """The listed runs that adding these runs would take off the list."""
-        ids = {planned.row_key: planned.id for planned in planned_runs}
-        return [old for old in self.planned_runs() if old.row_key in ids and old.id not in ids.values()]
+    def replaced_by(self, planned_runs: Sequence[PlannedRun], all_seeds: bool) -> list[PlannedRun]:
+        """The listed runs that adding these runs would take off the list. `all_seeds` is as for `add`."""
+        listed, asked = self.planned_runs(), {planned.row_key: planned.id for planned in planned_runs}
+        replaced = [old for old in listed if asked.get(old.row_key, old.id) != old.id]
+        # Its other seeds would stay behind as a second version of the arm, and be judged too.
+        former = {(old.row_key.arm, old.spec.arm_digest) for old in replaced if all_seeds}
+        others = (old for old in listed if old.row_key not in asked)
+        return replaced + [old for old in others if (old.row_key.arm, old.spec.arm_digest) in former]
 
     def add(
         self,
@@ -250,16 +256,21 @@ class Output:
         command: Command | None = None,
         reused: Iterable["Output"] = (),
         look: int = 0,
+        all_seeds: bool = False,
     ) -> None:
         """Adds the runs to the list. Each replaces any older run with its axes.
 
         They make a new look at the results, unless they belong to the `look` of an earlier call.
+        With `all_seeds` no seeds were singled out, so an arm that is replaced loses its other seeds too.
         """
         with locked(self._lock):
             self._summary_file.unlink(missing_ok=True)
             listed = {planned.row_key: planned for planned in self.planned_runs()}
             _tell_replacements(listed, planned_runs)
-            old = self.listing()
+            old, outdated = self.listing(), self.replaced_by(planned_runs, all_seeds)
+            if command:
+                is_whole = not command.only and all(each.suite == command.suite for each in old.commands)
+                outdated += _outdated(listed.values(), planned_runs, is_whole)
             looks, added = old.looks, [command] if command else []
             if command and command.folder_repeated and command.folder_repeated != self.path:
                 source = Output(command.folder_repeated)
@@ -273,6 +284,10 @@ class Output:
             for planned in planned_runs:
                 self.run(planned).create(planned.spec)
                 listed[planned.row_key] = planned
+            if gone := {run.row_key for run in outdated} - {run.row_key for run in planned_runs}:
+                notice(
+                    f"{len(gone)} earlier run(s) of these arms have other settings or names, so they are unlisted"
+                )
             if not self.exists() and (others := {run.path.name for run in self.all_runs()} - set(ids)):
                 lacking = f"{self.list_file} was missing, so the report lacks {len(others)} other run(s) of this folder"
                 notice(f"{lacking}: repeat the `reproduce` commands that made them")
@@ -280,7 +295,7 @@ class Output:
             for new in added:
                 new.write_sources(self.path)
                 commands = [*(earlier for earlier in commands if earlier.stored() != new.stored()), new]
-            entries = [planned.stored() for planned in listed.values()]
+            entries = [planned.stored() for key, planned in listed.items() if key not in gone]
             scored = sorted({*old.scored_datasets, *scored_datasets})
             for file in (self.list_file, self.backup_file):
                 Listing(runs=entries, scored_datasets=scored, commands=commands, looks=looks).write(file)
@@ -319,3 +334,21 @@ def _tell_replacements(listed: Mapping[RunKey, PlannedRun], planned_runs: Iterab
     pairs = ((listed.get(planned.row_key, planned), planned) for planned in planned_runs)
     for reason, count in Counter(why_another_id(old, new) for old, new in pairs if old.id != new.id).items():
         notice(f"{count} run(s) replace earlier ones with the same axes, whose folders stay: {reason}")
+
+
+def _outdated(
+    listed: Iterable[PlannedRun], asked: Sequence[PlannedRun], is_whole: bool
+) -> Iterator[PlannedRun]:
+    """A sweep's trials under other settings, and runs that the folder's whole suite now has under another name."""
+
+    def unswept(trial: PlannedRun) -> dict[str, object]:
+        return trial.spec.settings() | dict.fromkeys(trial.swept_values.axes)
+
+    def sweep_of(trial: PlannedRun) -> object:
+        return trial.row_key.arm, frozenset(trial.swept_values.axes)
+
+    sweeps, ids = grouped((run for run in asked if run.is_trial), sweep_of), {run.id for run in asked}
+    for old in listed:
+        trials = sweeps.get(sweep_of(old)) if old.is_trial else None
+        if (is_whole and old.id in ids) or (trials and unswept(old) not in map(unswept, trials)):
+            yield old

@@ -1,7 +1,7 @@
 """Expands a suite and a selection into runs, in the order in which they should be trained."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -25,6 +25,7 @@ from harness.suites.selection import (
     selected_axes,
 )
 from harness.suites.tuning import CoordinateSearch, Point, Tuning, combinations, grid_search
+from harness.terminal import notice
 from paper_tables.arms import ArmKey, Arms, Labels, ReportSettings
 from paper_tables.names import LENGTH_KEYS, SIZE_KEYS
 from paper_tables.table import TableError, grouped, label
@@ -117,6 +118,7 @@ class Grid:
         if not planned_runs:
             raise InputError(f"the suite {self.suite.name} has no run with these axes: loosen --only")
         self._require_comparable([run for run in (*planned_runs, *awaited) if not run.is_trial])
+        _tell_of_idle_controls(planned_runs)
         # A run that lacks the setting of a `rule.*` or `teleportation.*` axis was added once for each value.
         distinct = {planned.row_key: planned for planned in planned_runs}.values()
         return Expansion(sorted(distinct, key=_priority), sorted(awaited, key=_priority), abandoned)
@@ -316,6 +318,16 @@ class Grid:
                 settings = validated(kind, given, self._where, prefix=f"optim.{name}_")
                 found = {"optim_settings": settings.model_dump(mode="json"), "optim_code": plugin.digest}
         return found
+
+
+def _tell_of_idle_controls(planned_runs: Sequence[PlannedRun]) -> None:
+    plain = {(run.id, run.variant) for run in planned_runs if not run.control}
+    for run in planned_runs:
+        if "" in run.control.axes and not run.is_trial and (run.id, run.variant) in plain:
+            causes = "the rule lacks its settings, has those values already, or has them tuned"
+            notice(
+                f"the control {run.control} changes nothing for {run.spec.rule} at size {run.spec.size}: {causes}"
+            )
 
 
 def _priority(planned: PlannedRun) -> tuple[Any, ...]:

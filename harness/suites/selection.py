@@ -4,6 +4,7 @@ import math
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
@@ -110,8 +111,9 @@ class Selection:
         plugins: Iterable[Any],
     ) -> Self:
         """Takes Python's values, NumPy's and pandas' too, where `parse` takes the command line's words."""
-        if seeds is not None and seeds < 1:
-            raise InputError(f"seeds must be 1 or more, not {seeds}")
+        if seeds is not None and not (isinstance(seeds, Integral) and seeds >= 1):
+            remedy = 'To choose seeds, pass only={"seed": [0, 1]}'
+            raise InputError(f"seeds must be a count of 1 or more, not {seeds!r}. {remedy}")
         wanted = {axis: list(map(label, _several(values))) for axis, values in (only or {}).items()}
         values = {key: v.item() if hasattr(v, "item") else v for key, v in flatten(settings or {}).items()}
         sources = {name: parse_source(str(source)) for name, source in (data or {}).items()}
@@ -136,7 +138,7 @@ def wanted_values(only: Only, known: Choices) -> dict[str, list[Any]]:
             if axis == "seed" and not word.isdecimal():
                 raise InputError(f"--only seed takes whole numbers, not {word!r}")
             if not (meant := _meant(word, known[axis])):
-                raise unknown(axis, word, dict.fromkeys(map(label, known[axis])), "--only")
+                raise unknown(axis, word, map(label, known[axis]), "--only")
             wanted.setdefault(axis, []).append(meant[0])
     return wanted
 

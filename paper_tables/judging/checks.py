@@ -17,7 +17,7 @@ from paper_tables.table import join_distinct, plural
 NumberVerdict = Literal["match", "close", "mismatch", "missing", "no-reference", "not-comparable"]
 Verdict = NumberVerdict | Literal["holds", "reversed", "inconclusive"]
 JUDGED = ("match", "close", "mismatch")
-DIVERGED = "diverged: the loss is not finite"
+DIVERGED = "diverged: the loss is not finite, or far too high"
 # The fields of the JSON, in their order in verdicts.csv.
 CHECK_COLUMNS = [
     *("kind", "verdict", "claim", *ArmKey._fields, "version", "swept", "seed", "metric"),

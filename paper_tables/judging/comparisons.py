@@ -8,7 +8,7 @@ from functools import cached_property
 from statistics import NormalDist, fmean
 
 from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, validate_alike
-from paper_tables.table import format_number, grouped
+from paper_tables.table import format_number
 
 CONFIDENCE = 0.95
 POWER = 0.8  # How likely the number of seeds that we advise is to decide a comparison.
@@ -165,10 +165,11 @@ def flags_by_kind(arm: Arm, other: Arm | None, titled: bool = False) -> dict[str
         arms[f"{other.name(titled)}: "] = other
     if diverged := [f"{whose}{each.diverged} diverged" for whose, each in arms.items() if each.diverged]:
         found = {"some seeds diverged": ", ".join(diverged)} | found
-    edges = grouped((whose for whose in arms if arms[whose].at_edge), lambda whose: arms[whose].at_edge)
-    who = {edge: whose[0] if len(whose) == 1 else "both " for edge, whose in edges.items()}
-    if at_edge := [f"{who[edge]}best at the edge of the sweep ({edge})" for edge in edges]:
-        found["best at the edge of a sweep"] = ", ".join(at_edge)
+    for kind in dict.fromkeys(kind for each in arms.values() for kind in each.tuning_flags):
+        texts = {whose: each.tuning_flags[kind] for whose, each in arms.items() if kind in each.tuning_flags}
+        if len(texts) > len(set(texts.values())):
+            texts = {"both ": texts[""]}
+        found[kind] = ", ".join(whose + text for whose, text in texts.items())
     return found
 
 
@@ -181,6 +182,8 @@ def _differences(arm: Arm, other: Arm) -> dict[str, str]:
         plain.append("other validation steps")
     if not arm.paired_runs(other):
         plain.append("no seed in common")
+    elif all(run.id == partner.id != "" for run, partner in arm.paired_runs(other)):
+        plain.append("the very same runs")
     found = {flag: flag for flag in plain}
     flops = [each.flops if arm.flops else each.mean("flops_per_step") for each in (arm, other)]
     sizes = {"parameters": [arm.mean("parameters"), other.mean("parameters")], "FLOPs": flops}

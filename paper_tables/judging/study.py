@@ -23,6 +23,11 @@ from paper_tables.table import TableError, grouped, join_distinct
 
 # Paired runs must have equal digests in these columns. The values say what each digest covers.
 PAIRED = {"batch_digest": "batches", "validation_digest": "validation tokens"}
+NO_EFFECT, NOT_BEST, AT_EDGE = (
+    "tuned to no effect",
+    "not at the best of a sweep",
+    "best at the edge of a sweep",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,9 +93,9 @@ class Arm:
         return self.first.text("protocol") == "paper" and bool(protocol(self.key.dataset, self.key.size))
 
     @property
-    def at_edge(self) -> str:
-        """Where a better value may lie outside its sweep. It is empty if nowhere."""
-        return " and ".join(self.sweep.edges(self.first) if self.sweep else ())
+    def tuning_flags(self) -> dict[str, str]:
+        """Why it may not be at its best. As in `flags_by_kind`, a general phrase maps to the flag itself."""
+        return self.sweep.flags(self.first) if self.sweep else {}
 
     def why_not_comparable(self, metric: str) -> str:
         """Why this arm's number cannot be compared with the paper's. It is empty if it can."""
@@ -176,7 +181,17 @@ class Sweep(Arm):
     def best(self) -> Run | None:
         return min((run for run in self.runs if run.done), key=self.loss, default=None)
 
-    def edges(self, chosen: Run) -> list[str]:
+    def flags(self, chosen: Run) -> dict[str, str]:
+        losses = {run.text("tuned"): self.loss(run) for run in self.runs if run.status not in UNFINISHED}
+        if len(losses) > 1 and len(set(losses.values())) == 1:
+            return {NO_EFFECT: NO_EFFECT}
+        # The folder keeps the trials of an earlier list of values, among which the suite no longer chooses.
+        if (best := self.best) and self.loss(best) < losses.get(chosen.text("tuned"), 0):
+            return {NOT_BEST: f"not at the best of the sweep ({best.text('tuned')})"}
+        edges = " and ".join(self._edges(chosen))
+        return {AT_EDGE: f"best at the edge of the sweep ({edges})"} if edges else {}
+
+    def _edges(self, chosen: Run) -> list[str]:
         """The chosen values that are the lowest or the highest that was tried, as in `lowest optim.muon_lr`.
 
         Only numbers have an order. Zero is no edge, because a setting such as weight decay cannot go lower.

@@ -12,7 +12,7 @@ from paper_tables.judging.checks import (
     compared,
     of_type,
 )
-from paper_tables.judging.study import PAIRED, Arm, ComparisonGroup, Study
+from paper_tables.judging.study import AT_EDGE, NO_EFFECT, NOT_BEST, PAIRED, Arm, ComparisonGroup, Study
 from paper_tables.names import RULES, split_rule
 from paper_tables.paper import Paper
 from paper_tables.results import Run
@@ -39,6 +39,11 @@ BLOCK_PHRASES = {
     ("model.activation", "swiglu"): "SwiGLU",
     ("model.qk_norm", True): "QK-norm",
     ("model.tied_head", False): "an untied head",
+}
+TUNING_CAVEATS = {
+    AT_EDGE: "the best value lay at the edge of the sweep, so a better one may exist",
+    NOT_BEST: "we chose among only some of those values, and another gave a lower loss",
+    NO_EFFECT: "every value gave the same loss, so the sweep tuned nothing",
 }
 OPTIMISERS = {"muon": "Muon", "adamw": "AdamW", "sgd": "SGD"}
 
@@ -138,8 +143,9 @@ def _tuned(group: ComparisonGroup) -> Iterator[str]:
         by_choice = grouped(arms, lambda arm: " / ".join(arm.first.swept_values.values()))
         chosen = "; ".join(f"{values} for {_titles(same)}" for values, same in by_choice.items())
         yield f"We tuned {search}, and chose {chosen}."
-    if at_edge := [arm for arm in tuned if arm.at_edge]:
-        yield f"For {_titles(at_edge)}, the best value lay at the edge of the sweep, so a better one may exist."
+    for kind, caveat in TUNING_CAVEATS.items():
+        if flagged := [arm for arm in tuned if kind in arm.tuning_flags]:
+            yield f"For {_titles(flagged)}, {caveat}."
     if tuned and (untuned := [arm for arm in group.finished if not arm.first.swept_values]):
         yield f"We did not tune {_titles(untuned)}."
 

@@ -103,7 +103,9 @@ def opening(study: Study, checks: Sequence[Check], titled: bool = False) -> list
 
 def _lowest(group: ComparisonGroup, name_the_group: bool, titled: bool) -> str:
     """Arms are ranked by their paired gaps, since their own means may be over different seeds."""
-    if not (gaps := paired_gaps(group)):
+    # Of an arm's versions, the one with the most seeds speaks for it.
+    versions = grouped(paired_gaps(group), lambda gap: gap.arm.key).values()
+    if not (gaps := [max(each, key=lambda gap: gap.estimate.seeds) for each in versions]):
         return ""
     gap = min(gaps, key=lambda gap: gap.estimate.mean)
     name, loss = gap.arm.name(titled), LOSS_TITLES[gap.metric].lower()

@@ -233,15 +233,14 @@ def sweep_table(study: Study) -> Table:
     for sweep in (arm for group in study.swept for arm in group.arms if isinstance(arm, Sweep)):
         values = {run.key: " / ".join(run.swept_values.values()) for run in sweep.runs}
         losses = {run.key: format_number(sweep.loss(run)) if run.done else run.status for run in sweep.runs}
-        edges = " and ".join(sweep.edges(sweep.best) if sweep.best else ())
-        at_edge = edges and f"best at the edge of the sweep ({edges})"
+        flagged = "".join(sweep.flags(sweep.best).values() if sweep.best else ())
         row = {
             "Setting": sweep.key.group().label,
             "Rule": sweep.title,
             "Swept": " / ".join(sweep.first.swept_values),
             "Value: loss": "; ".join(f"{values[key]}: {losses[key]}" for key in values),
             "Best": values[sweep.best.key] if sweep.best else BLANK,
-            "Flags": "unfinished" if sweep.unfinished else at_edge,
+            "Flags": "unfinished" if sweep.unfinished else flagged,
         }
         rows.append(row)
     caption = f"Each value's final validation loss {UNIT}, on a seed that no other table uses."

@@ -95,3 +95,14 @@ def test_validation_and_evaluation_are_priced(plan):
     small = next(run for run in planned["runs"] if (run["dataset"], run["size"]) == ("openwebtext", "small"))
     forward_flops = 2 * 12 * (12 * 768**2 + 2 * 1024 * 768)
     assert small["evaluation_gpu_hours"] == pytest.approx(tokens * forward_flops / (0.5 * 67e12) / 3600)
+
+
+@pytest.mark.parametrize("content", ["", '{"format": 2, "hardware": "H100"}'])
+def test_a_damaged_speed_in_the_cache_counts_as_absent(plan, tmp_path, content):
+    assumed = plan(profile="gpus = 1")["speed"]
+    path = ClusterProfile.load(str(tmp_path / "site.toml")).doctor_record.path
+    path.parent.mkdir(parents=True)
+    path.write_text(content)
+    found = plan(profile="gpus = 1")
+    assert found["speed"] == assumed
+    assert "site.json is damaged" in found["notices"]

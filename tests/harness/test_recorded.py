@@ -63,3 +63,11 @@ def test_a_run_on_other_text_is_not_compared_with_the_record(output):
     run.write_attempts([attempt])
     store_result(run, result_of(run) | {"data_digest": "other"})
     assert checks_of(output) == []
+
+
+def test_a_run_whose_attempts_and_result_were_both_lost_is_still_judged(output):
+    run = output.run(RUNS[0])
+    run.attempts_file.unlink()
+    run.result_file.unlink()
+    assert train_in_process(output.path, RUNS[0]).finished
+    assert checks_of(output) == []

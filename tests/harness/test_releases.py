@@ -36,4 +36,10 @@ def test_a_folder_in_which_an_older_release_still_trains_is_left_alone(release, 
     with locked(run.lock):
         before = sorted((file, file.stat().st_size) for file in out.rglob("*"))
         assert "older release" in yuriibench("reproduce", *sample_options(out), code=2).err
+        for words in (
+            ["clean", out, "--yes"],
+            ["report", out, "--out", out / "report"],
+            ["eval", "gpt2", "--task", "loss", "--out", out],
+        ):
+            assert "older release" in yuriibench(*words, code=2).err
         assert sorted((file, file.stat().st_size) for file in out.rglob("*")) == before

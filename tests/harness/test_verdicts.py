@@ -230,3 +230,74 @@ def test_status_check_and_the_report_choose_one_baseline(train, rules, axis, mor
         rows = (line for line in text.splitlines() if line.casefold().startswith(("gd", "polyak")))
         assert sorted(re.findall(r"[+−]\d\.\d{4}", " ".join(rows))) == gaps
     assert gaps
+
+
+def listed_runs():
+    return Output(Path("out")).planned_runs()
+
+
+def test_an_edited_suite_leaves_no_seed_of_its_former_settings_behind(train):
+    train(POLYAK_WINS, "--seeds", 4)
+    longer = SUITE.replace("steps = 4", "steps = 6")
+    assert "2 earlier run(s) of these arms have other settings" in train(POLYAK_WINS, suite=longer).err
+    assert [run.spec.train.steps for run in listed_runs()] == [6] * 6
+    assert [part["seeds"] for part in claims(code=None)["Polyak wins"]["parts"]] == [3]
+    assert "8 runs, 0 to train" in train(POLYAK_WINS, "--seeds", 4).err
+
+
+def test_one_seed_with_other_settings_stays_apart_and_the_advice_brings_it_back(train):
+    train(FAST + FAST_WINS, "--seeds", 4)
+    said = train(FAST + FAST_WINS, "--only", "seed=3", "--set", "train.steps=6").out
+    assert len(listed_runs()) == 12
+    assert "Repeat your `reproduce` command with --seeds 4" in said
+    assert "0 more runs" not in said
+    assert "from one seed" not in yuriibench("check", "out", code=3).out
+    train(FAST + FAST_WINS, "--seeds", 4)
+    assert claims()["fast wins"]["seeds"] == 4
+
+
+def test_a_sweep_whose_earlier_values_did_better_is_flagged_and_the_methods_say_so(train):
+    train(POLYAK_WINS + "[[tune]]\noptim.adamw_lr = [0.01, 0.02]\n")
+    train(POLYAK_WINS + "[[tune]]\noptim.adamw_lr = [0.0001, 0.0003]\n", code=None)
+    flags = claims(code=None)["Polyak wins"]["flags"]
+    assert "both not at the best of the sweep (optim.adamw_lr=0.01)" in flags
+    yuriibench("report", "out")
+    assert "another gave a lower loss" in Path("out/report/methods.txt").read_text()
+
+
+def test_a_sweep_keeps_no_trial_of_other_settings(train):
+    train("[[tune]]\noptim.adamw_lr = [0.01, 0.02]\n")
+    train("[[tune]]\noptim.adamw_lr = [0.02, 0.04]\n", suite=SUITE.replace("steps = 4", "steps = 6"))
+    assert {run.spec.train.steps for run in listed_runs()} == {6}
+    assert sum(run.is_trial for run in listed_runs()) == 4
+
+
+def test_a_sweep_of_a_setting_that_nothing_reads_does_not_pass_for_tuning(train):
+    train(POLYAK_WINS + "[[tune]]\noptim.sgd_lr = [0.1, 0.2]\n", code=None)
+    flags = claims(code=None)["Polyak wins"]["flags"]
+    assert "both tuned to no effect" in flags
+    assert "edge" not in flags
+
+
+@pytest.mark.parametrize(
+    "control",
+    [FAST.replace("optim.adamw_lr", "rule.beta"), FAST + "[[tune]]\noptim.adamw_lr = [0.01, 0.02]\n"],
+)
+def test_a_control_that_changes_nothing_is_named_and_flagged(train, control):
+    assert f"the control fast changes nothing for {GD}" in train(control + FAST_WINS).err
+    assert "the very same runs" in claims(code=3)["fast wins"]["flags"]
+
+
+def test_a_renamed_control_and_a_renamed_claim_count_once(train):
+    train(FAST + FAST_WINS)
+    margin = claims()["fast wins"]["tolerance"]
+    train((FAST + FAST_WINS).replace('"fast"', '"quick"'))
+    assert {str(run.control) for run in listed_runs()} == {"", "quick"}
+    train(FAST.replace('"fast"', '"quick"') + claim("renamed", "quick", GD), name="renamed.toml")
+    assert {name: each["tolerance"] for name, each in claims().items()} == {"renamed": margin}
+
+
+def test_arms_that_the_suite_has_dropped_are_named_with_the_way_to_leave_them_out(train):
+    train(FAST)
+    assert "1 arm(s) of earlier commands. To leave them out" in train("").err
+    assert "6 runs, 0 to train" in train("", "--reuse", "out", out="new").err

@@ -208,6 +208,15 @@ def test_file_names_are_safe_and_distinct():
     assert all(re.fullmatch(r"[a-z0-9-]+", stem) for stem in stems)
 
 
+def test_two_groups_whose_names_join_alike_each_keep_their_table(tmp_path, undrawn):
+    report(results(run(size="small-wide", loss=3.5), run(variant="wide", loss=4.5)), tmp_path)
+    tables = [file.read_text() for file in sorted(tmp_path.glob("tables/paired-*"))]
+    assert sorted(loss for text in tables for loss in ("3.500", "4.500") if loss in text) == [
+        "3.500",
+        "4.500",
+    ]
+
+
 def test_a_miniature_is_marked_even_where_the_paper_has_no_number(tmp_path):
     miniature = {"dataset": "tinystories", "size": "medium", "protocol": "modified"}
     report(results(run(**miniature), run(**miniature, variant="wide")), tmp_path)

@@ -233,3 +233,17 @@ def test_a_sweep_tells_an_arm_from_the_same_arm_with_teleportation():
     )
     lines = legend_of(figures_of(results(run(), *trials))["sweep-lr"]).values()
     assert len({line.get_linestyle() for line in lines}) == 2
+
+
+def test_the_numbers_of_one_tensor_of_scalars_share_a_figure_under_its_name():
+    row, names = run("mine"), ("alpha.0", "alpha.1", "mlp.mu", "w.0")
+    scalars = [
+        {"id": row["id"], "layer": layer, "name": name, "value": 1.0} for name in names for layer in (0, 1)
+    ]
+    drawn = figures_of(results(row, scalars=pd.DataFrame(scalars)))
+    assert {name: len(drawn[name].axes) for name in drawn} == {
+        "scalars-alpha": 2,
+        "scalars-mu": 1,
+        "scalars-w": 1,
+    }
+    assert "mlp μ" in text_of(drawn["scalars-mu"])

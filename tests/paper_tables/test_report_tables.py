@@ -1,5 +1,6 @@
 """The report's tables, their LaTeX, and the methods paragraph."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -138,6 +139,15 @@ def test_the_methods_paragraph_says_how_the_block_differs_from_the_papers():
     settings = '{"model.norm": "rms", "model.activation": "swiglu", "model.qk_norm": true, "model.loops": 2}'
     text = paragraph(results(run(recipe="a", settings=settings)))
     assert "RMSNorm, SwiGLU, QK-norm, 2 passes through the same blocks" in text
+
+
+@pytest.mark.parametrize(("rule", "has_scalars"), [("gd-strang", False), ("polyak-euler", True)])
+def test_the_methods_paragraph_gives_every_rate_that_may_apply_and_no_other(rule, has_scalars):
+    settings = {"schedule.shape": "cosine", "schedule.floor": 0.1, "optim.scalar_lr_factor": 5}
+    settings |= {"optim.name": "lion", "optim.lion_lr": 0.001, "optim.adamw_lr": 0.003}
+    text = paragraph(results(run(rule, recipe="a", settings=json.dumps(settings))))
+    assert "0.001 for lion and 0.003 for any weights that it leaves to AdamW" in text
+    assert ("learned scalars" in text) == has_scalars
 
 
 def test_the_methods_paragraph_says_if_a_sweep_did_not_fill_its_grid():

@@ -130,6 +130,26 @@ def test_an_error_of_the_plan_lets_running_tasks_save(tmp_path):
     assert executor.outcomes[key("a")] == Outcome("interrupted", "", tmp_path / "a")
 
 
+def save_slowly(job, started):
+    started.touch()
+    while not job.stop_requested:
+        time.sleep(0.01)
+    time.sleep(1)
+    started.write_text("saved")
+
+
+def test_a_display_that_keeps_failing_lets_running_tasks_save(tmp_path):
+    started = tmp_path / "started"
+
+    def tick():
+        if started.exists():
+            raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        run(local(tmp_path), [task("a", partial(save_slowly, started=started))], tick=tick)
+    assert started.read_text() == "saved"
+
+
 def growing_plan(outcome_of):
     """Each task is wanted only once the one before it has finished."""
     calls = {"a": partial(shout, text="first"), "b": partial(shout, text="second"), "c": fail, "d": crash}

@@ -126,6 +126,15 @@ def test_a_damaged_run_does_not_stop_the_others(output, text, evaluate, capsys):
     assert "loss-on-news.json is damaged" in capsys.readouterr().err
 
 
+def test_a_text_that_is_too_short_for_one_run_does_not_stop_the_others(tmp_path, text, evaluate, monkeypatch):
+    monkeypatch.setattr("harness.reporting.report.refresh_report", lambda output: output.report)
+    train_in_process(tmp_path, tiny_run("gd-euler", **{"model.context": 256}))
+    short = train_in_process(tmp_path, tiny_run())
+    with pytest.raises(InputError, match=r"1 run\(s\) could not be scored: .* is too short"):
+        evaluate(tmp_path, "loss", data={"news": text})
+    assert "loss_on_news" in score_columns(short)
+
+
 def test_the_latest_weights_are_read_without_changing_the_run(output, text, evaluate, tmp_path, capsys):
     paused = runs_of(output)[-1]
     before = {file: file.read_bytes() for file in output.path.rglob("*") if file.is_file()}
