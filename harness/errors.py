@@ -40,6 +40,8 @@ def invalid(error: "ValidationError", where: str, keys: Iterable[str] = (), pref
     """Words pydantic's first error as one line. An unknown key gets suggestions from `keys`."""
     first: Mapping[str, Any] = error.errors()[0]
     key = prefix + ".".join(str(part) for part in first["loc"] if isinstance(part, str))
+    if entry := next((part + 1 for part in first["loc"][1:2] if isinstance(part, int)), None):
+        where += f", in {first['loc'][0]} number {entry}"
     if first["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         return unknown("key", key, keys, where)
     if first["type"] == "value_error":

@@ -52,7 +52,7 @@ def modules_after(code):
     [
         (["--help"], {"pandas", "pydantic"}),
         (["plan", "paper", "--cluster", "local-slurm"], {"pandas"}),
-        (["status", "OUT"], {"pandas"}),
+        (["status", "OUT"], {"pandas", "numpy"}),
         (["check", "OUT"], set()),
     ],
 )

@@ -21,10 +21,11 @@ from harness.launch.machines import STAGES, ClusterProfile, LocalMachine, Machin
 from harness.launch.reconcile import on_end
 from harness.launch.stored_runs import reusable
 from harness.runs import trunks
-from harness.runs.output import Output, why_another_id
+from harness.runs.output import Output
 from harness.runs.scores import is_scorable, unscored_tasks
 from harness.runs.snapshot import source_digest
 from harness.runs.status import FINISHED, statuses
+from harness.runs.superseded import why_another_id
 from harness.storage import bytes_under, readable_size
 from harness.suites.downstream import Downstream
 from harness.suites.planned import PlannedRun, once_each

@@ -97,7 +97,7 @@ class Launch:
         self.machines = ClusterProfile.load(cluster, jobs) if cluster else LocalMachine(jobs)
         others, plugins = list(map(Output.existing, reuse)), [each.path for each in grid.registry.plugins]
         self.output = options.output_of(out, grid, others)
-        self.stored = StoredRuns(self.output, others, plugins, retrain, "seed" not in grid.selection.only)
+        self.stored = StoredRuns(self.output, others, plugins, retrain, grid.selection.only)
         self.inputs, self.outcomes = Inputs(grid.data, self.output), dict[TaskKey, Outcome]()
         # Tokenising is too heavy for a login node. Elsewhere it is done at once, so that bad data is refused early.
         self._get_data = self.inputs.fetch if cluster else self.inputs.prepare
@@ -132,7 +132,7 @@ class Launch:
         ).named()
         stored.apply()
         scored = grid.suite.downstream.datasets
-        output.add(asked, scored, request.command, stored.others, all_seeds=stored.all_seeds)
+        output.add(asked, scored, request.command, stored.others, only=stored.only)
         expand = partial(grid.expand, output.final_loss) if expansion.awaited else lambda: expansion
         return Reconciler(request, stored, expand, self._get_data)
 
@@ -141,7 +141,7 @@ class Launch:
         replayed = [run for run in asked if inputs.knows(run) and needs_replay(output.run(run))]
         self._get_data(replayed)
         inputs.check(replayed, output)
-        self.stored.check(asked, {planned.id: inputs.of(planned).folder for planned in replayed})
+        self.stored.check(asked, {run.id: inputs.of(run).folder for run in replayed}, self.grid.suite.name)
 
     def _runs_ahead(self, todo: list[PlannedRun], expansion: Expansion) -> list[PlannedRun]:
         """Refuses runs that could not train here, and returns those whose data is needed now."""

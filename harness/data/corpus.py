@@ -12,9 +12,7 @@ from harness import storage
 from harness.data import hub
 from harness.data.documents import estimated_text_bytes, format_of, split_documents
 from harness.data.hub import HubDataset, Splits
-from harness.data.pretokenised import require_gpt2_tokens
 from harness.data.sources import DataFiles, HubPath, Source, absolute, find_files, for_training
-from harness.data.tokenizers import fetch_gpt2, load_tokenizer
 from harness.errors import InputError
 from harness.spec import BYTE_TOKENS, GPT2_TOKENS, DataSettings, token_count
 from harness.storage import bytes_under, digest_of
@@ -137,6 +135,9 @@ class Corpus:
 
     def fetched(self, local_gpt2: Path | None = None) -> Self:
         """Downloads everything that tokenising needs, so that it can run without a network."""
+        from harness.data.pretokenised import require_gpt2_tokens
+        from harness.data.tokenizers import fetch_gpt2, load_tokenizer
+
         splits = self.splits
         if self.on_hub:
             used = ["train"] if self.data_settings.validation == "held-out" else self.on_hub.files

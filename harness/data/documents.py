@@ -20,7 +20,6 @@ from typing import IO, Any, NamedTuple
 import webencodings
 
 from harness.data import SEPARATOR, Record
-from harness.data.pretokenised import read_shards
 from harness.errors import InputError
 
 # The most characters in one document or one line. This bounds the memory that tokenising takes.
@@ -375,6 +374,8 @@ def records(path: Path, column: str = "text", is_one_document: bool = False) -> 
 def split_documents(files: Sequence[Path], column: str = "text") -> Iterator[Record]:
     """The documents of one split, whose files all have the same format."""
     if format_of(files[0]) == "tokens":
+        from harness.data.pretokenised import read_shards  # It loads NumPy, which `status` does without.
+
         return read_shards(files)
     rows = (row for file in files for row in records(file, column, len(files) >= MANY_FILES))
     return (row._replace(content=_text_of(row, column)) for row in rows)

@@ -181,7 +181,7 @@ class Reconciler:
         # All that one command lists is one look at the results, in whatever order its sweeps end.
         looks = self.output.listing().looks
         look = max([self.request.last_look + 1, *(looks.get(run.id, 0) for run in self.planned_runs)])
-        self.output.add(new, reused=self.stored.others, look=look, all_seeds=self.stored.all_seeds)
+        self.output.add(new, reused=self.stored.others, look=look, only=self.stored.only)
         return True
 
     def _tokens(self, planned_runs: Sequence[PlannedRun]) -> dict[str, Path]:
@@ -235,8 +235,8 @@ def _reopen(output: Output, file: Path) -> "tuple[SlurmExecutor, Plan] | None":
     request = Request.read(file) if file.parent.name.startswith(f"{own_snapshot().name}-") else None
     if request is None or not secrets.are_at_hand(repr(request.machines)):
         return None
-    others, all_seeds = list(map(Output, request.reuse)), "seed" not in request.command.only
-    stored = StoredRuns(output, others, request.plugin_files(), request.retrain, all_seeds)
+    others = list(map(Output, request.reuse))
+    stored = StoredRuns(output, others, request.plugin_files(), request.retrain, request.command.only)
     reconciler = Reconciler(request, stored, partial(request.expansion, output))
     return reconciler.slurm_executor(), reconciler.tasks
 

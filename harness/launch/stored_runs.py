@@ -15,6 +15,7 @@ from harness.runs.records import Probe
 from harness.runs.status import LIVE, statuses
 from harness.storage import Damaged, copy_file, link_or_copy
 from harness.suites.planned import PlannedRun, once_each
+from harness.suites.selection import Only
 from harness.terminal import notice, warn
 from harness.training import same_code
 from harness.training.same_code import Objection
@@ -79,7 +80,7 @@ class StoredRuns:
     others: Sequence[Output]
     plugins: Sequence[Path]
     retrain: bool
-    all_seeds: bool  # False if --only chose the seeds.
+    only: Only
 
     def __post_init__(self) -> None:
         # The answer is None for a run that needs no check.
@@ -92,13 +93,14 @@ class StoredRuns:
         found = reusable(self.output, planned_runs, self.others).items()
         return {id: run for id, run in found if not isinstance(self._answers.get(run.path), Objection)}
 
-    def check(self, asked: Sequence[PlannedRun], tokens: Mapping[str, Path]) -> None:
+    def check(self, asked: Sequence[PlannedRun], tokens: Mapping[str, Path], suite: str = "") -> None:
         """Refuses the runs that today's code would not compute, unless they are to be trained again.
 
-        The folder's other runs count too, since its report pools them all. `tokens` is for `same_code.examine`.
+        The folder's other runs count too, since its report pools them all. `tokens` is for `same_code.examine`,
+        and `suite` for `Output.replaced_by`.
         """
         output, ids = self.output, {planned.id for planned in asked}
-        replaced = [old for old in output.replaced_by(asked, self.all_seeds) if old.id not in ids]
+        replaced = [old for old in output.replaced_by(asked, self.only, suite) if old.id not in ids]
         self._refuse_if_live(replaced, "with the same axes and other settings")
         gone = {planned.id for planned in replaced}
         here = once_each([*(planned for planned in output.planned_runs() if planned.id not in gone), *asked])

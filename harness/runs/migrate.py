@@ -10,12 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.data.corpus import READER_VERSION
 from harness.data.documents import format_of
 from harness.data.sources import HubPath, Source, absolute
-from harness.data.tokens import TokenFiles, cached_tokens
 from harness.errors import InputError
 from harness.plugins import code_digest, digest_of_plugin, parse_without_docstrings
 from harness.rules import RuleRegistry
@@ -23,6 +22,9 @@ from harness.spec import RunSpec
 from harness.storage import FORMAT, digest_of, read_versioned
 from harness.suites.file import load_copies
 from paper_tables.names import BASELINE
+
+if TYPE_CHECKING:
+    from harness.data.tokens import TokenFiles
 
 # The source digests of commits 40c7f3f and f1085fa, whose runs have no probe.
 RELEASED_CODE = frozenset({"5fc899fad14f", "2b40951ac585"})
@@ -63,6 +65,8 @@ def is_older(list_file: Path) -> bool:
 
 def with_split_digests(runs: Sequence[dict[str, str]]) -> Iterator[dict[str, str]]:
     """Commit 40c7f3f kept only one digest for both splits. Another run or the cache supplies that of each."""
+    from harness.data.tokens import cached_tokens
+
     known = {run["data_digest"]: run for run in runs if run["train_data"]}
     for digest in {run["data_digest"] for run in runs if run["data_digest"]} - known.keys():
         if files := cached_tokens(digest):
@@ -91,7 +95,7 @@ def released_spec(when: dict[str, object]) -> RunSpec:
     return RunSpec.model_validate(spec | sections)
 
 
-def made_by_older_reader(files: TokenFiles, source: Source) -> bool:
+def made_by_older_reader(files: "TokenFiles", source: Source) -> bool:
     """Whether another version of the readers made these files of this source, which has not changed since."""
     if files.manifest.reader == READER_VERSION:
         return False

@@ -2,15 +2,13 @@
 
 import math
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from harness.data.tokens import TokenFiles
 from harness.errors import InputError
-from harness.runs import migrate
+from harness.runs import migrate, superseded
 from harness.runs.folder import RunFolder
 from harness.runs.history import Command, Listing
 from harness.runs.records import Record
@@ -18,13 +16,14 @@ from harness.spec import RunSpec
 from harness.storage import Damaged, digest_of, parsing, results_folder
 from harness.suites.file import Suite
 from harness.suites.planned import PlannedRun
+from harness.suites.selection import Only
 from harness.terminal import notice, warn
-from paper_tables.arms import RunKey
-from paper_tables.differences import differences, in_words
-from paper_tables.table import grouped
 from slurm.commands import SlurmError
 from slurm.locks import locked
 from slurm.states import SubmissionLog
+
+if TYPE_CHECKING:
+    from harness.data.tokens import TokenFiles
 
 # --retrain moves the runs of other code to this folder.
 REPLACED = "replaced"
@@ -178,7 +177,7 @@ class Output:
         return _Summary(tokens=summary.tokens, settled_hours=hours, training=sorted(names))
 
     @contextmanager
-    def starting_on(self, run: RunFolder, files: TokenFiles) -> Iterator[None]:
+    def starting_on(self, run: RunFolder, files: "TokenFiles") -> Iterator[None]:
         """Refuses other tokens than the folder's. The block records the run's digest, before another run can look."""
         key = digest_of([run.spec.dataset, run.spec.data.stored()])
         if self._summary().tokens.get(key) == files.digest and run.data_digest() in (None, files.digest):
@@ -192,7 +191,7 @@ class Output:
             tokens = summary.tokens | {key: files.digest}
             summary.model_copy(update={"tokens": tokens}).write(self._summary_file)
 
-    def require_same_tokens(self, spec: RunSpec, files: TokenFiles, more: Iterable[RunFolder] = ()) -> None:
+    def require_same_tokens(self, spec: RunSpec, files: "TokenFiles", more: Iterable[RunFolder] = ()) -> None:
         """An id names the data set but not which copy was read, so only the digest shows that the text differs."""
         listed = [(planned.spec, self.run(planned)) for planned in self.planned_runs()]
         for other, run in [*listed, *((run.spec, run) for run in more)]:
@@ -240,14 +239,20 @@ class Output:
                 warn(f"{error}, so it is unknown which settings that command declared")
         return found
 
-    def replaced_by(self, planned_runs: Sequence[PlannedRun], all_seeds: bool) -> list[PlannedRun]:
-        """The listed runs that adding these runs would take off the list. `all_seeds` is as for `add`."""
+    def replaced_by(
+        self, planned_runs: Sequence[PlannedRun], only: Only, suite: str = ""
+    ) -> list[PlannedRun]:
+        """The listed runs that adding these would take off the list. With `suite`, they are all of one command's."""
         listed, asked = self.planned_runs(), {planned.row_key: planned.id for planned in planned_runs}
         replaced = [old for old in listed if asked.get(old.row_key, old.id) != old.id]
-        # Its other seeds would stay behind as a second version of the arm, and be judged too.
-        former = {(old.row_key.arm, old.spec.arm_digest) for old in replaced if all_seeds}
-        others = (old for old in listed if old.row_key not in asked)
-        return replaced + [old for old in others if (old.row_key.arm, old.spec.arm_digest) in former]
+        others = [old for old in listed if old.row_key not in asked]
+        if "seed" not in only:
+            replaced += superseded.other_seeds(replaced, others)
+        if suite:
+            replaced += superseded.trials_of_other_settings(planned_runs, others)
+        if suite and not only and all(command.suite == suite for command in self.listing().commands):
+            replaced += superseded.renamed(planned_runs, others)
+        return replaced
 
     def add(
         self,
@@ -256,38 +261,27 @@ class Output:
         command: Command | None = None,
         reused: Iterable["Output"] = (),
         look: int = 0,
-        all_seeds: bool = False,
+        only: Only | None = None,
     ) -> None:
-        """Adds the runs to the list. Each replaces any older run with its axes.
+        """Adds the runs that were chosen by `only` to the list, in place of those that `replaced_by` gives.
 
         They make a new look at the results, unless they belong to the `look` of an earlier call.
-        With `all_seeds` no seeds were singled out, so an arm that is replaced loses its other seeds too.
         """
         with locked(self._lock):
             self._summary_file.unlink(missing_ok=True)
-            listed = {planned.row_key: planned for planned in self.planned_runs()}
-            _tell_replacements(listed, planned_runs)
-            old, outdated = self.listing(), self.replaced_by(planned_runs, all_seeds)
-            if command:
-                is_whole = not command.only and all(each.suite == command.suite for each in old.commands)
-                outdated += _outdated(listed.values(), planned_runs, is_whole)
+            old, ids = self.listing(), [planned.id for planned in planned_runs]
             looks, added = old.looks, [command] if command else []
             if command and command.folder_repeated and command.folder_repeated != self.path:
                 source = Output(command.folder_repeated)
                 looks, added = source.listing().looks | looks, [*source._commands_to_copy(), command]
-            ids = [planned.id for planned in planned_runs]
             for other in reused:  # Whoever reuses runs has seen them, so further seeds make a later look.
                 theirs = other.listing().looks
                 looks = {run_id: theirs[run_id] for run_id in ids if run_id in theirs} | looks
                 look = look and max(look, 1 + max((theirs.get(run_id, 0) for run_id in ids), default=0))
             looks = dict.fromkeys(ids, look or max(looks.values(), default=0) + 1) | looks
+            listed = self._list_with(planned_runs, only or {}, command.suite if command else "")
             for planned in planned_runs:
                 self.run(planned).create(planned.spec)
-                listed[planned.row_key] = planned
-            if gone := {run.row_key for run in outdated} - {run.row_key for run in planned_runs}:
-                notice(
-                    f"{len(gone)} earlier run(s) of these arms have other settings or names, so they are unlisted"
-                )
             if not self.exists() and (others := {run.path.name for run in self.all_runs()} - set(ids)):
                 lacking = f"{self.list_file} was missing, so the report lacks {len(others)} other run(s) of this folder"
                 notice(f"{lacking}: repeat the `reproduce` commands that made them")
@@ -295,10 +289,26 @@ class Output:
             for new in added:
                 new.write_sources(self.path)
                 commands = [*(earlier for earlier in commands if earlier.stored() != new.stored()), new]
-            entries = [planned.stored() for key, planned in listed.items() if key not in gone]
+            entries = [planned.stored() for planned in listed]
             scored = sorted({*old.scored_datasets, *scored_datasets})
             for file in (self.list_file, self.backup_file):
                 Listing(runs=entries, scored_datasets=scored, commands=commands, looks=looks).write(file)
+
+    def _list_with(self, planned_runs: Sequence[PlannedRun], only: Only, suite: str) -> list[PlannedRun]:
+        before = {planned.row_key: planned for planned in self.planned_runs()}
+        listed = before | {planned.row_key: planned for planned in planned_runs}
+        for old in self.replaced_by(planned_runs, only, suite):
+            if listed.get(old.row_key) == old:
+                del listed[old.row_key]
+        # An arm that is back at earlier settings has all the seeds that it then had, or a bad one could be shed.
+        unlisted = map(
+            self.run_with_id, sorted(self.listing().looks.keys() - {run.id for run in listed.values()})
+        )
+        finished = [run.spec for run in unlisted if run.finished and run.spec_file.exists()]
+        for planned in superseded.earlier_seeds(planned_runs, finished):
+            listed.setdefault(planned.row_key, planned)
+        superseded.tell(before, listed)
+        return list(listed.values())
 
     def _commands_to_copy(self) -> Iterator[Command]:
         """Runs that are trained again in another folder are still judged by what their suites declare."""
@@ -324,31 +334,3 @@ def require_one_text(runs: Iterable[RunFolder], remedy: str) -> None:
             raise InputError(
                 f"{run.path} was trained on another copy of {run.spec.dataset} than {other.path}{detail}: {remedy}"
             )
-
-
-def why_another_id(old: PlannedRun, new: PlannedRun) -> str:
-    return ", ".join(in_words(differences(old.spec.settings(), new.spec.settings())))
-
-
-def _tell_replacements(listed: Mapping[RunKey, PlannedRun], planned_runs: Iterable[PlannedRun]) -> None:
-    pairs = ((listed.get(planned.row_key, planned), planned) for planned in planned_runs)
-    for reason, count in Counter(why_another_id(old, new) for old, new in pairs if old.id != new.id).items():
-        notice(f"{count} run(s) replace earlier ones with the same axes, whose folders stay: {reason}")
-
-
-def _outdated(
-    listed: Iterable[PlannedRun], asked: Sequence[PlannedRun], is_whole: bool
-) -> Iterator[PlannedRun]:
-    """A sweep's trials under other settings, and runs that the folder's whole suite now has under another name."""
-
-    def unswept(trial: PlannedRun) -> dict[str, object]:
-        return trial.spec.settings() | dict.fromkeys(trial.swept_values.axes)
-
-    def sweep_of(trial: PlannedRun) -> object:
-        return trial.row_key.arm, frozenset(trial.swept_values.axes)
-
-    sweeps, ids = grouped((run for run in asked if run.is_trial), sweep_of), {run.id for run in asked}
-    for old in listed:
-        trials = sweeps.get(sweep_of(old)) if old.is_trial else None
-        if (is_whole and old.id in ids) or (trials and unswept(old) not in map(unswept, trials)):
-            yield old

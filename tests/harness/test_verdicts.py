@@ -11,6 +11,7 @@ import pytest
 from scipy import stats
 
 from harness.runs.output import Output
+from slurm.locks import locked
 from tests.in_process import yuriibench
 
 GD, POLYAK = "gd-lie-trotter", "polyak-lie-trotter"
@@ -249,10 +250,10 @@ def test_one_seed_with_other_settings_stays_apart_and_the_advice_brings_it_back(
     train(FAST + FAST_WINS, "--seeds", 4)
     said = train(FAST + FAST_WINS, "--only", "seed=3", "--set", "train.steps=6").out
     assert len(listed_runs()) == 12
-    assert "Repeat your `reproduce` command with --seeds 4" in said
+    assert "Repeat your `reproduce` command with --only seed=0,1,2,3" in said
     assert "0 more runs" not in said
     assert "from one seed" not in yuriibench("check", "out", code=3).out
-    train(FAST + FAST_WINS, "--seeds", 4)
+    train(FAST + FAST_WINS, "--only", "seed=0,1,2,3")
     assert claims()["fast wins"]["seeds"] == 4
 
 
@@ -260,7 +261,8 @@ def test_a_sweep_whose_earlier_values_did_better_is_flagged_and_the_methods_say_
     train(POLYAK_WINS + "[[tune]]\noptim.adamw_lr = [0.01, 0.02]\n")
     train(POLYAK_WINS + "[[tune]]\noptim.adamw_lr = [0.0001, 0.0003]\n", code=None)
     flags = claims(code=None)["Polyak wins"]["flags"]
-    assert "both not at the best of the sweep (optim.adamw_lr=0.01)" in flags
+    assert "both not at the best of the sweep (optim.adamw_lr=0.02)" in flags
+    assert sum(run.is_trial for run in listed_runs()) == 8
     yuriibench("report", "out")
     assert "another gave a lower loss" in Path("out/report/methods.txt").read_text()
 
@@ -289,10 +291,11 @@ def test_a_control_that_changes_nothing_is_named_and_flagged(train, control):
 
 
 def test_a_renamed_control_and_a_renamed_claim_count_once(train):
-    train(FAST + FAST_WINS)
+    train(FAST + FAST_WINS, "--seeds", 4)
     margin = claims()["fast wins"]["tolerance"]
     train((FAST + FAST_WINS).replace('"fast"', '"quick"'))
     assert {str(run.control) for run in listed_runs()} == {"", "quick"}
+    assert claims()["fast wins"]["seeds"] == 4
     train(FAST.replace('"fast"', '"quick"') + claim("renamed", "quick", GD), name="renamed.toml")
     assert {name: each["tolerance"] for name, each in claims().items()} == {"renamed": margin}
 
@@ -301,3 +304,24 @@ def test_arms_that_the_suite_has_dropped_are_named_with_the_way_to_leave_them_ou
     train(FAST)
     assert "1 arm(s) of earlier commands. To leave them out" in train("").err
     assert "6 runs, 0 to train" in train("", "--reuse", "out", out="new").err
+
+
+def test_a_detour_through_other_settings_sheds_no_seed(train):
+    train(FAST + FAST_WINS, "--seeds", 5)
+    before = claims()
+    train(FAST + FAST_WINS, "--seeds", 1, "--set", "train.steps=6")
+    assert len(listed_runs()) == 3
+    train(FAST + FAST_WINS, suite=SUITE.replace("[0, 1, 2]", "[0, 3]"))
+    assert claims()["fast wins"]["seeds"] == 5
+    assert claims()["fast wins"]["measured"] == before["fast wins"]["measured"]
+
+
+def test_a_trial_that_is_training_is_not_taken_off_the_list(train):
+    train("[[tune]]\noptim.adamw_lr = [0.01, 0.02]\n", "--max-gpu-hours", 0, code=3)
+    before, longer = listed_runs(), SUITE.replace("steps = 4", "steps = 6")
+    with locked(Output(Path("out")).run(before[0]).lock):
+        assert (
+            "still queued or running"
+            in train("[[tune]]\noptim.adamw_lr = [0.03, 0.04]\n", suite=longer, code=2).err
+        )
+    assert listed_runs() == before
