@@ -58,18 +58,20 @@ class Results:
         """A report's results.csv, with all else that its folder is judged by. `curves` is the report's curves.csv."""
         recorded: dict[str, Any] = {}
         references: dict[str, Any] = {}
+        settings: dict[str, Any] = {}
         for run in parse_runs(self.runs):
             recorded |= record_in(run.cells, "claims") or {}
             references |= record_in(run.cells, "references") or {}
+            settings |= record_in(run.cells, "report_settings") or {}
         try:
             claims = TypeAdapter(list[UserClaim]).validate_python(list(recorded.values()))
+            report = TypeAdapter(ReportSettings).validate_python(settings).updated(self.report)
             columns = ["dataset", "model", "data_digest", "val_loss"]
             scored = pd.DataFrame(references.values(), columns=columns).astype({"val_loss": float})
         except (ValueError, TypeError):
-            raise TableError(
-                "The claims or references column is damaged. Restore it, or remove it."
-            ) from None
-        found = replace(self, claims=[*self.claims, *claims], references=scored)
+            which = "The claims, references or report_settings column"
+            raise TableError(f"{which} is damaged. Restore it, or remove it.") from None
+        found = replace(self, claims=[*self.claims, *claims], references=scored, report=report)
         if "recipe" not in self.runs or not curves.exists():
             return found
         try:

@@ -77,9 +77,12 @@ def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
     claims = {claim.name: claim for listing in listings for claim in listing.claims()}
     runs = pd.DataFrame(_rows(found, outputs, logs))
     references = [row for output in outputs for row in reference_rows(output)]
-    # With these two columns, `check` judges results.csv as it does the folder.
+    report = reduce(ReportSettings.updated, (listing.report_settings() for listing in listings))
+    # With these columns, `check` judges results.csv as it does the folder.
     if claims:
         runs["claims"] = json.dumps({name: asdict(claim) for name, claim in claims.items()})
+    if report != ReportSettings():
+        runs["report_settings"] = json.dumps(asdict(report))
     if references:
         runs["references"] = json.dumps({f"{row['model']} {row['data_digest']}": row for row in references})
     warnings = [text for id, (_, status) in distinct.items() for text in _warnings(status.planned, logs[id])]
@@ -101,7 +104,7 @@ def collect(found: Sequence[FoundRun], for_figures: bool = False) -> Results:
         references=pd.DataFrame(references),
         logged=stacked("logged"),
         claims=list(claims.values()),
-        report=reduce(ReportSettings.updated, (listing.report_settings() for listing in listings)),
+        report=report,
         command=more_seeds_command(found),
         warnings=warnings,
     )
@@ -236,7 +239,10 @@ def more_seeds_command(found: Sequence[FoundRun], out: Path | None = None) -> st
         return ""
     out = out or output.shown
     words = ["yuriibench", "reproduce", str(out)]
-    for copy in output.listing().plugin_copies(out):
+    commands = output.listing().commands
+    for copy in {
+        name: command.folder(out) / name for command in commands for name in command.plugins
+    }.values():
         words += ["--plugin", str(copy)]
     if any(attempt.job != "local" for _, status in found for attempt in status.attempts):
         words += ["--cluster", "PROFILE"]

@@ -156,6 +156,9 @@ def require_plugins(grid: Grid, source: Output, planned_runs: Sequence[PlannedRu
         for planned in planned_runs:
             grid.registry.require_plugins_of(planned.spec)
     except InputError as error:
-        copies = source.listing().plugin_copies(source.shown)
+        commands = source.listing().commands
+        copies = {
+            command.folder(source.shown) / name: None for command in commands for name in command.plugins
+        }
         hint = f", and by name in {', '.join(map(str, copies))}. Read it before you run it" if copies else ""
         raise InputError(f"{error}{hint}") from None

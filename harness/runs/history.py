@@ -143,11 +143,6 @@ class Listing(Record):
             claims.append(replace(claim, name=name, comparisons=counts[claim.better, claim.than]))
         return claims
 
-    def plugin_copies(self, out: Path) -> list[Path]:
-        """The latest copy of each plugin."""
-        latest = {name: command.folder(out) / name for command in self.commands for name in command.plugins}
-        return list(latest.values())
-
     def report_settings(self) -> ReportSettings:
         settings = (command.report for command in self.latest_commands())
         return reduce(ReportSettings.updated, settings, ReportSettings())

@@ -162,12 +162,16 @@ class Grid:
         for name, values in sweep.values.items():
             for value in values:
                 self._trial(point, control, search.start | {name: value})
-        # It may have ended before the smaller arm was trained, and its seeds must not be replaced for that.
         tuning = search(loss_at)
         if not tuning.has_ended and waits:
             tuning = search.estimate([], search.start)
-        elif not tuning.has_ended and start:
-            tuning = CoordinateSearch(sweep.values, start, is_valid)(loss_at)
+        elif start:
+            warm = CoordinateSearch(sweep.values, start, is_valid)(loss_at)
+            has_begun = any(
+                loss_at(values) is not None for values in warm.trials if values not in tuning.trials
+            )
+            # It may have ended before the smaller arm was trained, and its seeds must not be replaced for that.
+            tuning = tuning if tuning.has_ended and not has_begun else warm
         return known.setdefault(key, tuning)
 
     def _next_smaller(self, point: Point, control: Clause) -> tuple[Point, Clause] | None:

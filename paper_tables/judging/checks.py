@@ -149,7 +149,10 @@ class MultiplierCheck(NumberCheck):
 
     kind = "multiplier"
     curve: tuple[Arm, ...] = field(compare=False, repr=False)  # The baseline at each size and length.
+    # The arm's own multipliers at each size and length, also those that --only leaves out.
+    series: tuple["MultiplierCheck", ...] = field(default=(), compare=False, repr=False)
     flops: float
+    is_sure: bool = True  # False for a bound that seed noise could undo.
     low: float | None = None
     high: float | None = None
     # The same in training time, where that is more than noise.

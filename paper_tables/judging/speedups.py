@@ -7,7 +7,7 @@ baseline's curve of best loss against compute, which has a point for each size a
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import NormalDist, fmean, stdev
 from typing import Any, Literal
@@ -148,13 +148,16 @@ def multiplier_checks(study: Study, seed_noise: float) -> Iterator[MultiplierChe
     usable = [(arm, group) for arm, group in finished if arm.flops and not arm.diverged]
     by_series = grouped((arm for arm, _ in usable), series_of)
     named = study.names.name(study.names.report.baseline or BASELINE)
+    checks: list[MultiplierCheck] = []
     for arm, group in usable:
         # A size that has one rule at several lengths takes its first length for its baseline. That will not do here.
         baseline = named if study.names.matching(named) else group.baseline
         curve = [other for other in _baseline_series(arm, baseline, by_series) if other.values(group.loss)]
         is_judged = group.loss != TRAIN and arm.values(group.loss) and arm not in curve
         if is_judged and not any(arm.undeclared(other) for other in curve if other.key[:3] == arm.key[:3]):
-            yield from _multiplier(arm, curve, group.loss, seed_noise)
+            checks += _multiplier(arm, curve, group.loss, seed_noise)
+    series = grouped(checks, lambda check: series_of(check.arm))
+    return (replace(check, series=tuple(series[series_of(check.arm)])) for check in checks)
 
 
 def _baseline_series(
@@ -200,7 +203,10 @@ def _multiplier(arm: Arm, curve: Sequence[Arm], loss: str, seed_noise: float) ->
     if (in_flops := _log_multiplier(arm, curve, loss, "flops", seed_noise)) is None:
         bound, end = ("low", best[-1]) if _loss(arm, loss) < _loss(best[-1], loss) else ("high", best[0])
         shared[bound] = _cost(end, "flops") / flops
-        yield MultiplierBound(**shared, seeds=seeds, margin=None)
+        ours, theirs = arm.values(loss), end.values(loss)
+        gaps = [ours[seed] - theirs[seed] for seed in ours.keys() & theirs.keys()]
+        gap = Estimate(gaps or [_loss(arm, loss) - _loss(end, loss)], _noise([arm, end], loss, seed_noise))
+        yield MultiplierBound(**shared, seeds=seeds, margin=None, is_sure=gap.excludes_zero)
         return
     timed = [each for each in curve if each.mean("seconds")]
     if arm.mean("seconds") and (in_time := _log_multiplier(arm, timed, loss, "seconds", seed_noise)):
@@ -254,6 +260,13 @@ def _unevenness(best: Sequence[Arm], loss: str, cost: Cost) -> float:
     return max(distances, default=0)
 
 
+def _noise(arms: Sequence[Arm], loss: str, seed_noise: float) -> float:
+    """That of one seed's gap between the first arm and the others. Seeds that do not pair still show it."""
+    spreads = [stdev(arm.values(loss).values()) for arm in arms if len(arm.values(loss)) > 1]
+    assumed = seed_noise * max(1, PAPERS_FLOPS / _cost(arms[0], "flops")) ** NOISE_POWER
+    return math.sqrt(2) * max(seed_noise, *spreads or [assumed])
+
+
 def _log_multiplier(
     arm: Arm, curve: Sequence[Arm], loss: str, cost: Cost, seed_noise: float
 ) -> Estimate | None:
@@ -278,11 +291,7 @@ def _log_multiplier(
         apart = (1 - share) * first + share * second - own
         shifts.append(apart[1] - slope * apart[0])
     samples = [needed - ours[1] + shift - fmean(shifts) for shift in shifts] or [needed - ours[1]]
-    # Seeds that do not pair still show how noisy a run is.
-    spreads = [stdev(each.values()) for each in by_seed if len(each) > 1]
-    assumed = seed_noise * max(1, PAPERS_FLOPS / _cost(arm, "flops")) ** NOISE_POWER
-    spread = max(seed_noise, *spreads or [assumed])
-    noise = abs(slope) * math.sqrt(2) * spread / math.exp(ours[0])
+    noise = abs(slope) * _noise([arm, *bracket], loss, seed_noise) / math.exp(ours[0])
     return Estimate(samples, noise, sampling=error / NormalDist().inv_cdf((1 + CONFIDENCE) / 2))
 
 
@@ -296,6 +305,8 @@ class Trend:
     @property
     def verdict(self) -> Literal["none", "grows", "holds", "shrinks", "unknown"]:
         first, last = ends = self.first, self.last
+        if first is last or not (first.is_sure and last.is_sure):
+            return "unknown"
         if all((end.high or math.inf) < 1 + 1e-9 for end in ends):
             return "none"
         if first.measured and last.measured:
@@ -303,7 +314,7 @@ class Trend:
             margin = math.hypot(*(math.log((end.high or 1) / (end.measured or 1)) for end in ends))
             if abs(change) > margin:
                 return "grows" if change > 0 else "shrinks"
-            is_gain = all((end.low or 0) > 1 for end in ends) and first is not last
+            is_gain = all((end.low or 0) > 1 for end in ends)
             return "holds" if is_gain and abs(change) + margin < math.log(HOLDS_WITHIN) else "unknown"
         if (last.low or 0) > (first.high or math.inf):
             return "grows"

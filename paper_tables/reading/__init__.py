@@ -50,13 +50,13 @@ class Row(NamedTuple):
     values: Values
 
 
-def read_results(path: Path, own_names: Collection[str] = ()) -> pd.DataFrame:
+def read_results(path: Path | str, own_names: Collection[str] = ()) -> pd.DataFrame:
     """The `runs` table of `read_table`, without its warnings."""
     return read_table(path, own_names).runs
 
 
 def read_table(
-    path: Path,
+    path: Path | str,
     own_names: Collection[str] = (),
     *,
     columns: Mapping[str, str] | None = None,
@@ -69,7 +69,7 @@ def read_table(
     `columns` maps our name for a column to the file's, and `labels` gives every row a value.
     A baseline must show that it is whole, because a run that it lost would go unchecked.
     """
-    file = CsvFile(path, columns or {}, labels or {})
+    file = CsvFile(Path(path), columns or {}, labels or {})
     of_curves = _holds_curves(file)
     _check_columns(file, of_curves)
     if not (texts := file.rows()):
@@ -100,11 +100,11 @@ def read_table(
     return Results(_runs_table(file, records), curves=pd.DataFrame(points), warnings=warnings)
 
 
-def load_paper(corrections: Path | None = None) -> Paper:
+def load_paper(corrections: Path | str | None = None) -> Paper:
     """The paper's numbers and claims. Numbers in `corrections`, a CSV of results, replace or add to them."""
     if corrections is None:
         return published()
-    table, numbers = read_table(corrections), {}
+    table, name, numbers = read_table(corrections), Path(corrections).name, {}
     for run in parse_runs(table.runs):
         arm, where = run.arm, f"{corrections}: {run.arm.group().label}, {run.arm.rule}"
         if not (protocol(arm.dataset, arm.size) and arm.rule in RULES and arm.teleport == "off"):
@@ -117,8 +117,8 @@ def load_paper(corrections: Path | None = None) -> Paper:
             if (value := run.number(metric)) is not None:
                 if (key := NumberKey(arm.dataset, arm.size, arm.rule, metric)) in numbers:
                     raise TableError(f"{where} is corrected twice. Keep one row for it.")
-                numbers[key] = Number(value=value, mark="corrected", source=corrections.name)
-    changes = {"corrections": corrections.name, "warnings": table.warnings}
+                numbers[key] = Number(value=value, mark="corrected", source=name)
+    changes = {"corrections": name, "warnings": table.warnings}
     return published().model_copy(update=changes | {"numbers": published().numbers | numbers})
 
 

@@ -146,7 +146,7 @@ TEXTS = (
     *("id", *REQUIRED, "variant", "control", "tuned", "recipe", "batch_digest", "data_digest", "code"),
     *("deviations", "changed_assumptions", "hardware", "execution", "execution_changes", "versions"),
     *("validation_digest", "tokenizer", "positions", "optimiser"),
-    *("declared", "claims", "references", "validation_steps", "shared_best"),
+    *("declared", "claims", "references", "report_settings", "validation_steps", "shared_best"),
     *("settings", "plugin", "train_data", "validation_data", "metrics_warning", "search", "batch_order"),
 )
 COUNTS = (

@@ -40,7 +40,7 @@ CURVE_STATE = ["status", "protocol", "steps"]
 def write_report(
     results: Results,
     checks: Sequence[Check],
-    folder: Path,
+    folder: Path | str,
     *,
     paper: Paper | None = None,
     baseline: str | None = None,
@@ -69,8 +69,8 @@ def write_report(
     files |= {f"tables/{table.name}.tex": latex_table(table).encode() for table in page.tables if table.name}
     for figure in page.figures:
         files |= {f"figures/{figure.name}.png": figure.png, f"figures/{figure.name}.pdf": figure.pdf}
-    replace_files(folder, files, repair)
-    return folder / PAGE
+    replace_files(Path(folder), files, repair)
+    return Path(folder, PAGE)
 
 
 def _results(study: Study) -> pd.DataFrame:

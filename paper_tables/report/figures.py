@@ -1,6 +1,7 @@
 """Draws a report's figures. Those that span comparison groups are here, and the rest are in group_figures.py."""
 
 from collections.abc import Iterable, Sequence
+from itertools import cycle
 
 from matplotlib.path import Path
 from matplotlib.ticker import LogLocator, NullFormatter
@@ -17,6 +18,7 @@ from paper_tables.report.canvas import (
     Canvas,
     Point,
     RenderedFigure,
+    Style,
     Styles,
     in_our_style,
     interval_plot,
@@ -27,6 +29,9 @@ from paper_tables.report.tables import UNIT, interval_sentence
 from paper_tables.table import format_number, grouped, join_distinct
 
 MOST_FINAL_GAPS = 16  # With more rows than this, the first figure leaves teleportation to its own section.
+
+
+LENGTH_LOOKS: list[Style] = [{"linestyle": line} for line in ("-", "--", ":", "-.")]
 
 
 class Figures:
@@ -86,7 +91,7 @@ class Figures:
         """Two figures for each curve of the baseline: loss against compute, and the multiplier against size."""
         figures = []
         for curve, same in (ladders := grouped(checks, lambda check: check.curve)).items():
-            group = series_of(curve[0])[0].group()
+            group = series_of(curve[0])[0].group(curve[0].across.axes)
             title = "" if self.study.results.report.titles is False else group.label
             for name, draw in (("loss", self._loss_by_compute), ("multiplier", self._multipliers)):
                 canvas, caption = draw(sorted(same, key=lambda check: check.flops), title)
@@ -94,9 +99,16 @@ class Figures:
                 figures.append(canvas.render(file_stem("scaling", name, *apart), caption, dpi=400))
         return figures
 
-    def _ladder_canvas(self, title: str, x_label: str, y_label: str, arms: Iterable[Arm]) -> Canvas:
+    def _ladder_canvas(
+        self,
+        title: str,
+        x_label: str,
+        y_label: str,
+        arms: Iterable[Arm],
+        more: Iterable[tuple[str, Style]] = (),
+    ) -> Canvas:
         legend = [(same[0].title, self.styles.of(same[0])) for same in grouped(arms, series_of).values()]
-        canvas = Canvas(title, x_label, [y_label], legend, height=1.7)
+        canvas = Canvas(title, x_label, [y_label], [*legend, *more], height=1.7)
         canvas.panels[0].set_xscale("log")
         axis = canvas.panels[0].xaxis
         axis.set_major_locator(LogLocator(subs=(1, 3)))
@@ -122,14 +134,21 @@ class Figures:
         sizes = {arm.key[:3]: arm.mean("parameters") for arm in checks[0].curve}
         has_sizes = all(sizes.get(check.arm.key[:3]) for check in checks) and len(set(sizes.values())) > 1
         x_label = "Size (parameters of the baseline)" if has_sizes else "Training compute (FLOPs)"
-        canvas = self._ladder_canvas(title, x_label, "Compute multiplier", (check.arm for check in checks))
+        # Against size, an arm has a line for each length.
+        lengths = list(dict.fromkeys(length_of(check.arm) for check in checks if check.measured))
+        looks = dict(zip(lengths * (len(lengths) > 1), cycle(LENGTH_LOOKS), strict=False))
+        more = ((str(length), look | {"color": "#555555"}) for length, look in looks.items())
+        canvas = self._ladder_canvas(
+            title, x_label, "Compute multiplier", (check.arm for check in checks), more
+        )
         (panel,), series = canvas.panels, grouped(checks, lambda check: series_of(check.arm))
         for index, same in enumerate(series.values()):
             aside, style = 1.03 ** (index - (len(series) - 1) / 2), self.styles.of(same[0].arm)
             places = {one: aside * ((has_sizes and sizes[one.arm.key[:3]]) or one.flops) for one in same}
             measured = (check for check in same if check.measured)
-            for line in grouped(measured, lambda check: length_of(check.arm)).values():
-                panel.plot([places[one] for one in line], [one.measured or 0 for one in line], **style)
+            for length, line in grouped(measured, lambda check: length_of(check.arm)).items():
+                look = style | looks.get(length, {})
+                panel.plot([places[one] for one in line], [one.measured or 0 for one in line], **look)
             for check, x in places.items():
                 if check.measured:
                     panel.plot((x, x), (check.low or 0, check.high or 0), color=style["color"], linewidth=0.7)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from paper_tables.judging.checks import Check, MultiplierCheck, of_type
 from paper_tables.judging.comparisons import flags
 from paper_tables.judging.speedups import series_of, trend
+from paper_tables.judging.study import Arm
 from paper_tables.table import BLANK, Table, format_number, format_ratio, grouped
 
 # With fewer points on the baseline's curve, as with the paper's two sizes, the results are about each size by itself.
@@ -34,18 +35,29 @@ def _cell(check: MultiplierCheck) -> str:
 
 
 def scaling_sentences(checks: Sequence[Check], titled: bool) -> Iterator[str]:
-    found = ladder(checks)
-    several = len({series[0].group() for series in map(series_of, (check.arm for check in found))}) > 1
-    for series, same in grouped(found, lambda check: series_of(check.arm)).items():
-        name = same[0].arm.name(titled) + f" on {series[0].group().label}" * several
-        change = trend(same)
-        ends = [f"{_cell(end)} at {scale_of(end)}" for end in dict.fromkeys((change.first, change.last))]
-        text = f"{_TRENDS[change.verdict].format(name)}: its compute multiplier is {' and '.join(ends)}"
-        text += ", from one seed" * (min(change.first.seeds, change.last.seeds) == 1)
-        top = max(same, key=lambda check: check.flops)
+    by_series = grouped(ladder(checks), lambda check: series_of(check.arm))
+    several = len({key.group() for key, _ in by_series}) > 1
+    for (key, _), (first, *_) in by_series.items():
+        name, series = first.arm.name(titled) + f" on {key.group().label}" * several, first.series
+        if _has_versions([check.arm for check in series]) or _has_versions(first.curve):
+            yield f"{name} gets no trend, as its sizes or the baseline's come from several versions of one arm."
+            continue
+        change = trend(series)
+        ends = dict.fromkeys((change.first, change.last))
+        text = f"{_TRENDS[change.verdict].format(name)}: its compute multiplier is "
+        text += " and ".join(f"{_cell(end)} at {scale_of(end)}" for end in ends)
+        text += ", from one seed" * (min(end.seeds for end in ends) == 1)
+        if change.verdict in ("grows", "shrinks") and not any((end.low or 0) >= 1 for end in ends):
+            text += ". At neither end is it surely a gain"
+        top = max(series, key=lambda check: check.flops)
         if not (top.measured or top.high):
             text += f". At {scale_of(top)} its loss lies beyond the baseline's range, so train the baseline further"
         yield f"{text}."
+
+
+def _has_versions(arms: Sequence[Arm]) -> bool:
+    """An edit of a plugin between two sizes would pass for an effect of scale."""
+    return any(arm.version for arm in arms) or len({arm.first.text("plugin") for arm in arms}) > 1
 
 
 def multiplier_table(checks: Sequence[MultiplierCheck], titled: bool = False) -> Table:

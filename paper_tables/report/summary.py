@@ -98,14 +98,14 @@ def opening(study: Study, checks: Sequence[Check], titled: bool = False) -> list
         outcomes = scaling
     elif len(outcomes) > GROUPS_IN_OPENING:
         outcomes = [f"The tables give the gaps in all {len(groups)} settings."]
-    return [f"{plural(len(study.finished), 'run')} finished: {what}.", *outcomes]
+    finished = len({run.id or place for place, run in enumerate(study.finished)})  # Two arms may share a run.
+    return [f"{plural(finished, 'run')} finished: {what}.", *outcomes]
 
 
 def _lowest(group: ComparisonGroup, name_the_group: bool, titled: bool) -> str:
     """Arms are ranked by their paired gaps, since their own means may be over different seeds."""
-    # Of an arm's versions, the one with the most seeds speaks for it.
-    versions = grouped(paired_gaps(group), lambda gap: gap.arm.key).values()
-    if not (gaps := [max(each, key=lambda gap: gap.estimate.seeds) for each in versions]):
+    # A few seeds that have other settings than the rest of their arm do not speak for it.
+    if not (gaps := [gap for gap in paired_gaps(group) if len(gap.arm.rerun) <= len(gap.arm.runs)]):
         return ""
     gap = min(gaps, key=lambda gap: gap.estimate.mean)
     name, loss = gap.arm.name(titled), LOSS_TITLES[gap.metric].lower()

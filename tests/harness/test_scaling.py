@@ -182,6 +182,16 @@ def test_a_search_that_has_ended_stays_so_when_a_smaller_size_is_trained_later(s
     assert len(known) == trained
 
 
+def test_a_search_from_the_smaller_sizes_best_keeps_every_trial_that_it_made(suite):
+    sizes, known = grid(suite(SIZES + SEARCH, ', size = ["big", "tiny"]'), "rule=gd-lie-trotter"), {}
+    best = {"tiny": 0.16, "big": 0.01}  # On its way down, the larger size passes the middle of the list.
+    while runs := [
+        run for run in sizes.expand(lambda r: known.get(r.id)).planned_runs if run.id not in known
+    ]:
+        known.update({run.id: abs(math.log(run.spec.optim.muon_lr / best[run.spec.size])) for run in runs})
+    assert {run.id for run in sizes.expand(lambda run: known.get(run.id)).planned_runs} == known.keys()
+
+
 @pytest.mark.parametrize(
     ("tuned", "words"),
     [

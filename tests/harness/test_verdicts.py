@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 from statistics import stdev
 
@@ -325,3 +326,16 @@ def test_a_trial_that_is_training_is_not_taken_off_the_list(train):
             in train("[[tune]]\noptim.adamw_lr = [0.03, 0.04]\n", suite=longer, code=2).err
         )
     assert listed_runs() == before
+
+
+def test_the_table_keeps_the_suites_baseline(train):
+    train(f'[report]\nbaseline = "{POLYAK}"\n')
+    yuriibench("report", "out")
+    said = [yuriibench("check", source, code=3).out for source in ("out", "out/report/results.csv")]
+    assert all(f"with the gap to {POLYAK}" in text for text in said)
+
+
+def test_a_setting_that_becomes_an_axis_keeps_its_arms_seeds_together(train):
+    train("", "--seeds", 4)
+    train("", suite=SUITE.replace("[settings]", '"train.steps" = [4, 6]\n[settings]'))
+    assert Counter(str(run.variant) for run in listed_runs()) == {"train.steps=4": 8, "train.steps=6": 6}

@@ -207,3 +207,32 @@ def test_the_report_opens_with_the_two_figures_and_folds_the_sizes_away(tmp_path
     assert opening.index("figures/scaling-loss.png") < opening.index("figures/scaling-multiplier.png")
     assert sections[0].startswith("Scaling")
     assert all("<details>" in section for section in sections if section.startswith("web"))
+
+
+def opening(results, checks=None):
+    return " ".join(summary(results, judge(results) if checks is None else checks).opening)
+
+
+def test_an_edit_of_the_plugin_between_sizes_is_no_trend():
+    gains = {"s": 3, "l": 1.2}
+    assert "shrinks" in opening(ladder(gains))
+    edited = ladder(gains, plugin=lambda rule, flops, seed: f"code-{flops > 1e17}" * (rule == "mine"))
+    assert "mine gets no trend" in opening(edited)
+
+
+@pytest.mark.parametrize(("top", "words"), [(1.02, "cannot tell"), (3, "grows")])
+def test_a_bound_decides_a_trend_only_beyond_seed_noise(top, words):
+    results = ladder({"s": 0.5, "xl": top}, noise=0.01, draw=2)
+    assert multipliers(results, "multiplier-bound")["xl"]["low"] == 1
+    assert words in opening(results)
+
+
+def test_a_rise_that_stays_below_one_is_not_called_a_gain_without_saying_so():
+    assert "At neither end is it surely a gain" in opening(ladder({"s": 0.4, "l": 1.0}))
+
+
+def test_the_trend_rests_on_all_sizes_whichever_are_shown():
+    results = ladder({"s": 1.5, "m": 3, "l": 1.5})
+    part = [check for check in judge(results) if check.as_dict().get("size") in ("s", "m")]
+    assert "grows" not in opening(results)
+    assert opening(results, part) == opening(results)

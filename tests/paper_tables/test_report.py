@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
-from paper_tables import Results, TableError, judge, load_paper, read_results, write_report
+from paper_tables import Results, TableError, judge, load_paper, read_results, read_table, write_report
 from paper_tables.report.formats import file_stem, latex_text
 from tests.paper_tables.own_study import own_study, stopped
 from tests.paper_tables.synthetic import grid, published_rows, results, run, with_only_claim
@@ -200,6 +200,13 @@ def test_the_report_lists_the_claims_of_the_callers_paper(tmp_path, undrawn):
 def test_an_unknown_baseline_is_refused(tmp_path):
     with pytest.raises(TableError, match="Choose among: gd-lie-trotter"):
         report(results(run()), tmp_path, baseline="gd-lie-troter")
+
+
+def test_a_path_may_be_a_string(tmp_path, undrawn):
+    found = results(run())
+    write_report(found, judge(found), str(tmp_path))
+    assert len(read_table(str(tmp_path / "results.csv")).runs) == 1
+    assert load_paper(str(tmp_path / "results.csv")).corrections == "results.csv"
 
 
 def test_file_names_are_safe_and_distinct():
