@@ -30,6 +30,15 @@ DEFAULTS: dict[str, Any] = {
 UNFINISHED = ("pending", "queued", "running", "interrupted", "failed")
 # A row of a CSV that holds no loss is `unreported`. Unlike an unfinished run, nobody is waiting for it.
 STATUSES = ("done", "diverged", "unreported", *UNFINISHED)
+
+# The states of a run in W&B, MLflow and SLURM, as our statuses.
+STATES = {
+    **{status: status for status in STATUSES},
+    **dict.fromkeys(("finished", "completed", "complete"), "done"),
+    **dict.fromkeys(("crashed", "killed", "cancelled", "timeout"), "failed"),
+    **dict.fromkeys(("preempted", "preempting", "stopped", "paused"), "interrupted"),
+    "scheduled": "queued",
+}
 # Only some runs have the settings whose names start like this, and their defaults depend on the rule or the method.
 OWN_SETTINGS = ("rule.", "teleportation.")
 
@@ -103,6 +112,9 @@ class Run:
         cells = DEFAULTS | {column: cell for column, cell in row.items() if not _is_empty(cell)}
         if missing := [column for column in REQUIRED if column not in cells]:
             raise TableError(f"A run has no {missing[0]}. Give every run a dataset, a size and a rule.")
+        if (status := str(cells["status"]).casefold()) not in STATES:
+            raise TableError(f"A run has the unknown status {status!r}. Write one of: {', '.join(STATUSES)}.")
+        cells["status"] = STATES[status]
         losses = [cells[loss] for loss in LOSSES if loss in cells]
         if cells["status"] == "done" and not (losses and all(map(math.isfinite, losses))):
             cells["status"] = "diverged"
@@ -149,6 +161,10 @@ class Run:
     @property
     def done(self) -> bool:
         return self.status == "done"
+
+    @property
+    def from_harness(self) -> bool:
+        return "recipe" in self.cells
 
     @property
     def arm_digest(self) -> tuple[str, str]:

@@ -105,6 +105,22 @@ def test_the_fixture_records_names_what_moved_and_records_again(pytester):
     assert len(json.loads(recorded.read_text())["runs"]) == 1
 
 
+def test_checks_never_share_a_record_and_the_spelling_of_an_axis_does_not_count(pytester):
+    def suite(clip):
+        pytester.makefile(".toml", losses=f'extends = "quick"\naxes = {{ "optim.clip" = [{clip}] }}')
+
+    check = f"loss_regression.check('losses.toml', only={ONE}, settings={TINY} | {{'optim.muon_lr': lr}})"
+    pytester.makepyfile(
+        test_it=f"def test_two(loss_regression):\n    for lr in (0.02, 0.04):\n        {check}\n"
+        f"class TestIt:\n    def test_two(self, loss_regression, lr=0.01):\n        {check}\n"
+    )
+    suite("1.0")
+    (recorded := pytester.runpytest_subprocess("--regen-all")).assert_outcomes(passed=1, failed=1)
+    assert "has the record test_two too: give one of them a basename" in recorded.stdout.str()
+    suite("1")
+    pytester.runpytest_subprocess("test_it.py::test_two").assert_outcomes(passed=1)
+
+
 def test_the_plugin_loads_nothing_heavy_and_needs_pytest_regressions_only_when_it_is_used(pytester):
     pytester.makepyfile(
         "import sys\n"

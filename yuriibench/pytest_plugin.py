@@ -1,6 +1,7 @@
 """The pytest fixture `loss_regression`. pytest loads this module in every session, so it imports the rest late."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,10 +11,12 @@ import pytest
 
 from yuriibench import AnyPath
 
+_RECORDS = pytest.StashKey[dict[tuple[Path, str], str]]()  # The test that each record belongs to.
+
 
 class LossRegression:
     def __init__(self, request: pytest.FixtureRequest) -> None:
-        self.request = request
+        self.request, self.calls = request, 0
 
     def check(
         self,
@@ -41,6 +44,7 @@ class LossRegression:
             pytest.fail(
                 "loss_regression needs pytest-regressions: pip install pytest-regressions", pytrace=False
             )
+        basename = basename or self._own_record()
         places = (folder / suite for folder in (self.request.path.parent, self.request.config.rootpath))
         suite = next((place for place in places if place.is_file()), suite)
         grid = open_grid(str(suite), Selection.of(only, settings, seeds, data, plugins))
@@ -58,6 +62,16 @@ class LossRegression:
         self.request.getfixturevalue("file_regression").check(
             json.dumps(record, indent=1) + "\n", "utf-8", ".json", basename=basename, check_fn=compare
         )
+
+    def _own_record(self) -> str:
+        """The record's name, as pytest-regressions gives it. Two checks with one name would overwrite each other."""
+        node, config, self.calls = self.request.node, self.request.config, self.calls + 1
+        owner = f"{node.cls.__name__}_" if node.cls and config.getoption("with_test_class_names") else ""
+        name = owner + re.sub(r"\W", "_", node.name) + (f"_{self.calls}" if self.calls > 1 else "")
+        first = config.stash.setdefault(_RECORDS, {}).setdefault((node.path, name), node.nodeid)
+        if first != node.nodeid:
+            pytest.fail(f"{first} has the record {name} too: give one of them a basename", pytrace=False)
+        return name
 
 
 @pytest.fixture

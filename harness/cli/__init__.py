@@ -14,55 +14,39 @@ from slurm.commands import SlurmError
 # The exit codes, apart from 0.
 FAILED, BAD_INPUT, UNFINISHED = 1, 2, 3
 
-# Each command's function and help. Only the one that is called is imported, which keeps the quick commands quick.
+# Each module's commands, with their help. Only the called one is imported, which keeps the quick commands quick.
 COMMANDS = {
-    "reproduce": (
-        "reproduce.reproduce",
-        "Prepare, train what is unfinished, evaluate, report and check. Always safe to run again.",
-    ),
-    "plan": ("plan.plan", "List the runs, with their size, hours and disk. Writes and downloads nothing."),
-    "prepare": ("plan.prepare", "Download and tokenise only."),
-    "status": ("status.status", "Show progress, the latest losses, hours, and the cause of each failure."),
-    "cancel": ("folders.cancel", "Stop this folder's jobs, and no others. `reproduce` resumes them."),
-    "report": (
-        "results.report",
-        "Rebuild the report. Unfinished runs are drawn, and left out of every verdict.",
-    ),
-    "check": (
-        "results.check",
-        "Give verdicts against the paper. Exits 1 if one fails, 3 if runs are unfinished or none was judged.",
-    ),
-    "diff": (
-        "results.diff",
-        "Name what differs between two runs, and the step at which their losses part. Exits 1 if they differ.",
-    ),
-    "batch": ("folders.batch", "Print the text that a run trains on at one step."),
-    "verify": (
-        "folders.verify",
-        "Check the results against the logs, checksums and ids. Exits 1 on a difference.",
-    ),
-    "bundle": (
-        "folders.bundle",
-        "Write a small archive of the runs' records, without weights, paths or host names.",
-    ),
-    "eval": (
-        "models.evaluate",
-        "Score a run, all the runs of an output folder, or GPT-2, on text or on a downstream task.",
-    ),
-    "sample": ("models.sample", "Print text from a run."),
-    "export": ("models.export", "Write a run's weights for other tools."),
-    "doctor": (
-        "doctor.doctor",
-        "Check gradients, speed and resuming at the suite's largest size, on a cluster or on this machine.",
-    ),
-    "clean": (
-        "folders.clean",
-        "Remove the weights and checkpoints of finished runs. This never causes retraining.",
-    ),
-    "bench": (
-        "bench.bench",
-        "Time training steps beside `transformers`' GPT-2, a grid beside a plain script, and tokenising.",
-    ),
+    "reproduce": {
+        "reproduce": "Prepare, train what is unfinished, evaluate, report and check. Safe to repeat."
+    },
+    "plan": {
+        "plan": "List the runs, with their size, hours and disk. Writes and downloads nothing.",
+        "prepare": "Download and tokenise only.",
+    },
+    "status": {"status": "Show progress, the latest losses, hours, and the cause of each failure."},
+    "results": {
+        "report": "Rebuild the report. Unfinished runs are drawn, and left out of every verdict.",
+        "check": "Judge your claims and the paper's. Exits 1 if one fails, and 3 if it is too early to say.",
+        "diff": "Name what differs between two runs, and where their losses part. Exits 1 if they differ.",
+    },
+    "folders": {
+        "cancel": "Stop this folder's jobs, and no others. `reproduce` resumes them.",
+        "clean": "Remove the weights and checkpoints of finished runs. This never causes retraining.",
+        "bundle": "Write a small archive of the runs' records, without weights, paths or host names.",
+        "verify": "Check the results against the logs, checksums and ids. Exits 1 on a difference.",
+        "batch": "Print the text that a run trains on at one step.",
+    },
+    "models": {
+        "eval": "Score a run, all the runs of an output folder, or GPT-2, on text or on a downstream task.",
+        "sample": "Print text from a run.",
+        "export": "Write a run's weights for other tools.",
+    },
+    "doctor": {
+        "doctor": "Check gradients, speed and resuming at the suite's largest size, here or on SLURM."
+    },
+    "bench": {
+        "bench": "Time steps beside `transformers`' GPT-2, a grid beside a plain script, and tokenising."
+    },
 }
 
 
@@ -74,10 +58,11 @@ def _app(called: str | None) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for name, (path, summary) in COMMANDS.items():
-        module, function = path.split(".")
-        command = getattr(import_module(f"{__name__}.{module}"), function) if name == called else lambda: None
-        app.command(name, help=summary)(command)
+    for module, commands in COMMANDS.items():
+        for name, summary in commands.items():
+            function = "evaluate" if name == "eval" else name
+            found = getattr(import_module(f"{__name__}.{module}"), function) if name == called else None
+            app.command(name, help=summary)(found or (lambda: None))
     return app
 
 

@@ -39,7 +39,16 @@ def moved_losses(recorded: Path, record: dict[str, Any], tolerance: float | None
         with parsing(recorded):
             stored, now = json.loads(recorded.read_bytes()), record["runs"]
             check_format(stored["format"], recorded)
-            before = stored["runs"]
+            # An axis that is spelled or ordered differently changes the title, but not the settings.
+            new = {
+                run["made_with"]["settings"]: title
+                for title, run in now.items()
+                if title not in stored["runs"]
+            }
+            before = {
+                title if title in now else new.get(run["made_with"]["settings"], title): run
+                for title, run in stored["runs"].items()
+            }
             problems = [f"{title} is recorded, but was not trained." for title in before if title not in now]
             problems += [f"{title} was trained, but is not recorded." for title in now if title not in before]
             moves = ((title, _move(before[title], now[title], tolerance)) for title in now if title in before)
@@ -53,9 +62,7 @@ def _move(before: dict[str, Any], now: dict[str, Any], tolerance: float) -> str:
     for step, key in sorted(set(steps)):
         old, new = (run[key].get(str(step), "absent") for run in (before, now))
         if old != new and not (type(old) is type(new) is float and abs(old - new) <= tolerance):
-            changed = (
-                ", ".join(causes(before["made_with"], now["made_with"]).values())
-                or "nothing that is recorded"
-            )
+            found = causes(before["made_with"], now["made_with"])
+            changed = ", ".join(found.values()) or "nothing that is recorded"
             return f"the {key} first differs at step {step}, where it went from {old} to {new}. Changed: {changed}."
     return ""

@@ -198,6 +198,9 @@ def compare(runs: pd.DataFrame, earlier: pd.DataFrame, tolerance: float = DEFAUL
     if not (math.isfinite(tolerance) and tolerance >= 0):
         raise TableError(f"The tolerance must be a finite number of nats, 0 or more, and not {tolerance}.")
     now, before = _by_key(runs, "current"), _by_key(earlier, "earlier")
+    # An axis that is spelled or ordered differently changes the key, but not the id.
+    new = {run.id: key for key, run in now.items() if run.from_harness and key not in before}
+    before = {key if key in now else new.get(run.id, key): run for key, run in before.items()}
     keys = sorted(now | before, key=RunKey.order)
     return [check for key in keys for check in _losses(key, now.get(key), before.get(key), tolerance)]
 

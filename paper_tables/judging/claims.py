@@ -183,13 +183,9 @@ def _comparison_checks(
 
 def _is_awaited(comparison: Comparison) -> bool:
     """The harness scores a run after it has finished, so an arm without any accuracy may yet get them."""
-    ours = (arm for arm in comparison.arms if comparison.metric in ACCURACIES and _is_from_harness(arm))
+    ours = (arm for arm in comparison.arms if comparison.metric in ACCURACIES and arm.first.from_harness)
     is_unscored = any(not any(map(arm.values, ACCURACIES)) for arm in ours)
     return is_unscored or any(arm.unfinished for arm in comparison.arms)
-
-
-def _is_from_harness(arm: Arm) -> bool:
-    return "recipe" in arm.first.cells
 
 
 def _whole_claim(claim: Claim, group: GroupKey, parts: list[ClaimCheck]) -> ClaimCheck:
@@ -202,7 +198,7 @@ def _whole_claim(claim: Claim, group: GroupKey, parts: list[ClaimCheck]) -> Clai
     if claim.throughout and all(part.metric != "val_loss" for part in parts):
         limits.append("end of training only, as there are no curves")
         # The harness logs every run's curves. They may reverse the claim, so it must not hold for want of them.
-        if weakest.verdict == "holds" and _is_from_harness(weakest.arms[0]):
+        if weakest.verdict == "holds" and weakest.arms[0].first.from_harness:
             weakest = replace(weakest, verdict="inconclusive", can_decide=False)
     caveats = ", ".join(limits), "" if weakest.comparable else "outside the paper's protocol or settings"
     remark = weakest.remark + "".join(f"; {caveat}" for caveat in caveats if caveat)
@@ -342,7 +338,7 @@ def _best_step(arm: Arm, claimed: tuple[int, int], count: int, study: Study, pap
     verdict: Verdict = "inconclusive"
     if arm.at_paper_scale and first <= step <= last:
         train = study.curve(arm, "train_loss").mean(axis="columns")
-        if train.empty and _is_from_harness(arm):
+        if train.empty and arm.first.from_harness:
             statement += ", but its curves are missing"
         elif train.empty or train.loc[last:].mean() < train.loc[first:last].mean():
             verdict = "holds"

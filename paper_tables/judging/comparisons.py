@@ -176,6 +176,8 @@ def flags_by_kind(arm: Arm, other: Arm | None, titled: bool = False) -> dict[str
 def _differences(arm: Arm, other: Arm) -> dict[str, str]:
     """The ways in which `arm` differs from `other` that could explain a gap between them."""
     names = PAIRED | {what: what for what in CONFOUNDERS} | {"steps": "number of steps"}
+    if not arm.first.from_harness:  # These stand in for the digests.
+        names |= {name: name.replace("_", " ") for name in ("tokenizer", "context", "batch_size")}
     plain = [f"other {name}" for column, name in names.items() if arm.differs(other, column)]
     plain += [f"undeclared {key}" for key in arm.undeclared(other)]
     if not all(validate_alike(*pair) for pair in arm.paired_runs(other)):
@@ -187,6 +189,8 @@ def _differences(arm: Arm, other: Arm) -> dict[str, str]:
     found = {flag: flag for flag in plain}
     flops = [each.flops if arm.flops else each.mean("flops_per_step") for each in (arm, other)]
     sizes = {"parameters": [arm.mean("parameters"), other.mean("parameters")], "FLOPs": flops}
+    for column in () if arm.first.from_harness else ("tokens", "validation_tokens"):
+        sizes[column.replace("_", " ")] = [arm.mean(column), other.mean(column)]
     for what, (ours, theirs) in sizes.items():
         # The larger is measured against the smaller, so that the order of the two arms does not matter.
         if ours and theirs and max(ours, theirs) / min(ours, theirs) - 1 > SIZE_TOLERANCE + ROUNDING:

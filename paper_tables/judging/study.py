@@ -18,6 +18,7 @@ from paper_tables.arms import NO_LABELS, ArmKey, ArmName, Arms, GroupKey, Labels
 from paper_tables.differences import differences, json_cell
 from paper_tables.names import ACCURACIES, BEST, FINAL, LOSSES, OTHER_PROTOCOL, Score, rule_title, score_in
 from paper_tables.paper import protocol
+from paper_tables.reading.columns import NOT_GIVEN, setting_in
 from paper_tables.results import OWN_SETTINGS, UNFINISHED, Results, Run, parse_runs, thinned
 from paper_tables.table import TableError, grouped, join_distinct
 
@@ -150,6 +151,9 @@ class Arm:
     def pairs_with(self, other: "Arm", metric: str | None = None) -> bool:
         # An axis such as the batch size changes the batches on purpose. The validation tokens must still agree.
         shared = list(PAIRED) if self.key.variant == other.key.variant else ["validation_digest"]
+        shared.append(
+            "tokenizer"
+        )  # A user's own table may have no digests, and a loss is one for each token.
         if score := score_in(metric):
             shared.append(score.scored_on)
         alike = not self.undeclared(other) and not any(self.differs(other, column) for column in shared)
@@ -304,6 +308,8 @@ class Study:
             if len(seeds := {run.key.seed for run in runs}) < len(runs):
                 where = arm.key.group().label
                 raise TableError(f"{where} has {arm.label} twice for one seed. Give each run its own seed.")
+            if not arm.first.from_harness:
+                _require_one_model(arm)
             version = arm.first.text("recipe")[:8] or digest or kind
             rerun = tuple(run for run in same_key if run.key.seed not in seeds)
             yield arm if len(by_digest) == 1 else replace(arm, version=version, rerun=rerun)
@@ -358,6 +364,18 @@ class Study:
             if (row["dataset"], row["model"], {row["data_digest"]}) == (arm.key.dataset, model, digests):
                 return float(row["val_loss"])
         return None
+
+
+def _require_one_model(arm: Arm) -> None:
+    """A user's own table has no digest of the settings, so its columns must show that the seeds may be pooled."""
+    for column in dict.fromkeys(column for run in arm.runs for column in run.cells):
+        if (setting_in(str(column)) or "").startswith(("model.", "data.", "optim.name")):
+            values = {run.number(column) or run.text(column).casefold() for run in arm.runs} - NOT_GIVEN
+            if len(values) > 1:
+                raise TableError(
+                    f"On {arm.key.group().label}, the seeds of {arm.label} differ in {column}, so they are not one "
+                    f"arm. Give each model its own size or variant, as with --column variant={column}."
+                )
 
 
 def comparable_texts(runs: Sequence[Run], column: str) -> list[str]:

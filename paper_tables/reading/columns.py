@@ -11,19 +11,11 @@ from typing import Any
 
 from paper_tables.names import BASELINE, BENCHMARKS, DATASETS, LOSSES, RULES, SIZES, TASKS, TEMPLATES
 from paper_tables.paper import is_assumed, protocol
-from paper_tables.results import REQUIRED, STATUSES
+from paper_tables.results import REQUIRED, STATES
 
 NOT_GIVEN = {"", "?", "-", "--", "–", "—", "na", "n/a", "#n/a", "none", "null"}
 YES_OR_NO = dict.fromkeys(("on", "true", "yes", "y", "1", "1.0"), True)
 YES_OR_NO |= dict.fromkeys(("off", "false", "no", "n", "0", "0.0"), False)
-# The states of a run in W&B, MLflow and SLURM, as our statuses.
-STATES = {
-    **{status: status for status in STATUSES},
-    **dict.fromkeys(("finished", "completed", "complete"), "done"),
-    **dict.fromkeys(("crashed", "killed", "cancelled", "timeout"), "failed"),
-    **dict.fromkeys(("preempted", "preempting", "stopped", "paused"), "interrupted"),
-    "scheduled": "queued",
-}
 # A column of one of these names holds yes or no. Each maps to the answer that matters, and what that answer means.
 YES_OR_NO_COLUMNS = {
     **dict.fromkeys(

@@ -158,6 +158,8 @@ class Canvas:
     def render(self, name: str, caption: str, dpi: int = DPI) -> RenderedFigure:
         for panel in self.panels:
             _hide_crowded_labels(panel)
+            if max(map(abs, panel.get_ylim())) < 1e-4:  # A common power of ten would run into the title.
+                panel.yaxis.set_major_formatter("{x:.2g}")
         # Without dates and versions in the files, the same results give the same bytes.
         png, pdf = io.BytesIO(), io.BytesIO()
         self.figure.savefig(png, format="png", dpi=dpi, metadata={"Software": None})
@@ -367,4 +369,7 @@ def interval_plot(
     panel.set(ylim=(sum(heights), 0), yticks=[])
     panel.spines["left"].set_visible(False)
     panel.locator_params(axis="x", nbins=4, steps=[1, 2, 4, 5, 10])
+    if centre:  # Zero always gets a tick, but 1 may not.
+        low, high = panel.get_xlim()
+        panel.set_xticks(sorted({centre, *(round(x, 12) for x in panel.get_xticks() if low <= x <= high)}))
     return canvas

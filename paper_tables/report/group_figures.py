@@ -280,7 +280,7 @@ class GroupFigures:
             # A diverged run has no loss, so its cross sits at the top, where each arm has a height of its own.
             y, colour = 1 - 0.04 * arms.index(arm), self.styles.of(arm)["color"]
             panel.plot(x, y, "x", color=colour, ms=4, transform=panel.get_xaxis_transform(), clip_on=False)
-        _label_values(panel, places)
+        _label_values(panel, places, {line.x[line.y.argmin()] for line in lines})
         caption = f"Final validation loss against {name}, on the seed used for tuning."
         if any(len(arm.first.swept_values) > 1 for arm in arms):
             caption += " Each point is the lowest loss over the other swept settings."
@@ -327,15 +327,16 @@ def _places(values: Sequence[str]) -> dict[str, float]:
     return numbers
 
 
-def _label_values(panel: Axes, places: dict[str, float]) -> None:
-    """Puts a tick at each value that was tried, and labels as many as have room."""
+def _label_values(panel: Axes, places: dict[str, float], best: set[float]) -> None:
+    """Puts a tick at each value that was tried, and labels as many as have room, the best ones first."""
     first, last = min(places.values()), max(places.values())
     labelled: dict[str, float] = {}
-    for value, x in sorted(places.items(), key=lambda item: item[1]):
-        if x - max(labelled.values(), default=-math.inf) >= (last - first) / MOST_TICKS:
+    for value, x in sorted(places.items(), key=lambda item: (item[1] not in best, item[1])):
+        if all(abs(x - other) >= (last - first) / MOST_TICKS for other in labelled.values()):
             labelled[value] = x
     margin = 0.07 * (last - first) or 1
-    panel.set_xticks(list(labelled.values()), list(labelled))
+    in_order = sorted(labelled, key=places.__getitem__)
+    panel.set_xticks([places[value] for value in in_order], in_order)
     panel.set_xticks(list(places.values()), minor=True)
     panel.set_xlim(first - margin, last + margin)
     panel.margins(y=0.1)

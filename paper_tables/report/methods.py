@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import combinations
 
 from paper_tables.judging.checks import (
@@ -15,8 +16,8 @@ from paper_tables.judging.checks import (
 from paper_tables.judging.study import AT_EDGE, NO_EFFECT, NOT_BEST, PAIRED, Arm, ComparisonGroup, Study
 from paper_tables.names import RULES, split_rule
 from paper_tables.paper import Paper
-from paper_tables.results import Run
-from paper_tables.table import grouped, join_distinct, listed, plural, significant
+from paper_tables.results import OWN_SETTINGS, Run
+from paper_tables.table import grouped, join_distinct, label, listed, plural, significant
 
 # Each phrase is used if the runs recorded its column.
 PHRASES = {
@@ -40,6 +41,12 @@ BLOCK_PHRASES = {
     ("model.qk_norm", True): "QK-norm",
     ("model.tied_head", False): "an untied head",
 }
+# The settings that have a phrase or a sentence of their own.
+WORDED = re.compile(
+    r"model\.(layers|heads|width|context|positions|norm|activation|qk_norm|tied_head|loops)|data\.tokenizer"
+    r"|train\.(steps|tokens_per_parameter|batch_size)|schedule\..*|optim\.(name|.*_lr|scalar_lr_factor|clip)"
+    r"|(rule|teleportation)\..*"
+)
 TUNING_CAVEATS = {
     AT_EDGE: "the best value lay at the edge of the sweep, so a better one may exist",
     NOT_BEST: "we chose among only some of those values, and another gave a lower loss",
@@ -57,8 +64,9 @@ def methods(study: Study, checks: Sequence[Check], paper: Paper) -> str:
     sentences = [f"We trained {_titles(arms)}, in the framework of {paper.citation}."]
     for group in study.compared:
         if group.finished:
-            sentences += [*_trained(group), *_tuned(group)]
-    if any("parameters" in run.cells for run in runs):
+            new = [sentence for sentence in _own_settings(group) if sentence not in sentences]
+            sentences += [*_trained(group), *new, *_tuned(group)]
+    if any(run.from_harness for run in runs):
         sentences.append("Parameter counts exclude position embeddings.")
     if any(run.arm.teleport == "on" for run in runs):
         sentences.append(
@@ -90,6 +98,8 @@ def published_caveat(paper: Paper) -> str:
 def _trained(group: ComparisonGroup) -> Iterator[str]:
     """What all of the group's arms share, and then what each has of its own, such as its size."""
     own = {arm: _phrases(arm.first) | {"seeds": plural(len(arm.done), "seed")} for arm in group.finished}
+    for arm in own:
+        own[arm] |= {key: _setting(key, arm.first.settings[key]) for key in _unworded(arm, group)}
     first, *rest = own.values()
     shared = [phrase for key, phrase in first.items() if all(other.get(key) == phrase for other in rest)]
     where = group.key.label
@@ -98,6 +108,32 @@ def _trained(group: ComparisonGroup) -> Iterator[str]:
     for phrases, arms in by_phrases.items():
         if phrases:
             yield f"{_titles(arms)} had {listed(phrases)}."
+
+
+def _setting(name: str, value: object) -> str:
+    return f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {label(value)}"
+
+
+def _unworded(arm: Arm, group: ComparisonGroup) -> Iterator[str]:
+    """The settings that have no phrase, and in which the arm differs from another."""
+    for key, value in arm.first.settings.items():
+        if not WORDED.fullmatch(key) and any(
+            other.first.settings.get(key) != value for other in group.finished
+        ):
+            yield key
+
+
+def _own_settings(group: ComparisonGroup) -> Iterator[str]:
+    """Only some arms have a rule's settings or teleportation's."""
+
+    def worded(prefix: str, arm: Arm) -> str:
+        own = ((key, value) for key, value in arm.first.settings.items() if key.startswith(prefix))
+        return ", ".join(_setting(key.removeprefix(prefix), value) for key, value in own)
+
+    for prefix, whose in zip(OWN_SETTINGS, ("the rule's", "teleportation's"), strict=True):
+        for settings, arms in grouped(group.finished, partial(worded, prefix)).items():
+            if settings:
+                yield f"For {_titles(arms)}, {whose} settings were {settings}."
 
 
 def _phrases(run: Run) -> dict[str, str]:
@@ -113,6 +149,8 @@ def _phrases(run: Run) -> dict[str, str]:
         phrases["epochs"] = f"{significant(epochs, 3)} epochs"
     if tokens := run.number("validation_tokens"):
         phrases["validation_tokens"] = f"{tokens:,.0f} validation tokens"
+    if clip := run.settings.get("optim.clip"):
+        phrases["clip"] = f"gradients clipped at a norm of {clip:g}"
     return phrases | _rates_and_schedule(run)
 
 
@@ -180,7 +218,10 @@ def _statistics(study: Study, checks: Sequence[Check]) -> Iterator[str]:
         yield "Each of the paper's claims has a Bonferroni correction for the number of its comparisons."
     if any(len({run.text("look") for run in arm.runs}) > 1 for arm in study.arms) and with_interval:
         yield "Seeds were added in stages, and a claim's interval is wider for each look that came before."
-    if diverged := sum(arm.diverged for arm in study.arms):
+    arms = [arm for group in study.compared for arm in group.arms]
+    if lost := [arm for arm in arms if arm.diverged and not arm.done]:
+        yield f"We also trained {_titles(lost)}, of which every finished run diverged."
+    if diverged := sum(arm.diverged for arm in arms if arm.done):
         yield f"Means leave out {plural(diverged, 'run')} that diverged."
 
 

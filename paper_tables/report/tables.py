@@ -116,6 +116,8 @@ def cost_table(group: ComparisonGroup) -> Table:
         "Parameters exclude position embeddings. Oracle calls are the attention and MLP calls in one block. "
         "An epoch is as many tokens as the training data has. Time counts training steps only."
     )
+    if not group.arms[0].first.from_harness:
+        caption = "These are as your table gives them."
     table = Table.of(f"Size and cost: {group.title}", rows, caption, file_stem("costs", *group.key))
     return table if len(table.header) > 1 else replace(table, rows=[])
 
@@ -332,7 +334,7 @@ def provenance_tables(study: Study) -> Iterator[Table]:
     yield Table("Runs", ["What", "Value", "Runs", "Where"], rows, caption)
     names = dict.fromkeys((arm.title, arm.label) for group in study.compared for arm in group.arms)
     rows = [[title, raw] for title, raw in names if title != raw]
-    yield Table("Names", ["On this page", "In the terminal and the CSV files"], rows)
+    yield Table("Names", ["On this page", "In the JSON and the CSV files"], rows)
 
 
 def assumption_tables(paper: Paper) -> Iterator[Table]:

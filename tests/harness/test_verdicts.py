@@ -339,3 +339,24 @@ def test_a_setting_that_becomes_an_axis_keeps_its_arms_seeds_together(train):
     train("", "--seeds", 4)
     train("", suite=SUITE.replace("[settings]", '"train.steps" = [4, 6]\n[settings]'))
     assert Counter(str(run.variant) for run in listed_runs()) == {"train.steps=4": 8, "train.steps=6": 6}
+
+
+def test_the_methods_give_each_arms_own_settings_its_teleports_and_an_arm_that_diverged(train):
+    own = f'[[override]]\nwhen = {{ rule = "{POLYAK}" }}\nrule.beta = 0.9\noptim.matrix_decay = 0.1\n'
+    hot = FAST.replace("0.03", "1e6")
+    options = ("--only", "teleport=off,on", "--seeds", 1, "--set", "teleportation.selector=random")
+    train(own + hot, *options, code=1)
+    yuriibench("report", "out")
+    text = Path("out/report/methods.txt").read_text()
+    for words in ("were beta = 0.9", "matrix_decay = 0.1", "matrix_decay = 0.", "were selector = random"):
+        assert words in text
+    assert re.search(r"We also trained .*\(fast\), of which every finished run diverged", text)
+
+
+def test_an_axis_that_is_spelled_or_ordered_differently_is_the_same_against_earlier_results(train):
+    def with_axes(*axes):
+        return SUITE.replace("[settings]", "\n".join([*axes, "[settings]"]))
+
+    train("", "--seeds", 1, suite=with_axes('"optim.clip" = [1.0]', '"model.norm" = ["rms"]'), out="old")
+    train("", "--seeds", 1, suite=with_axes('"model.norm" = ["rms"]', '"optim.clip" = [1]'))
+    assert {check["verdict"] for check in checks("--against", "old", code=0)} == {"match"}

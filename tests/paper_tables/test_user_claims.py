@@ -12,6 +12,7 @@ from scipy import stats
 from paper_tables import ReportSettings, TableError, UserClaim, exit_code, judge, summary
 from paper_tables.judging.comparisons import Estimate, paired_gaps
 from paper_tables.judging.study import Study
+from paper_tables.results import Results
 from tests.paper_tables.synthetic import curve, results, run, select
 from tools import simulation
 
@@ -376,3 +377,42 @@ def test_without_their_curves_runs_that_validate_at_other_steps_are_not_compared
 def test_words_in_a_users_own_column_of_epochs_are_no_number():
     (check,), _, _ = judged(arm(epochs="about 3") + arm("mine", CLEAR, look="good"), MINE_WINS)
     assert check.verdict == "holds"
+
+
+def own_table(**cells_of_mine):
+    """Four seeds of a rule that clearly wins. A list gives each of its seeds a cell of its own."""
+    rows = []
+    for seed in range(4):
+        shared = {
+            "dataset": "web",
+            "size": "s",
+            "seed": seed,
+            "tokenizer": "gpt2",
+            "context": 128,
+            "tokens": 1e6,
+        }
+        cells = {key: each[seed] if isinstance(each, list) else each for key, each in cells_of_mine.items()}
+        rows += [shared | {"rule": "gd-lie-trotter", "best_val_loss": 3.0 + seed / 100}]
+        rows += [shared | {"rule": "mine", "best_val_loss": 2.98 + seed * 0.0115} | cells]
+    return Results(pd.DataFrame(rows), claims=[UserClaim("wins", "mine", "gd-lie-trotter")])
+
+
+@pytest.mark.parametrize("state", ["failed", "crashed", "Killed"])
+def test_a_trackers_word_for_a_lost_run_counts_in_a_dataframe_too(state):
+    found = own_table(status=["finished"] * 3 + [state])
+    assert exit_code(judge(own_table()), own_table().runs) == 0
+    assert exit_code(judge(found), found.runs) == 3
+    with pytest.raises(TableError, match="unknown status 'oom'"):
+        judge(own_table(status="oom"))
+
+
+def test_arms_of_your_own_table_with_other_tokens_are_flagged_or_not_compared():
+    assert judge(own_table(tokenizer="bytes"))[0].verdict == "inconclusive"
+    assert judge(own_table(context=2048, tokens=2e6))[0].flags == "other context, tokens +100.0%"
+
+
+@pytest.mark.parametrize("column", ["width", "n_embd"])
+def test_models_of_different_sizes_are_not_pooled_as_seeds(column):
+    assert judge(own_table(**{column: [128, 128, None, 128]}))[0].verdict == "holds"
+    with pytest.raises(TableError, match=f"the seeds of mine differ in {column}"):
+        judge(own_table(**{column: [128, 256, 512, 1024]}))
