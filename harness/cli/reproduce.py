@@ -171,6 +171,10 @@ class Launch:
         if stranded := executor.queue.stranded():
             raise InputError(f"{stranded}. Repeat the command later, or leave out --no-wait to wait for room")
         later = self.reconciler.left_for_later
+        if not executor.tasks:  # No job will write the report, and the claims or the list may have changed.
+            from harness.reporting.report import refresh_report
+
+            refresh_report(self.output)
         if later and self.output.gpu_hours_left(self.budget) <= 0:
             print(f"The budget is spent, so {later} run(s) are not queued: raise --max-gpu-hours to go on.")
             return 0
@@ -178,7 +182,10 @@ class Launch:
             notice(
                 f"{later} more run(s) wait for a sweep, the budget or --reuse. Ending jobs will queue them"
             )
-        print(f"Queued. See `yuriibench status {shown}`; the report goes to {shown}/report")
+        if executor.tasks:
+            print(f"Queued. See `yuriibench status {shown}`; the report goes to {shown}/report")
+        else:
+            print(f"Nothing is left to queue. The report is in {shown}/report")
         return 0
 
     def wait(self) -> Self:

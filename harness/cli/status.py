@@ -201,7 +201,7 @@ def _cells(row: Losses, more: Mapping[str, str]) -> dict[str, str]:
         gap = "baseline" if is_baseline else format_number(row.gap.nats, signed=True) + at_earlier_step
     if row.deviation:
         reference = f"{format_number(row.deviation.difference, signed=True)} at {row.deviation.step}"
-    remark = status.cause if status.state in ("queued", "interrupted") else ""
+    remark = status.cause if status.state in ("pending", "queued", "interrupted") else ""
     if status.state == "running" and status.seconds_left:
         remark = f"{duration(status.seconds_left)} left"
     return {

@@ -156,8 +156,10 @@ class Reconciler:
         self.planned_runs = once_each(run for run in asked if listed.get(run.row_key) == run.id)
         if new := [run for run in asked if listed.get(run.row_key) != run.id]:
             # A later command may have replaced some of this request's runs, and those stay replaced.
-            looks = self.output.listing().looks
+            looks = (listing := self.output.listing()).looks
             new = [run for run in new if looks.get(listed.get(run.row_key, ""), 0) <= self.request.last_look]
+            if listing.was_edited_since(self.request.command):  # Its sweeps no longer decide what to train.
+                new = []
         unfinished = [planned for planned in self.planned_runs if not self.output.run(planned).finished]
         if reused := self.stored.reuse(unfinished, self._tokens(unfinished)):
             self._reused += reused

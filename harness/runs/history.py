@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import reduce
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -124,6 +125,17 @@ class Listing(Record):
         for command in reversed([each for each in self.commands if not each.repeats_folder] or self.commands):
             latest.setdefault(command.suite, command)
         return list(reversed(latest.values()))
+
+    def was_edited_since(self, command: Command) -> bool:
+        """Whether a later command has asked for the same of another version of its suite."""
+        later = takewhile(lambda other: other.stored() != command.stored(), reversed(self.commands))
+        return any(
+            (other.suite, other.settings) == (command.suite, command.settings)
+            and other.only in ({}, command.only)
+            and other.sources != command.sources
+            and not other.repeats_folder
+            for other in later
+        )
 
     def claims(self) -> list[UserClaim]:
         """The claims of each suite as it was last run. Different claims of one name get their suites' names."""

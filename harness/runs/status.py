@@ -90,6 +90,10 @@ def _status(output: Output, planned: PlannedRun, jobs: Mapping[TaskKey, Submitte
         if key in jobs and (cause := jobs[key].failure()):
             what = "tokenising" if key.stage == "prepare" else key
             return replace(status, state="failed", cause=f"{what} failed: {cause}", log=jobs[key].log)
-    if last is None:
-        return status
-    return replace(status, state="failed" if last.outcome == "failed" else "interrupted", cause=last.cause)
+    if last:
+        status = replace(
+            status, state="failed" if last.outcome == "failed" else "interrupted", cause=last.cause
+        )
+    if submitted and not submitted.has_started and status.state != "failed":
+        return replace(status, cause="its job was cancelled or never queued: repeat `reproduce`")
+    return status

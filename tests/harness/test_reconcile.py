@@ -21,7 +21,7 @@ from harness.suites.selection import DataPaths
 from slurm import commands
 from slurm.executor import Outcome, TaskKey
 from slurm.locks import locked
-from slurm.states import Submitted
+from slurm.states import SubmissionLog, Submitted
 from tests.in_process import yuriibench
 from tests.tiny import DONE, store_result, tiny_options, tiny_run, train_in_process
 
@@ -40,8 +40,9 @@ def queued(tmp_path, monkeypatch):
     def queue(*words):
         (tmp_path / "site.toml").write_text('gpus = 0\nsetup = ["wandb login FAKE-key"]')
         out = tmp_path / "out"
+        earlier = set(out.glob("requests/*/request.json"))
         yuriibench("reproduce", *words, "--cluster", tmp_path / "site.toml", "--out", out, "--no-wait")
-        [file], [snapshot] = out.glob("requests/*/request.json"), (out / "code").iterdir()
+        [file], [snapshot] = set(out.glob("requests/*/request.json")) - earlier, (out / "code").iterdir()
         monkeypatch.setattr(reconcile, "own_snapshot", lambda: snapshot)
         assert "FAKE" not in file.read_text()
         return lambda: reconcile._reopen(Output(out), file)
@@ -82,6 +83,41 @@ def test_a_job_goes_on_after_a_sweep_without_the_users_files(queued, tmp_path):
     output.add([later])
     assert [task.key.stage for task in reopen()[1](lambda _: None)] == ["report"]
     assert later.id in {planned.id for planned in output.planned_runs()}
+
+
+def test_a_job_adds_no_runs_of_a_suite_that_has_since_been_edited_and_submitted(
+    queued, tmp_path, monkeypatch
+):
+    suite, output = tmp_path / "suite.toml", Output(tmp_path / "out")
+    suite.write_text('extends = "quick"\n[[tune]]\noptim.muon_lr = [0.01, 0.03]')
+    reopen = queued(suite, *BASELINE)
+    for planned in output.planned_runs():
+        output.run(planned).write_attempts([Attempt("7", source_digest())])
+        store_result(output.run(planned), DONE)
+    monkeypatch.setattr(
+        SubmissionLog, "drop_requests", lambda _: None
+    )  # The first one's jobs are still live.
+    suite.write_text(suite.read_text().replace("0.03", "0.03, 0.09"))
+    queued(suite, *BASELINE)
+    assert [task.key.stage for task in reopen()[1](lambda _: None)] == ["report"]
+    assert all(planned.is_trial for planned in output.planned_runs())
+
+
+def test_a_submission_with_nothing_to_train_renews_the_report_itself(queued, tmp_path):
+    suite = tmp_path / "suite.toml"
+    suite.write_text('extends = "quick"\n[report]\nnames = { gd-lie-trotter = "Plain" }')
+    train_in_process(tmp_path / "out", tiny_run())
+    queued(suite, *BASELINE)
+    assert "Plain" in (tmp_path / "out/report/report.md").read_text()
+
+
+def test_status_says_that_a_pending_run_has_lost_its_job(queued, tmp_path):
+    queued(*BASELINE)  # This squeue lists no job.
+    [run] = yuriibench("status", tmp_path / "out", "--json").json["runs"]
+    assert (run["status"], run["cause"]) == (
+        "pending",
+        "its job was cancelled or never queued: repeat `reproduce`",
+    )
 
 
 def test_a_job_leaves_a_request_of_other_code_or_other_secrets(queued, monkeypatch):
