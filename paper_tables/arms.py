@@ -5,7 +5,7 @@ module loads no pandas.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, NamedTuple, Self
@@ -116,6 +116,15 @@ class RunKey(NamedTuple):
 
     def order(self) -> tuple[Any, ...]:
         return *self.arm.order(), self.trial is not None, str(self.trial), self.seed
+
+
+def awaiting_seeds(runs: Sequence[tuple[RunKey, str]]) -> set[ArmKey]:
+    """The arms that are being tuned and have no seeds yet, given each run's key and status.
+
+    A folder lists an arm's seeds, and a search's next trials, only once the trials before them have ended.
+    """
+    tuned = {key.arm for key, status in runs if key.trial is not None and status == "done"}
+    return tuned - {key.arm for key, _ in runs if key.trial is None}
 
 
 def only_options(only: Mapping[str, Iterable[str]]) -> list[str]:

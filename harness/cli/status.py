@@ -31,6 +31,7 @@ from harness.terminal import (
     sparkline,
     table_lines,
 )
+from paper_tables.arms import awaiting_seeds
 from paper_tables.table import BLANK, Table, format_number, tally
 from slurm.commands import SlurmError
 from slurm.executor import TaskKey
@@ -148,18 +149,13 @@ class LiveDisplay:
             self.print_due = now + min(LONGEST_PLAIN_SECONDS, pause)
         self.refresh_due = now + max(REFRESH_SECONDS / 2, REST_FACTOR * (now - began))
         runs_ended = all(one.state in (*FINISHED, "failed") for one in found)
-        return runs_ended and not any(job.live for job in jobs.values()) and not _awaits_a_sweep(found)
+        awaited = awaiting_seeds([(one.planned.row_key, one.state) for one in found])
+        return runs_ended and not awaited and not any(job.live for job in jobs.values())
 
     def _print(self) -> None:
         if self.lines != self.printed:
             print(time.strftime("%Y-%m-%d %H:%M:%S"), *self.lines, "", sep="\n", file=self.stream, flush=True)
             self.printed = self.lines
-
-
-def _awaits_a_sweep(found: Sequence[Status]) -> bool:
-    """The runs that use a sweep's best values are listed only after it has ended."""
-    swept = {one.planned.row_key.arm for one in found if one.planned.is_trial and one.state == "done"}
-    return bool(swept - {one.planned.row_key.arm for one in found if not one.planned.is_trial})
 
 
 def _as_json(row: Losses, hours_left: float) -> dict[str, Any]:

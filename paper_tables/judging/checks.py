@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 import pandas as pd
 
-from paper_tables.arms import ArmKey, GroupKey, Labels, RunKey
+from paper_tables.arms import ArmKey, GroupKey, Labels, RunKey, awaiting_seeds
 from paper_tables.judging.comparisons import Pair, flags, flags_by_kind
 from paper_tables.judging.study import Arm
 from paper_tables.names import LOSSES, METRIC_TITLES
@@ -363,6 +363,8 @@ def outcome(checks: Sequence[Check], runs: Sequence[Run], strict: bool = False) 
     # A log is checked early to learn whether its run should go on, so a healthy start passes.
     if (unfinished := sum(run.status in UNFINISHED for run in runs)) and not are_all(CurveCheck, checks):
         reasons.append(f"{plural(unfinished, 'run')} {'is' if unfinished == 1 else 'are'} unfinished")
+    if awaited := awaiting_seeds([(run.key, run.status) for run in runs]):
+        reasons.append(f"there are only the trials of a sweep for {plural(len(awaited), 'arm')}")
     if unchecked := sum(check.verdict == "no-reference" for check in of_type(RegressionCheck, checks)):
         reasons.append(f"{plural(unchecked, 'run')} had no earlier result to be checked against")
     if not (reasons or any(check.judged for check in checks)):

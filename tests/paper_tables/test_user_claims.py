@@ -123,6 +123,13 @@ def test_the_opening_counts_only_runs_that_have_ended():
     assert overview.opening == ["3 runs finished: 1 arm on sotu tiny, with 3 seeds, after 2 runs of tuning."]
 
 
+def test_an_arm_that_was_tuned_and_has_no_seeds_yet_is_unfinished():
+    rows = [*arm(), *arm("mine", CLEAR)]
+    assert judged(rows, MINE_WINS)[2] == 0
+    assert judged([*rows, *sweep("rival", (3, 2, 3))], MINE_WINS)[2] == 3
+    assert judged([*rows, *sweep("rival", (3, 2, 3)), *arm("rival")], MINE_WINS)[2] == 0
+
+
 def test_one_seed_is_promised_no_interval():
     _, overview, _ = judged(arm() + arm("mine", (-0.5,)), MINE_WINS)
     shown = [
