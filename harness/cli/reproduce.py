@@ -238,10 +238,8 @@ class Launch:
         failures += [f"{planned.title}: its whole sweep diverged" for planned in expansion.abandoned]
         for failure in failures:
             say(f"failed: {failure}")
-        arms = {run.row_key.arm for run in (*expansion.planned_runs, *expansion.awaited)}
-        if not grid.selection.only and (others := {run.row_key.arm for run in output.planned_runs()} - arms):
-            afresh = f"To leave them out without retraining, add --out NEW --reuse {output.shown}"
-            notice(f"the report and `check` also have {len(others)} arm(s) of earlier commands. {afresh}")
+        if not grid.selection.only:
+            _tell_of_earlier_arms(output, [*expansion.planned_runs, *expansion.awaited])
         print(f"\nReport: {output.shown / page.relative_to(output.path)}")
         if grid.folder and grid.folder != output.path:
             words = [
@@ -265,6 +263,18 @@ class Launch:
                 f"Stopped at {hours(spent)} of {hours(self.budget)} GPU-hours: raise --max-gpu-hours to go on."
             )
         return UNFINISHED
+
+
+def _tell_of_earlier_arms(output: Output, asked: Sequence[PlannedRun]) -> None:
+    listed, arms = output.planned_runs(), {run.row_key.arm for run in asked}
+    if others := {run.row_key.arm for run in listed} - arms:
+        words = ["--out", "NEW", "--reuse", str(output.shown)]
+        # The new folder must have the seeds that earlier commands added too, or a bad one could be shed.
+        seeds = {run.spec.seed for run in listed if run.row_key.arm in arms and not run.is_trial}
+        if seeds - {run.spec.seed for run in asked}:
+            words += only_options({"seed": map(str, sorted(seeds))})
+        afresh = f"To leave them out without retraining, add {shlex.join(words)}"
+        notice(f"the report and `check` also have {len(others)} arm(s) of earlier commands. {afresh}")
 
 
 def _require_room_for_report(output: Output) -> None:

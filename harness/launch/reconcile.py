@@ -25,6 +25,7 @@ from harness.runs.output import Output
 from harness.runs.records import Record
 from harness.runs.snapshot import own_snapshot
 from harness.runs.status import statuses, train_key
+from harness.runs.superseded import seeds_of_other_settings
 from harness.storage import digest_of
 from harness.suites.grid import Expansion, Grid
 from harness.suites.planned import PlannedRun, once_each
@@ -155,11 +156,7 @@ class Reconciler:
         asked = expansion.planned_runs
         self.planned_runs = once_each(run for run in asked if listed.get(run.row_key) == run.id)
         if new := [run for run in asked if listed.get(run.row_key) != run.id]:
-            # A later command may have replaced some of this request's runs, and those stay replaced.
-            looks = (listing := self.output.listing()).looks
-            new = [run for run in new if looks.get(listed.get(run.row_key, ""), 0) <= self.request.last_look]
-            if listing.was_edited_since(self.request.command):  # Its sweeps no longer decide what to train.
-                new = []
+            new = self._still_wanted(new, asked)
         unfinished = [planned for planned in self.planned_runs if not self.output.run(planned).finished]
         if reused := self.stored.reuse(unfinished, self._tokens(unfinished)):
             self._reused += reused
@@ -185,6 +182,16 @@ class Reconciler:
         look = max([self.request.last_look + 1, *(looks.get(run.id, 0) for run in self.planned_runs)])
         self.output.add(new, reused=self.stored.others, look=look, only=self.stored.only)
         return True
+
+    def _still_wanted(self, new: list[PlannedRun], asked: Sequence[PlannedRun]) -> list[PlannedRun]:
+        """A later command may have replaced some of this request's runs or arms, and those stay replaced."""
+        listing, last_look = self.output.listing(), self.request.last_look
+        if listing.was_edited_since(self.request.command):  # Its sweeps no longer decide what to train.
+            return []
+        later = [run for run in self.output.planned_runs() if listing.looks.get(run.id, 0) > last_look]
+        keys = {run.row_key for run in later}
+        arms = {run.row_key.arm for run in seeds_of_other_settings(asked, later)}
+        return [run for run in new if run.row_key not in keys and run.row_key.arm not in arms]
 
     def _tokens(self, planned_runs: Sequence[PlannedRun]) -> dict[str, Path]:
         """The token folders by run id, as far as the data has been downloaded."""

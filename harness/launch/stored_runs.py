@@ -97,13 +97,12 @@ class StoredRuns:
         """Refuses the runs that today's code would not compute, unless they are to be trained again.
 
         The folder's other runs count too, since its report pools them all. `tokens` is for `same_code.examine`,
-        and `suite` for `Output.replaced_by`.
+        and `suite` for `Output.list_with`.
         """
-        output, ids = self.output, {planned.id for planned in asked}
-        replaced = [old for old in output.replaced_by(asked, self.only, suite) if old.id not in ids]
+        output, here = self.output, once_each(self.output.list_with(asked, self.only, suite))
+        ids = {planned.id for planned in here}
+        replaced = [old for old in output.planned_runs() if old.id not in ids]
         self._refuse_if_live(replaced, "with the same axes and other settings")
-        gone = {planned.id for planned in replaced}
-        here = once_each([*(planned for planned in output.planned_runs() if planned.id not in gone), *asked])
         runs = [*map(output.run, here), *self.reusable(asked).values()]
         if not (runs := [run for run in runs if run.path not in self._answers]):
             return

@@ -130,7 +130,7 @@ class Listing(Record):
         """Whether a later command has asked for the same of another version of its suite."""
         later = takewhile(lambda other: other.stored() != command.stored(), reversed(self.commands))
         return any(
-            (other.suite, other.settings) == (command.suite, command.settings)
+            (other.suite, other.settings, other.plugins) == (command.suite, command.settings, command.plugins)
             and other.only in ({}, command.only)
             and other.sources != command.sources
             and not other.repeats_folder

@@ -127,10 +127,7 @@ class Output:
     def specs(self) -> Iterator[RunSpec]:
         """The specs of the listed runs, and then those of every run folder."""
         yield from (planned.spec for planned in self.planned_runs())
-        for run in self.all_runs():
-            # A listed run's spec was given above, and is written again from the list.
-            with suppress(Damaged):
-                yield run.spec
+        yield from _readable_specs(self.all_runs())
 
     def gpu_hours(self) -> float:
         runs = [*self.all_runs(), *map(RunFolder, self.path.glob(f"{REPLACED}/*/"))]
@@ -239,20 +236,23 @@ class Output:
                 warn(f"{error}, so it is unknown which settings that command declared")
         return found
 
-    def replaced_by(
-        self, planned_runs: Sequence[PlannedRun], only: Only, suite: str = ""
-    ) -> list[PlannedRun]:
-        """The listed runs that adding these would take off the list. With `suite`, they are all of one command's."""
-        listed, asked = self.planned_runs(), {planned.row_key: planned.id for planned in planned_runs}
-        replaced = [old for old in listed if asked.get(old.row_key, old.id) != old.id]
-        others = [old for old in listed if old.row_key not in asked]
-        if "seed" not in only:
-            replaced += superseded.other_seeds(replaced, others)
+    def list_with(self, asked: Sequence[PlannedRun], only: Only, suite: str = "") -> list[PlannedRun]:
+        """The list as it would be with these runs. With `suite`, they are all of one command's."""
+        before, new = self.planned_runs(), {planned.row_key: planned for planned in asked}
+        others = [old for old in before if old.row_key not in new]
+        gone = [] if "seed" in only else superseded.seeds_of_other_settings(asked, others)
         if suite:
-            replaced += superseded.trials_of_other_settings(planned_runs, others)
+            gone += superseded.trials_of_other_settings(asked, others)
         if suite and not only and all(command.suite == suite for command in self.listing().commands):
-            replaced += superseded.renamed(planned_runs, others)
-        return replaced
+            gone += superseded.renamed(asked, others)
+        keys = {old.row_key for old in gone}
+        listed = {old.row_key: old for old in before if old.row_key not in keys} | new
+        # An arm that is back at earlier settings has all the seeds that it then had, or a bad one could be shed.
+        ids = {planned.id for planned in listed.values()}
+        finished = (run for run in self.all_runs() if run.path.name not in ids and run.finished)
+        for planned in superseded.earlier_seeds(asked, _readable_specs(finished)):
+            listed.setdefault(planned.row_key, planned)
+        return list(listed.values())
 
     def add(
         self,
@@ -263,12 +263,14 @@ class Output:
         look: int = 0,
         only: Only | None = None,
     ) -> None:
-        """Adds the runs that were chosen by `only` to the list, in place of those that `replaced_by` gives.
+        """Adds the runs that were chosen by `only` to the list, as `list_with` does.
 
         They make a new look at the results, unless they belong to the `look` of an earlier call.
         """
         with locked(self._lock):
             self._summary_file.unlink(missing_ok=True)
+            listed = self.list_with(planned_runs, only or {}, command.suite if command else "")
+            superseded.tell(self.planned_runs(), listed)
             old, ids = self.listing(), [planned.id for planned in planned_runs]
             looks, added = old.looks, [command] if command else []
             if command and command.folder_repeated and command.folder_repeated != self.path:
@@ -278,11 +280,11 @@ class Output:
                 theirs = other.listing().looks
                 looks = {run_id: theirs[run_id] for run_id in ids if run_id in theirs} | looks
                 look = look and max(look, 1 + max((theirs.get(run_id, 0) for run_id in ids), default=0))
-            looks = dict.fromkeys(ids, look or max(looks.values(), default=0) + 1) | looks
-            listed = self._list_with(planned_runs, only or {}, command.suite if command else "")
+            look = look or max(looks.values(), default=0) + 1
+            looks = {planned.id: look for planned in listed} | looks
             for planned in planned_runs:
                 self.run(planned).create(planned.spec)
-            if not self.exists() and (others := {run.path.name for run in self.all_runs()} - set(ids)):
+            if not self.exists() and (others := {run.path.name for run in self.all_runs()} - looks.keys()):
                 lacking = f"{self.list_file} was missing, so the report lacks {len(others)} other run(s) of this folder"
                 notice(f"{lacking}: repeat the `reproduce` commands that made them")
             commands = old.commands
@@ -294,26 +296,17 @@ class Output:
             for file in (self.list_file, self.backup_file):
                 Listing(runs=entries, scored_datasets=scored, commands=commands, looks=looks).write(file)
 
-    def _list_with(self, planned_runs: Sequence[PlannedRun], only: Only, suite: str) -> list[PlannedRun]:
-        before = {planned.row_key: planned for planned in self.planned_runs()}
-        listed = before | {planned.row_key: planned for planned in planned_runs}
-        for old in self.replaced_by(planned_runs, only, suite):
-            if listed.get(old.row_key) == old:
-                del listed[old.row_key]
-        # An arm that is back at earlier settings has all the seeds that it then had, or a bad one could be shed.
-        unlisted = map(
-            self.run_with_id, sorted(self.listing().looks.keys() - {run.id for run in listed.values()})
-        )
-        finished = [run.spec for run in unlisted if run.finished and run.spec_file.exists()]
-        for planned in superseded.earlier_seeds(planned_runs, finished):
-            listed.setdefault(planned.row_key, planned)
-        superseded.tell(before, listed)
-        return list(listed.values())
-
     def _commands_to_copy(self) -> Iterator[Command]:
         """Runs that are trained again in another folder are still judged by what their suites declare."""
         for command, _ in self.suites():
             yield command.model_copy(update={"contents": command.read_sources(self.path)})
+
+
+def _readable_specs(runs: Iterable[RunFolder]) -> Iterator[RunSpec]:
+    """A damaged spec is written again when its run is asked for, and must not stop a command that does not ask."""
+    for run in runs:
+        with suppress(InputError):
+            yield run.spec
 
 
 def require_one_text(runs: Iterable[RunFolder], remedy: str) -> None:

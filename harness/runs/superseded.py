@@ -4,49 +4,44 @@ People edit a suite and run it again in the same folder. What the old version le
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from harness.spec import RunSpec
 from harness.suites.grid import TUNING_SEED
 from harness.suites.planned import PlannedRun
 from harness.terminal import notice
-from paper_tables.arms import RunKey
 from paper_tables.differences import differences, in_words
 from paper_tables.table import grouped
 
 
-def other_seeds(replaced: Iterable[PlannedRun], listed: Iterable[PlannedRun]) -> list[PlannedRun]:
+def seeds_of_other_settings(asked: Iterable[PlannedRun], listed: Iterable[PlannedRun]) -> list[PlannedRun]:
     """They would stay as a second version of their arm."""
-    former = {(old.row_key.arm, old.spec.arm_digest) for old in replaced if not old.is_trial}
-    return [old for old in listed if not old.is_trial and (old.row_key.arm, old.spec.arm_digest) in former]
+    versions = {(run.row_key.arm, run.spec.arm_digest) for run in asked if not run.is_trial}
+    arms = {arm for arm, _ in versions}
+    seeds = (old for old in listed if not old.is_trial and old.row_key.arm in arms)
+    return [old for old in seeds if (old.row_key.arm, old.spec.arm_digest) not in versions]
 
 
-def trials_of_other_settings(
-    asked: Iterable[PlannedRun], listed: Iterable[PlannedRun]
-) -> Iterator[PlannedRun]:
-    """A trial of a value that its sweep has dropped stays, as long as it can be compared with today's trials."""
+def trials_of_other_settings(asked: Iterable[PlannedRun], listed: Iterable[PlannedRun]) -> list[PlannedRun]:
+    """A trial that the suite no longer asks for stays, as long as it can be compared with its arm's runs."""
 
-    def sweep_of(trial: PlannedRun) -> object:
-        return trial.row_key.arm, frozenset(trial.swept_values.axes)
+    def are_alike(trial: PlannedRun, run: PlannedRun) -> bool:
+        free = dict.fromkeys(["seed", *trial.swept_values.axes, *run.swept_values.axes])
+        return trial.spec.settings() | free == run.spec.settings() | free
 
-    def unswept(trial: PlannedRun) -> dict[str, object]:
-        return trial.spec.settings() | dict.fromkeys(trial.swept_values.axes)
-
-    sweeps = grouped((run for run in asked if run.is_trial), sweep_of)
-    for old in listed:
-        if (
-            old.is_trial
-            and (trials := sweeps.get(sweep_of(old)))
-            and unswept(old) not in map(unswept, trials)
-        ):
-            yield old
+    arms = grouped(asked, lambda run: run.row_key.arm)
+    trials = (old for old in listed if old.is_trial and old.row_key.arm in arms)
+    return [old for old in trials if not any(are_alike(old, run) for run in arms[old.row_key.arm])]
 
 
-def renamed(asked: Sequence[PlannedRun], listed: Iterable[PlannedRun]) -> list[PlannedRun]:
+def renamed(asked: Sequence[PlannedRun], listed: Sequence[PlannedRun]) -> list[PlannedRun]:
     """The runs of an arm that the suite now has under another name. `asked` must be the whole suite."""
-    arms, digests = {run.row_key.arm for run in asked}, {run.spec.arm_digest for run in asked}
-    return [old for old in listed if old.row_key.arm not in arms and old.spec.arm_digest in digests]
+    # A trial may have the settings of a former control, and does not stand in for its seeds.
+    kinds = {(run.is_trial, run.spec.arm_digest) for run in asked}
+    arms = {old.row_key.arm for old in listed if (old.is_trial, old.spec.arm_digest) in kinds}
+    arms -= {run.row_key.arm for run in asked}
+    return [old for old in listed if old.row_key.arm in arms]
 
 
 def earlier_seeds(asked: Iterable[PlannedRun], specs: Iterable[RunSpec]) -> list[PlannedRun]:
@@ -60,11 +55,10 @@ def why_another_id(old: PlannedRun, new: PlannedRun) -> str:
     return ", ".join(in_words(differences(old.spec.settings(), new.spec.settings())))
 
 
-def tell(before: Mapping[RunKey, PlannedRun], after: Mapping[RunKey, PlannedRun]) -> None:
-    pairs = ((old, after[key]) for key, old in before.items() if key in after)
+def tell(before: Sequence[PlannedRun], listed: Iterable[PlannedRun]) -> None:
+    after = {run.row_key: run for run in listed}
+    pairs = [(old, after[old.row_key]) for old in before if old.row_key in after]
     for reason, count in Counter(why_another_id(old, new) for old, new in pairs if old.id != new.id).items():
         notice(f"{count} run(s) replace earlier ones with the same axes, whose folders stay: {reason}")
-    if gone := before.keys() - after.keys():
-        notice(
-            f"{len(gone)} earlier run(s) of these arms have other settings or names, so they leave the list"
-        )
+    if gone := len(before) - len(pairs):
+        notice(f"{gone} earlier run(s) of these arms have other settings or names, so they leave the list")

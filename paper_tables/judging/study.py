@@ -18,7 +18,7 @@ from paper_tables.arms import NO_LABELS, ArmKey, ArmName, Arms, GroupKey, Labels
 from paper_tables.differences import differences, json_cell
 from paper_tables.names import ACCURACIES, BEST, FINAL, LOSSES, OTHER_PROTOCOL, Score, rule_title, score_in
 from paper_tables.paper import protocol
-from paper_tables.reading.columns import NOT_GIVEN, setting_in
+from paper_tables.reading.columns import NOT_GIVEN, normalise, setting_in
 from paper_tables.results import OWN_SETTINGS, UNFINISHED, Results, Run, parse_runs, thinned
 from paper_tables.table import TableError, grouped, join_distinct
 
@@ -151,9 +151,8 @@ class Arm:
     def pairs_with(self, other: "Arm", metric: str | None = None) -> bool:
         # An axis such as the batch size changes the batches on purpose. The validation tokens must still agree.
         shared = list(PAIRED) if self.key.variant == other.key.variant else ["validation_digest"]
-        shared.append(
-            "tokenizer"
-        )  # A user's own table may have no digests, and a loss is one for each token.
+        # A user's own table may have no digests, and a loss is one for each token.
+        shared.append("tokenizer")
         if score := score_in(metric):
             shared.append(score.scored_on)
         alike = not self.undeclared(other) and not any(self.differs(other, column) for column in shared)
@@ -383,7 +382,7 @@ def comparable_texts(runs: Sequence[Run], column: str) -> list[str]:
     lengths, orders = {run.number("steps") for run in runs}, [run.text("batch_order") for run in runs]
     if column == "batch_digest" and len(lengths) > 1 and all(orders):
         return orders
-    return [run.text(column) for run in runs]
+    return [normalise(run.text(column)) if column == "tokenizer" else run.text(column) for run in runs]
 
 
 def _undeclared(run: Run, other: Run) -> list[str]:

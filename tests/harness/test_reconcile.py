@@ -13,6 +13,7 @@ from harness.errors import InputError
 from harness.launch import reconcile
 from harness.launch.machines import ClusterProfile
 from harness.runs.folder import RunFolder
+from harness.runs.history import Command, Listing
 from harness.runs.output import Output
 from harness.runs.records import Attempt
 from harness.runs.snapshot import source_digest
@@ -79,10 +80,10 @@ def test_a_job_goes_on_after_a_sweep_without_the_users_files(queued, tmp_path):
     assert [task.key.stage for task in reopen()[1](lambda _: Outcome("failed"))] == ["report"]
 
     # A later command replaces the best run, and the earlier request must not bring it back.
-    later = tiny_run(**{"optim.muon_lr": 0.5})
-    output.add([later])
-    assert [task.key.stage for task in reopen()[1](lambda _: None)] == ["report"]
-    assert later.id in {planned.id for planned in output.planned_runs()}
+    for seed, rate in ((0, 0.5), (7, 0.6)):
+        output.add([later := tiny_run(seed=seed, **{"optim.muon_lr": rate})])
+        assert [task.key.stage for task in reopen()[1](lambda _: None)] == ["report"]
+        assert [planned.id for planned in output.planned_runs() if not planned.is_trial] == [later.id]
 
 
 def test_a_job_adds_no_runs_of_a_suite_that_has_since_been_edited_and_submitted(
@@ -94,13 +95,19 @@ def test_a_job_adds_no_runs_of_a_suite_that_has_since_been_edited_and_submitted(
     for planned in output.planned_runs():
         output.run(planned).write_attempts([Attempt("7", source_digest())])
         store_result(output.run(planned), DONE)
-    monkeypatch.setattr(
-        SubmissionLog, "drop_requests", lambda _: None
-    )  # The first one's jobs are still live.
+    # The first request's jobs are still live.
+    monkeypatch.setattr(SubmissionLog, "drop_requests", lambda _: None)
     suite.write_text(suite.read_text().replace("0.03", "0.03, 0.09"))
     queued(suite, *BASELINE)
     assert [task.key.stage for task in reopen()[1](lambda _: None)] == ["report"]
     assert all(planned.is_trial for planned in output.planned_runs())
+
+
+def test_the_same_suite_with_another_plugin_is_no_edit_of_it():
+    first = Command(suite="s", plugins=["a.py"], sources="1")
+    for plugin, is_edit in (("a.py", True), ("b.py", False)):
+        commands = [first, Command(suite="s", plugins=[plugin], sources="2")]
+        assert Listing(runs=[], commands=commands).was_edited_since(first) == is_edit
 
 
 def test_a_submission_with_nothing_to_train_renews_the_report_itself(queued, tmp_path):

@@ -135,6 +135,13 @@ def test_runs_of_other_code_are_neither_reused_nor_reported_together(original, e
     assert not (tmp_path / "both" / "report.html").exists()
 
 
+def test_a_seed_that_would_return_to_the_list_is_checked_too(edited, cli, tmp_path):
+    command = ["reproduce", *tiny_options("polyak-euler", "off"), "--out", tmp_path / "out"]
+    cli(*command, "--seeds", 2)
+    cli(*command, "--set", "train.steps=2")
+    assert "2 run(s) of other code were moved" in cli(*command, "--retrain", env=edited).err
+
+
 def test_a_paused_run_is_not_resumed_by_other_code(edited, cli, tmp_path):
     options = [*tiny_options("polyak-euler", "off"), "--out", tmp_path]
     yuriibench("reproduce", *options, job=StopsAfter(steps=3), code=3)

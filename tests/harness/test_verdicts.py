@@ -273,6 +273,8 @@ def test_a_sweep_keeps_no_trial_of_other_settings(train):
     train("[[tune]]\noptim.adamw_lr = [0.02, 0.04]\n", suite=SUITE.replace("steps = 4", "steps = 6"))
     assert {run.spec.train.steps for run in listed_runs()} == {6}
     assert sum(run.is_trial for run in listed_runs()) == 4
+    train("")
+    assert [run.spec.train.steps for run in listed_runs()] == [4] * 6
 
 
 def test_a_sweep_of_a_setting_that_nothing_reads_does_not_pass_for_tuning(train):
@@ -302,16 +304,51 @@ def test_a_renamed_control_and_a_renamed_claim_count_once(train):
 
 
 def test_arms_that_the_suite_has_dropped_are_named_with_the_way_to_leave_them_out(train):
-    train(FAST)
-    assert "1 arm(s) of earlier commands. To leave them out" in train("").err
-    assert "6 runs, 0 to train" in train("", "--reuse", "out", out="new").err
+    train(FAST, "--seeds", 4)
+    said = " ".join(train("").err.split())
+    assert "1 arm(s) of earlier commands. To leave them out" in said
+    assert "--out NEW --reuse out --only seed=0,1,2,3" in said
+    assert "8 runs, 0 to train" in train("", "--reuse", "out", "--only", "seed=0,1,2,3", out="new").err
 
 
-def test_a_detour_through_other_settings_sheds_no_seed(train):
+def test_an_edit_that_also_takes_fresh_seeds_replaces_the_former_version(train):
+    train(FAST.replace("0.03", "0.0001") + FAST_WINS, code=None)
+    train(FAST + FAST_WINS, suite=SUITE.replace("[0, 1, 2]", "[3, 4, 5]"))
+    assert [run.spec.seed for run in listed_runs() if run.control] == [3, 4, 5]
+    assert claims()["fast wins"]["verdict"] == "holds"
+
+
+def test_a_sweep_that_tries_a_former_controls_value_leaves_its_seeds_listed(train):
+    train(FAST.replace("0.03", "0.01"))
+    train("[[tune]]\noptim.adamw_lr = [0.01, 0.03]\n")
+    assert [run.spec.seed for run in listed_runs() if run.control] == [0, 1, 2]
+
+
+def test_a_renamed_control_takes_the_trials_of_its_former_values_along(train):
+    decay = FAST.replace("optim.adamw_lr", "optim.muon_lr")
+    train(decay + "[[tune]]\noptim.adamw_lr = [0.01, 0.02]\n", "--seeds", 1)
+    train(decay.replace("fast", "quick") + "[[tune]]\noptim.adamw_lr = [0.02, 0.04]\n", "--seeds", 1)
+    assert {str(run.control) for run in listed_runs()} == {"", "quick"}
+
+
+def test_a_damaged_run_that_is_no_longer_listed_stops_nothing(train):
+    train("", "--seeds", 1)
+    former = Output(Path("out")).run(listed_runs()[0])
+    train("", "--seeds", 1, "--set", "train.steps=5")
+    former.spec_file.write_text("")
+    assert "0 to train" in train("", "--seeds", 1, "--set", "train.steps=5").err
+
+
+@pytest.mark.parametrize("kept_looks", [True, False])
+def test_a_detour_through_other_settings_sheds_no_seed(train, kept_looks):
     train(FAST + FAST_WINS, "--seeds", 5)
     before = claims()
     train(FAST + FAST_WINS, "--seeds", 1, "--set", "train.steps=6")
     assert len(listed_runs()) == 3
+    if not kept_looks:
+        listing = json.loads(Path("out/suite.json").read_text())
+        del listing["looks"]
+        Path("out/suite.json").write_text(json.dumps(listing | {"format": 1}))
     train(FAST + FAST_WINS, suite=SUITE.replace("[0, 1, 2]", "[0, 3]"))
     assert claims()["fast wins"]["seeds"] == 5
     assert claims()["fast wins"]["measured"] == before["fast wins"]["measured"]

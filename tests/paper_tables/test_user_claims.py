@@ -415,6 +415,7 @@ def test_a_trackers_word_for_a_lost_run_counts_in_a_dataframe_too(state):
 
 def test_arms_of_your_own_table_with_other_tokens_are_flagged_or_not_compared():
     assert judge(own_table(tokenizer="bytes"))[0].verdict == "inconclusive"
+    assert judge(own_table(tokenizer="GPT-2"))[0].verdict == "holds"
     assert judge(own_table(context=2048, tokens=2e6))[0].flags == "other context, tokens +100.0%"
 
 
