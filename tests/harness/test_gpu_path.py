@@ -141,9 +141,8 @@ def test_a_compiled_run_compiles_before_its_steps_in_a_cache_of_its_own(compilat
     ragged = {"exec.compile": True, "exec.micro_batch_size": 3, "train.steps": 4, "eval.tokens": 48}
     planned = tiny_run("nesterov-euler", "on", **BF16 | ragged)
     undisturbed = train_in_process(tmp_path / "undisturbed", planned)
-    assert (
-        len(compilations) == 6
-    )  # A block and the loss, for whole and ragged micro-batches and for validation.
+    # They are a block and the loss, for whole and ragged micro-batches and for validation.
+    assert len(compilations) == 6
     assert all(cache.is_relative_to(scratch) and not steps for cache, steps in compilations)
     assert not list(scratch.iterdir())
 
