@@ -60,7 +60,7 @@ class Results:
     claims: Sequence[UserClaim] = ()
     report: ReportSettings = field(default_factory=ReportSettings)
     command: str = ""  # A shell command that trains more seeds of these runs, once `--seeds N` is added.
-    is_partial: bool = False  # Whether that command would find other runs than these too.
+    hidden: Sequence[RunKey] = ()  # The other runs that this command would find too.
     warnings: Sequence[str] = ()  # What was left out when the results were read.
 
     def as_recorded(self, curves: Path) -> "Results":

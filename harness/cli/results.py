@@ -23,10 +23,10 @@ from harness.suites.planned import PlannedRun
 from harness.suites.selection import Only, choices_of, chosen, parse_only, parse_pairs
 from harness.terminal import print_json, print_lines, print_table, progress, say
 from paper_tables.differences import in_words
-from paper_tables.judging.checks import exit_code
+from paper_tables.judging.checks import outcome
 from paper_tables.reading import load_paper, read_table
 from paper_tables.report.summary import Summary, cautions, summary
-from paper_tables.results import Results
+from paper_tables.results import Results, parse_runs
 from slurm.locks import locked
 
 
@@ -95,7 +95,7 @@ def check(
         print_json({"checks": [found.as_dict() for found in checks]})
     else:
         print_summary(summary(results, checks, paper, strict), explain_exit=True)
-    raise typer.Exit(exit_code(checks, results.runs, strict))
+    raise typer.Exit(outcome(checks, parse_runs(results.runs), strict, results.hidden)[0])
 
 
 def _opened(

@@ -175,6 +175,13 @@ class Reconciler:
         in_a_stage = isinstance(self.machines, ClusterProfile) and any(run.is_trial for run in self.to_train)
         if not new or self.request.runs or was_cancelled or in_a_stage:
             return False
+        # An arm's seeds are listed together, since the list drops those that are unlike the ones it is given.
+        arms = {run.row_key.arm for run in new if not run.is_trial}
+        new += [
+            run
+            for run in asked
+            if run.row_key.arm in arms and not run.is_trial and listed.get(run.row_key) == run.id
+        ]
         self.stored.check(new, self._tokens(new))
         self.stored.apply()
         # All that one command lists is one look at the results, in whatever order its sweeps end.

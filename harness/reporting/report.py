@@ -102,7 +102,8 @@ def compared_with(
     rows = zip(earlier.runs.to_dict("records"), _choices_in(earlier), strict=True)
     kept = [matches(values, only) or Run.from_row(row).key in keys for row, values in rows]
     warnings = list(dict.fromkeys([*now.warnings, *earlier.warnings]))
-    return Results(runs, warnings=warnings), compare(runs, earlier.runs[kept], tolerance)
+    hidden = [run.key for run in parse_runs(now.runs) if run.key not in keys]
+    return Results(runs, hidden=hidden, warnings=warnings), compare(runs, earlier.runs[kept], tolerance)
 
 
 def _choices_in(results: Results) -> list[Choices]:
@@ -127,8 +128,9 @@ def shown(
         # Without the claims, nobody can judge them again on this part of the table.
         part = results.runs[list(wanted)].drop(columns="claims", errors="ignore")
         note = f"{len(part)} of {len(wanted)} runs are shown, but the verdicts rest on all of them."
-        results = replace(results, runs=part, warnings=[*results.warnings, note], is_partial=True)
         keys = [run.key for run in parse_runs(part)]
+        hidden = [run.key for run in parse_runs(results.runs[[not each for each in wanted]])]
+        results = replace(results, runs=part, warnings=[*results.warnings, note], hidden=hidden)
         own = set(own_claims(checks))
         checks = [check for check in checks if check in own or any(map(check.is_about, keys))]
     return results if baseline is None else results.with_baseline(baseline), checks

@@ -249,7 +249,9 @@ class Output:
         listed = {old.row_key: old for old in before if old.row_key not in keys} | new
         # An arm that is back at earlier settings has all the seeds that it then had, or a bad one could be shed.
         ids = {planned.id for planned in listed.values()}
-        finished = (run for run in self.all_runs() if run.path.name not in ids and run.finished)
+        retrained = {path.stem for path in self.path.glob(f"{REPLACED}/*/")}
+        unlisted = (run for run in self.all_runs() if run.path.name not in ids)
+        finished = (run for run in unlisted if run.finished or run.path.name in retrained)
         for planned in superseded.earlier_seeds(asked, _readable_specs(finished)):
             listed.setdefault(planned.row_key, planned)
         return list(listed.values())

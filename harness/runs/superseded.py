@@ -30,17 +30,21 @@ def trials_of_other_settings(asked: Iterable[PlannedRun], listed: Iterable[Plann
         free = dict.fromkeys(["seed", *trial.swept_values.axes, *run.swept_values.axes])
         return trial.spec.settings() | free == run.spec.settings() | free
 
-    arms = grouped(asked, lambda run: run.row_key.arm)
+    # A tuned seed cannot speak for the other values, from which other settings may follow.
+    arms = grouped(
+        (run for run in asked if run.is_trial or not run.swept_values), lambda run: run.row_key.arm
+    )
     trials = (old for old in listed if old.is_trial and old.row_key.arm in arms)
     return [old for old in trials if not any(are_alike(old, run) for run in arms[old.row_key.arm])]
 
 
 def renamed(asked: Sequence[PlannedRun], listed: Sequence[PlannedRun]) -> list[PlannedRun]:
     """The runs of an arm that the suite now has under another name. `asked` must be the whole suite."""
-    # A trial may have the settings of a former control, and does not stand in for its seeds.
+    # Two arms may share a trial, and a trial may have a control's settings. So only seeds stand in for seeds.
     kinds = {(run.is_trial, run.spec.arm_digest) for run in asked}
     arms = {old.row_key.arm for old in listed if (old.is_trial, old.spec.arm_digest) in kinds}
-    arms -= {run.row_key.arm for run in asked}
+    lost = (old for old in listed if not old.is_trial and (False, old.spec.arm_digest) not in kinds)
+    arms -= {run.row_key.arm for run in (*asked, *lost)}
     return [old for old in listed if old.row_key.arm in arms]
 
 

@@ -355,15 +355,18 @@ def exit_code(checks: Sequence[Check], runs: pd.DataFrame, strict: bool = False)
     return outcome(checks, parse_runs(runs), strict)[0]
 
 
-def outcome(checks: Sequence[Check], runs: Sequence[Run], strict: bool = False) -> tuple[int, str]:
-    """The exit code, and the reason if it is not 0."""
+def outcome(
+    checks: Sequence[Check], runs: Sequence[Run], strict: bool = False, hidden: Sequence[RunKey] = ()
+) -> tuple[int, str]:
+    """The exit code, and the reason if it is not 0. The `hidden` runs exist too, but were not chosen."""
     if failed := [check for check in checks if check.fails(strict)]:
         return 1, join_distinct((check.why_it_fails() for check in failed), "; ")
     reasons = [check.why_it_fails() for check in own_claims(checks) if check.verdict == "inconclusive"]
     # A log is checked early to learn whether its run should go on, so a healthy start passes.
     if (unfinished := sum(run.status in UNFINISHED for run in runs)) and not are_all(CurveCheck, checks):
         reasons.append(f"{plural(unfinished, 'run')} {'is' if unfinished == 1 else 'are'} unfinished")
-    if awaited := awaiting_seeds([(run.key, run.status) for run in runs]):
+    with_seeds = {key.arm for key in hidden if key.trial is None}
+    if awaited := awaiting_seeds([(run.key, run.status) for run in runs]) - with_seeds:
         reasons.append(f"there are only the trials of a sweep for {plural(len(awaited), 'arm')}")
     if unchecked := sum(check.verdict == "no-reference" for check in of_type(RegressionCheck, checks)):
         reasons.append(f"{plural(unchecked, 'run')} had no earlier result to be checked against")

@@ -219,7 +219,7 @@ class _MoreRuns(NamedTuple):
         arms = chosen(only)
         # An axis is named only if that leaves some arm out. Those with the longest words are the first to go.
         for axis in sorted(only, key=lambda axis: -len("".join(only[axis]))):
-            if not study.results.is_partial and chosen(only.keys() - {axis}) == arms:
+            if not study.results.hidden and chosen(only.keys() - {axis}) == arms:
                 del only[axis]
         missing = {arm: len(set(range(seeds)) - {run.key.seed for run in arm.runs}) for arm in arms}
 

@@ -71,7 +71,7 @@ def summary(
         _level_table(checks, paper),
         _curve_table(checks),
     ]
-    code, reason = outcome(checks, study.runs, strict)
+    code, reason = outcome(checks, study.runs, strict, results.hidden)
     return Summary(
         headline=headline(study, checks),
         tables=[table.with_footnotes("Flags") for table in tables if table.rows],

@@ -265,7 +265,12 @@ def test_a_lost_list_comes_back_from_its_backup_or_is_named(finished):
     finished.list_file.unlink()
     finished.backup_file.unlink()
     assert "suite.json is missing" in yuriibench("status", finished.path, code=2).err
-    assert "the report lacks 1 other run(s)" in yuriibench(*other_run).err
+    yuriibench(*other_run)
+    assert sorted(planned.spec.seed for planned in finished.planned_runs()) == [0, 1]
+
+    finished.list_file.unlink()
+    finished.backup_file.unlink()
+    assert "the report lacks 2 other run(s)" in yuriibench(*other_run, "--set", "train.steps=2").err
 
 
 @pytest.fixture

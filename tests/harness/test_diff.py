@@ -189,7 +189,7 @@ def test_what_an_attempt_records_is_named(attempt, kind, words, made, tmp_path):
 def test_a_run_that_only_one_folder_has_is_a_difference_unless_left_out(made, tmp_path):
     base = made("base")
     more = copied(base, tmp_path)
-    Output(more).add([tiny_run(seed=1)])
+    Output(more).add([tiny_run(seed=1)], only={"seed": ["1"]})
     assert command("diff", base, more, "--json", code=1).json["only_in_b"] == [tiny_run(seed=1).id]
     command("diff", base, more, "--only", "seed=0")
     command("check", more, "--against", base, code=3)

@@ -140,6 +140,11 @@ def test_a_seed_that_would_return_to_the_list_is_checked_too(edited, cli, tmp_pa
     cli(*command, "--seeds", 2)
     cli(*command, "--set", "train.steps=2")
     assert "2 run(s) of other code were moved" in cli(*command, "--retrain", env=edited).err
+    output = Output(tmp_path / "out")
+    assert [(run.spec.seed, output.run(run).finished) for run in output.planned_runs()] == [
+        (0, True),
+        (1, False),
+    ]
 
 
 def test_a_paused_run_is_not_resumed_by_other_code(edited, cli, tmp_path):

@@ -3,6 +3,7 @@
 import errno
 import signal
 import sys
+import time
 
 import pytest
 import torch
@@ -224,6 +225,7 @@ def test_weights_and_biases_continues_one_run_across_a_restart(tmp_path, monkeyp
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     planned = tiny_run(**{"exec.wandb_project": "trial"})
     interrupted(tmp_path / "out", planned, 5)
+    time.sleep(1)  # wandb 0.19 names a folder by the second, and would write over the first attempt's.
     run = train_in_process(tmp_path / "out", planned)
     wandb.teardown()
     logs = list(run.path.glob("wandb/offline-run-*/run-*.wandb"))

@@ -325,10 +325,39 @@ def test_a_sweep_that_tries_a_former_controls_value_leaves_its_seeds_listed(trai
 
 
 def test_a_renamed_control_takes_the_trials_of_its_former_values_along(train):
-    decay = FAST.replace("optim.adamw_lr", "optim.muon_lr")
-    train(decay + "[[tune]]\noptim.adamw_lr = [0.01, 0.02]\n", "--seeds", 1)
-    train(decay.replace("fast", "quick") + "[[tune]]\noptim.adamw_lr = [0.02, 0.04]\n", "--seeds", 1)
+    control, sweep = (
+        FAST.replace("optim.adamw_lr", "optim.muon_lr"),
+        "[[tune]]\noptim.adamw_lr = [0.001, 0.02]\n",
+    )
+    train(control + sweep.replace("0.001, ", "0.001, 0.002, "), "--seeds", 1)
+    train(control.replace("fast", "quick") + sweep, "--seeds", 1)
     assert {str(run.control) for run in listed_runs()} == {"", "quick"}
+
+
+def test_a_removed_control_that_shares_a_trial_with_another_arm_is_not_taken_for_renamed(train):
+    sweep, own = "[[tune]]\noptim.adamw_lr = [0.0001, 0.001]\n", '[[tune]]\nwhen = { control = "fast" }\n'
+    train(FAST + sweep + own + "optim.adamw_lr = [0.001, 0.01]\n", "--seeds", 1)
+    before = listed_runs()
+    train(sweep, "--seeds", 1)
+    assert listed_runs() == before
+
+
+def test_choosing_among_a_tuned_folders_runs_loses_no_trial_and_leaves_nothing_unfinished(train):
+    suite = SUITE.replace("steps = 4, ", "tokens_per_parameter = 0.05, ")
+    train("[[tune]]\ntrain.batch_size = [2, 4]\n", "--seeds", 1, suite=suite.replace(f', "{POLYAK}"', ""))
+    before = listed_runs()
+    assert len({run.spec.train.steps for run in before}) == 2
+    yuriibench("reproduce", "out", "--only", "seed=0")
+    assert [run.id for run in listed_runs()] == [run.id for run in before]
+    checks("--against", "out", "--only", "seed=1000", code=0)
+    assert "only the trials" not in yuriibench("check", "out", "--only", "seed=1000", code=None).out
+
+
+def test_a_tuned_arm_whose_seeds_differ_in_a_setting_gets_them_all(train):
+    more = "[[override]]\nwhen = { seed = 1 }\neval.every = 1\n[[tune]]\noptim.adamw_lr = [0.01, 0.02]\n"
+    train(more, "--seeds", 1)
+    train(more.replace("[0.01", "[0.0001, 0.01"), "--seeds", 2)
+    assert sorted(run.spec.seed for run in listed_runs() if not run.is_trial) == [0, 0, 1, 1]
 
 
 def test_a_damaged_run_that_is_no_longer_listed_stops_nothing(train):
