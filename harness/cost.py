@@ -62,7 +62,11 @@ class Speed:
             ) from None
         if not flops > 0:
             raise InputError(f"{path}: flops_per_second must be positive")
-        return cls(identify(hardware), flops, f"{hardware} ({path})")
+        return cls.measured(flops, hardware, path)
+
+    @classmethod
+    def measured(cls, flops: float, hardware: str, source: Path) -> Self:
+        return cls(identify(hardware), flops, f"{hardware} ({source})")
 
     def on(self, gpu: Gpu | None) -> "Speed":
         """The speed to expect of that GPU. A measurement holds only for the GPU that it was taken on."""
@@ -156,10 +160,9 @@ class DoctorRecord:
         stored.write(self.path)
 
     def speed(self, planned: PlannedRun) -> Speed:
-        applies = (
-            stored := self._stored()
-        ) and planned.parameters <= LARGEST_EXTRAPOLATION * stored.parameters
-        return Speed.read(self.path) if applies else Speed()
+        if (stored := self._stored()) and planned.parameters <= LARGEST_EXTRAPOLATION * stored.parameters:
+            return Speed.measured(stored.flops_per_second, stored.hardware, self.path)
+        return Speed()
 
     def covers(self, planned: PlannedRun) -> bool:
         """Whether `doctor` passed on a GPU with this run's precision and compilation, and a model as large."""

@@ -239,10 +239,7 @@ def more_seeds_command(found: Sequence[FoundRun], out: Path | None = None) -> st
         return ""
     out = out or output.shown
     words = ["yuriibench", "reproduce", str(out)]
-    commands = output.listing().commands
-    for copy in {
-        name: command.folder(out) / name for command in commands for name in command.plugins
-    }.values():
+    for copy in {file.name: file for file in output.listing().plugin_files(out)}.values():
         words += ["--plugin", str(copy)]
     if any(attempt.job != "local" for _, status in found for attempt in status.attempts):
         words += ["--cluster", "PROFILE"]

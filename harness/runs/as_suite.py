@@ -156,9 +156,6 @@ def require_plugins(grid: Grid, source: Output, planned_runs: Sequence[PlannedRu
         for planned in planned_runs:
             grid.registry.require_plugins_of(planned.spec)
     except InputError as error:
-        commands = source.listing().commands
-        copies = {
-            command.folder(source.shown) / name: None for command in commands for name in command.plugins
-        }
+        copies = dict.fromkeys(source.listing().plugin_files(source.shown))
         hint = f", and by name in {', '.join(map(str, copies))}. Read it before you run it" if copies else ""
         raise InputError(f"{error}{hint}") from None

@@ -126,6 +126,10 @@ class Listing(Record):
             latest.setdefault(command.suite, command)
         return list(reversed(latest.values()))
 
+    def plugin_files(self, out: Path) -> list[Path]:
+        """The folder's copy of each version of each plugin, the latest last."""
+        return [command.folder(out) / name for command in self.commands for name in command.plugins]
+
     def was_edited_since(self, command: Command) -> bool:
         """Whether a later command has asked for the same of another version of its suite."""
         later = takewhile(lambda other: other.stored() != command.stored(), reversed(self.commands))

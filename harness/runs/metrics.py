@@ -163,10 +163,8 @@ class GrowingLog:
         status = self.path.stat() if self.path.exists() else None
         if (now := status and (status.st_size, status.st_mtime_ns)) != self._read_at:
             losses = {line["step"]: line["val_loss"] for line in Metrics.read(self.path).validations()}
-            self._curve, self._read_at = (
-                {step: loss for step, loss in losses.items() if loss is not None},
-                now,
-            )
+            self._curve = {step: loss for step, loss in losses.items() if loss is not None}
+            self._read_at = now
         return self._curve
 
 

@@ -24,11 +24,9 @@ from paper_tables.table import TableError, grouped, join_distinct
 
 # Paired runs must have equal digests in these columns. The values say what each digest covers.
 PAIRED = {"batch_digest": "batches", "validation_digest": "validation tokens"}
-NO_EFFECT, NOT_BEST, AT_EDGE = (
-    "tuned to no effect",
-    "not at the best of a sweep",
-    "best at the edge of a sweep",
-)
+NO_EFFECT = "tuned to no effect"
+NOT_BEST = "not at the best of a sweep"
+AT_EDGE = "best at the edge of a sweep"
 
 
 @dataclass(frozen=True, eq=False)

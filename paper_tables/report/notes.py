@@ -151,7 +151,8 @@ def _advice(study: Study, claims: Mapping[str, Sequence[ClaimCheck]]) -> Iterato
         undecided = [check for check in open_checks if all(arm.key in shown for arm in check.arms)]
         arms = (arm for check in undecided for part in check.parts if part.is_open for arm in part.arms)
         if mixed := {run.key.seed for arm in arms if arm.rerun for run in (*arm.runs, *arm.rerun)}:
-            remedy = f"Repeat your `reproduce` command with --only seed={','.join(map(str, sorted(mixed)))}"
+            seeds_option = shlex.join(only_options({"seed": map(str, sorted(mixed))}))
+            remedy = f"Repeat your `reproduce` command with {seeds_option}"
             yield f"Some seeds of {title} were trained with other settings than the rest. {remedy}."
         elif estimated := {check: check.seeds_needed for check in undecided if check.seeds_needed}:
             known = {check: _MoreRuns.of(study, [check], seeds) for check, seeds in estimated.items()}

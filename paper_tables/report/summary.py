@@ -4,7 +4,6 @@ With `titled`, as in the report, arms have their readable names.
 """
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -381,4 +380,6 @@ def _curve_table(checks: Sequence[Check]) -> Table:
 
 def _count(verdicts: Iterable[str]) -> str:
     """For example, `3 hold, 1 inconclusive`."""
-    return re.sub(r"(?<!\b1) holds", " hold", tally(verdicts))
+    found = list(verdicts)
+    verb = "hold" if found.count("holds") > 1 else "holds"
+    return tally(verb if verdict == "holds" else verdict for verdict in found)
